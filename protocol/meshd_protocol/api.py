@@ -1,0 +1,160 @@
+"""Requests to the leader on `<fleet>.api.<verb>`, and what it answers."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StrictBool
+
+from meshd_protocol import limits
+from meshd_protocol.job import JobState
+from meshd_protocol.models import Count, Name, Token, Wire, Written
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import ResultBatch
+from meshd_protocol.units import Duration
+
+LONGEST_WAIT = 60.0
+
+
+def cursor_text(delivered: Ranges) -> str:
+    """A cursor is the set of items already delivered, so any leader can carry on from it."""
+    return "c" + ".".join(map(str, delivered.bounds))
+
+
+def _cursor(value: object) -> Ranges:
+    if isinstance(value, Ranges):
+        return value
+    if not value or value == "c":
+        return Ranges()
+    try:
+        return Ranges.checked([int(bound) for bound in str(value).removeprefix("c").split(".")])
+    except ValueError:
+        raise ValueError("is not one that an earlier page gave") from None
+
+
+# `true` waits as long as the leader allows.
+Wait = Annotated[Duration, BeforeValidator(lambda v: v * LONGEST_WAIT if isinstance(v, bool) else v)]
+
+
+class Request(Written):
+    pass
+
+
+class JobRequest(Request):
+    job: Count
+
+
+class StatusRequest(JobRequest):
+    pass
+
+
+class WaitRequest(JobRequest):
+    timeout: Duration = LONGEST_WAIT
+
+
+class ResultsRequest(JobRequest):
+    cursor: Annotated[Ranges, BeforeValidator(_cursor)] = Ranges()
+    wait: Wait = 0
+    # Stop at the first unfinished item, rather than pass over it.
+    in_order: StrictBool = False
+    failed: StrictBool = False
+    # Stored batches in place of records: the leader then decodes nothing. For meshd's own client.
+    batches: StrictBool = False
+
+
+class ExplainRequest(JobRequest):
+    pass
+
+
+class CancelRequest(JobRequest):
+    pass
+
+
+class ForgetRequest(JobRequest):
+    pass
+
+
+class DownloadRequest(JobRequest):
+    object: Token
+    chunk: Count
+
+
+class UploadRequest(Request):
+    upload: Token | None = None
+    offset: int = Field(0, ge=0, le=limits.ITEMS)
+    inputs: list[Any] = Field(min_length=1)
+
+
+class JobsRequest(Request):
+    after: Count = 0
+
+
+class MembersRequest(Request):
+    after: str = ""
+
+
+class MemberRequest(Request):
+    member: Name
+
+
+class CordonRequest(MemberRequest):
+    pass
+
+
+class UncordonRequest(MemberRequest):
+    pass
+
+
+class DrainRequest(MemberRequest):
+    timeout: Duration | None = None
+
+
+REQUESTS: dict[str, type[Request]] = {
+    "status": StatusRequest,
+    "wait": WaitRequest,
+    "results": ResultsRequest,
+    "explain": ExplainRequest,
+    "cancel": CancelRequest,
+    "forget": ForgetRequest,
+    "download": DownloadRequest,
+    "upload": UploadRequest,
+    "jobs": JobsRequest,
+    "members": MembersRequest,
+    "cordon": CordonRequest,
+    "uncordon": UncordonRequest,
+    "drain": DrainRequest,
+}
+
+
+class JobStatus(Wire):
+    """Where a job stands. `reason` says why it waits, or why it ended early."""
+
+    id: int
+    state: JobState
+    reason: str | None = None
+    name: str | None = None
+    user: str | None = None
+    program: str | None = None
+    priority: int = 0
+    submitted_at: float
+    total: int
+    succeeded: int
+    failed: int
+    running: int
+    queued: int
+    by_member: dict[str, int]
+
+
+class PagePart(Wire):
+    """The items of one batch that count: a duplicate run's are left out."""
+
+    batch: ResultBatch
+    items: Ranges
+
+
+class BatchPage(Wire):
+    parts: list[PagePart]
+    # The job's token: a job that got the same id from a wiped store has another.
+    token: str
+    array: str | None = None
+    cursor: str
+    final: bool
+    status: JobStatus

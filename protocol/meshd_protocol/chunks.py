@@ -1,0 +1,63 @@
+"""Long input lists, cut into chunks that each fit a message."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from meshd_protocol import codec, limits
+from meshd_protocol.errors import invalid, over_limit
+from meshd_protocol.units import format_size
+
+_TARGET_BYTES = 256 * limits.KIB
+_MOST_INPUTS = 32_768
+
+
+class Chunk(NamedTuple):
+    start: int
+    stop: int
+    data: bytes
+
+
+def chunk_name(start: int, stop: int) -> str:
+    return f"{start}-{stop}"
+
+
+def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
+    """Reads `inputs` a chunk at a time, so that a long generator is never held whole."""
+    rest, count = iter(inputs), 64
+    while values := list(islice(rest, count)):
+        size = 0
+        for chunk in _fitted(values, start):
+            size += len(chunk.data)
+            yield chunk
+        start += len(values)
+        count = max(1, min(_MOST_INPUTS, len(values) * _TARGET_BYTES // size))
+
+
+def _fitted(values: list[Any], start: int) -> Iterator[Chunk]:
+    data = codec.pack(values)
+    if len(data) <= limits.INPUT_BYTES:
+        yield Chunk(start, start + len(values), data)
+    elif len(values) == 1:
+        raise over_limit(
+            f"input {start} is {format_size(len(data))}, over the limit of {format_size(limits.INPUT_BYTES)}"
+        )
+    else:
+        half = len(values) // 2
+        yield from _fitted(values[:half], start)
+        yield from _fitted(values[half:], start + half)
+
+
+def bounds_of(names: Iterable[str]) -> list[int]:
+    """Where the chunks of an upload begin and end. They must follow each other from 0."""
+    pairs = (name.partition("-")[::2] for name in names)
+    bounds = [0]
+    for start, stop in sorted((int(a), int(b)) for a, b in pairs if a.isdecimal() and b.isdecimal()):
+        if start != bounds[-1]:
+            raise invalid(f"upload: a chunk ends at input {bounds[-1]} and the next begins at {start}")
+        bounds.append(stop)
+    if len(bounds) == 1:
+        raise invalid("upload: no inputs were uploaded under that id, or they have expired")
+    if len(bounds) - 1 > limits.INPUT_CHUNKS:
+        raise over_limit(f"upload: the inputs take more than the limit of {limits.INPUT_CHUNKS:,} chunks")
+    return bounds

@@ -1,0 +1,142 @@
+"""Bytes to data and back. Daemons speak msgpack; a client is answered in the format it asked in.
+
+Text keeps lone surrogates, so a file name that is not UTF-8 comes out as it went in.
+"""
+
+import base64
+import json
+import math
+from enum import Enum
+from typing import Any
+
+import msgpack
+from pydantic import BaseModel
+
+from meshd_protocol import limits
+from meshd_protocol.errors import invalid, over_limit
+from meshd_protocol.models import M, validate
+
+_BIG_INTEGER = 1
+_MSGPACK_MAP_STARTS = {*range(0x80, 0x90), 0xDE, 0xDF}
+_TOO_DEEP = f"the document is nested deeper than the limit of {limits.NESTING}"
+
+
+class Format(Enum):
+    JSON = "JSON"
+    MSGPACK = "msgpack"
+
+
+def pack(data: object) -> bytes:
+    try:
+        return msgpack.packb(data, default=_packable, unicode_errors="surrogatepass")
+    except (TypeError, ValueError) as error:
+        raise invalid(str(error)) from None
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(
+            data,
+            strict_map_key=False,
+            unicode_errors="surrogatepass",
+            ext_hook=_extension,
+            object_pairs_hook=_mapping,
+        )
+    except msgpack.StackError:
+        raise over_limit(_TOO_DEEP) from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise invalid(f"not valid msgpack: {error or 'unknown type'}") from None
+
+
+def encode(message: BaseModel) -> bytes:
+    return pack(message.model_dump(exclude_none=True))
+
+
+def decode(model: type[M], data: bytes) -> M:
+    return validate(model, unpack(data))
+
+
+def format_of(data: bytes) -> Format:
+    """A request is an object, and no JSON text begins as a msgpack map does."""
+    return Format.MSGPACK if data and data[0] in _MSGPACK_MAP_STARTS else Format.JSON
+
+
+def load(data: bytes) -> Any:
+    """Reads what a client sent, in either format."""
+    document = unpack(data) if format_of(data) is Format.MSGPACK else load_json(data)
+    check_nesting(document)
+    return document
+
+
+def load_json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise over_limit(_TOO_DEEP) from None
+    except ValueError as error:
+        raise invalid(f"not valid JSON: {error}") from None
+
+
+def dump(data: object, form: Format) -> bytes:
+    return pack(data) if form is Format.MSGPACK else to_json(data).encode()
+
+
+def to_json(data: object) -> str:
+    """Strict JSON for any value that `unpack` gives: bytes become base64, NaN and infinities null."""
+    return json.dumps(_jsonable(data))
+
+
+def check_nesting(document: object) -> None:
+    level: list[Any] = [document]
+    for _ in range(limits.NESTING + 1):
+        containers = [value for value in level if isinstance(value, dict | list | tuple)]
+        if not containers:
+            return
+        level = [part for each in containers for part in (each.values() if isinstance(each, dict) else each)]
+    raise over_limit(_TOO_DEEP)
+
+
+def _packable(value: object) -> object:
+    if isinstance(value, int):
+        return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if hasattr(value, "__fspath__"):
+        return value.__fspath__()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be sent; use numbers, text, bytes, lists and dicts")
+
+
+def _extension(code: int, data: bytes) -> int:
+    if code != _BIG_INTEGER:
+        raise ValueError(f"unknown extension type {code}")
+    return int.from_bytes(data, signed=True)
+
+
+def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {_hashable(key) if type(key) is list else key: value for key, value in pairs}
+
+
+def _hashable(key: object) -> object:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, dict):
+        return dict(zip(map(_json_key, value), map(_jsonable, value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, int) and value.bit_length() > 14_000:
+        # Python refuses to print an integer of more than 4,300 decimal digits.
+        return hex(value)
+    return value.to_unix() if isinstance(value, msgpack.Timestamp) else value
+
+
+def _json_key(key: object) -> str:
+    plain = _jsonable(key)
+    return plain if isinstance(plain, str) else json.dumps(plain)

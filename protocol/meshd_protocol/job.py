@@ -1,0 +1,241 @@
+"""The job document and a job's states."""
+
+import hashlib
+import re
+import shlex
+from enum import StrEnum
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+
+from meshd_protocol import codec, limits
+from meshd_protocol.errors import over_limit
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.models import Name, Token, Written, validate
+from meshd_protocol.units import Duration, Size, format_size
+
+BACKENDS = ("cuda", "rocm", "npu", "musa", "mps", "tpu")
+_BACKEND_ALIASES = {"metal": "mps", "cann": "npu", "ascend": "npu"}
+_ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+class JobState(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    CANCELLING = "cancelling"
+    DONE = "done"
+    DONE_WITH_FAILURES = "done-with-failures"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    REJECTED = "rejected"
+
+    @property
+    def final(self) -> bool:
+        return self not in (JobState.WAITING, JobState.RUNNING, JobState.CANCELLING)
+
+
+def capability(text: str | None) -> tuple[int, int] | None:
+    """A compute capability as numbers, or None when it is not `major.minor`."""
+    match = re.fullmatch(r"([0-9]{1,9})\.([0-9]{1,9})", (text or "").strip())
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _backend(name: str) -> str:
+    backend = _BACKEND_ALIASES.get(name.lower(), name.lower())
+    if backend not in (*BACKENDS, "cpu"):
+        raise ValueError(f"unknown backend {name[:40]!r}; choose from {', '.join(BACKENDS)} and cpu")
+    return backend
+
+
+def _capability(text: str) -> str:
+    if capability(text) is None:
+        raise ValueError(f"{text[:40]!r} is not a compute capability such as 8.0")
+    return text.strip()
+
+
+def _device_id(text: str) -> str:
+    match = re.fullmatch(r"(.+):([^:]+):([0-9]{1,9})", text)
+    if not match:
+        raise ValueError(f"{text[:40]!r} is not a device id such as ws1:cuda:0")
+    return f"{match[1]}:{_backend(match[2])}:{int(match[3])}"
+
+
+def _os_text(text: str) -> str:
+    if b"\0" in text.encode(errors="surrogateescape"):
+        raise ValueError("cannot hold a NUL character")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not name or "=" in name:
+        raise ValueError(f"{name[:40]!r} is not the name of an environment variable")
+    return name
+
+
+def _function(name: str) -> str:
+    module, _, attribute = name.partition(":")
+    if not all(module.split(".")) or not all(part.isidentifier() for part in attribute.split(".")):
+        raise ValueError(f"{name[:80]!r} is not of the form module:callable")
+    return name
+
+
+def _argument_list(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError('should be a list of arguments, such as ["sh", "-c", "..."], not one string')
+    return value
+
+
+Backend = Annotated[str, AfterValidator(_backend)]
+Arch = Annotated[Name, AfterValidator(lambda name: _ARCH_ALIASES.get(name.lower(), name.lower()))]
+OsText = Annotated[str, AfterValidator(_os_text)]
+Argv = Annotated[list[OsText], Field(min_length=1), BeforeValidator(_argument_list)]
+Environment = dict[Annotated[OsText, AfterValidator(_variable)], OsText]
+FunctionName = Annotated[OsText, AfterValidator(_function)]
+Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
+
+
+class Needs(Written):
+    """What one item needs of a member."""
+
+    cpus: float = Field(1, ge=0.1, le=100_000, strict=True)
+    memory: Size = 0
+    gpus: float = Field(0, ge=0, le=100_000, strict=True)
+    vram: Size = 0
+    backends: list[Backend] = []
+    compute_capability: Annotated[str, AfterValidator(_capability)] | None = None
+    arch: Arch | None = None
+    labels: dict[str, str] = {}
+    paths: list[OsText] = []
+    devices: list[Annotated[str, AfterValidator(_device_id)]] = []
+
+    @model_validator(mode="after")
+    def _check_gpus(self) -> Self:
+        if self.gpus > 1 and self.gpus != int(self.gpus):
+            raise ValueError("gpus is a whole number, or a fraction of one device")
+        return self
+
+    @property
+    def millicpus(self) -> int:
+        """Claims are summed as integers, so that ten tenths make one CPU."""
+        return round(self.cpus * 1000)
+
+    @property
+    def device_count(self) -> float:
+        accelerated = bool(self.backends) and "cpu" not in self.backends
+        return self.gpus or float(any((accelerated, self.vram, self.compute_capability, self.devices)))
+
+
+class JobDocument(Written):
+    program: Name | None = None
+    args: list[OsText] = []
+    command: Argv | None = None
+    function: FunctionName | None = None
+
+    count: Annotated[StrictInt, Field(ge=0)] | None = None
+    array: str | None = None
+    inputs: list[Any] | None = None
+    upload: Token | None = None
+
+    setup: Any = None
+    python: OsText | None = None
+    env: Environment = {}
+    cwd: OsText | None = None
+
+    needs: Needs = Field(default_factory=Needs)
+    members: Annotated[list[Name], Field(min_length=1)] | None = None
+    prefer: dict[str, str] = {}
+    avoid: dict[str, str] = {}
+
+    attempts: StrictInt = Field(3, ge=1, le=100)
+    timeout: Annotated[Duration, Field(gt=0)] | None = None
+    deadline: Annotated[Duration, Field(gt=0)] | None = None
+    grace: Duration = 10
+    priority: StrictInt = Field(0, ge=-(10**9), le=10**9)
+    max_parallel: Positive | None = None
+    max_failures: Annotated[StrictInt, Field(ge=0, le=limits.ITEMS)] | None = None
+    no_overlap: StrictBool = False
+    results: Literal["all", "failures", "none"] = "all"
+
+    name: Name | None = None
+    user: Name | None = None
+    idempotency_key: Name | None = None
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if len(self._given("program", "command", "function")) != 1:
+            raise ValueError("a job needs exactly one of program, command and function")
+        if len(sources := self._given("count", "array", "inputs", "upload")) > 1:
+            raise ValueError(f"{' and '.join(sources)} cannot be combined; give one of them")
+        if self.args and self.program is None:
+            raise ValueError("args goes with program; a command holds its own arguments")
+        if self.python and self.function is None:
+            raise ValueError("python goes with function")
+        if self.cwd is not None and not self.cwd.startswith("/"):
+            raise ValueError(f"cwd: {self.cwd[:80]!r} is not an absolute path")
+        try:
+            _ = self.array_indexes
+        except ValueError as error:
+            raise ValueError(f"array: {error}") from None
+        return self
+
+    def _given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None]
+
+    @cached_property
+    def array_indexes(self) -> Indexes | None:
+        return None if self.array is None else Indexes.parse(self.array)
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        return self.array_indexes or Indexes([range(limits.ITEMS)])
+
+    @property
+    def total(self) -> int:
+        """The number of items. For an upload, only the store knows."""
+        if self.array_indexes:
+            return self.array_indexes.total
+        if self.inputs is not None:
+            return len(self.inputs)
+        return 1 if self.count is None else self.count
+
+    @cached_property
+    def label(self) -> str:
+        """What runs, short enough for a table."""
+        text = self.program or self.function or shlex.join(self.command or ())
+        return text if self.program or len(text) <= 60 else text[:57] + "..."
+
+    @cached_property
+    def program_key(self) -> str:
+        """What item times and failures are kept under. Two users' `./run.sh` are two programs."""
+        if self.program:
+            return self.program
+        identity = codec.pack([self.command, self.function, self.python, self.cwd, self.env])
+        return f"{self.label} #{hashlib.sha256(identity).hexdigest()[:8]}"
+
+    @cached_property
+    def fields_used(self) -> frozenset[str]:
+        data = self.model_dump(exclude_defaults=True)
+        return frozenset((*data, *(f"needs.{name}" for name in data.get("needs", ()))))
+
+    def packed(self) -> bytes:
+        """Without defaults, so that an older member can read a job that uses nothing new."""
+        return codec.pack(self.model_dump(exclude_defaults=True))
+
+
+KNOWN_FIELDS = (*JobDocument.model_fields, *(f"needs.{name}" for name in Needs.model_fields))
+
+
+def parse_job(data: object) -> JobDocument:
+    """Checks a submitted document against the model and the stated limits."""
+    document = validate(JobDocument, data)
+    if document.total > limits.ITEMS:
+        raise over_limit(f"the job has more items than the limit of {limits.ITEMS:,}")
+    size = len(document.model_copy(update={"inputs": None}).packed())
+    if size > limits.SPEC_BYTES:
+        raise over_limit(
+            f"the job without its inputs is {format_size(size)}, "
+            f"over the limit of {format_size(limits.SPEC_BYTES)}"
+        )
+    return document

@@ -1,0 +1,161 @@
+"""The journal: every decision that has to outlive its leader.
+
+The durable state is these records and the results stream, folded together. A record's `at` is the
+results sequence that the leader had folded when it decided, so every replay interleaves them alike.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from meshd_protocol.job import JobState
+from meshd_protocol.messages import Epoch, Holding, Incarnation
+from meshd_protocol.models import Count, Token, Wire
+from meshd_protocol.ranges import Ranges
+
+# Raise it for any change that an older daemon would fold differently: that daemon then does not lead.
+STORE_VERSION = 1
+
+
+class Elected(Wire):
+    """Opens an epoch. A cursor below the ledger's means that its stream was rolled back."""
+
+    kind: Literal["elected"] = "elected"
+    leader: Incarnation
+    submissions_seq: Count
+
+
+class Admitted(Wire):
+    kind: Literal["admitted"] = "admitted"
+    job: Count
+    token: Token
+    submitted_at: float
+    spec: bytes = b""
+    total: Count = 0
+    upload: Token | None = None
+    chunks: list[Count] = []
+    key: str | None = None
+    rejected: str | None = None
+
+
+class Aliased(Wire):
+    kind: Literal["aliased"] = "aliased"
+    alias: Count
+    job: Count
+
+
+class Stopped(Wire):
+    """The job takes no more leases, and ends in `state` once its items have stopped."""
+
+    kind: Literal["stopped"] = "stopped"
+    job: Count
+    state: JobState
+    reason: str | None = None
+
+
+class Ended(Wire):
+    """The job's one final state. Results after this record's `at` are ignored."""
+
+    kind: Literal["ended"] = "ended"
+    job: Count
+    state: JobState
+    reason: str | None = None
+
+
+class Forgotten(Wire):
+    kind: Literal["forgotten"] = "forgotten"
+    job: Count
+
+
+class Joined(Wire):
+    kind: Literal["joined"] = "joined"
+    member: Incarnation
+
+
+class Lost(Wire):
+    """A member left or fell silent. `running` names, by job, the items that may have taken it down."""
+
+    kind: Literal["lost"] = "lost"
+    member: str
+    running: dict[int, Ranges] = {}
+
+
+class Hosting(Wire):
+    """The leases of a member that leads. No other record of them would survive it. None clears them."""
+
+    kind: Literal["hosting"] = "hosting"
+    member: str
+    leases: list[Holding] | None = None
+
+
+class Cordoned(Wire):
+    kind: Literal["cordoned"] = "cordoned"
+    member: str
+    cordoned: bool
+    evict_at: float | None = None
+
+
+class Marked(Wire):
+    """A program fails on a member. The attempts that it burned there are given back."""
+
+    kind: Literal["marked"] = "marked"
+    member: str
+    program: str
+    why: str
+    until: float
+
+
+class Unmarked(Wire):
+    kind: Literal["unmarked"] = "unmarked"
+    member: str
+    program: str
+
+
+class Snapshotted(Wire):
+    """A snapshot holds the ledger as it was after the entry at `journal_seq`."""
+
+    kind: Literal["snapshotted"] = "snapshotted"
+    name: Token
+    chunks: Count
+    journal_seq: Count
+    results_seq: Count
+    submissions_seq: Count
+
+
+class Pulse(Wire):
+    """Changes nothing. Its append proves that the writer still leads, and saves the fleet clock."""
+
+    kind: Literal["pulse"] = "pulse"
+
+
+Change = (
+    Elected
+    | Admitted
+    | Aliased
+    | Stopped
+    | Ended
+    | Forgotten
+    | Joined
+    | Lost
+    | Hosting
+    | Cordoned
+    | Marked
+    | Unmarked
+    | Snapshotted
+    | Pulse
+)
+
+
+class Record(Wire):
+    at: Count
+    # Seconds that the fleet has had a leader. Deadlines use it, since wall clocks step and differ.
+    clock: float
+    change: Annotated[Change, Field(discriminator="kind")]
+
+
+class Entry(Wire):
+    """One fenced append."""
+
+    v: int = STORE_VERSION
+    epoch: Epoch
+    records: list[Record]

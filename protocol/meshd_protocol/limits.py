@@ -1,0 +1,17 @@
+"""Limits that are part of the wire. docs/guarantees.md states them for users."""
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+# NATS allows 1 MiB with headers, and closes the connection of a client that overshoots.
+MESSAGE_BYTES = 1000 * KIB
+# A job less its inputs travels in every lease.
+SPEC_BYTES = 256 * KIB
+NESTING = 64
+ITEMS = 10**12
+ARRAY_RANGES = 10_000
+INPUT_BYTES = 512 * KIB
+INPUT_CHUNKS = 20_000
+OUTPUT_BYTES = 32 * MIB
+NAME_LENGTH = 200

@@ -1,0 +1,179 @@
+"""What members and the leader tell each other.
+
+Any of these can be lost, repeated or late. Each one carries state, not a change to it, so the next
+repairs the last.
+"""
+
+import hashlib
+from functools import cached_property
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from meshd_protocol import codec
+from meshd_protocol.fleet import Device, Pick
+from meshd_protocol.job import Arch
+from meshd_protocol.models import Count, Name, Share, Token, Wire
+from meshd_protocol.ranges import Ranges
+
+WIRE_VERSION = 1
+
+
+class Message(Wire):
+    v: int = WIRE_VERSION
+
+
+class Epoch(Wire):
+    """The token tells apart two epochs that got one number from a wiped or rolled-back store."""
+
+    number: Count
+    token: Token
+
+
+class Incarnation(Wire):
+    """One start of one daemon. `id` lives in its state directory."""
+
+    name: Name
+    id: Token
+    start: Count
+
+
+class Load(Wire):
+    memory_available: Count | None = None
+    others_cpu: Share | None = None
+    cpu_pressure: Share | None = None
+    memory_pressure: Share | None = None
+
+
+class Availability(Wire):
+    """A busy member takes work that no idle member can. An unavailable one takes none."""
+
+    busy: str | None = None
+    unavailable: str | None = None
+
+
+class Offer(Wire):
+    """What a machine brings to the fleet."""
+
+    version: str
+    job_fields: list[str]
+    address: str | None = None
+    arch: Arch
+    cpus: float = Field(ge=0, le=1e6)
+    memory: Count
+    labels: dict[str, str] = {}
+    allow_adhoc: bool = False
+    programs: list[str] = []
+    devices: list[Device] = []
+    electable: bool = True
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(codec.encode(self)).hexdigest()[:16]
+
+
+class Holding(Wire):
+    """A lease as its holder sees it: `items` have no acknowledged result yet."""
+
+    epoch: Epoch
+    number: Count
+    job: Count
+    token: Token
+    slot: Token
+    items: Ranges
+
+    @cached_property
+    def id(self) -> str:
+        return f"{self.epoch.token}-{self.number}"
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Lower is older."""
+        return self.epoch.number, self.number
+
+
+class Refusal(Wire):
+    """Why a member cannot run a job: it lacks a path, or the program does not start."""
+
+    job: Count
+    token: Token
+    kind: Literal["path", "start"]
+    why: str
+
+
+class FromMember(Message):
+    topic: ClassVar[str]
+    member: Incarnation
+
+
+class Heartbeat(FromMember):
+    topic = "heartbeat"
+    beat: Count
+    epoch: Epoch | None = None
+    # The last `Orders.serial` of this epoch that arrived. An earlier grant that is not listed is gone.
+    serial: Count = 0
+    # The last acknowledged result. The leader reads up to it before it believes `leases`.
+    results_seq: Count = 0
+    leases: list[Holding] = []
+    refusals: list[Refusal] = []
+    availability: Availability = Field(default_factory=Availability)
+    load: Load = Field(default_factory=Load)
+    inventory: str
+    warm: list[str] = []
+    leaving: bool = False
+
+
+class Busy(FromMember):
+    topic = "busy"
+    availability: Availability
+
+
+class Inventory(FromMember):
+    topic = "inventory"
+    digest: str
+    offer: Offer
+
+
+class Perf(FromMember):
+    topic = "perf"
+    item_seconds: dict[str, Annotated[float, Field(gt=0)]]
+
+
+class Beacon(Message):
+    epoch: Epoch
+    leader: Incarnation
+    # The leader's own clock. Only the leader reads it, when the bus echoes the beacon back.
+    sent: float
+    successors: list[str] = []
+    resigned: bool = False
+
+
+class Grant(Wire):
+    lease: Holding
+    attempt: Count
+    start: Count
+    # Where the chunks that hold these items' inputs begin and end, when they were uploaded.
+    chunks: list[Count] = []
+
+
+class Orders(Message):
+    """From the leader to one member. Orders that arrive after later ones are ignored."""
+
+    epoch: Epoch
+    to: Incarnation
+    serial: Count
+    grants: list[Grant] = []
+    # Packed job documents, by job token.
+    specs: dict[str, bytes] = {}
+    revoke: list[str] = []
+    # `no_overlap` leases, granted or renewed, run for a lease period from when this beat was sent.
+    answers: Count | None = None
+    renew: list[str] = []
+    resend_inventory: bool = False
+    name_taken: bool = False
+
+
+class Picks(Message):
+    job: Count
+    epoch: Epoch
+    picks: list[Pick]

@@ -1,0 +1,59 @@
+"""Base models, and validation errors as one plain sentence."""
+
+from difflib import get_close_matches
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from meshd_protocol import limits
+from meshd_protocol.errors import MeshdError, invalid
+
+M = TypeVar("M", bound=BaseModel)
+
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+# Tokens go into subjects, so they can hold no dot, space or wildcard.
+Token = Annotated[str, Field(pattern=r"^[0-9A-Za-z_-]{1,64}$")]
+Count = Annotated[int, Field(ge=0, lt=2**62)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Wire(BaseModel):
+    """What daemons write. Unknown fields are ignored, so a fleet can upgrade a machine at a time."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class Written(Wire):
+    """What people write. An unknown field is a mistake, and is refused with the nearest known name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for key in data:
+                if key not in cls.model_fields:
+                    name = str(key)[:60]
+                    near = get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
+                    hint = f"; did you mean {near[0]!r}?" if near else ""
+                    raise ValueError(f"unknown field {name!r}{hint}")
+        return data
+
+
+def validate(model: type[M], data: object) -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise explained(error) from None
+
+
+def explained(error: ValidationError) -> MeshdError:
+    return invalid("; ".join(_sentence(detail) for detail in error.errors(include_url=False)[:3]))
+
+
+def _sentence(detail: ErrorDetails) -> str:
+    message = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if detail["type"] == "model_type":
+        message = "should be an object of named fields"
+    where = ".".join(str(part)[:60] for part in detail["loc"])
+    return f"{where}: {message}" if where else message

@@ -1,0 +1,151 @@
+"""Sets of items, kept as sorted half-open spans so that size costs nothing.
+
+Items are named by position, 0 to total - 1. `indexes.py` turns a position into the user's index.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise, starmap
+from typing import Any
+
+from pydantic_core import CoreSchema, core_schema
+
+
+class Ranges:
+    """An immutable set of non-negative integers. On the wire: start, stop, start, stop, ..."""
+
+    __slots__ = ("bounds",)
+
+    def __init__(self, bounds: tuple[int, ...] = ()) -> None:
+        self.bounds = bounds
+
+    @classmethod
+    def span(cls, start: int, stop: int) -> Ranges:
+        return cls((start, stop) if start < stop else ())
+
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> Ranges:
+        bounds: list[int] = []
+        for number in sorted(set(numbers)):
+            if bounds and bounds[-1] == number:
+                bounds[-1] += 1
+            else:
+                bounds += (number, number + 1)
+        return cls(tuple(bounds))
+
+    @classmethod
+    def union(cls, sets: Iterable[Ranges]) -> Ranges:
+        bounds: list[int] = []
+        for start, stop in sorted(chain.from_iterable(each.spans() for each in sets)):
+            if bounds and start <= bounds[-1]:
+                bounds[-1] = max(bounds[-1], stop)
+            else:
+                bounds += (start, stop)
+        return cls(tuple(bounds))
+
+    @classmethod
+    def checked(cls, bounds: object) -> Ranges:
+        if isinstance(bounds, Ranges):
+            return bounds
+        if (
+            not isinstance(bounds, list | tuple)
+            or len(bounds) % 2
+            or any(type(bound) is not int for bound in bounds)
+            or any(low >= high for low, high in pairwise((-1, *bounds, 2**63)))
+        ):
+            raise ValueError("ranges are an even number of rising, non-negative integers")
+        return cls(tuple(bounds))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(
+            cls.checked,
+            serialization=core_schema.plain_serializer_function_ser_schema(lambda value: value.bounds),
+        )
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        return zip(self.bounds[::2], self.bounds[1::2], strict=True)
+
+    @property
+    def span_count(self) -> int:
+        return len(self.bounds) // 2
+
+    @property
+    def first(self) -> int:
+        return self.bounds[0]
+
+    def slice(self, start: int, stop: int) -> Ranges:
+        """The members from the start-th up to the stop-th, counting from 0."""
+        bounds: list[int] = []
+        passed = 0
+        for low, high in self.spans():
+            if passed >= stop:
+                break
+            begin, end = max(low, low + start - passed), min(high, low + stop - passed)
+            if begin < end:
+                bounds += (begin, end)
+            passed += high - low
+        return Ranges(tuple(bounds))
+
+    def first_spans(self, count: int) -> Ranges:
+        return Ranges(self.bounds[: 2 * count])
+
+    def offsets_in(self, whole: Ranges) -> Iterator[tuple[int, int]]:
+        """Where this subset lies in a list that has one entry for each member of `whole`."""
+        passed = 0
+        for low, high in whole.spans():
+            for start, stop in (self & Ranges((low, high))).spans():
+                yield passed + start - low, passed + stop - low
+            passed += high - low
+
+    def _painted(self, other: Ranges, *, inside: bool) -> Ranges:
+        if not other:
+            return self
+        bounds = list(self.bounds)
+        for start, stop in other.spans():
+            left, right = bisect_left(bounds, start), bisect_right(bounds, stop)
+            # An even position lies outside the set: a bound is needed only where that changes.
+            edges = ((start, left), (stop, right))
+            bounds[left:right] = [bound for bound, at in edges if (at % 2 == 0) == inside]
+        return Ranges(tuple(bounds))
+
+    def __or__(self, other: Ranges) -> Ranges:
+        small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
+        return large._painted(small, inside=True)
+
+    def __sub__(self, other: Ranges) -> Ranges:
+        return self._painted(self & other, inside=False)
+
+    def __and__(self, other: Ranges) -> Ranges:
+        small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
+        bounds: list[int] = []
+        for start, stop in small.spans():
+            left, right = bisect_right(large.bounds, start), bisect_left(large.bounds, stop)
+            bounds += (start,) * (left % 2) + large.bounds[left:right] + (stop,) * (right % 2)
+        return Ranges(tuple(bounds))
+
+    def __contains__(self, number: int) -> bool:
+        return bisect_right(self.bounds, number) % 2 == 1
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(starmap(range, self.spans()))
+
+    def __len__(self) -> int:
+        return sum(self.bounds[1::2]) - sum(self.bounds[::2])
+
+    def __bool__(self) -> bool:
+        return bool(self.bounds)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ranges) and self.bounds == other.bounds
+
+    def __hash__(self) -> int:
+        return hash(self.bounds)
+
+    def __repr__(self) -> str:
+        return f"Ranges({self.bounds})"
+
+
+NOTHING = Ranges()

@@ -1,0 +1,86 @@
+"""Results as members store them: one batch for a run of items, in columns.
+
+The leader reads only a batch's header. Its body is decoded by whoever wants the records.
+"""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field
+
+from meshd_protocol import codec
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.messages import Message
+from meshd_protocol.models import Count, Name, Token, Wire
+from meshd_protocol.ranges import NOTHING, Ranges
+
+
+class StoredObject(Wire):
+    """Bytes too large for one message, kept in numbered chunks under the job's token."""
+
+    name: Token
+    chunks: Count
+    size: Count
+
+
+class ResultBatch(Message):
+    job: Count
+    token: Token
+    lease: Token
+    member: Name
+    attempt: Count
+    items: Ranges
+    failed: Ranges = NOTHING
+    # The cause of the first failure, in one line.
+    error: str | None = None
+    seconds: float = Field(ge=0)
+    body: bytes = b""
+    spilled: StoredObject | None = None
+
+    @property
+    def size(self) -> int:
+        return self.spilled.size if self.spilled else len(self.body)
+
+
+@dataclass(frozen=True)
+class Body:
+    """Columns with one entry for each of the batch's items. `details` is sparse, by offset."""
+
+    inputs: list[Any] | None = None
+    values: list[Any] | None = None
+    details: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+    def packed(self) -> bytes:
+        return codec.pack({"inputs": self.inputs, "values": self.values, "details": self.details})
+
+    @classmethod
+    def unpacked(cls, data: bytes) -> "Body":
+        columns = codec.unpack(data) if data else {}
+        return cls(columns.get("inputs"), columns.get("values"), columns.get("details") or {})
+
+
+def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> Iterator[dict[str, Any]]:
+    """One record for each of `items`, a part of the batch. Outputs stay bytes."""
+    offsets = (offset for span in items.offsets_in(batch.items) for offset in range(*span))
+    for position, index, offset in zip(items, indexes.of(items), offsets, strict=True):
+        ok = position not in batch.failed
+        record = {"index": index, "ok": ok, "member": batch.member, "attempt": batch.attempt}
+        if body.inputs is not None:
+            record["input"] = body.inputs[offset]
+        if ok and body.values is not None:
+            record["value"] = body.values[offset]
+        yield record | body.details.get(offset, {})
+
+
+def with_text(record: dict[str, Any]) -> dict[str, Any]:
+    """A record as the API gives it: an output is text when it is UTF-8, and base64 when it is not."""
+    shown = dict(record)
+    for stream in ("stdout", "stderr"):
+        if stream in shown:
+            try:
+                shown[stream] = shown[stream].decode()
+            except UnicodeDecodeError:
+                shown[f"{stream}_base64"] = base64.b64encode(shown.pop(stream)).decode()
+    return shown
