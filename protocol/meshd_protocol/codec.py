@@ -33,6 +33,14 @@ def pack(data: object) -> bytes:
         raise invalid(str(error)) from None
 
 
+def pack_with(fields: dict[str, object], key: str, packed: list[bytes]) -> bytes:
+    """`fields`, and under `key` a list whose entries are packed already."""
+    packer = msgpack.Packer()
+    parts = [pack(part) for pair in fields.items() for part in pair]
+    head = [packer.pack_map_header(len(fields) + 1), *parts, pack(key), packer.pack_array_header(len(packed))]
+    return b"".join((*head, *packed))
+
+
 def unpack(data: bytes) -> Any:
     try:
         return msgpack.unpackb(

@@ -1,0 +1,186 @@
+"""What goes into the leader's state machine, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from meshd.effects import Log, Publish
+from meshd_protocol.api import JobStatus, Request
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.journal import Admitted
+from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import ResultBatch
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that the machine asked to be woken at has come."""
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """The next message of the submissions stream, checked and with its long inputs stored."""
+
+    admitted: Admitted
+    size: int
+
+
+@dataclass(frozen=True)
+class ResultRead:
+    """The next message of the results stream. `batch` is None when it is not a batch."""
+
+    seq: int
+    batch: ResultBatch | None
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    """Every result that was stored before the last `CatchUp` has been delivered."""
+
+
+@dataclass(frozen=True)
+class Appended:
+    """Only a clean acknowledgement is `stored`. A refusal, a duplicate or a time-out proves nothing."""
+
+    stored: bool
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The journal's last message."""
+
+    seq: int
+    id: str
+
+
+@dataclass(frozen=True)
+class Inspected:
+    tail: Tail | None
+
+
+@dataclass(frozen=True)
+class SnapshotSaved:
+    """`chunks` is None when it could not be saved."""
+
+    chunks: int | None
+    first_seq: int = 0
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """The tokens that results and objects are stored under."""
+
+    results: frozenset[str]
+    objects: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Asked:
+    ticket: int
+    request: Request
+
+
+Event = (
+    Tick
+    | Beacon
+    | Heartbeat
+    | Busy
+    | Inventory
+    | Perf
+    | Submitted
+    | ResultRead
+    | CaughtUp
+    | Appended
+    | Inspected
+    | SnapshotSaved
+    | Surveyed
+    | Asked
+)
+
+
+@dataclass(frozen=True)
+class Append:
+    """Append behind the fence, then answer with `Appended`."""
+
+    after: int
+    id: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Read the journal's last message, then answer with `Inspected`."""
+
+
+@dataclass(frozen=True)
+class CatchUp:
+    """Deliver the results stream up to its present end, then answer with `CaughtUp`."""
+
+
+@dataclass(frozen=True)
+class SaveSnapshot:
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Drop what an acknowledged snapshot holds: everything before these sequences."""
+
+    journal: int
+    submissions: int
+    snapshots: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    """List what is stored, then answer with `Surveyed`."""
+
+
+@dataclass(frozen=True)
+class Purge:
+    results: frozenset[str]
+    objects: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where some items' records are: at a results sequence, or in a batch that no member wrote."""
+
+    items: Ranges
+    place: int | ResultBatch
+
+
+@dataclass(frozen=True)
+class PagePlan:
+    """A page of results, for the shell to read. It may send fewer items than are named here."""
+
+    token: str
+    array: str | None
+    sources: list[Source]
+    delivered: Ranges
+    # Whether these are the last records that the job will ever have.
+    final: bool
+    status: JobStatus
+
+
+Answer = dict[str, Any] | PagePlan | MeshdError
+
+
+@dataclass(frozen=True)
+class Reply:
+    ticket: int
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class StepDown:
+    """With `outranked_by`, campaign again at once, for an epoch above that number."""
+
+    why: str
+    outranked_by: int | None = None
+
+
+Effect = (
+    Publish | Log | Append | Inspect | CatchUp | SaveSnapshot | Compact | Survey | Purge | Reply | StepDown
+)

@@ -1,0 +1,169 @@
+"""One job's durable progress.
+
+An item is settled once: by its first success in stream order, by the failure that uses its last
+attempt, or by the crash limit. Nothing reopens it, so a record that a reader has seen stays true.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from meshd.leader.segments import Segments
+from meshd_protocol import codec
+from meshd_protocol.job import JobDocument, JobState
+from meshd_protocol.journal import Admitted
+from meshd_protocol.models import Wire
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import ResultBatch
+
+CRASH_LIMIT = 3
+# What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
+_BATCH_OVERHEAD = 512
+
+
+class Try(Wire):
+    """Only a `failed` try is charged. A `forgiven` one failed on a member that was then marked."""
+
+    member: str
+    lease: str = ""
+    ending: Literal["failed", "forgiven", "lost"]
+
+
+class Setback(Wire):
+    """Unsettled items that share one history."""
+
+    items: Ranges
+    tries: tuple[Try, ...]
+
+    @cached_property
+    def charged(self) -> int:
+        return sum(each.ending == "failed" for each in self.tries)
+
+    @cached_property
+    def crashes(self) -> int:
+        return sum(each.ending == "lost" for each in self.tries)
+
+    @cached_property
+    def failed_on(self) -> frozenset[str]:
+        return frozenset(each.member for each in self.tries if each.ending != "lost")
+
+    def ran_under(self, lease: str) -> bool:
+        return any(each.lease == lease for each in self.tries)
+
+
+@dataclass(frozen=True)
+class Folded:
+    """What one batch changed. `redeemed` counts, by member, its failed items that now succeeded elsewhere."""
+
+    settled: Ranges
+    redeemed: Counter[str] = field(default_factory=Counter)
+
+
+class JobRecord(BaseModel):
+    admitted: Admitted
+    admitted_clock: float
+    aliases: list[int] = Field(default_factory=list)
+
+    # Set from when the job starts to stop; `ended_clock` makes it final.
+    outcome: JobState | None = None
+    reason: str | None = None
+    ended_clock: float | None = None
+
+    settled: Ranges = NOTHING
+    failed: Ranges = NOTHING
+    segments: Segments = Field(default_factory=Segments)
+    setbacks: list[Setback] = Field(default_factory=list)
+    crashed: list[Setback] = Field(default_factory=list)
+    by_member: dict[str, int] = Field(default_factory=dict)
+    size: int = 0
+
+    @cached_property
+    def document(self) -> JobDocument:
+        return codec.decode(JobDocument, self.admitted.spec)
+
+    @property
+    def final(self) -> bool:
+        return self.ended_clock is not None
+
+    @property
+    def unsettled(self) -> Ranges:
+        return Ranges.span(0, self.admitted.total) - self.settled
+
+    def fold(self, seq: int, batch: ResultBatch) -> Folded:
+        items = (batch.items & Ranges.span(0, self.admitted.total)) - self.settled
+        won = items - batch.failed
+        folded = Folded(won | self._charge(items & batch.failed, batch))
+        for setback in self._withdraw(won):
+            folded.redeemed.update(dict.fromkeys(setback.failed_on - {batch.member}, len(setback.items)))
+        if won:
+            self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
+        self.settled |= folded.settled
+        self.segments.add(folded.settled, seq)
+        self.size += batch.size + _BATCH_OVERHEAD
+        return folded
+
+    def strike(self, member: str, items: Ranges) -> None:
+        """These items were running on a member when it was lost."""
+        for setback in self._extended(items - self.settled, Try(member=member, ending="lost")):
+            if setback.crashes < CRASH_LIMIT:
+                self.setbacks.append(setback)
+            else:
+                self.crashed.append(setback)
+                self.settled |= setback.items
+                self.failed |= setback.items
+
+    def forgive(self, member: str) -> None:
+        def forgiven(each: Try) -> Try:
+            refund = each.member == member and each.ending == "failed"
+            return Try(member=member, lease=each.lease, ending="forgiven") if refund else each
+
+        self.setbacks = [Setback(items=s.items, tries=tuple(map(forgiven, s.tries))) for s in self.setbacks]
+
+    def failed_under(self, lease: str) -> Ranges:
+        return Ranges.union(setback.items for setback in self.setbacks if setback.ran_under(lease))
+
+    def rewind(self, seq: int) -> None:
+        """The results after `seq` are gone from the store, so their items have to run again."""
+        gone = self.segments.drop_after(seq)
+        self.settled -= gone
+        self.failed -= gone
+
+    def _charge(self, items: Ranges, batch: ResultBatch) -> Ranges:
+        """Charges one attempt, and returns the items that have none left."""
+        if not items:
+            return NOTHING
+        # A lease runs an item once, so a second failure under it is the same batch stored twice.
+        items -= self.failed_under(batch.lease)
+        spent = NOTHING
+        for setback in self._extended(items, Try(member=batch.member, lease=batch.lease, ending="failed")):
+            if setback.charged < self.document.attempts:
+                self.setbacks.append(setback)
+            else:
+                spent |= setback.items
+        self.failed |= spent
+        return spent
+
+    def _extended(self, items: Ranges, latest: Try) -> Iterator[Setback]:
+        for setback in self._withdraw(items):
+            items -= setback.items
+            yield Setback(items=setback.items, tries=(*setback.tries, latest))
+        if items:
+            yield Setback(items=items, tries=(latest,))
+
+    def _withdraw(self, items: Ranges) -> list[Setback]:
+        """Takes `items` out of the setbacks, and returns them with their histories."""
+        kept, taken = [], []
+        for setback in self.setbacks:
+            if common := setback.items & items:
+                taken.append(Setback(items=common, tries=setback.tries))
+                if rest := setback.items - common:
+                    kept.append(Setback(items=rest, tries=setback.tries))
+            else:
+                kept.append(setback)
+        if taken:
+            self.setbacks = kept
+        return taken

@@ -1,0 +1,188 @@
+"""The durable state: a deterministic fold of journal records and result batches.
+
+A live leader and a replay call the same two methods in the same order, `apply` and `fold`.
+"""
+
+from collections import Counter, OrderedDict
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from meshd.leader.job_record import Folded, JobRecord
+from meshd_protocol import codec, journal
+from meshd_protocol.job import JobState
+from meshd_protocol.journal import STORE_VERSION, Record
+from meshd_protocol.messages import Holding, Incarnation
+from meshd_protocol.results import ResultBatch
+
+_MOST_ALIASES = 1000
+
+
+class MemberRecord(BaseModel):
+    incarnation: Incarnation
+    up: bool = True
+    cordoned: bool = False
+    evict_at: float | None = None
+    marks: dict[str, journal.Marked] = Field(default_factory=dict)
+    # Set while its leases are known only from here: it led, and no later leader has heard from it.
+    hosting: list[Holding] | None = None
+
+
+class Snapshot(BaseModel):
+    v: int = STORE_VERSION
+    clock: float
+    results_seq: int
+    submissions_seq: int
+    jobs: list[JobRecord]
+    members: list[MemberRecord]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.clock = 0.0
+        self.results_seq = 0
+        self.submissions_seq = 0
+        self.members: dict[str, MemberRecord] = {}
+        self.open: dict[int, JobRecord] = {}
+        # In the order that they ended, which is the order that they expire in.
+        self.finished: OrderedDict[int, JobRecord] = OrderedDict()
+        self.aliases: dict[int, int] = {}
+        self.keys: dict[str, int] = {}
+        self.uploads: Counter[str] = Counter()
+
+    @classmethod
+    def restored(cls, snapshot: Snapshot) -> Self:
+        ledger = cls()
+        ledger.clock = snapshot.clock
+        ledger.results_seq, ledger.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
+        ledger.members = {member.incarnation.name: member for member in snapshot.members}
+        for job in snapshot.jobs:
+            ledger._insert(job)
+        return ledger
+
+    def snapshot(self) -> bytes:
+        return codec.encode(
+            Snapshot(
+                clock=self.clock,
+                results_seq=self.results_seq,
+                submissions_seq=self.submissions_seq,
+                jobs=[*self.finished.values(), *self.open.values()],
+                members=list(self.members.values()),
+            )
+        )
+
+    def job(self, job_id: int) -> JobRecord | None:
+        job_id = self.aliases.get(job_id, job_id)
+        return self.open.get(job_id) or self.finished.get(job_id)
+
+    def fold(self, seq: int, batch: ResultBatch | None) -> Folded | None:
+        self.results_seq = seq
+        job = self.open.get(batch.job) if batch else None
+        if batch is None or job is None or job.admitted.token != batch.token:
+            return None
+        return job.fold(seq, batch)
+
+    def apply(self, record: Record) -> None:
+        self.clock = record.clock
+        match change := record.change:
+            case journal.Elected():
+                self._elect(change, record.at)
+            case journal.Admitted():
+                self._admit(change)
+            case journal.Aliased():
+                self._alias(change)
+            case journal.Stopped() | journal.Ended():
+                self._stop(change)
+            case journal.Forgotten():
+                self._remove(change.job)
+            case journal.Joined():
+                self._join(change.member)
+            case journal.Snapshotted() | journal.Pulse():
+                pass
+            case _:
+                self._change_member(self.members[change.member], change)
+
+    def _elect(self, change: journal.Elected, results_seq: int) -> None:
+        self.submissions_seq = change.submissions_seq
+        if results_seq < self.results_seq:
+            self.results_seq = results_seq
+            for job in self.open.values():
+                job.rewind(results_seq)
+        member = self.members.get(change.leader.name)
+        if member and member.incarnation == change.leader and member.hosting is None:
+            member.hosting = []
+
+    def _admit(self, change: journal.Admitted) -> None:
+        self._take_id(change.job)
+        job = JobRecord(admitted=change, admitted_clock=self.clock)
+        if change.rejected:
+            job.outcome, job.reason, job.ended_clock = JobState.REJECTED, change.rejected, self.clock
+        self._insert(job)
+
+    def _alias(self, change: journal.Aliased) -> None:
+        self._take_id(change.alias)
+        if job := self.job(change.job):
+            self.aliases[change.alias] = change.job
+            job.aliases.append(change.alias)
+            if len(job.aliases) > _MOST_ALIASES:
+                del self.aliases[job.aliases.pop(0)]
+
+    def _take_id(self, job_id: int) -> None:
+        self.submissions_seq = job_id
+        # Only a rolled-back submissions stream gives out an id twice. The newer job takes it.
+        if job_id not in self.aliases:
+            self._remove(job_id)
+        elif job := self.job(self.aliases.pop(job_id)):
+            job.aliases.remove(job_id)
+
+    def _stop(self, change: journal.Stopped | journal.Ended) -> None:
+        job = self.open[change.job]
+        job.outcome, job.reason = change.state, change.reason
+        if isinstance(change, journal.Ended):
+            job.ended_clock, job.setbacks = self.clock, []
+            self.finished[change.job] = self.open.pop(change.job)
+
+    def _insert(self, job: JobRecord) -> None:
+        admitted = job.admitted
+        (self.finished if job.final else self.open)[admitted.job] = job
+        self.aliases.update(dict.fromkeys(job.aliases, admitted.job))
+        if admitted.key:
+            self.keys[admitted.key] = admitted.job
+        if admitted.upload:
+            self.uploads[admitted.upload] += 1
+
+    def _remove(self, job_id: int) -> None:
+        if job := self.open.pop(job_id, None) or self.finished.pop(job_id, None):
+            for alias in job.aliases:
+                del self.aliases[alias]
+            if key := job.admitted.key:
+                del self.keys[key]
+            if upload := job.admitted.upload:
+                self.uploads[upload] -= 1
+                if not self.uploads[upload]:
+                    del self.uploads[upload]
+
+    def _join(self, incarnation: Incarnation) -> None:
+        member = self.members.setdefault(incarnation.name, MemberRecord(incarnation=incarnation))
+        if member.incarnation != incarnation:
+            # Whoever repairs a machine restarts its daemon.
+            member.marks = {}
+        member.incarnation, member.up = incarnation, True
+
+    def _change_member(self, member: MemberRecord, change: journal.Change) -> None:
+        match change:
+            case journal.Lost():
+                member.up, member.hosting = False, None
+                for job_id, items in change.running.items():
+                    self.open[job_id].strike(change.member, items)
+            case journal.Hosting():
+                member.hosting = change.leases
+            case journal.Cordoned():
+                member.cordoned, member.evict_at = change.cordoned, change.evict_at
+            case journal.Marked():
+                member.marks[change.program] = change
+                for job in self.open.values():
+                    if job.setbacks and job.document.program_key == change.program:
+                        job.forgive(change.member)
+            case journal.Unmarked():
+                del member.marks[change.program]

@@ -1,0 +1,217 @@
+"""Who is in the fleet: heartbeats, restarts, rivals for a name, and loss."""
+
+import math
+
+from meshd.effects import Publish
+from meshd.leader import leases, selection
+from meshd.leader.events import CatchUp, StepDown
+from meshd.leader.term import Member, Term
+from meshd.leader.timers import Alarm
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.journal import Hosting, Joined, Lost
+from meshd_protocol.messages import Availability, Busy, Heartbeat, Incarnation, Inventory, Orders, Perf
+from meshd_protocol.ranges import Ranges
+
+
+class Roster:
+    def __init__(self, term: Term, silent_for: float) -> None:
+        """`silent_for` is how long the last leader had been silent when this one campaigned."""
+        self._term = term
+        self._last_echo = term.now
+        self._listening_since = -math.inf
+        self._catch_ups = 0
+        self._caught_up = 0
+        self._deferring: dict[str, Member] = {}
+        for name, record in sorted(term.ledger.members.items(), key=lambda each: each[1].hosting is None):
+            member = term.members[name] = Member(record, MemberView(name=name), heard=term.now)
+            if record.up:
+                term.listening[name] = member
+                if record.hosting is None or record.incarnation == term.setting.me:
+                    term.awaited.add(name)
+                else:
+                    member.heard -= silent_for
+            selection.refresh(term, member)
+
+    def heartbeat(self, heartbeat: Heartbeat) -> None:
+        term = self._term
+        if heartbeat.epoch != term.epoch:
+            self._introduce(heartbeat)
+            return
+        member = self._sender(heartbeat)
+        if member is None:
+            return
+        member.heard, member.heartbeat, member.availability = term.now, heartbeat, heartbeat.availability
+        term.listening[member.name] = member
+        term.listening.move_to_end(member.name)
+        if member.inventory is None or member.inventory.digest != heartbeat.inventory:
+            term.draft(member).resend_inventory = True
+        if heartbeat.serial < member.serial_at_last_beat:
+            # Orders were lost. Later ones let the next heartbeat prove that their grants never came.
+            term.draft(member)
+        member.serial_at_last_beat = member.serial
+        # The oldest is kept, so that a leader that lags still gets to believe one of them.
+        member.deferred[1:] = []
+        member.deferred.append((heartbeat, self._catch_ups + 1))
+        self._deferring[member.name] = member
+        self.believe()
+        selection.refresh(term, member)
+
+    def report(self, message: Busy | Inventory | Perf) -> None:
+        member = self._term.members.get(message.member.name)
+        if member is None or member.record.incarnation != message.member:
+            return
+        if isinstance(message, Busy):
+            member.availability = message.availability
+        elif isinstance(message, Inventory):
+            member.inventory = message
+        else:
+            member.item_seconds = message.item_seconds
+        selection.refresh(self._term, member)
+
+    def caught_up(self) -> None:
+        self._caught_up = self._catch_ups
+        self.believe()
+
+    def believe(self) -> None:
+        """Reconciles the heartbeats whose results have been folded."""
+        for member in list(self._deferring.values()):
+            while member.deferred:
+                heartbeat, catch_up = member.deferred[0]
+                folded = heartbeat.results_seq <= self._term.ledger.results_seq
+                # That sequence never comes if it was purged, or belongs to a store that was wiped.
+                if not (folded or catch_up <= self._caught_up or heartbeat.results_seq == member.checked_seq):
+                    break
+                del member.deferred[0]
+                member.checked_seq = heartbeat.results_seq
+                self._reconcile(member, heartbeat)
+            if not member.deferred:
+                del self._deferring[member.name]
+        if self._deferring and self._caught_up == self._catch_ups:
+            self._catch_ups += 1
+            self._term.at_once.append(CatchUp())
+
+    def echo(self, sent: float) -> None:
+        """The bus returned a beacon, so it would have delivered any heartbeat sent before that."""
+        term, timings = self._term, self._term.setting.timings
+        if term.now - self._last_echo > timings.deaf_after:
+            self._listening_since = term.now
+        self._last_echo = term.now
+        silent = []
+        for member in term.listening.values():
+            if sent - max(member.heard, self._listening_since) < timings.lost_after:
+                break
+            silent.append(member)
+        for member in silent:
+            if not member.deferred:
+                self._lose(member, "member lost")
+
+    def _introduce(self, heartbeat: Heartbeat) -> None:
+        term = self._term
+        if heartbeat.epoch and heartbeat.epoch.number >= term.epoch.number:
+            # Members never go back to a lower epoch. If the journal is still ours, it was rolled back.
+            term.writer.confirm()
+            term.emit(StepDown("a member follows an epoch that the journal lacks", heartbeat.epoch.number))
+        else:
+            self._tell(heartbeat.member)
+
+    def _tell(self, to: Incarnation, *, name_taken: bool = False) -> None:
+        orders = Orders(epoch=self._term.epoch, to=to, serial=0, name_taken=name_taken)
+        self._term.emit(Publish(self._term.setting.subjects.member("lease", to.name), orders))
+
+    def _sender(self, heartbeat: Heartbeat) -> Member | None:
+        """The member that this heartbeat speaks for. None if it is stale or a rival's."""
+        sender = heartbeat.member
+        member = self._term.members.get(sender.name)
+        if member and member.record.incarnation == sender:
+            if member.heartbeat and heartbeat.beat <= member.heartbeat.beat:
+                return None
+            if member.record.up:
+                return member
+        elif member and member.record.up:
+            holder = member.record.incarnation
+            if holder.id != sender.id or holder.start > sender.start:
+                self._contest(member, sender)
+                return None
+            if member.deferred:
+                return None
+            self._lose(member, "member restarted")
+        if heartbeat.leaving and not heartbeat.leases:
+            return None
+        return self._join(sender)
+
+    def _contest(self, member: Member, rival: Incarnation) -> None:
+        """The holder of a name may just have died. The rival is refused only once it is seen to live."""
+        if member.rival is None or member.rival[0] != rival:
+            member.rival = rival, self._term.now
+        elif member.heard > member.rival[1] + self._term.setting.timings.heartbeat / 2:
+            member.rival = None
+            self._term.log("warning", "refused a second daemon under this name", member=member.name)
+            self._tell(rival, name_taken=True)
+
+    def _join(self, incarnation: Incarnation) -> Member:
+        term, name = self._term, incarnation.name
+        member = term.members.get(name)
+        if member and member.record.incarnation != incarnation:
+            # A daemon gets its state directory only when the last one's items are dead.
+            if member.record.incarnation.id == incarnation.id:
+                for lease in [each for job in term.jobs.values() for each in job.leases.values()]:
+                    if lease.member is member:
+                        leases.release(term, lease)
+            member.inventory, member.item_seconds, member.checked_seq = None, {}, 0
+        term.record(Joined(member=incarnation))
+        term.log("info", "member joined", member=name)
+        if member is None:
+            member = term.members[name] = Member(term.ledger.members[name], MemberView(name=name), term.now)
+        return member
+
+    def _reconcile(self, member: Member, heartbeat: Heartbeat) -> None:
+        term = self._term
+        first = member.reconciled is None
+        leases.reconcile(term, member, heartbeat)
+        if member.record.hosting is not None and member.record.incarnation != term.setting.me:
+            term.record(Hosting(member=member.name))
+        if heartbeat.leaving and not heartbeat.leases:
+            self._lose(member, "member left", clean=True)
+        elif first:
+            selection.refresh(term, member)
+        self._stop_awaiting(member)
+
+    def _lose(self, member: Member, event: str, *, clean: bool = False) -> None:
+        term, timings = self._term, self._term.setting.timings
+        running = {} if clean else _running(member)
+        term.record(Lost(member=member.name, running=running))
+        term.log("info" if clean else "warning", event, member=member.name)
+        for lease in list(member.leases.values()):
+            if lease.job.document.no_overlap and not clean:
+                leases.detach(term, lease)
+                # The last heartbeat that was answered was sent no later than it was heard.
+                until = term.now if lease.presumed else member.heard
+                term.timers.set(until + timings.lease + timings.margin, Alarm.LEASE_EXPIRY, lease.job.id, lease.id)
+            else:
+                leases.release(term, lease)
+        for job_id in running:
+            term.jobs[job_id].queue -= term.jobs[job_id].record.settled
+            term.touch(term.jobs[job_id])
+        member.reconciled, member.rival, member.availability = None, None, Availability()
+        member.deferred, member.strays = [], []
+        del term.listening[member.name]
+        term.drafts.pop(member.name, None)
+        selection.refresh(term, member)
+        self._stop_awaiting(member)
+
+    def _stop_awaiting(self, member: Member) -> None:
+        term = self._term
+        if member.name in term.awaited:
+            term.awaited.remove(member.name)
+            if not term.awaited:
+                term.changed_jobs |= term.jobs
+
+
+def _running(member: Member) -> dict[int, Ranges]:
+    """By job, the items at the head of each slot."""
+    running: dict[int, Ranges] = {}
+    for slot in member.slots.values():
+        lease = slot.leases[0]
+        if not lease.revoked and (items := leases.uncontested(lease, lease.items)):
+            running[slot.job.id] = running.get(slot.job.id, Ranges()) | items
+    return running

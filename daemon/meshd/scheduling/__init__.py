@@ -1,0 +1,1 @@
+"""Who may run a job, who is served first, and how much each gets. Pure."""

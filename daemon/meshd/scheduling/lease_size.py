@@ -1,0 +1,58 @@
+"""How many items go into one lease. A lease fills one slot, so the floor is one item."""
+
+from dataclasses import dataclass
+
+from meshd_protocol.limits import MIB
+
+TARGET_SECONDS = 0.25
+# A runner hands back the items it has not started once a lease has taken this long.
+OVERRUN_SECONDS = 2 * TARGET_SECONDS
+# A lease with less work than this costs more in messages than a shorter tail saves.
+_WORTHWHILE_SECONDS = 0.01
+_GROWTH = 8
+_MOST_ITEMS = 250_000
+_MOST_BYTES = 2 * MIB
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a job's items have gone on one member."""
+
+    item_seconds: float
+    item_bytes: float
+    # The most items that came back in one batch. Growth from here bounds the cost of a wrong guess.
+    proven: int
+
+    @property
+    def short(self) -> bool:
+        """Whether a second lease should wait behind the first. Behind long items it would be hoarded."""
+        return self.item_seconds < TARGET_SECONDS
+
+
+def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pace:
+    item_seconds, item_bytes = max(seconds / items, 1e-9), size / items
+    if earlier is None:
+        return Pace(item_seconds, item_bytes, items)
+    # A slowdown is believed sooner than a speed-up: too long a lease does more harm than too short a one.
+    if item_seconds > earlier.item_seconds or items <= earlier.proven / 2:
+        item_seconds = (item_seconds + earlier.item_seconds) / 2
+    return Pace(item_seconds, item_bytes, max(items, earlier.proven))
+
+
+def lease_size(pace: Pace | None, *, queued: int, members: int, slots: int) -> int:
+    """`members` are those eligible for the job, and `slots` are those it holds."""
+    if pace is None:
+        return 1
+    return int(
+        max(
+            1,
+            min(
+                TARGET_SECONDS / pace.item_seconds,
+                _MOST_BYTES / max(pace.item_bytes, 1),
+                _GROWTH * pace.proven,
+                _MOST_ITEMS,
+                queued / (2 * members),
+                max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS / pace.item_seconds),
+            ),
+        )
+    )
