@@ -1,0 +1,112 @@
+"""One lease as it runs: what is left to start, and what has finished and not been reported.
+
+The main thread takes items from `todo` and appends to `values`, with no lock. The watcher thread can
+empty `todo` and read `values` at any time, because each of those is one step under the GIL.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+from itertools import chain
+
+from .channel import frame, now
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+_MOST_UNREPORTED_BYTES = 4 << 20
+
+
+class Batch:
+    def __init__(self, channel: int, order: dict[str, Any]) -> None:
+        self.order = order
+        self.values: list[Any] = []
+        # By offset: an item's error, exit code and output. An item with an error has failed.
+        self.details: dict[int, dict[str, Any]] = {}
+        self.interrupted: int | None = None
+        self.retire = False
+        self.began = now()
+        self._channel = channel
+        self._lock = _thread.allocate_lock()
+        self._kept = sum(len(range(*run)) for run in order["indexes"])
+        self._reported = 0
+        self._reported_at = self.began
+        self._bytes = 0
+        self.over = False
+        inputs = order["inputs"]
+        self.todo: Iterator[tuple[int, Any]] = enumerate(self.indexes() if inputs is None else inputs)
+
+    def indexes(self) -> Iterator[int]:
+        return chain.from_iterable([range(*run) for run in self.order["indexes"]])
+
+    def finish(self, value: object = None, **details: Any) -> None:
+        if details:
+            self.details[len(self.values)] = details
+            self._bytes += len(details.get("stdout", b"")) + len(details.get("stderr", b""))
+        self.values.append(value)
+        if self._bytes > _MOST_UNREPORTED_BYTES:
+            self.start_no_more()
+
+    def start_no_more(self) -> None:
+        if rest := list(self.todo):
+            self._kept = rest[0][0]
+
+    def report(self, *, done: bool) -> None:
+        with self._lock:
+            if self.over:
+                return
+            self.over = done
+            first, count, sent_at = self._reported, len(self.values), now()
+            message = {
+                "first": first,
+                "values": self.values[first:count],
+                "details": {at - first: each for at, each in list(self.details.items()) if first <= at < count},
+                "seconds": sent_at - self._reported_at,
+                "kept": self._kept,
+                "interrupted": self.interrupted,
+                "retire": self.retire,
+                "done": done,
+            }
+            self._reported, self._reported_at = count, sent_at if count > first else self._reported_at
+            try:
+                data = frame(message)
+            except Exception:
+                _make_plain(message)
+                data = frame(message)
+            send(self._channel, data)
+
+
+def send(channel: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(channel, view) :]
+
+
+def _make_plain(message: dict[str, Any]) -> None:
+    values = message["values"]
+    for offset, value in enumerate(values):
+        try:
+            values[offset] = _plain(value)
+        except Exception as error:
+            values[offset] = None
+            message["details"][offset] = {"error": f"its value cannot be sent: {error}"}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, dict):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple, set, frozenset, range)):
+        return tuple(map(_plain, value))
+    for kind, plain in ((int, int), (float, float), ((bytes, bytearray), bytes), (os.PathLike, os.fspath)):
+        if isinstance(value, kind):
+            return plain(value)  # type: ignore[operator]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    raise TypeError(f"it holds a {type(value).__name__}; return numbers, text, bytes, lists or dicts")

@@ -1,0 +1,74 @@
+"""What the three kinds of program have in common."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .batch import Batch
+
+# Python ignores these, and a child would inherit that.
+_DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class CannotStartError(Exception):
+    """The fault lies with the program on this machine, and with no item."""
+
+    def __init__(self, why: str, kind: str = "start") -> None:
+        super().__init__(why)
+        self.why = why
+        self.kind = kind
+
+
+class Program:
+    def __init__(self, board: memoryview) -> None:
+        self.board = board
+
+    def prepare(self, launch: dict[str, Any]) -> None:
+        """Called for each new job that the runner serves."""
+        raise NotImplementedError
+
+    def run(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+
+def executable(name: str, env: dict[str, str]) -> str:
+    if "/" in name:
+        return name
+    for folder in os.get_exec_path(env):
+        path = os.path.join(folder, name)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    raise FileNotFoundError(errno.ENOENT, "command not found")
+
+
+def spawn(path: str, argv: list[str], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+    """In a process group of its own, so that a script's `kill 0` spares the runner."""
+    actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()]
+    try:
+        return os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_DEFAULT_SIGNALS)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no #! line runs under sh, as it does from xargs or a shell.
+    return spawn("/bin/sh", ["/bin/sh", path, *argv[1:]], env, descriptors)
+
+
+def encoded(env: dict[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+
+
+def exit_code(status: int) -> int:
+    """Negative for a signal."""
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def ending(code: int) -> str:
+    if code >= 0:
+        return f"exit code {code}"
+    return f"killed by signal {-code} ({signal.strsignal(-code)})"
