@@ -1,0 +1,50 @@
+"""meshd runs jobs on the machines a team already owns. `Client` and `AsyncClient` are the Python API.
+
+The names are loaded on first use: the guard process imports this package and has to stay small.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from meshd.client.async_client import AsyncClient
+    from meshd.client.async_job import AsyncJob
+    from meshd.client.blocking import Client, Job
+    from meshd.client.failures import ItemFailedError, JobFailedError
+    from meshd_protocol.api import JobStatus
+    from meshd_protocol.errors import MeshdError
+    from meshd_protocol.job import JobState
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "Client",
+    "ItemFailedError",
+    "Job",
+    "JobFailedError",
+    "JobState",
+    "JobStatus",
+    "MeshdError",
+]
+
+_HOMES = {
+    "AsyncClient": "meshd.client.async_client",
+    "AsyncJob": "meshd.client.async_job",
+    "Client": "meshd.client.blocking",
+    "ItemFailedError": "meshd.client.failures",
+    "Job": "meshd.client.blocking",
+    "JobFailedError": "meshd.client.failures",
+    "JobState": "meshd_protocol.job",
+    "JobStatus": "meshd_protocol.api",
+    "MeshdError": "meshd_protocol.errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

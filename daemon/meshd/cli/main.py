@@ -1,0 +1,79 @@
+"""The entry point: the list of commands, and how each kind of failure ends."""
+
+import io
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from meshd.cli import serve
+from meshd.cli.exits import Exit
+from meshd.cli.terminal import say
+from meshd_protocol.errors import ErrorCode, MeshdError
+
+_EXITS: dict[str, Exit] = {
+    ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,
+    ErrorCode.RESULTS_LOST: Exit.JOB_FAILED,
+    ErrorCode.INTERNAL: Exit.JOB_FAILED,
+}
+
+
+@click.group(
+    commands=[serve.serve], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="meshd", message="meshd %(version)s")
+def meshd() -> None:
+    """Run jobs on the machines that your team already owns.
+
+    \b
+      find . -name '*.png' | meshd run --each-line - -- sha256sum {}
+    """
+
+
+def main() -> NoReturn:
+    _prepare_streams()
+    try:
+        code = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = Exit.BAD_INPUT
+    except click.ClickException as error:
+        say(" ".join(error.format_message().splitlines()))
+        code = Exit.BAD_INPUT
+    except MeshdError as error:
+        say(error.message)
+        code = _EXITS.get(error.code, Exit.BAD_INPUT)
+    except KeyboardInterrupt:
+        code = Exit.INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        code = Exit.BROKEN_PIPE
+    except OSError as error:
+        _discard_output()
+        say(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        code = Exit.JOB_FAILED
+    sys.exit(code)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # Not `meshd.main()`: it turns Ctrl-C and a broken pipe into exit code 1, which says that the job failed.
+    try:
+        with meshd.make_context("meshd", arguments) as context:
+            return int(meshd.invoke(context) or Exit.OK)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+
+
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _discard_output() -> None:
+    """Python flushes stdout once more as it exits, and would complain again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,35 @@
+"""Text for people. Names and errors come from other users, so nothing here passes on a control sequence."""
+
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """One line, with whatever a terminal would act on spelled out as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(message: str) -> None:
+    print(f"meshd: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Never wraps or cuts a cell, so that `grep` and `awk` see what a person sees."""
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+def _width(text: str) -> int:
+    return sum(
+        1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char)
+    )
