@@ -1,0 +1,61 @@
+"""Keeps every test away from the developer's own fleet, and shows process logs when one fails."""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+from tests.fleet.harness import XDG_FOLDERS, Fleet, Sandbox
+
+_STARTED = pytest.StashKey[list[Sandbox]]()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_settings(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as environment:
+        for name in list(os.environ):
+            if name.startswith(("NATS_", "MESHD_CONFIG")) and name != "NATS_SERVER_BIN":
+                environment.delenv(name)
+        for name in XDG_FOLDERS:
+            environment.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        yield
+
+
+@pytest.fixture
+def sandbox(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sandbox]:
+    """A user with no fleet."""
+    with Sandbox(tmp_path_factory.mktemp("home")) as home:
+        yield home
+
+
+@pytest.fixture
+def make_fleet(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Callable[..., Fleet]]:
+    """Takes `Fleet`'s options and gives a running bus with no daemons yet."""
+    started = request.node.stash.setdefault(_STARTED, [])
+    with ExitStack() as stack:
+
+        def make(**options: Any) -> Fleet:
+            started.append(fleet := Fleet(tmp_path_factory.mktemp("fleet"), **options))
+            return stack.enter_context(fleet)
+
+        yield make
+
+
+@pytest.fixture
+def fleet(make_fleet: Callable[..., Fleet]) -> Fleet:
+    """One running server with no daemons yet, for this test alone."""
+    return make_fleet()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        used = [*getattr(item, "funcargs", {}).values(), *item.stash.get(_STARTED, [])]
+        for each in {value for value in used if isinstance(value, Sandbox)}:
+            report.sections.extend(each.logs())
+    return report
