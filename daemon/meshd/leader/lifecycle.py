@@ -64,7 +64,9 @@ def fold(term: Term, seq: int, batch: ResultBatch | None) -> None:
     if lease := job.leases.get(batch.lease):
         leases.shrink(term, lease, lease.items - batch.items)
     if batch.items:
-        job.paces[batch.member] = measured(job.paces.get(batch.member), len(batch.items), batch.seconds, batch.size)
+        job.paces[batch.member] = measured(
+            job.paces.get(batch.member), len(batch.items), batch.seconds, batch.size
+        )
     if failed := folded.settled & batch.failed:
         index = next(job.document.indexes.of(failed))
         fields = {"job": job.id, "member": batch.member, "index": index, "count": len(failed)}
@@ -92,7 +94,9 @@ def review(term: Term, job: Job) -> None:
     if record.outcome is None and (reason := _reason_to_fail(term, job)):
         stop(term, job, JobState.FAILED, reason)
     # A lost member's `no_overlap` leases cannot be stopped from here, and they will never be moved.
-    stopping = any(lease.id in lease.member.leases for lease in job.leases.values()) if record.outcome else True
+    stopping = (
+        any(lease.id in lease.member.leases for lease in job.leases.values()) if record.outcome else True
+    )
     if record.outcome and not stopping and not term.adopting(job):
         _end(term, job, record.outcome, record.reason)
     elif record.outcome or job.held_back or term.adopting(job) or not job.queue or not job.eligible:

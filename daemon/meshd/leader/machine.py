@@ -121,7 +121,9 @@ class Leader:
                 self._beat()
             case Alarm.DEADLINE:
                 job = term.jobs[number]
-                lifecycle.stop(term, job, JobState.EXPIRED, f"its deadline of {job.document.deadline:g} s passed")
+                lifecycle.stop(
+                    term, job, JobState.EXPIRED, f"its deadline of {job.document.deadline:g} s passed"
+                )
             case Alarm.OVERLAP_HOLD:
                 term.jobs[number].held_back = False
                 term.touch(term.jobs[number])

@@ -186,7 +186,9 @@ class Roster:
                 leases.detach(term, lease)
                 # The last heartbeat that was answered was sent no later than it was heard.
                 until = term.now if lease.presumed else member.heard
-                term.timers.set(until + timings.lease + timings.margin, Alarm.LEASE_EXPIRY, lease.job.id, lease.id)
+                term.timers.set(
+                    until + timings.lease + timings.margin, Alarm.LEASE_EXPIRY, lease.job.id, lease.id
+                )
             else:
                 leases.release(term, lease)
         for job_id in running:

@@ -34,7 +34,11 @@ class Held:
 
     @property
     def stop_at(self) -> float:
-        return math.inf if self.expires is None or self.stopping or not self.pending else self.expires - _LAST_GRACE
+        return (
+            math.inf
+            if self.expires is None or self.stopping or not self.pending
+            else self.expires - _LAST_GRACE
+        )
 
 
 class Holdings:

@@ -63,12 +63,17 @@ class Member:
 
     @property
     def wake_at(self) -> float:
-        return min(self._beat_at, self._outbox.wake_at, *(held.stop_at for held in self.holdings.leases.values()))
+        return min(
+            self._beat_at, self._outbox.wake_at, *(held.stop_at for held in self.holdings.leases.values())
+        )
 
     @property
     def availability(self) -> Availability:
         owner = self._sensed.availability
-        full = self._outbox.full and f"holding its results: the {self._outbox.full} stream is full; forget some jobs"
+        full = (
+            self._outbox.full
+            and f"holding its results: the {self._outbox.full} stream is full; forget some jobs"
+        )
         why = "stopping" if self._leaving else owner.unavailable or full
         return owner if why == owner.unavailable else Availability(busy=owner.busy, unavailable=why)
 
@@ -98,7 +103,9 @@ class Member:
                 self._leaving = self.holdings.changed = True
                 self.holdings.give_back_queued()
                 held = list(self.holdings.leases.values())
-                return [e for each in held for e in self.holdings.stop(each, min(each.job.grace, LEAVING_GRACE))]
+                return [
+                    e for each in held for e in self.holdings.stop(each, min(each.job.grace, LEAVING_GRACE))
+                ]
         return []
 
     def _follow(self, epoch: Epoch) -> None:
