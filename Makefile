@@ -1,0 +1,31 @@
+# Every target builds .venv first, so each works in a fresh checkout.
+BIN := .venv/bin
+READY := .venv/.ready
+# Most tests wait on other processes, so more workers than cores still pays.
+WORKERS ?= 4
+
+.PHONY: setup demo test lint bench simulate
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements.lock scripts/setup.sh
+	scripts/setup.sh
+	@touch $@
+
+demo: $(READY)
+	$(BIN)/python scripts/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m tests.benchmarks
+
+simulate: $(READY)
+	$(BIN)/python -m tests.simulation --seeds 10000
