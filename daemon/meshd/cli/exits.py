@@ -10,6 +10,5 @@ class Exit(IntEnum):
     OUT_OF_REACH = 3
     TIMED_OUT = 124
     INTERRUPTED = 130
-    # What a shell reports for a program that SIGPIPE or SIGTERM ended.
+    # What a shell reports for a program that SIGPIPE ended.
     BROKEN_PIPE = 141
-    TERMINATED = 143

@@ -7,11 +7,29 @@ from typing import NoReturn
 
 import click
 
-from meshd.cli import serve
+from meshd.cli import jobs, members, plan, serve, submitting
 from meshd.cli.exits import Exit
+from meshd.cli.options import fleet_options
 from meshd.cli.terminal import say
 from meshd_protocol.errors import ErrorCode, MeshdError
 
+_COMMANDS = [
+    serve.serve,
+    submitting.run,
+    submitting.submit,
+    jobs.wait,
+    jobs.results,
+    jobs.status,
+    jobs.jobs,
+    jobs.explain,
+    jobs.cancel,
+    jobs.forget,
+    plan.plan,
+    members.members,
+    members.cordon,
+    members.uncordon,
+    members.drain,
+]
 _EXITS: dict[str, Exit] = {
     ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,
     ErrorCode.RESULTS_LOST: Exit.JOB_FAILED,
@@ -20,9 +38,10 @@ _EXITS: dict[str, Exit] = {
 
 
 @click.group(
-    commands=[serve.serve], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(package_name="meshd", message="meshd %(version)s")
+@fleet_options
 def meshd() -> None:
     """Run jobs on the machines that your team already owns.
 

@@ -16,10 +16,6 @@ def say(message: str) -> None:
     print(f"meshd: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """Never wraps or cuts a cell, so that `grep` and `awk` see what a person sees."""
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]

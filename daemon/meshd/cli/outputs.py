@@ -1,0 +1,93 @@
+"""Prints results: an item's own bytes or value on stdout, and what went wrong on stderr."""
+
+import sys
+from typing import Any, TextIO
+
+from meshd.cli.progress import ProgressBar
+from meshd.client.pages import Page
+from meshd_protocol import codec
+from meshd_protocol.api import JobStatus
+from meshd_protocol.results import with_text
+
+_LONGEST_INPUT = 80
+
+
+class Outputs:
+    def __init__(self, bar: ProgressBar, *, as_json: bool) -> None:
+        self.truncated = False
+        self._bar = bar
+        self._as_json = as_json
+        self._terminals = {stream for stream in (sys.stdout, sys.stderr) if stream.isatty()}
+        self._pending: list[bytes] = []
+
+    def print(self, page: Page) -> None:
+        for stretch in page.stretches:
+            if self._as_json or stretch.body.details or stretch.failed:
+                for record in stretch.records():
+                    self._record(record)
+            else:
+                self._pending += map(_json_line, stretch.values())
+        self._flush()
+        self._bar.show(page.status)
+
+    def _record(self, record: dict[str, Any]) -> None:
+        if self._as_json:
+            self._pending.append(_json_line(with_text(record)))
+        else:
+            if "stdout" in record:
+                self._pending.append(record["stdout"])
+            # A command has no value of its own.
+            if "value" in record and "exit_code" not in record:
+                self._pending.append(_json_line(record["value"]))
+            if record.get("stderr"):
+                self._flush()
+                self._write(sys.stderr, record["stderr"])
+            if not record["ok"]:
+                self._say(f"{_item(record)} failed on {record['member']}: {record.get('error')}")
+        if record.get("truncated"):
+            self.truncated = True
+            self._say(f"the output of {_item(record)} was cut short at the limit for one item")
+
+    def _say(self, message: str) -> None:
+        self._flush()
+        self._bar.say(message)
+
+    def _flush(self) -> None:
+        data, self._pending = b"".join(self._pending), []
+        if data:
+            self._write(sys.stdout, data)
+
+    def _write(self, stream: TextIO, data: bytes) -> None:
+        # Also for a pipe: the program at its other end may well print to this terminal.
+        with self._bar.aside():
+            view = memoryview(data)
+            while view:
+                # Under PYTHONUNBUFFERED the buffer is a raw file, which may take only a part.
+                view = view[stream.buffer.write(view) :]
+            stream.buffer.flush()
+            if stream in self._terminals:
+                self._bar.mid_line = not data.endswith(b"\n")
+
+
+def ending(status: JobStatus) -> str:
+    counts = f"{status.succeeded:,} of {status.total:,} succeeded" + f", {status.failed:,} failed" * bool(
+        status.failed
+    )
+    return f"job {status.id} {status.state}: {counts}" + (f"; {status.reason}" if status.reason else "")
+
+
+def _json_line(value: object) -> bytes:
+    return (
+        b"%d\n" % value
+        if type(value) is int and value.bit_length() < 64
+        else codec.to_json(value).encode() + b"\n"
+    )
+
+
+def _item(record: dict[str, Any]) -> str:
+    if "input" not in record:
+        return f"item {record['index']}"
+    text = record["input"] if isinstance(record["input"], str) else codec.to_json(record["input"])
+    return (
+        f"item {record['index']} ({text if len(text) <= _LONGEST_INPUT else '...' + text[-_LONGEST_INPUT:]})"
+    )

@@ -1,0 +1,173 @@
+"""A handle on one job."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from meshd.client.connection import POLL_SECONDS, Connection
+from meshd.client.failures import ItemFailedError, JobFailedError
+from meshd.client.pages import Page, Source, Stretch, stretches_of
+from meshd_protocol import limits
+from meshd_protocol.api import BatchPage, JobStatus, ResultsRequest
+from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.job import JobState
+from meshd_protocol.models import validate
+from meshd_protocol.results import Body, with_text
+
+
+class AsyncJob:
+    """`reason` is why the job could not run when last heard of, or why it ended early."""
+
+    def __init__(self, connection: Connection, job_id: int, reason: str | None = None) -> None:
+        self.id = job_id
+        self.reason = reason
+        self.ended = False
+        self._connection = connection
+        self._submitted_at: float | None = None
+
+    def __repr__(self) -> str:
+        return f"<meshd job {self.id}>"
+
+    async def status(self) -> JobStatus:
+        return self._noted(validate(JobStatus, await self._call("status")))
+
+    async def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns the final status, whichever it is. Raises `TimeoutError` if the job is still open."""
+        # First, so that a fleet out of reach is not taken for a slow job, and a timeout of 0 still looks.
+        status = await self.status()
+        try:
+            async with asyncio.timeout(timeout):
+                while not status.state.final:
+                    answer = await self._call("wait", following=True, timeout=POLL_SECONDS)
+                    status = self._noted(validate(JobStatus, answer))
+        except TimeoutError:
+            raise TimeoutError(f"job {self.id} is still {status.state}") from None
+        return status
+
+    async def cancel(self) -> JobStatus:
+        """Returns at once; `wait` tells when its items have stopped. A job that has ended stays as it is."""
+        if self._submitted_at is not None:
+            # The id must still be this job's, and not one that a wiped store gave to someone else.
+            await self.status()
+        return self._noted(validate(JobStatus, await self._call("cancel")))
+
+    async def forget(self) -> None:
+        """Deletes a job that has ended, with its results."""
+        await self.status()
+        try:
+            await self._call("forget")
+        except MeshdError as error:
+            # The job was there a moment ago, so a try whose answer was lost has done it.
+            if error.code != ErrorCode.UNKNOWN_JOB:
+                raise
+
+    async def explain(self) -> dict[str, Any]:
+        """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
+        return await self._call("explain")
+
+    async def results(
+        self, *, failed: bool = False, follow: bool = True
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """Result records in item order: until the job ends, or without `follow` those there are now."""
+        async for page in self.pages(failed=failed, follow=follow):
+            for record in page.records():
+                yield with_text(record)
+
+    async def value_lists(self) -> AsyncGenerator[list[Any], None]:
+        """Every item's value in order, many at a time. It raises where a value is missing."""
+        position = 0
+        async for page in self.pages():
+            values: list[Any] = []
+            for stretch in page.stretches:
+                if stretch.start != position:
+                    yield values
+                    raise JobFailedError(page.status)
+                values += stretch.values()
+                if failed := stretch.failed:
+                    yield values
+                    raise ItemFailedError(self.id, with_text(next(stretch.records(failed))))
+                position = stretch.stop
+            yield values
+        if page.status.state is not JobState.DONE and (position < page.status.total or not position):
+            raise JobFailedError(page.status)
+
+    async def pages(self, *, failed: bool = False, follow: bool = True) -> AsyncGenerator[Page, None]:
+        """While following, a page comes at least every `POLL_SECONDS`, even if it is empty."""
+        request = {"batches": True, "in_order": follow, "failed": failed, "wait": POLL_SECONDS * follow}
+        first = page = await self._page(request)
+        indexes = Indexes.parse(page.array) if page.array else Indexes([range(limits.ITEMS)])
+        due = page.status.failed + (0 if failed else page.status.succeeded)
+        held: deque[Stretch] = deque()
+        while True:
+            if page.token != first.token:
+                raise self._replaced()
+            due -= sum(len(part.items) for part in page.parts)
+            last = page.final or (not follow and (due <= 0 or not page.parts))
+            held = deque(sorted((*held, *stretches_of(page, indexes)), key=lambda stretch: stretch.start))
+            horizon = limits.ITEMS if last else _first_undelivered(page.cursor)
+            ready: list[Stretch] = []
+            while held and held[0].start < horizon:
+                await self._load(held[0].source)
+                ready.append(held.popleft())
+                if ready[-1].source.batch.spilled:
+                    # One page can name gigabytes of these, so each is handed over before the next is fetched.
+                    yield Page(page.status, ready)
+                    ready = []
+            yield Page(page.status, ready)
+            if last:
+                return
+            page = await self._page({**request, "cursor": page.cursor})
+
+    async def _page(self, request: dict[str, Any]) -> BatchPage:
+        page = validate(BatchPage, await self._call("results", following=bool(request["wait"]), **request))
+        self._noted(page.status)
+        return page
+
+    async def _load(self, source: Source) -> None:
+        if source.body is not None:
+            return
+        pieces = [source.batch.body]
+        if stored := source.batch.spilled:
+            for chunk in range(stored.chunks):
+                pieces.append(
+                    (await self._call("download", following=True, object=stored.name, chunk=chunk))["data"]
+                )
+        source.body = Body.unpacked(b"".join(pieces))
+
+    async def _call(self, verb: str, *, following: bool = False, **fields: Any) -> dict[str, Any]:
+        try:
+            return await self._connection.call(verb, {"job": self.id, **fields}, following=following)
+        except MeshdError as error:
+            if following and error.code == ErrorCode.UNKNOWN_JOB and self._submitted_at is not None:
+                self.ended = True
+                raise MeshdError(
+                    ErrorCode.RESULTS_LOST, f"the job is gone from the fleet ({error})"
+                ) from None
+            raise
+
+    def _noted(self, status: JobStatus) -> JobStatus:
+        if self._submitted_at not in (None, status.submitted_at):
+            raise self._replaced()
+        if (
+            status.reason not in (None, self.reason)
+            and self._submitted_at is not None
+            and not status.state.final
+        ):
+            self._connection.notify(f"job {self.id} is {status.state}: {status.reason}")
+        self._submitted_at, self.reason, self.ended = status.submitted_at, status.reason, status.state.final
+        return status
+
+    def _replaced(self) -> MeshdError:
+        self.ended = True
+        return MeshdError(
+            ErrorCode.RESULTS_LOST,
+            f"job {self.id} is gone: the store was wiped or rolled back, and reused its id",
+        )
+
+
+def _first_undelivered(cursor: str) -> int:
+    """A page that was cut to fit a message can run ahead of items that are yet to come."""
+    delivered = validate(ResultsRequest, {"job": 0, "cursor": cursor}).cursor
+    return delivered.bounds[1] if 0 in delivered else 0

@@ -1,0 +1,156 @@
+"""`Client` and `Job`: the asyncio classes behind blocking calls. Threads are crossed once a page."""
+
+import atexit
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from meshd.client.async_client import AsyncClient, Notify, warn
+from meshd.client.async_job import AsyncJob
+from meshd.client.connection import Patience
+from meshd.client.discovery import Address
+from meshd.client.draft import Draft, Function
+from meshd.client.loop_thread import LoopThread
+from meshd.client.pages import Page
+from meshd_protocol.api import JobStatus
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.results import with_text
+
+
+class Job:
+    """A handle on one job."""
+
+    def __init__(self, job: AsyncJob, thread: LoopThread) -> None:
+        self.id = job.id
+        self._job = job
+        self._thread = thread
+
+    def __repr__(self) -> str:
+        return repr(self._job)
+
+    @property
+    def reason(self) -> str | None:
+        """Why the job could not run when last heard of, or why it ended early."""
+        return self._job.reason
+
+    def status(self) -> JobStatus:
+        return self._thread.run(self._job.status())
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns the final status, whichever it is. Raises `TimeoutError` if the job is still open."""
+        return self._thread.run(self._job.wait(timeout))
+
+    def cancel(self) -> JobStatus:
+        """Returns at once; `wait` tells when its items have stopped. A job that has ended stays as it is."""
+        return self._thread.run(self._job.cancel())
+
+    def forget(self) -> None:
+        """Deletes a job that has ended, with its results."""
+        self._thread.run(self._job.forget())
+
+    def explain(self) -> dict[str, Any]:
+        """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
+        return self._thread.run(self._job.explain())
+
+    def results(self, *, failed: bool = False, follow: bool = True) -> Iterator[dict[str, Any]]:
+        """Result records in item order: until the job ends, or without `follow` those there are now."""
+        for page in self.pages(failed=failed, follow=follow):
+            yield from map(with_text, page.records())
+
+    def pages(self, *, failed: bool = False, follow: bool = True) -> Iterator[Page]:
+        """The same results as they arrive, with outputs as bytes and the job's status beside them."""
+        return self._thread.iterate(self._job.pages(failed=failed, follow=follow))
+
+
+class Client:
+    """A connection to a fleet. With no `server`, it finds one as the commands do. Threads may share it.
+
+    `notify` is told, in a sentence, when a job cannot run or the fleet has stopped answering.
+    """
+
+    def __init__(
+        self,
+        server: str | Address | None = None,
+        *,
+        fleet: str | None = None,
+        patience: Patience | None = None,
+        notify: Notify = warn,
+    ) -> None:
+        self._drive(AsyncClient(server, fleet=fleet, patience=patience, notify=notify))
+
+    @classmethod
+    def local(cls, *, notify: Notify = warn) -> Self:
+        """Starts a private bus and member, which last until `close`."""
+        client = cls.__new__(cls)
+        client._drive(AsyncClient.local(notify=notify))
+        return client
+
+    def _drive(self, client: AsyncClient) -> None:
+        self._client = client
+        self._thread = LoopThread()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        try:
+            self._thread.run(self._client.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels attached jobs that have not ended, and stops a private fleet. Other jobs run on."""
+        atexit.unregister(self.close)
+        if not self._thread.stopped:
+            try:
+                self._thread.run(self._client.close())
+            finally:
+                self._thread.stop()
+
+    def submit(
+        self, document: Mapping[str, Any] | None = None, /, *, attached: bool = False, **fields: Any
+    ) -> Job:
+        """Submits a job document, given as a mapping, as keywords or as both. `inputs` is any iterable.
+
+        An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
+        """
+        return Job(self._submit(Draft({**(document or {}), **fields}), attached=attached), self._thread)
+
+    def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Generator[Any, None, None]:
+        """Submits now, and yields `function(input)` for each input, in order. Leaving early cancels the rest."""
+        return self._values(self._submit(Draft.for_map(function, inputs, fields), attached=True))
+
+    def job(self, job_id: int) -> Job:
+        return Job(self._client.job(job_id), self._thread)
+
+    def jobs(self) -> list[JobStatus]:
+        return self._thread.run(self._client.jobs())
+
+    def members(self) -> list[MemberView]:
+        return self._thread.run(self._client.members())
+
+    def cordon(self, member: str) -> None:
+        """The member finishes what it runs and is given nothing new."""
+        self._thread.run(self._client.cordon(member))
+
+    def uncordon(self, member: str) -> None:
+        self._thread.run(self._client.uncordon(member))
+
+    def drain(self, member: str, timeout: float | None = None) -> None:
+        """Cordons the member and waits until it is empty. Its items are evicted after `timeout` seconds."""
+        self._thread.run(self._client.drain(member, timeout))
+
+    def _submit(self, draft: Draft, *, attached: bool) -> AsyncJob:
+        # Inputs are read on the caller's thread: a database cursor is tied to it, and so is Ctrl-C.
+        for request in draft.uploads():
+            self._thread.run(self._client.upload(request))
+        return self._thread.run(self._client.send(draft, attached=attached))
+
+    def _values(self, job: AsyncJob) -> Generator[Any, None, None]:
+        try:
+            for values in self._thread.iterate(job.value_lists()):
+                yield from values
+        finally:
+            self._thread.soon(lambda: self._client.release(job))

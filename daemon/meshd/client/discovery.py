@@ -1,0 +1,75 @@
+"""Finds the fleet: the given address, then `NATS_URL`, then `client.toml`, then this user's own daemon."""
+
+import os
+import tomllib
+from pathlib import Path
+
+from platformdirs import user_config_path
+from pydantic import Field
+
+from meshd.bus.settings import BusSettings
+from meshd.embedded import served_bus
+from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.models import Written, validate
+from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
+
+_CREDENTIALS = {"user": "NATS_USER", "password": "NATS_PASSWORD", "creds": "NATS_CREDS", "ca": "NATS_CA"}
+
+
+class Address(Written):
+    """Where a fleet is. It is also the form of `client.toml`."""
+
+    fleet: FleetName = DEFAULT_FLEET
+    bus: BusSettings = Field(default_factory=BusSettings)
+
+
+class NoFleetError(MeshdError):
+    """Nothing names a fleet, as opposed to a named fleet that is out of reach."""
+
+
+def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:
+    if server is not None and not server.strip():
+        raise invalid("the server's address is empty")
+    found = _named(server or os.environ.get("NATS_URL")) or _configured() or _served()
+    if found is None:
+        raise NoFleetError(
+            "unavailable",
+            "no fleet is configured: give --server, set NATS_URL, write client.toml, or start `meshd serve`",
+        )
+    return validate(
+        Address, {"fleet": fleet or os.environ.get("MESHD_FLEET") or found.fleet, "bus": found.bus}
+    )
+
+
+def _named(urls: str | None) -> Address | None:
+    if not urls:
+        return None
+    credentials = {key: os.environ[name] for key, name in _CREDENTIALS.items() if os.environ.get(name)}
+    return Address(
+        bus=validate(BusSettings, {"servers": [url.strip() for url in urls.split(",")], **credentials})
+    )
+
+
+def _configured() -> Address | None:
+    for folder in (user_config_path("meshd"), Path("/etc/meshd")):
+        path = folder / "client.toml"
+        try:
+            address = validate(Address, tomllib.loads(path.read_text("utf-8-sig")))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise invalid(f"{path}: {error.strerror}") from None
+        except (ValueError, MeshdError) as error:
+            raise invalid(f"{path}: {error}") from None
+        if not address.bus.servers:
+            raise invalid(f"{path}: [bus] names no servers")
+        # A file that is named beside client.toml is found from any directory.
+        named = {"creds": address.bus.creds, "ca": address.bus.ca}
+        files = {key: str(folder / os.path.expanduser(name)) for key, name in named.items() if name}
+        return Address(fleet=address.fleet, bus=address.bus.model_copy(update=files))
+    return None
+
+
+def _served() -> Address | None:
+    bus = served_bus()
+    return Address(bus=bus) if bus else None

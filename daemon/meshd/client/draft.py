@@ -1,0 +1,92 @@
+"""A job on its way to the fleet: the caller's defaults, the checks, and its inputs in messages."""
+
+import getpass
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+from uuid import uuid4
+
+from meshd.client.functions import locate
+from meshd_protocol import chunks, codec, limits
+from meshd_protocol.errors import invalid
+from meshd_protocol.job import parse_job
+
+Function = str | Callable[[Any], Any]
+_LARGEST_INDEX = 10**15 - 1
+
+
+class Draft:
+    """Checked as it is made, so a mistake costs no connection and no upload. Inputs are read once, later."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._fields = _with_defaults({key: value for key, value in fields.items() if value is not None})
+        self._inputs = self._fields.get("inputs")
+        if self._inputs is not None:
+            if isinstance(self._inputs, str | bytes | Mapping) or not isinstance(self._inputs, Iterable):
+                raise invalid("inputs: should be a list of values")
+            self._fields["inputs"] = []
+        codec.check_nesting(self._fields)
+        # Through the codec, so that paths and tuples are judged as the leader will see them.
+        self.document = parse_job(codec.unpack(codec.pack(self._fields)))
+
+    @classmethod
+    def for_map(cls, function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> "Draft":
+        if fields.get("results", "all") != "all":
+            raise invalid("map returns every value, so results has to be 'all'; use submit")
+        if taken := {"count", "array", "upload"}.intersection(fields):
+            raise invalid(f"map takes its items from its inputs, not from {min(taken)}")
+        return cls({**fields, "function": function, **_items(inputs)})
+
+    def uploads(self) -> Iterator[bytes]:
+        """The upload requests to send before `packed()`. There are none when the inputs fit the document."""
+        if self._inputs is None:
+            return
+        rest, held, size = chunks.cut(self._inputs), [], 0
+        for chunk in rest:
+            held.append(chunk)
+            size += len(chunk.data)
+            if size > limits.INPUT_BYTES:
+                break
+        else:
+            self._fields["inputs"] = [value for chunk in held for value in codec.unpack(chunk.data)]
+            return
+        del self._fields["inputs"]
+        upload = self._fields["upload"] = uuid4().hex
+        for chunk in chain(held, rest):
+            # The chunk is packed already. It takes the place of the last byte, which is the nil.
+            yield codec.pack({"upload": upload, "offset": chunk.start, "inputs": None})[:-1] + chunk.data
+
+    def packed(self) -> bytes:
+        return codec.pack(self._fields)
+
+
+def _items(inputs: Iterable[Any]) -> dict[str, Any]:
+    """An item with no input is given its index, so a rising range need not be sent at all."""
+    if isinstance(inputs, range) and inputs and 0 <= inputs.start < inputs.stop <= _LARGEST_INDEX:
+        if inputs.start == 0 and inputs.step == 1:
+            return {"count": inputs.stop}
+        return {"array": f"{inputs.start}-{inputs[-1]}:{min(inputs.step, inputs.stop)}"}
+    return {"inputs": iter(inputs)}
+
+
+def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    if "user" not in fields:
+        # A container's user may have no name.
+        with suppress(KeyError, OSError):
+            fields["user"] = getpass.getuser()
+    if "program" not in fields and "cwd" not in fields:
+        try:
+            fields["cwd"] = os.getcwd()
+        except FileNotFoundError:
+            raise invalid("the current directory no longer exists; change to another, or set cwd") from None
+    if callable(fields.get("function")):
+        fields["function"], root = locate(fields["function"])
+        if root and str(root) != fields.get("cwd"):
+            env = fields.get("env", {})
+            fields["env"] = {
+                **env,
+                "PYTHONPATH": os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(root)))),
+            }
+    return fields

@@ -1,0 +1,68 @@
+"""Results in item order, kept as slices of the batches that members stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from meshd_protocol.api import BatchPage, JobStatus
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import Body, ResultBatch, records
+
+
+@dataclass
+class Source:
+    """A batch, and its body once that is needed. Several stretches can share it."""
+
+    batch: ResultBatch
+    indexes: Indexes
+    body: Body | None = None
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive items of one batch. They begin at `offset` in its columns."""
+
+    source: Source
+    start: int
+    stop: int
+    offset: int
+
+    @property
+    def body(self) -> Body:
+        assert self.source.body is not None
+        return self.source.body
+
+    @property
+    def failed(self) -> Ranges:
+        return self.source.batch.failed & Ranges.span(self.start, self.stop)
+
+    def values(self) -> list[Any]:
+        """Those before the first failure."""
+        stop = failed.first if (failed := self.failed) else self.stop
+        return (self.body.values or [])[self.offset : self.offset + stop - self.start]
+
+    def records(self, items: Ranges | None = None) -> Iterator[dict[str, Any]]:
+        chosen = Ranges.span(self.start, self.stop) if items is None else items
+        return records(self.source.batch, self.body, chosen, self.source.indexes)
+
+
+@dataclass(frozen=True)
+class Page:
+    """What came next, which may be nothing, and how the job stood at the time."""
+
+    status: JobStatus
+    stretches: list[Stretch]
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Outputs are bytes here."""
+        for stretch in self.stretches:
+            yield from stretch.records()
+
+
+def stretches_of(page: BatchPage, indexes: Indexes) -> Iterator[Stretch]:
+    for part in page.parts:
+        source = Source(part.batch, indexes)
+        offsets = part.items.offsets_in(part.batch.items)
+        for (start, stop), (offset, _) in zip(part.items.spans(), offsets, strict=True):
+            yield Stretch(source, start, stop, offset)
