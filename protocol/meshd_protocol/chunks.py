@@ -27,14 +27,14 @@ def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
     rest, count = iter(inputs), 64
     while values := list(islice(rest, count)):
         size = 0
-        for chunk in _fitted(values, start):
+        for chunk in fitted(values, start):
             size += len(chunk.data)
             yield chunk
         start += len(values)
         count = max(1, min(_MOST_INPUTS, len(values) * _TARGET_BYTES // size))
 
 
-def _fitted(values: list[Any], start: int) -> Iterator[Chunk]:
+def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
     data = codec.pack(values)
     if len(data) <= limits.INPUT_BYTES:
         yield Chunk(start, start + len(values), data)
@@ -44,8 +44,8 @@ def _fitted(values: list[Any], start: int) -> Iterator[Chunk]:
         )
     else:
         half = len(values) // 2
-        yield from _fitted(values[:half], start)
-        yield from _fitted(values[half:], start + half)
+        yield from fitted(values[:half], start)
+        yield from fitted(values[half:], start + half)
 
 
 def bounds_of(names: Iterable[str]) -> list[int]:

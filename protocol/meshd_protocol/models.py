@@ -1,5 +1,6 @@
 """Base models, and validation errors as one plain sentence."""
 
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar
 
@@ -31,13 +32,16 @@ class Written(Wire):
     @classmethod
     def _refuse_unknown_fields(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for key in data:
-                if key not in cls.model_fields:
-                    name = str(key)[:60]
-                    near = get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
-                    hint = f"; did you mean {near[0]!r}?" if near else ""
-                    raise ValueError(f"unknown field {name!r}{hint}")
+            refuse_unknown(data, cls.model_fields)
         return data
+
+
+def refuse_unknown(given: Iterable[object], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            name = str(key)[:60]
+            near = get_close_matches(name, known, n=1, cutoff=0.5)
+            raise ValueError(f"unknown field {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
 
 
 def validate(model: type[M], data: object) -> M:

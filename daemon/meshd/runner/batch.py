@@ -63,7 +63,9 @@ class Batch:
             message = {
                 "first": first,
                 "values": self.values[first:count],
-                "details": {at - first: each for at, each in list(self.details.items()) if first <= at < count},
+                "details": {
+                    at - first: each for at, each in list(self.details.items()) if first <= at < count
+                },
                 "seconds": sent_at - self._reported_at,
                 "kept": self._kept,
                 "interrupted": self.interrupted,

@@ -113,7 +113,12 @@ def _outcome(pid: int, stdout: int, stderr: int, limit: int) -> dict[str, Any]:
     code = exit_code(os.waitpid(pid, 0)[1] if status is None else status)
     if code:
         details["error"] = ending(code)
-    return {"exit_code": code, "stdout": bytes(outputs.pop(stdout)), "stderr": bytes(outputs.pop(stderr)), **details}
+    return {
+        "exit_code": code,
+        "stdout": bytes(outputs.pop(stdout)),
+        "stderr": bytes(outputs.pop(stderr)),
+        **details,
+    }
 
 
 def _status_if_exited(pid: int) -> int | None:

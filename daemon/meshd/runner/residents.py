@@ -68,7 +68,11 @@ class Resident(Program):
                 answer = json.loads(line)
             except (ValueError, RecursionError):
                 answer = None
-            if isinstance(answer, dict) and answer.get("index") == index and answer.keys() & {"value", "error"}:
+            if (
+                isinstance(answer, dict)
+                and answer.get("index") == index
+                and answer.keys() & {"value", "error"}
+            ):
                 return {key: answer.get(key) for key in ("value", "error")}
             os.write(2, line)
         return None

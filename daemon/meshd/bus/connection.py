@@ -1,0 +1,63 @@
+"""One connection to one server. It is never reused: nats-py's own reconnect sends stale publishes late."""
+
+import asyncio
+import contextlib
+import ssl
+from typing import Any
+
+from nats.aio.client import Client
+
+from meshd.bus.settings import BusSettings
+
+_CONNECT_SECONDS = 2
+
+
+class Connection:
+    def __init__(self) -> None:
+        self.client = Client()
+        self.error: Exception | None = None
+
+    async def open(self, url: str, settings: BusSettings) -> None:
+        """Raises ConnectionError with the cause."""
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS + 0.5):
+                await self.client.connect(
+                    [url],
+                    error_cb=self._note,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    connect_timeout=_CONNECT_SECONDS,
+                    # A half-open link is noticed in 3 s.
+                    ping_interval=1,
+                    max_outstanding_pings=2,
+                    user=settings.user,
+                    password=settings.password.get_secret_value() if settings.password else None,
+                    user_credentials=settings.creds,
+                    tls=ssl.create_default_context(cafile=settings.ca) if settings.ca else None,
+                )
+        except Exception as error:
+            self.error = self.error or error
+            await self.drop()
+            raise ConnectionError(self.cause) from None
+
+    @property
+    def cause(self) -> str:
+        error = self.error or self.client.last_error
+        if isinstance(error, ConnectionRefusedError):
+            return "connection refused"
+        if isinstance(error, ModuleNotFoundError):
+            return "a credentials file needs the nkeys package; install meshd[creds]"
+        return str(error or "").removeprefix("nats: ").strip("'") or "no answer"
+
+    async def drop(self) -> None:
+        # On a frozen link, `close` waits for ever to send what is buffered. Only the socket can cut that short.
+        transport: Any = getattr(self.client, "_transport", None)
+        if writer := getattr(transport, "_io_writer", None):
+            writer.transport.abort()
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(1):
+                await self.client.close()
+
+    async def _note(self, error: Exception) -> None:
+        self.error = error

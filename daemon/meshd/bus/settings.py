@@ -1,0 +1,35 @@
+"""Where the bus is, and how to log in to it."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr
+
+from meshd_protocol.limits import GIB, MIB
+from meshd_protocol.models import Written
+from meshd_protocol.units import Size
+
+
+def _server_url(url: str) -> str:
+    url = url.strip() if "://" in url else f"nats://{url.strip()}"
+    parts = urlsplit(url)
+    if parts.scheme not in ("nats", "tls") or not parts.hostname:
+        raise ValueError("a server is a URL such as nats://bus1:4222")
+    return url if parts.port else f"{parts.scheme}://{parts.netloc}:4222"
+
+
+def shown(url: str) -> str:
+    """A server's URL without the credentials that it may hold."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+
+
+class BusSettings(Written):
+    servers: list[Annotated[str, AfterValidator(_server_url)]] = Field(default_factory=list)
+    user: str | None = None
+    password: SecretStr | None = None
+    creds: str | None = None
+    ca: str | None = None
+    replicas: int = Field(1, ge=1, le=5)
+    results_bytes: Annotated[Size, Field(ge=MIB)] = 8 * GIB
+    objects_bytes: Annotated[Size, Field(ge=MIB)] = 8 * GIB

@@ -1,0 +1,124 @@
+"""One JetStream stream, through the server's request API. Only what 2.9.10 has is used."""
+
+import base64
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from meshd.bus.link import BusError, Link
+
+FENCE = "Nats-Expected-Last-Sequence"
+MESSAGE_ID = "Nats-Msg-Id"
+STREAM_NOT_FOUND = 10059
+_NO_MESSAGE = 10037
+_STORE_FAILED = 10077
+
+
+class JetStreamError(BusError):
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(f"JetStream: {error.get('description')}")
+        self.number = error.get("err_code")
+
+
+class StreamFullError(BusError):
+    def __init__(self, stream: str) -> None:
+        super().__init__(f"the {stream} stream is full; forget some jobs")
+        self.stream = stream
+
+
+@dataclass(frozen=True)
+class StoredMessage:
+    seq: int
+    data: bytes
+    headers: dict[str, str]
+    # The server's wall clock, for display only. Set by `Reader` alone.
+    time: float = 0
+
+
+@dataclass(frozen=True)
+class Ack:
+    seq: int
+    duplicate: bool
+
+
+class Stream:
+    def __init__(self, link: Link, fleet: str, role: str, subject: str) -> None:
+        self.link = link
+        self.role = role
+        self.name = f"{fleet}_{role.upper()}"
+        self.subject = subject
+
+    async def call(self, verb: str, body: object = None, *, suffix: str = "", timeout: float = 2) -> Any:
+        data = b"" if body is None else json.dumps(body).encode()
+        return _checked(await self.link.request(f"$JS.API.{verb}.{self.name}{suffix}", data, timeout=timeout))
+
+    async def append(
+        self, subject: str, data: bytes, *, id: str | None = None, after: int | None = None
+    ) -> Ack:
+        headers = {
+            name: str(value) for name, value in ((MESSAGE_ID, id), (FENCE, after)) if value is not None
+        }
+        try:
+            ack = _checked(await self.link.request(subject, data, headers=headers or None))
+        except JetStreamError as error:
+            if error.number == _STORE_FAILED and "maximum" in error.message:
+                raise StreamFullError(self.role) from None
+            raise
+        return Ack(ack["seq"], ack.get("duplicate", False))
+
+    async def last_seq(self) -> int:
+        return int((await self._info())["state"]["last_seq"])
+
+    async def subjects(self, pattern: str) -> list[str]:
+        found: list[str] = []
+        while True:
+            info = await self._info({"subjects_filter": pattern, "offset": len(found)})
+            page = info["state"].get("subjects") or {}
+            found += page
+            if not page or len(found) >= info.get("total", 0):
+                return found
+
+    async def at(self, seq: int) -> StoredMessage | None:
+        return await self._get({"seq": seq})
+
+    async def first_after(self, seq: int) -> StoredMessage | None:
+        return await self._get({"seq": seq + 1, "next_by_subj": self.subject})
+
+    async def last_on(self, subject: str) -> StoredMessage | None:
+        return await self._get({"last_by_subj": subject})
+
+    async def purge_below(self, seq: int) -> None:
+        # To the server, a purge below 1 is a purge of everything.
+        if seq > 1:
+            await self.call("STREAM.PURGE", {"seq": seq}, timeout=10)
+
+    async def purge_subject(self, pattern: str) -> None:
+        await self.call("STREAM.PURGE", {"filter": pattern}, timeout=10)
+
+    async def _info(self, body: object = None) -> Any:
+        info = await self.call("STREAM.INFO", body)
+        # A replica answers for a stream that has no leader, and may be behind.
+        if "cluster" in info and not info["cluster"].get("leader"):
+            raise BusError(f"the {self.role} stream has no leader yet")
+        return info
+
+    async def _get(self, request: dict[str, object]) -> StoredMessage | None:
+        try:
+            message = (await self.call("STREAM.MSG.GET", request))["message"]
+        except JetStreamError as error:
+            if error.number == _NO_MESSAGE:
+                return None
+            raise
+        lines = base64.b64decode(message.get("hdrs", "")).decode(errors="replace").split("\r\n")
+        headers = {name: value.strip() for name, _, value in (line.partition(":") for line in lines[1:])}
+        return StoredMessage(message["seq"], base64.b64decode(message.get("data", "")), headers)
+
+
+def _checked(data: bytes) -> Any:
+    try:
+        answer = json.loads(data)
+    except ValueError:
+        raise BusError("something other than JetStream answered") from None
+    if "error" in answer:
+        raise JetStreamError(answer["error"])
+    return answer

@@ -1,0 +1,103 @@
+"""The daemon's configuration: a TOML file, overridden by `MESHD_CONFIG_*` variables."""
+
+import os
+import socket
+import tomllib
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import platformdirs
+from pydantic import Field, ValidationError, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from meshd.bus.settings import BusSettings
+from meshd.leader.quotas import Quotas
+from meshd.owner.policy import OwnerSettings
+from meshd.timings import Timings
+from meshd_protocol.errors import invalid
+from meshd_protocol.job import Argv, Environment, FunctionName, OsText
+from meshd_protocol.models import Name, Written, explained, refuse_unknown
+from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
+from meshd_protocol.units import Size
+
+
+class ProgramSettings(Written):
+    command: Argv | None = None
+    function: FunctionName | None = None
+    resident: Argv | None = None
+    python: OsText | None = None
+    cwd: OsText | None = None
+    env: Environment = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if sum(kind is not None for kind in (self.command, self.function, self.resident)) != 1:
+            raise ValueError("a program is exactly one of command, function and resident")
+        if self.python and not self.function:
+            raise ValueError("python goes with function")
+        return self
+
+
+class ElectionSettings(Written):
+    eligible: bool = True
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MESHD_CONFIG_", env_nested_delimiter="__", frozen=True)
+
+    name: Name = Field(default_factory=socket.gethostname)
+    fleet: FleetName = DEFAULT_FLEET
+    address: str | None = None
+    state_dir: Path = Field(default_factory=lambda: platformdirs.user_state_path("meshd"))
+    cpus: float = Field(default_factory=usable_cpus, ge=0, le=100_000)
+    memory: Size | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    # Unset, it is true only on the embedded bus, which nobody but this user can reach.
+    allow_adhoc: bool | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+
+    bus: BusSettings = Field(default_factory=BusSettings)
+    election: ElectionSettings = Field(default_factory=ElectionSettings)
+    owner: OwnerSettings = Field(default_factory=OwnerSettings)
+    timings: Timings = Field(default_factory=Timings)
+    limits: Quotas = Field(default_factory=Quotas)
+    programs: dict[Name, ProgramSettings] = Field(default_factory=dict)
+
+    # The folder of the file that was read. Named functions are imported from it too.
+    _folder: Path | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        return self._folder
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+
+def load_config(path: Path | None) -> Config:
+    where = path or "the configuration"
+    try:
+        data: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        refuse_unknown(data, Config.model_fields)
+        config = Config(**data)
+    except ValidationError as error:
+        raise invalid(f"{where}: {explained(error)}") from None
+    except OSError as error:
+        raise invalid(f"{where}: {error.strerror}") from None
+    except (ValueError, SettingsError) as error:
+        raise invalid(f"{where}: {error}") from None
+    config._folder = path.resolve().parent if path else None
+    return config

@@ -1,0 +1,1 @@
+"""The I/O around the leader: campaigns, the effects of a term, and the API."""

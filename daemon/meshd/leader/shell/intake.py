@@ -1,0 +1,54 @@
+"""Turns a stored submission into the record that admits or rejects it."""
+
+import secrets
+
+from meshd.bus.link import BusError
+from meshd.bus.store import Store
+from meshd.bus.stream import StoredMessage, StreamFullError
+from meshd_protocol import chunks, codec
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.job import JobDocument, parse_job
+from meshd_protocol.journal import Admitted
+from meshd_protocol.limits import KIB
+
+# Longer inputs go to the object store, since the document travels in every lease.
+_INLINE_BYTES = 4 * KIB
+
+
+async def admission(store: Store, message: StoredMessage) -> Admitted:
+    """Raises BusError when the store is out of reach, which is no fault of the job's."""
+    base = Admitted(job=message.seq, token=secrets.token_hex(8), submitted_at=message.time)
+    try:
+        document, bounds = await _with_inputs_stored(store, parse_job(codec.load(message.data)))
+    except MeshdError as error:
+        if isinstance(error, BusError) and not isinstance(error, StreamFullError):
+            raise
+        return base.model_copy(update={"rejected": error.message})
+    return base.model_copy(
+        update={
+            "spec": document.packed(),
+            "total": bounds[-1] if bounds else document.total,
+            "upload": document.upload,
+            "chunks": bounds,
+            "key": document.idempotency_key,
+        }
+    )
+
+
+async def upload_bounds(store: Store, upload: str) -> list[int]:
+    subjects = await store.objects.subjects(store.subjects.object(upload, "*"))
+    return chunks.bounds_of(subject.rpartition(".")[2] for subject in subjects)
+
+
+async def _with_inputs_stored(store: Store, document: JobDocument) -> tuple[JobDocument, list[int]]:
+    if document.upload:
+        return document, await upload_bounds(store, document.upload)
+    if len(codec.pack(document.inputs)) <= _INLINE_BYTES:
+        return document, []
+    upload, pieces = secrets.token_hex(8), list(chunks.cut(document.inputs or ()))
+    for chunk in pieces:
+        await store.put_inputs(upload, chunk)
+    return document.model_copy(update={"inputs": None, "upload": upload}), [
+        0,
+        *(chunk.stop for chunk in pieces),
+    ]

@@ -1,0 +1,1 @@
+"""The I/O around the member: slots, their runners, and the guard."""

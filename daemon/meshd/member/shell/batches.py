@@ -1,0 +1,105 @@
+"""Packs a runner's report into result batches that each fit a message."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from meshd.member.events import Run
+from meshd_protocol import limits
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import Body, ResultBatch
+from meshd_protocol.units import format_size
+
+# A larger body is split, or stored as an object if it is one item's.
+INLINE_BYTES = 512 * limits.KIB
+_MOST_DETAILS = 2000
+_ERROR_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run of a lease's items, from the offset `first`."""
+
+    first: int
+    values: list[Any]
+    details: dict[int, dict[str, Any]]
+    seconds: float
+
+    def part(self, start: int, stop: int) -> "Finished":
+        details = {at - start: each for at, each in self.details.items() if start <= at < stop}
+        seconds = self.seconds * (stop - start) / max(1, len(self.values))
+        return Finished(self.first + start, self.values[start:stop], details, seconds)
+
+
+@dataclass(frozen=True)
+class Packer:
+    run: Run
+    member: str
+    inputs: list[Any] | None
+    has_values: bool
+
+    def batches(self, finished: Finished) -> Iterator[ResultBatch]:
+        count = len(finished.values)
+        if not count:
+            return
+        try:
+            body = self._body(finished).packed()
+            if (
+                count == 1
+                and finished.values[0] is not None
+                and len(body) > limits.OUTPUT_BYTES + INLINE_BYTES
+            ):
+                raise ValueError(f"it is over the limit of {format_size(limits.OUTPUT_BYTES)}")
+        except (MeshdError, ValueError) as error:
+            if count == 1:
+                details = {0: {"error": f"its value cannot be stored: {error}"}}
+                yield from self.batches(Finished(finished.first, [None], details, finished.seconds))
+                return
+            body = None
+        size = len(body) if body is not None else 0
+        if count > 1 and (body is None or size > INLINE_BYTES or len(finished.details) > _MOST_DETAILS):
+            step = -(-count // (2 + size // INLINE_BYTES))
+            for start in range(0, count, step):
+                yield from self.batches(finished.part(start, min(count, start + step)))
+        else:
+            yield self._batch(finished, body or b"")
+
+    def _body(self, finished: Finished) -> Body:
+        keep = self.run.job.results
+        details = finished.details
+        if keep != "all":
+            details = {at: each for at, each in details.items() if "error" in each}
+        if keep == "none":
+            details = {at: {"error": each["error"]} for at, each in details.items()}
+        with_inputs = self.inputs and (keep == "all" or (keep == "failures" and details))
+        inputs = (self.inputs or [])[finished.first : finished.first + len(finished.values)]
+        return Body(
+            inputs if with_inputs else None,
+            finished.values if self.has_values and keep == "all" else None,
+            details,
+        )
+
+    def _batch(self, finished: Finished, body: bytes) -> ResultBatch:
+        lease = self.run.grant.lease
+        items = lease.items.slice(finished.first, finished.first + len(finished.values))
+        failures = {at: each for at, each in finished.details.items() if "error" in each}
+        return ResultBatch(
+            job=lease.job,
+            token=lease.token,
+            lease=lease.id,
+            member=self.member,
+            attempt=self.run.grant.attempt,
+            items=items,
+            failed=Ranges.of(each for at, each in enumerate(items) if at in failures)
+            if failures
+            else Ranges(),
+            error=_summary(failures[min(failures)]) if failures else None,
+            seconds=finished.seconds,
+            body=body,
+        )
+
+
+def _summary(details: dict[str, Any]) -> str:
+    said = details["stderr"][-2000:].decode(errors="replace").strip() if details.get("exit_code") else ""
+    return ": ".join([details["error"], *said.splitlines()[-1:]])[:_ERROR_CHARACTERS]

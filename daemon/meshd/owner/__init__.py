@@ -1,0 +1,1 @@
+"""Whether the person at this machine needs it: a pure policy, and its sensors."""
