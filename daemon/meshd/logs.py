@@ -33,7 +33,7 @@ def write(logger: Logger, entry: Log) -> None:
 
 def _line(_logger: Any, _method: str, fields: EventDict) -> str:
     head = f"{fields.pop('timestamp')} {fields.pop('level'):7} {fields.pop('event')}"
-    trace = [line for line in fields.pop("exception", "").splitlines()]
+    trace = fields.pop("exception", "").splitlines()
     pairs = (f"{key}={_quoted(str(value))}" for key, value in fields.items() if value is not None)
     return "\n    ".join(
         [" ".join((head, *pairs)), *(line if line.isprintable() else repr(line) for line in trace)]

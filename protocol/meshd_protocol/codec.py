@@ -53,7 +53,7 @@ def unpack(data: bytes) -> Any:
     except msgpack.StackError:
         raise over_limit(_TOO_DEEP) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise invalid(f"not valid msgpack: {error or 'unknown type'}") from None
+        raise invalid(f"not valid msgpack: {str(error) or 'unknown type'}") from None
 
 
 def encode(message: BaseModel) -> bytes:

@@ -51,7 +51,7 @@ class Connection:
         return str(error or "").removeprefix("nats: ").strip("'") or "no answer"
 
     async def drop(self) -> None:
-        # On a frozen link, `close` waits for ever to send what is buffered. Only the socket can cut that short.
+        # On a frozen link, `close` waits for ever to send what is buffered. So cut the socket first.
         transport: Any = getattr(self.client, "_transport", None)
         if writer := getattr(transport, "_io_writer", None):
             writer.transport.abort()

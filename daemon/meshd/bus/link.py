@@ -112,7 +112,7 @@ class Link:
         if not self._connection:
             raise BusError("the bus is out of reach")
         reply = f"{self._inbox}.{next(self._numbers)}"
-        answer = self._waiting[reply] = asyncio.get_running_loop().create_future()
+        answer = self._waiting[reply] = asyncio.Future[Message]()
         try:
             self.publish(subject, data, reply, headers)
             async with asyncio.timeout(timeout):

@@ -29,7 +29,7 @@ class Store:
         self.objects = Stream(link, subjects.fleet, "objects", subjects.object(">"))
 
     async def ensure(self, settings: BusSettings) -> dict[str, int]:
-        """Makes what is missing. Returns the streams that got less room than was asked, with what they got."""
+        """Makes what is missing. Returns the room of each stream that got less than was asked."""
         sizes = {
             self.journal: GIB // 2,
             self.submissions: GIB // 2,

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_UNREPORTED_BYTES = 4 << 20
+_SCALARS: list[tuple[Any, Any]] = [
+    (int, int),
+    (float, float),
+    ((bytes, bytearray), bytes),
+    (os.PathLike, os.fspath),
+]
 
 
 class Batch:
@@ -106,9 +112,9 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(part) for key, part in value.items()}
     if isinstance(value, (list, tuple, set, frozenset, range)):
         return tuple(map(_plain, value))
-    for kind, plain in ((int, int), (float, float), ((bytes, bytearray), bytes), (os.PathLike, os.fspath)):
+    for kind, plain in _SCALARS:
         if isinstance(value, kind):
-            return plain(value)  # type: ignore[operator]
+            return plain(value)
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     raise TypeError(f"it holds a {type(value).__name__}; return numbers, text, bytes, lists or dicts")

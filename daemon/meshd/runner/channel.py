@@ -59,5 +59,5 @@ def frame(message: object) -> bytes:
     return buffer.getvalue()
 
 
-def unframe(payload: bytes) -> Any:
+def unframe(payload: bytes | bytearray) -> Any:
     return _PlainUnpickler(io.BytesIO(payload)).load()

@@ -68,7 +68,7 @@ class Office:
 
     async def _ask(self, request: Request) -> events.Answer:
         ticket = next(self._tickets)
-        answer = self._asked[ticket] = asyncio.get_running_loop().create_future()
+        answer = self._asked[ticket] = asyncio.Future[events.Answer]()
         try:
             self._driver.feed(events.Asked(ticket, request))
             return await answer

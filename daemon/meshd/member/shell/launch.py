@@ -60,7 +60,7 @@ def launch_of(job: JobDocument, lease: Holding, config: Config) -> Launch:
         "timed": job.timeout is not None,
         "output_limit": limits.OUTPUT_BYTES,
     }
-    # An ad-hoc function may have been edited since the last job, and a resident has its job in its environment.
+    # An ad-hoc function may have been edited since the last job, and a resident was told its job at start.
     shared = (
         codec.pack([job.program, order, added]) if job.program and program.function else lease.token.encode()
     )
