@@ -1,0 +1,120 @@
+"""The bus dies, loses its store, loses one server in three, or goes silent for one daemon."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.fleet.faults.proxy import BlackHoleProxy
+from tests.fleet.faults.streams import JOURNAL, stream_of
+from tests.fleet.faults.workload import TIMINGS, wait_down
+from tests.fleet.harness import wait_until
+
+
+def test_members_work_on_and_hold_their_results_while_the_bus_is_dead(fleet, hold):
+    daemons = fleet.start("a", "b")
+    work = hold(fleet, 10)
+    work.wait_starts(2)
+
+    fleet.bus.kill()
+    work.release()
+    wait_until(lambda: len(work.lines("ends")) == 2, "the running items to finish")
+    # Longer than every timeout: the leader steps down, and everyone has been silent for too long.
+    time.sleep(TIMINGS["lease"] + 0.5)
+    fleet.bus.start()
+
+    work.finish()
+    assert work.repeated() == set()
+    assert all(daemon.running for daemon in daemons)
+
+
+def test_a_job_acknowledged_just_before_the_bus_is_killed_runs(fleet):
+    (daemon,) = fleet.start("a")
+    daemon.stop()
+    with fleet.connect() as connection:
+        job = connection.request("meshd.submit", {"command": ["echo", "kept"]})["seq"]
+    fleet.bus.kill()
+
+    fleet.bus.start()
+    daemon.start()
+
+    wait_until(lambda: fleet.api("jobs")["jobs"], "the job to be admitted")
+    assert [record["stdout"] for record in fleet.records(job)] == ["kept\n"]
+
+
+@pytest.mark.parametrize("loss", ["wiped", "rolled back"])
+def test_a_job_that_reuses_an_id_after_the_store_is_lost_gets_only_its_own_results(fleet, hold, loss):
+    fleet.start("a", "b")
+    backup = fleet.folder / "backup"
+    backup.mkdir()
+    if loss == "rolled back":
+        kept = fleet.submit(command=["echo", "kept"])
+        fleet.wait(kept)
+        fleet.bus.stop()
+        shutil.copytree(fleet.bus.store, backup, dirs_exist_ok=True)
+        fleet.bus.start()
+    old = hold(fleet, 6, ungated=2)
+    wait_until(lambda: fleet.status(old.job)["succeeded"] == 2, "the old job to have results")
+
+    fleet.bus.kill()
+    shutil.rmtree(fleet.bus.store)
+    backup.rename(fleet.bus.store)
+    old.release()
+    fleet.bus.start()
+
+    new = hold(fleet, 6)
+    assert new.job == old.job
+    assert {start.member for start in new.wait_starts(2)} == {"a", "b"}
+    new.finish()
+    if loss == "rolled back":
+        assert [record["stdout"] for record in fleet.records(kept)] == ["kept\n"]
+
+
+def test_a_job_finishes_when_the_server_that_leads_the_journal_dies(make_fleet, hold):
+    # The default patience is what outlasts a JetStream election.
+    fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
+    fleet.start("a", "b")
+    work = hold(fleet, 20)
+    work.wait_starts(2)
+    journal = stream_of(fleet, JOURNAL)
+    assert journal["config"]["num_replicas"] == 3
+
+    next(server for server in fleet.servers if server.name == journal["cluster"]["leader"]).kill()
+
+    work.finish()
+    assert fleet.run(command=["true"])[0]["ok"]
+
+
+def test_a_cut_off_no_overlap_item_stops_before_it_moves_and_its_member_comes_back(fleet, hold):
+    with BlackHoleProxy(fleet.bus.port) as proxy:
+        fleet.start("near")
+        fleet.start("far", bus={"servers": [proxy.url]})
+        fleet.api("cordon", member="near")
+        work = hold(fleet, 1, no_overlap=True, prelude="trap '' TERM")
+        work.wait_starts(1)
+        fleet.api("uncordon", member="near")
+
+        proxy.go_silent()
+
+        assert [start.member for start in work.wait_starts(2)] == ["far", "near"]
+        assert work.lines("overlaps") == []
+        proxy.recover()
+        assert fleet.run(command=["true"], members=["far"])[0]["ok"]
+        work.finish()
+
+
+def test_a_cut_off_leader_is_replaced_and_keeps_its_older_run_when_it_returns(fleet, hold):
+    with BlackHoleProxy(fleet.bus.port) as proxy:
+        fleet.start("far", bus={"servers": [proxy.url]})
+        work = hold(fleet, 1)
+        work.wait_starts(1)
+        (near,) = fleet.start("near")
+
+        proxy.go_silent()
+        wait_down(fleet, "far")
+        assert [start.member for start in work.wait_starts(2)] == ["far", "near"]
+        proxy.recover()
+
+        wait_until(lambda: fleet.members()["near"]["slots"] == 0, "the younger run to be stopped")
+        assert work.finish()[0]["member"] == "far"
+        assert fleet.leader() is near

@@ -1,0 +1,74 @@
+"""Compaction, and stores that other versions wrote."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from meshd_protocol import codec
+from meshd_protocol.journal import STORE_VERSION
+from meshd_protocol.messages import Heartbeat
+from tests.fleet.faults import streams
+from tests.fleet.faults.streams import JOURNAL, force_snapshot, stored_messages, stream_of
+from tests.fleet.harness import wait_until
+
+STORES = Path(__file__).with_name("stores")
+
+
+def test_compaction_bounds_the_store_and_the_next_leader_loses_nothing(fleet, hold):
+    (daemon,) = fleet.start("a")
+    finished = fleet.submit(command=["test", "{}", "!=", "2"], count=4)
+    records = fleet.records(finished)
+    work = hold(fleet, 10, ungated=4)
+    wait_until(lambda: fleet.status(work.job)["succeeded"] == 4, "the ungated items to be recorded")
+
+    for _ in range(2):
+        force_snapshot(fleet, "a")
+
+    assert stored_messages(fleet, JOURNAL) < stream_of(fleet, JOURNAL)["state"]["last_seq"] / 4
+    wait_until(lambda: stored_messages(fleet, "meshd.submit") == 0, "old submissions to go")
+    wait_until(lambda: stored_messages(fleet, "meshd.store.snapshot.x.0") == 1, "the old snapshot to go")
+    daemon.kill()
+    daemon.start()
+    assert fleet.records(finished) == records
+    work.finish()
+    assert work.repeated().isdisjoint(range(4))
+
+
+def test_a_daemon_that_meets_a_newer_journal_says_so_and_does_not_lead(fleet):
+    (daemon,) = fleet.start("a")
+    daemon.stop()
+    last = stream_of(fleet, JOURNAL)["state"]["last_seq"]
+    headers = {"Nats-Expected-Last-Sequence": str(last), "Nats-Msg-Id": f"newer-{last + 1}"}
+    streams.append(fleet, JOURNAL, codec.pack({"v": STORE_VERSION + 1}), headers)
+
+    daemon.start()
+
+    wait_until(lambda: f"format version {STORE_VERSION + 1}" in daemon.log(), "the daemon to say why")
+    assert fleet.ask("jobs", timeout=1) is None
+    assert stream_of(fleet, JOURNAL)["state"]["last_seq"] == last + 1
+    assert daemon.running
+
+
+@pytest.mark.parametrize("version", range(1, STORE_VERSION + 1))
+def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, version):
+    store = json.loads((STORES / f"v{version}.json").read_text())
+    jobs = store["jobs"]
+    streams.load(fleet, store["streams"])
+    state_dir = fleet.folder / "kept.state"
+    state_dir.mkdir(mode=0o700)
+    for name, text in store["state_dir"].items():
+        (state_dir / name).write_text(text)
+
+    fleet.start("a", state_dir=state_dir, programs={"p": {"command": ["echo", "new", "{}"]}})
+
+    assert fleet.records(jobs["finished"]) == store["finished_records"]
+    assert fleet.status(jobs["finished"])["state"] == "done-with-failures"
+    assert fleet.status(fleet.submit(program="p", idempotency_key="kept"))["id"] == jobs["finished"]
+    assert fleet.status(jobs["rejected"])["state"] == "rejected"
+    outputs = [record["stdout"] for record in fleet.records(jobs["open"])]
+    assert outputs == ["old x\n", "old y\n", "new block\n", "new z\n"]
+    assert [record["stdout"] for record in fleet.records(jobs["unread"])] == ["new 0\n"]
+    assert fleet.members()["gone"]["cordoned"]
+    me = streams.next_message(fleet, "meshd.heartbeat.a", Heartbeat).member
+    assert (me.id, me.start) == (store["member"]["id"], store["member"]["start"] + 1)
