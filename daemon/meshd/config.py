@@ -42,6 +42,12 @@ class ElectionSettings(Written):
     eligible: bool = True
 
 
+class RunSettings(Written):
+    user: Name | None = None
+    # Read by `meshd install`, which opens these paths in the service's read-only file system.
+    writable: list[Path] = Field(default_factory=list)
+
+
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -58,10 +64,12 @@ class Config(BaseSettings):
     labels: dict[str, str] = Field(default_factory=dict)
     # Unset, it is true only on the embedded bus, which nobody but this user can reach.
     allow_adhoc: bool | None = None
+    host_root: Path = Path("/")
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
 
     bus: BusSettings = Field(default_factory=BusSettings)
+    run: RunSettings = Field(default_factory=RunSettings)
     election: ElectionSettings = Field(default_factory=ElectionSettings)
     owner: OwnerSettings = Field(default_factory=OwnerSettings)
     timings: Timings = Field(default_factory=Timings)

@@ -38,6 +38,7 @@ class MemberView(Written):
     others_cpu: Share | None = None
     cpu_pressure: Share | None = None
     memory_pressure: Share | None = None
+    unknown_sensors: list[str] = []
     labels: dict[str, str] = {}
     allow_adhoc: bool = True
     programs: list[str] = []

@@ -80,6 +80,15 @@ class Lost(Wire):
     running: dict[int, Ranges] = {}
 
 
+class Evicted(Wire):
+    """These items were stopped after they had started. It costs them no attempt."""
+
+    kind: Literal["evicted"] = "evicted"
+    job: Count
+    member: str
+    items: Ranges
+
+
 class Hosting(Wire):
     """The leases of a member that leads. No other record of them would survive it. None clears them."""
 
@@ -137,6 +146,7 @@ Change = (
     | Forgotten
     | Joined
     | Lost
+    | Evicted
     | Hosting
     | Cordoned
     | Marked

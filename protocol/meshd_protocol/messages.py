@@ -43,6 +43,7 @@ class Load(Wire):
     others_cpu: Share | None = None
     cpu_pressure: Share | None = None
     memory_pressure: Share | None = None
+    unknown_sensors: list[str] = []
 
 
 class Availability(Wire):
@@ -101,6 +102,14 @@ class Refusal(Wire):
     why: str
 
 
+class Eviction(Wire):
+    """Items that had started when their lease was stopped. Their next run is a restart."""
+
+    job: Count
+    token: Token
+    items: Ranges
+
+
 class FromMember(Message):
     topic: ClassVar[str]
     member: Incarnation
@@ -116,6 +125,7 @@ class Heartbeat(FromMember):
     results_seq: Count = 0
     leases: list[Holding] = []
     refusals: list[Refusal] = []
+    evictions: list[Eviction] = []
     availability: Availability = Field(default_factory=Availability)
     load: Load = Field(default_factory=Load)
     inventory: str
