@@ -23,11 +23,7 @@ def read_data(path: str, *, toml: bool = True) -> Any:
     """JSON or TOML, by the file's suffix or else by how it begins."""
     from meshd_protocol import codec
 
-    try:
-        with _text(_open(path), errors="strict") as file:
-            text = file.read()
-    except UnicodeError as error:
-        raise invalid(f"{path}: not UTF-8 text ({error})") from None
+    text = read_text(path)
     like_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
     try:
         return tomllib.loads(text) if toml and not like_json else codec.load_json(text.encode())
@@ -35,6 +31,14 @@ def read_data(path: str, *, toml: bool = True) -> Any:
         raise invalid(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise invalid(f"{path}: not valid TOML: {error}") from None
+
+
+def read_text(path: str) -> str:
+    try:
+        with _text(_open(path), errors="strict") as file:
+            return file.read()
+    except UnicodeError as error:
+        raise invalid(f"{path}: not UTF-8 text ({error})") from None
 
 
 def read_lines(path: str, *, null: bool) -> Iterator[str]:

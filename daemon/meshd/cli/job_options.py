@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import click
 
 from meshd.cli.files import read_job, read_lines
 from meshd.cli.options import F
+from meshd.cli.structured_inputs import read_csv_rows, read_json_values
 from meshd.runner.template import has_placeholder
 from meshd_protocol.errors import invalid
 
@@ -50,6 +53,8 @@ _OPTIONS = (
     click.option(
         "-0", "--null", is_flag=True, help="The lines of --each-line end in NUL, as from find -print0."
     ),
+    _option("--from-json", "FILE", "An item for each entry of a JSON array, or each JSON line."),
+    _option("--from-csv", "FILE", "An item for each row; the first row names the {fields}."),
     _option("--setup", "VALUE", "JSON or text for the program's set-up.", _value),
     _option("--python", "PATH", "The interpreter for --function."),
     _option("--env", "NAME[=VALUE]", "Set a variable, or copy yours.", _variable, multiple=True),
@@ -106,16 +111,11 @@ def job_options(command: F) -> F:
 
 def document_from(options: dict[str, Any]) -> dict[str, Any]:
     given = {key: _shaped(key, value) for key, value in options.items() if value not in (None, ())}
-    null, lines = given.pop("null"), given.pop("each_line", None)
-    if null and lines is None:
-        raise invalid("-0 goes with --each-line")
-    if lines == "-" == given.get("file"):
-        raise invalid("--file and --each-line cannot both read stdin")
+    lines = given.get("each_line")
+    inputs = _inputs(given)
     document = read_job(given.pop("file")) if "file" in given else {}
-    if lines is not None:
-        if clash := given.keys() & _ITEM_SOURCES:
-            raise invalid(f"--each-line and --{min(clash)} cannot be combined; give one of them")
-        given["inputs"] = read_lines(lines, null=null)
+    if inputs is not None:
+        given["inputs"] = inputs
     if given.keys() & _ITEM_SOURCES:
         document = {key: value for key, value in document.items() if key not in _ITEM_SOURCES}
     if "command" in given and ("program" in given or "program" in document):
@@ -133,6 +133,28 @@ def document_from(options: dict[str, Any]) -> dict[str, Any]:
     ):
         document["command"] = [*command, "{}"]
     return document
+
+
+def _inputs(given: dict[str, Any]) -> Iterable[Any] | None:
+    """Takes the options that name a file of inputs out of `given`."""
+    null = given.pop("null")
+    if null and "each_line" not in given:
+        raise invalid("-0 goes with --each-line")
+    readers: dict[str, Callable[[str], Iterable[Any]]] = {
+        "each_line": partial(read_lines, null=null),
+        "from_json": read_json_values,
+        "from_csv": read_csv_rows,
+    }
+    sources = [key for key in (*readers, *_ITEM_SOURCES) if key in given]
+    flags = [f"--{key.replace('_', '-')}" for key in sources]
+    if len(sources) > 1:
+        raise invalid(f"{' and '.join(flags)} cannot be combined; give one of them")
+    if not sources or sources[0] not in readers:
+        return None
+    path = given.pop(sources[0])
+    if path == "-" == given.get("file"):
+        raise invalid(f"--file and {flags[0]} cannot both read stdin")
+    return readers[sources[0]](path)
 
 
 def _shaped(key: str, value: Any) -> Any:

@@ -46,14 +46,17 @@ def results(job: int, failed: bool, follow: bool, as_json: bool) -> Exit:
 
     bar = ProgressBar(wanted=follow)
     outputs = Outputs(bar, as_json=as_json)
+    shown = None
     with connect(bar.say) as client:
         try:
             for page in client.job(job).pages(failed=failed, follow=follow):
                 outputs.print(page)
+                # Without --follow, what was printed is the job as the first page found it.
+                shown = page.status if follow or shown is None else shown
         finally:
             bar.hide()
-    if page.status.state != "done":
-        bar.say(ending(page.status) + ("" if page.status.state.final else "; --follow waits for the rest"))
+    if shown and shown.state != "done":
+        bar.say(ending(shown) + ("" if shown.state.final else "; --follow waits for the rest"))
     return Exit.JOB_FAILED if outputs.truncated else Exit.OK
 
 

@@ -39,12 +39,16 @@ def run(local: bool, as_json: bool, **options: Any) -> Exit:
     outputs = Outputs(bar, as_json=as_json)
     client, private = _fleet(bar, local=local)
     with client:
+        job = client.submit(document, attached=True)
         try:
-            for page in client.submit(document, attached=True).pages():
+            for page in job.pages():
                 outputs.print(page)
                 if private and page.status.state == "waiting" and page.status.reason:
                     bar.say("giving up: no other member can join a private fleet")
                     return Exit.JOB_FAILED
+        except KeyboardInterrupt:
+            bar.say(f"interrupted; cancelling job {job.id}")
+            raise
         finally:
             bar.hide()
     if page.status.state != "done":

@@ -163,8 +163,6 @@ class AsyncClient:
     async def _send(self, draft: Draft, *, attached: bool) -> AsyncJob:
         answer = await self._connection.submit(draft.packed(), or_store=not attached)
         job = AsyncJob(self._connection, answer["job"], answer.get("reason"))
-        if answer.get("state") == "rejected":
-            raise invalid(f"job {job.id} was rejected: {job.reason}")
         if job.reason and answer.get("state", "waiting") == "waiting":
             self._connection.notify(f"job {job.id} is waiting: {job.reason}")
         if attached:

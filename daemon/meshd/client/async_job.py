@@ -1,7 +1,6 @@
 """A handle on one job."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -9,11 +8,12 @@ from meshd.client.connection import POLL_SECONDS, Connection
 from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.pages import Page, Source, Stretch, stretches_of
 from meshd_protocol import limits
-from meshd_protocol.api import BatchPage, JobStatus, ResultsRequest
+from meshd_protocol.api import BatchPage, JobStatus, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.job import JobState
 from meshd_protocol.models import validate
+from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, with_text
 
 
@@ -22,7 +22,7 @@ class AsyncJob:
 
     def __init__(self, connection: Connection, job_id: int, reason: str | None = None) -> None:
         self.id = job_id
-        self.reason = reason
+        self.reason = self._told = reason
         self.ended = False
         self._connection = connection
         self._submitted_at: float | None = None
@@ -41,7 +41,7 @@ class AsyncJob:
             async with asyncio.timeout(timeout):
                 while not status.state.final:
                     answer = await self._call("wait", following=True, timeout=POLL_SECONDS)
-                    status = self._noted(validate(JobStatus, answer))
+                    status = self._noted(validate(JobStatus, answer), following=True)
         except TimeoutError:
             raise TimeoutError(f"job {self.id} is still {status.state}") from None
         return status
@@ -99,30 +99,29 @@ class AsyncJob:
         first = page = await self._page(request)
         indexes = Indexes.parse(page.array) if page.array else Indexes([range(limits.ITEMS)])
         due = page.status.failed + (0 if failed else page.status.succeeded)
-        held: deque[Stretch] = deque()
-        while True:
-            if page.token != first.token:
-                raise self._replaced()
-            due -= sum(len(part.items) for part in page.parts)
-            last = page.final or (not follow and (due <= 0 or not page.parts))
-            held = deque(sorted((*held, *stretches_of(page, indexes)), key=lambda stretch: stretch.start))
-            horizon = limits.ITEMS if last else _first_undelivered(page.cursor)
+        while page.token == first.token:
+            waiting = sorted(stretches_of(page, indexes), key=lambda stretch: -stretch.start)
+            # Gaps count as delivered, so that an item that finishes late cannot come out of order.
+            cursor = cursor_text(Ranges.span(0, waiting[0].stop)) if waiting else page.cursor
+            due -= sum(stretch.stop - stretch.start for stretch in waiting)
             ready: list[Stretch] = []
-            while held and held[0].start < horizon:
-                await self._load(held[0].source)
-                ready.append(held.popleft())
+            while waiting:
+                ready.append(waiting.pop())
+                await self._load(ready[-1].source)
                 if ready[-1].source.batch.spilled:
                     # One page can name gigabytes of these, so each is handed over before the next is fetched.
                     yield Page(page.status, ready)
                     ready = []
             yield Page(page.status, ready)
-            if last:
+            if page.final or (not follow and (due <= 0 or not page.parts)):
                 return
-            page = await self._page({**request, "cursor": page.cursor})
+            page = await self._page({**request, "cursor": cursor})
+        raise self._replaced()
 
     async def _page(self, request: dict[str, Any]) -> BatchPage:
-        page = validate(BatchPage, await self._call("results", following=bool(request["wait"]), **request))
-        self._noted(page.status)
+        following = request["in_order"]
+        page = validate(BatchPage, await self._call("results", following=following, **request))
+        self._noted(page.status, following=following)
         return page
 
     async def _load(self, source: Source) -> None:
@@ -147,14 +146,11 @@ class AsyncJob:
                 ) from None
             raise
 
-    def _noted(self, status: JobStatus) -> JobStatus:
+    def _noted(self, status: JobStatus, *, following: bool = False) -> JobStatus:
         if self._submitted_at not in (None, status.submitted_at):
             raise self._replaced()
-        if (
-            status.reason not in (None, self.reason)
-            and self._submitted_at is not None
-            and not status.state.final
-        ):
+        if following and status.reason not in (None, self._told) and not status.state.final:
+            self._told = status.reason
             self._connection.notify(f"job {self.id} is {status.state}: {status.reason}")
         self._submitted_at, self.reason, self.ended = status.submitted_at, status.reason, status.state.final
         return status
@@ -165,9 +161,3 @@ class AsyncJob:
             ErrorCode.RESULTS_LOST,
             f"job {self.id} is gone: the store was wiped or rolled back, and reused its id",
         )
-
-
-def _first_undelivered(cursor: str) -> int:
-    """A page that was cut to fit a message can run ahead of items that are yet to come."""
-    delivered = validate(ResultsRequest, {"job": 0, "cursor": cursor}).cursor
-    return delivered.bounds[1] if 0 in delivered else 0

@@ -119,7 +119,7 @@ class Client:
         return Job(self._submit(Draft({**(document or {}), **fields}), attached=attached), self._thread)
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Generator[Any, None, None]:
-        """Submits now, and yields `function(input)` for each input, in order. Leaving early cancels the rest."""
+        """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
         return self._values(self._submit(Draft.for_map(function, inputs, fields), attached=True))
 
     def job(self, job_id: int) -> Job:
