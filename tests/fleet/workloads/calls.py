@@ -1,0 +1,45 @@
+"""Functions for jobs to call."""
+
+import os
+import signal
+import time
+
+
+def square(number):
+    return number * number
+
+
+def same(value):
+    return value
+
+
+def zeros(size):
+    return bytes(size)
+
+
+def refuse_three(number):
+    if number == 3:
+        raise ValueError("three is not welcome")
+    return number
+
+
+def die_on_seven(number):
+    if number == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return number
+
+
+def nap(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def paced(number):
+    """Takes as long as the member's own configuration says."""
+    time.sleep(float(os.environ["PACE"]))
+    return number
+
+
+def chatty(number):
+    print("this is log, and no result")
+    return number
