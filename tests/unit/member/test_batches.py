@@ -1,0 +1,46 @@
+import pytest
+
+from meshd.member.events import Run
+from meshd.member.shell.batches import Finished, Packer
+from meshd_protocol import codec, limits
+from meshd_protocol.job import parse_job
+from meshd_protocol.messages import Epoch, Grant, Holding
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import Body, records
+
+
+def packed(values, details=None, **fields):
+    """The batches and records of a lease of the items from 10 on, whose inputs are their offsets."""
+    job, items = parse_job({"program": "p"} | fields), Ranges.span(10, 10 + len(values))
+    lease = Holding(epoch=Epoch(number=1, token="e"), number=1, job=1, token="t", slot="s", items=items)
+    packer = Packer(
+        Run(Grant(lease=lease, attempt=1, start=1), job, None), "a", list(range(len(values))), True
+    )
+    batches = list(packer.batches(Finished(0, values, details or {}, 1)))
+    return batches, [
+        each for b in batches for each in records(b, Body.unpacked(b.body), b.items, job.indexes)
+    ]
+
+
+def test_a_large_report_is_split_to_fit_messages_and_each_record_keeps_its_own_data():
+    values = [bytes([at]) * 100_000 for at in range(30)]
+    batches, rows = packed(values, {25: {"error": "no"}})
+    assert all(len(codec.encode(batch)) < limits.MESSAGE_BYTES for batch in batches)
+    assert [(row["index"], row["input"], row.get("value", row.get("error"))) for row in rows] == [
+        (10 + at, at, "no" if at == 25 else value) for at, value in enumerate(values)
+    ]
+
+
+def test_a_value_that_cannot_be_stored_fails_only_its_own_item():
+    _, rows = packed([1, 1j, 3])
+    assert [row["ok"] for row in rows] == [True, False, True]
+    assert "a complex cannot be sent" in rows[1]["error"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "value", "stderr"), [("all", 5, b"why"), ("failures", None, b"why"), ("none", None, None)]
+)
+def test_results_chooses_the_outputs_kept_and_every_completion_is_recorded(keep, value, stderr):
+    _, (good, bad) = packed([5, None], {1: {"error": "no", "stderr": b"why"}}, results=keep)
+    assert (good["ok"], good.get("value")) == (True, value)
+    assert (bad["ok"], bad["error"], bad.get("stderr")) == (False, "no", stderr)
