@@ -1,0 +1,184 @@
+"""What goes wrong. Each seed draws a few kinds, so that one kind's damage does not hide another's."""
+
+from meshd.member.events import Leave, Sensed
+from meshd_protocol import api
+from meshd_protocol.messages import Availability, Load
+from tests.simulation.daemon import Host
+from tests.simulation.store import Store
+
+_LOSSY = ("drops", "delays")
+_WEATHER = (*_LOSSY, "duplicates", "unknown outcomes", "store outage")
+# These are part of the fleet and its jobs, rather than something that strikes.
+_STANDING = ("poison", "defects", "tight quotas")
+# These can also strike a leader in the instant after it was elected or wrote.
+_SUDDEN = ("crash", "disconnection", "partition", "pause")
+
+
+class Faults:
+    def __init__(self, world) -> None:
+        self._world = world
+        self._random = world.random
+        self._strikes = {
+            **{kind: lambda kind=kind: self._weather(kind) for kind in _WEATHER},
+            "bus outage": self._bus_outage,
+            "partition": self._partition,
+            "disconnection": lambda: self._disconnect([self._victim()]),
+            "slow link": self._slow_link,
+            "pause": self._pause,
+            "crash": lambda: world.crash(self._victim()),
+            "crash of all": lambda: [world.crash(host) for host in world.hosts],
+            "leave": lambda: self._tell(self._victim(), Leave()),
+            "owner": self._owner,
+            "drain": self._drain,
+            "cancel": world.client.cancel,
+            "full stream": self._fill,
+            "namesake": self._namesake,
+            "rollback": self._roll_back,
+        }
+        self.kinds = set(
+            self._random.sample([*self._strikes, *_STANDING], self._random.choice((1, 2, 4, 6, 9)))
+        )
+        self._backups = [Store().backup()]
+        # When the last fault is over.
+        self.calm_at = 0.0
+        self._ambushes = self._random.choice((0, 2, 5))
+        self._ambushing = False
+
+    def schedule(self, seconds: float) -> None:
+        clock, random = self._world.clock, self._random
+        self.calm_at = seconds
+        if kinds := sorted(self.kinds - set(_STANDING)):
+            for _ in range(random.randint(2, 4 + len(kinds))):
+                clock.after(random.uniform(1, seconds), self._strike, random.choice(kinds))
+        if "rollback" in self.kinds:
+            for _ in range(4):
+                clock.after(
+                    random.uniform(1, seconds), lambda: self._backups.append(self._world.store.backup())
+                )
+
+    def ambush(self, chance: float) -> None:
+        """Faults at random times would almost never fall into the milliseconds that matter most."""
+        kinds = sorted(self.kinds.intersection(_SUDDEN))
+        if kinds and self._ambushes and self._random.random() < chance:
+            self._ambushes -= 1
+            self._world.clock.after(
+                self._random.uniform(0, 0.02), self._strike, self._random.choice(kinds), True
+            )
+
+    def _strike(self, kind: str, ambushing: bool = False) -> None:
+        self._ambushing = ambushing
+        self._world.trace(None, kind)
+        self._world.seen[kind] += 1
+        self._strikes[kind]()
+
+    def _for_a_while(self, undo, *, troubling: list[Host] = ()) -> float:
+        clock = self._world.clock
+        seconds = self._random.uniform(0.1, self._random.choice((1, 5, 12)))
+        clock.after(seconds, undo)
+        self.calm_at = max(self.calm_at, clock.now + seconds)
+        for host in troubling:
+            host.troubled_until = max(host.troubled_until, clock.now + seconds)
+        return seconds
+
+    def _victim(self) -> Host:
+        leaders = self._world.leaders
+        host = (
+            self._random.choice(leaders).host
+            if leaders and (self._ambushing or self._random.random() < 0.5)
+            else self._random.choice(self._world.hosts)
+        )
+        self._world.trace(None, f"  on {host.name}")
+        return host
+
+    def _tell(self, host: Host, event: object) -> None:
+        if host.daemon:
+            host.daemon.step(host.daemon.tell_member, event)
+
+    def _disconnect(self, hosts: list[Host]) -> None:
+        for daemon in filter(None, (host.daemon for host in hosts)):
+            daemon.step(daemon.lose_connection)
+
+    def _weather(self, kind: str) -> None:
+        weather = self._world.bus.weather
+        weather[kind] += 1
+        self._for_a_while(lambda: weather.subtract([kind]), troubling=self._world.hosts * (kind in _LOSSY))
+
+    def _bus_outage(self, *, noticed: bool = False) -> None:
+        self._weather("bus outage")
+        # A frozen server closes no connection.
+        if noticed or self._random.random() < 0.5:
+            self._world.bus.restarts += 1
+            self._disconnect(self._world.hosts)
+
+    def _partition(self) -> None:
+        host = self._victim()
+        host.cuts += 1
+
+        def mend() -> None:
+            host.cuts -= 1
+
+        if self._for_a_while(mend, troubling=[host]) > 3 and self._random.random() < 0.5:
+            self._world.clock.after(3, self._disconnect, [host])
+
+    def _slow_link(self) -> None:
+        host = self._victim()
+        host.lag = self._random.choice((0.05, 0.4))
+        self._for_a_while(lambda: setattr(host, "lag", 0))
+
+    def _pause(self) -> None:
+        daemon = self._victim().daemon
+        if daemon and not daemon.paused:
+            daemon.paused = True
+            self._for_a_while(daemon.resume, troubling=[daemon.host])
+
+    def _owner(self) -> None:
+        host = self._victim()
+        state = self._random.choice(
+            (Availability(busy="typing"), Availability(unavailable="paused by its owner"))
+        )
+        self._tell(host, Sensed(state, Load(), []))
+        self._for_a_while(lambda: self._tell(host, Sensed(Availability(), Load(), [])))
+
+    def _drain(self) -> None:
+        name, client = self._victim().name, self._world.client
+        client.ask(api.DrainRequest(member=name, timeout=self._random.choice((None, 0, 1))))
+        self._for_a_while(lambda: client.ask(api.UncordonRequest(member=name)))
+
+    def _fill(self) -> None:
+        store, client = self._world.store, self._world.client
+        store.full = True
+
+        def make_room() -> None:
+            store.full = False
+
+        if (
+            client.submissions
+            and not self.kinds & {"rollback", "tight quotas"}
+            and self._random.random() < 0.5
+        ):
+            # Nothing makes room but the end of a cancelled job, which must not itself need any.
+            client.cancel(then=make_room)
+        else:
+            self._for_a_while(make_room)
+
+    def _namesake(self) -> None:
+        world = self._world
+        first = self._victim()
+        host = world.add_host(first.name, first.offer)
+
+        def remove() -> None:
+            world.retired.add(host)
+            world.crash(host)
+
+        self._for_a_while(remove)
+
+    def _roll_back(self) -> None:
+        """A wipe or a restored backup. A power cut can also take one stream back and leave the others."""
+        world = self._world
+        # A later backup belongs to a history that is now gone.
+        del self._backups[self._random.randint(1, len(self._backups)) :]
+        names = self._random.choice(
+            (Store.STREAMS, Store.STREAMS, ("journal", "snapshots"), ("results",), ("submissions",))
+        )
+        world.replace_store({name: self._backups[-1][name] for name in names})
+        self._bus_outage(noticed=True)

@@ -1,0 +1,180 @@
+"""Watches every event. It knows what really happened, which no daemon does."""
+
+from dataclasses import dataclass
+
+from meshd.effects import Publish
+from meshd.leader.events import Append, Compact
+from meshd.leader.replay import Replay
+from meshd_protocol import codec, journal
+from meshd_protocol.job import JobState
+from meshd_protocol.messages import Beacon, Holding, Incarnation, Orders
+from meshd_protocol.ranges import NOTHING, Ranges
+from tests.simulation.violation import require
+
+
+@dataclass
+class _Granted:
+    member: str
+    era: int
+    journal_seq: int
+    holder: object = None
+    succeeded: Ranges = NOTHING
+
+
+class Invariants:
+    def __init__(self, world) -> None:
+        self._world = world
+        self._granted: dict[str, dict[str, _Granted]] = {}
+        self._submitted_at: dict[str, float] = {}
+        self._joined: list[Incarnation] = []
+        self.start_over()
+
+    def start_over(self) -> None:
+        """The store was replaced, and what its journal said no longer binds."""
+        self._epoch = None
+        self._elected: set[int] = set()
+        self._ended: set[int] = set()
+        self._lost_at: dict[str, int] = {}
+        self._up: dict[str, set[str]] = {}
+        self._wronged: set[tuple[str, str]] = set()
+
+    def elected(self, leadership) -> None:
+        self._world.seen["elections"] += 1
+        if leadership.era == self._world.era:
+            number = leadership.leader.term.epoch.number
+            require(number not in self._elected, 4, f"epoch {number} was won twice")
+            self._elected.add(number)
+
+    def appended(self, append: Append) -> None:
+        world, entry = self._world, codec.decode(journal.Entry, append.data)
+        if self._epoch is None or isinstance(entry.records[0].change, journal.Elected):
+            self._epoch = entry.epoch
+        if entry.epoch != self._epoch:
+            # The fence is a number, so an append can outlive its store and fit the next. Replay skips it.
+            require(world.era, 4, f"epoch {entry.epoch.number} wrote after {self._epoch.number} began")
+            return
+        for change in (record.change for record in entry.records):
+            world.seen[change.kind] += 1
+            if isinstance(change, journal.Lost):
+                self._lost_at[change.member] = world.store.journal.last
+                world.records.losses.append(change)
+                require(
+                    (entry.epoch.token, change.member) not in self._wronged, 7, f"{change.member} was well"
+                )
+            elif isinstance(change, journal.Joined):
+                self._joined.append(change.member)
+            elif isinstance(change, journal.Ended):
+                require(world.torn or change.job not in self._ended, 1, f"job {change.job} ended twice")
+                self._ended.add(change.job)
+
+    def compacting(self, compact: Compact) -> None:
+        snapshot = Replay(self._world.store.journal.messages.values()).snapshot
+        require(snapshot and compact.journal <= snapshot.journal_seq + 1, 14, "a purge passes the snapshot")
+        require(compact.submissions <= snapshot.submissions_seq + 1, 14, "a purge takes unread submissions")
+
+    def submitted(self, name: str) -> None:
+        self._submitted_at.setdefault(name, self._world.clock.now)
+
+    def stored(self, batch) -> None:
+        self._granted[batch.token][batch.lease].succeeded |= batch.items - batch.failed
+
+    def refused(self, daemon) -> None:
+        self._world.seen["names refused"] += 1
+        rivals = [each for each in self._joined if each.name == daemon.me.name and each.id != daemon.me.id]
+        require(rivals, 12, f"{daemon.me.name} was refused its own name")
+
+    def item_started(self, daemon, running) -> None:
+        self._world.seen["items run"] += 1
+        if running.run.job.no_overlap:
+            for other in (each for peer in self._world.daemons for each in peer.slots.running.values()):
+                same = (other.lease.token, other.item) == (running.lease.token, running.item)
+                require(other is running or not same, 10, f"item {running.item} of job {running.lease.job}")
+
+    def after_member_event(self, daemon, event: object) -> None:
+        held, offer = daemon.member.holdings.leases, daemon.host.offer
+        if isinstance(event, Orders):
+            for lease in (grant.lease for grant in event.grants if grant.lease.id in held):
+                granted = self._granted[lease.token][lease.id]
+                if granted.holder is None:
+                    require(not daemon.member.availability.unavailable, 6, "it took a lease while paused")
+                    require(held[lease.id].job.program in offer.programs, 6, "it does not offer the program")
+                    require(lease.epoch == daemon.member.epoch, 4, "a member obeyed an old epoch")
+                    granted.holder = daemon
+        if running := daemon.slots.running:
+            require(running.keys() <= held.keys(), 11, "a slot runs a lease that is not held")
+            require(
+                sum(each.run.job.needs.cpus for each in running.values()) <= offer.cpus, 6, "too many CPUs"
+            )
+
+    def after_leader_event(self, leadership, event: object, effects: list) -> None:
+        term = leadership.leader.term
+        for job in term.jobs.values():
+            record = job.record
+            leased = Ranges.union(lease.items for lease in job.leases.values())
+            require(not job.queue & record.settled, 3, f"job {job.id} has settled items in its queue")
+            require(not job.queue & leased, 5, f"job {job.id} has leased items in its queue")
+            accounted = job.queue | leased | record.settled
+            require(accounted == Ranges.span(0, record.admitted.total), 1, f"job {job.id} mislaid items")
+            if record.outcome == JobState.EXPIRED:
+                age = self._world.clock.now - self._submitted_at[job.document.name]
+                require(age >= 0.99 * job.document.deadline, 8, f"job {job.id} expired after {age:.1f} s")
+        self._note_losses(term, event)
+        for effect in effects:
+            if isinstance(effect, Publish) and isinstance(effect.message, Orders):
+                for grant in effect.message.grants:
+                    self._check_grant(leadership, grant.lease, effect.message.to.name)
+
+    def check_replay(self, leadership) -> bool:
+        """Whether it could be checked: the journal must hold all that the leader has decided, and no more."""
+        term, store = leadership.leader.term, self._world.store
+        if not term.writer.settled or term.writer.tail != store.tail() or leadership.era != self._world.era:
+            return False
+        replay = Replay(store.journal.messages.values())
+        if replay.snapshot:
+            replay.restore(store.snapshot(replay.snapshot.name))
+        for seq, batch in store.results.after(replay.start_of_results()):
+            if seq <= term.ledger.results_seq:
+                replay.fold(seq, batch)
+        ends = {"results": store.results.last, "submissions": store.submissions.last}
+        nobody = term.setting.me.model_copy(update={"name": "nobody"})
+        replay.bid(nobody, "check", above=0, journal_seq=store.journal.last, **ends)
+        live, replayed = (codec.unpack(ledger.snapshot()) for ledger in (term.ledger, replay.ledger))
+        for part in ("jobs", "members", "clock", "submissions_seq"):
+            require(live[part] == replayed[part], 14, f"{part}: live {live[part]}, replayed {replayed[part]}")
+        self._world.seen["replays compared"] += 1
+        return True
+
+    def check_at_rest(self, leadership) -> None:
+        term = leadership.leader.term
+        for member in term.members.values():
+            books = member.leases, member.slots, member.used_millicpus, member.strays
+            require(not any(books), 13, f"the leader still counts {books} against {member.name}")
+        for daemon in self._world.daemons:
+            require(not daemon.member.holdings.leases, 13, f"{daemon.me.name} still holds leases")
+
+    def _note_losses(self, term, event: object) -> None:
+        """A deposed leader may think what it likes. A loss is wrong only once it reaches the journal."""
+        world = self._world
+        before, self._up[term.epoch.token] = self._up.get(term.epoch.token), set(term.listening)
+        if before and isinstance(event, Beacon):
+            since = world.clock.now - world.timings.lost_after - world.timings.heartbeat
+            for name in before - term.listening.keys():
+                holder = term.members[name].record.incarnation
+                if any(each.me == holder and each.host.troubled_until < since for each in world.daemons):
+                    self._wronged.add((term.epoch.token, name))
+
+    def _check_grant(self, leadership, lease: Holding, member: str) -> None:
+        """Items are leased twice only after their holder's loss is in the journal."""
+        earlier = self._granted.setdefault(lease.token, {})
+        tail = leadership.leader.term.writer.tail.seq
+        for other_id, other in earlier.items():
+            if other.era != self._world.era or self._lost_at.get(other.member, -1) >= other.journal_seq:
+                continue
+            # A deposed leader's last orders are harmless until a member that has not heard of it obeys.
+            if lease.epoch != self._epoch:
+                continue
+            what = f"items {lease.items.bounds} of job {lease.job} went to {member}"
+            require(not lease.items & other.succeeded, 3, f"{what} after they succeeded on {other.member}")
+            held = other.holder and other.holder.alive and other.holder.member.holdings.leases.get(other_id)
+            require(not (held and held.pending & lease.items), 5, f"{what} while {other.member} holds them")
+        earlier[lease.id] = _Granted(member, leadership.era, tail)

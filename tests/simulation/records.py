@@ -1,0 +1,97 @@
+"""Judges what readers are told against the raw streams, without the ledger's help."""
+
+from meshd.leader.events import PagePlan
+from meshd.leader.job_record import CRASH_LIMIT
+from meshd_protocol.job import JobState
+from meshd_protocol.journal import Lost
+from tests.simulation.client import Submission
+from tests.simulation.violation import require
+
+
+class Records:
+    def __init__(self, world) -> None:
+        self._world = world
+        self.losses: list[Lost] = []
+        self.purged: set[str] = set()
+
+    @property
+    def _tight(self) -> bool:
+        return "tight quotas" in self._world.faults.kinds
+
+    def check_forgotten(self, submission: Submission) -> None:
+        asked = submission.script.document.name in self._world.client.forgotten
+        require(asked or self._tight, 1, f"acknowledged job {submission.id} is gone")
+
+    def check_page(self, submission: Submission, page: PagePlan) -> None:
+        document = submission.script.document
+        if page.status.state is JobState.REJECTED:
+            require(self._tight, 1, f"job {submission.id} was rejected")
+            return
+        if page.token in self.purged:
+            # It was forgotten while the page was on its way.
+            self.check_forgotten(submission)
+            return
+        require(page.status.name == document.name, 15, f"job {submission.id} is now {page.status.name}")
+        for source in page.sources:
+            seq = source.place if isinstance(source.place, int) else None
+            for item in source.items:
+                require(
+                    item not in submission.places, 2, f"item {item} of job {submission.id} has two records"
+                )
+                submission.places[item] = seq
+                if seq is None:
+                    self._check_crashed(submission, page.status.id, item)
+                else:
+                    self._check_record(submission, page.token, item, seq)
+        if page.final:
+            self._check_ending(submission, page)
+
+    def check_unchanged(self, submission: Submission, ledger) -> None:
+        """What a reader was told, perhaps by several leaders, is what the last leader would tell it."""
+        record, what = ledger.job(submission.id), f"job {submission.id}"
+        if record is None or record.admitted.token in self.purged:
+            self.check_forgotten(submission)
+            return
+        require(record.outcome == submission.last_page.status.state, 1, f"{what} has two final states")
+        places = dict.fromkeys(record.settled)
+        for start, stop, seq in record.segments.find(record.settled):
+            places |= dict.fromkeys(range(start, stop), seq)
+        require(places == submission.places, 2, f"the records of {what} changed after they were read")
+
+    def _check_record(self, submission: Submission, token: str, item: int, seq: int) -> None:
+        document, what = submission.script.document, f"item {item} of job {submission.id}"
+        results = self._world.store.results.messages
+        batch = results.get(seq)
+        require(batch and item in batch.items, 2, f"the record of {what} is not at {seq}")
+        require(batch.token == token and batch.body.decode() == document.name, 15, f"{what} is another job's")
+        earlier = [
+            each for at, each in results.items() if at < seq and each.token == token and item in each.items
+        ]
+        require(all(item in each.failed for each in earlier), 2, f"{what} had an earlier success")
+        if item in batch.failed:
+            failures = len({each.lease for each in (*earlier, batch)})
+            require(failures >= document.attempts, 9, f"{what} was given up after {failures} failures")
+
+    def _check_crashed(self, submission: Submission, job: int, item: int) -> None:
+        losses = sum(item in loss.running.get(job, ()) for loss in self.losses)
+        require(losses >= CRASH_LIMIT, 9, f"item {item} of job {job} was given up after {losses} losses")
+        if not self._world.faults.kinds - {"poison"}:
+            require(
+                submission.script.poison == item, 9, f"item {item} of job {job} paid for another's crashes"
+            )
+
+    def _check_ending(self, submission: Submission, page: PagePlan) -> None:
+        status, document, world = page.status, submission.script.document, self._world
+        what = f"job {submission.id} is {status.state} ({status.reason})"
+        require(status.succeeded + status.failed == len(submission.places), 2, f"{what} with other counts")
+        complete = len(submission.places) == document.total
+        too_many = document.max_failures is not None and status.failed > document.max_failures
+        cannot_start = any(host.defects.get(document.program) == "cannot start" for host in world.hosts)
+        justified = {
+            JobState.DONE: complete and not status.failed,
+            JobState.DONE_WITH_FAILURES: complete and status.failed and not too_many,
+            JobState.CANCELLED: {document.name, "any"} & world.client.cancelled,
+            JobState.EXPIRED: document.deadline,
+            JobState.FAILED: too_many or cannot_start or (self._tight and "quota" in str(status.reason)),
+        }
+        require(justified.get(status.state), 1, f"{what} for no reason")

@@ -1,0 +1,126 @@
+"""Runners and their guard. They are other processes, so they carry on while the daemon is paused."""
+
+import math
+from dataclasses import dataclass, field
+
+from meshd.member.events import Extend, Progress, Run, Stop
+from meshd.scheduling.lease_size import OVERRUN_SECONDS
+from meshd_protocol.messages import Refusal
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import ResultBatch
+
+_FLUSH_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class Running:
+    run: Run
+    unstarted: list[int]
+    expires: float
+    flushed_at: float
+    item: int | None = None
+    stopping: bool = False
+    finished: dict[int, bool] = field(default_factory=dict)
+
+    @property
+    def lease(self):
+        return self.run.grant.lease
+
+
+class Slots:
+    def __init__(self, daemon) -> None:
+        self.running: dict[str, Running] = {}
+        self._daemon = daemon
+        self._world = daemon.world
+        self._clock = daemon.world.clock
+
+    def obey(self, effect: Run | Extend | Stop) -> None:
+        if isinstance(effect, Run):
+            self._start(effect)
+        elif running := self.running.get(effect.lease):
+            if isinstance(effect, Extend):
+                running.expires = effect.expires
+            else:
+                running.stopping = True
+                self._clock.after(self._world.random.choice((0.01, effect.grace)), self._end, running)
+
+    def kill_all(self) -> None:
+        self.running.clear()
+
+    def _start(self, run: Run) -> None:
+        lease = run.grant.lease
+        running = self.running[lease.id] = Running(
+            run, list(lease.items), run.expires or math.inf, self._clock.now
+        )
+        if self._daemon.host.defects.get(run.job.program) == "cannot start":
+            refusal = Refusal(job=lease.job, token=lease.token, kind="start", why="no such file")
+            self._clock.after(0.01, self._end, running, refusal)
+            return
+        self._clock.after(0.001, self._next_item, running)
+        if len(running.unstarted) > 1:
+            self._clock.after(OVERRUN_SECONDS, self._overrun, running)
+        if run.expires:
+            self._guard(running)
+
+    def _next_item(self, running: Running) -> None:
+        if running.lease.id not in self.running:
+            return
+        script = self._world.client.scripts[running.run.job.name]
+        if running.item is not None:
+            broken = running.run.job.program in self._daemon.host.defects
+            running.finished[running.item] = not broken and script.succeeds(
+                running.item, running.run.grant.start
+            )
+            running.item = None
+        if running.stopping or not running.unstarted:
+            self._end(running)
+            return
+        if running.finished and self._clock.now - running.flushed_at > _FLUSH_SECONDS:
+            self._report(running)
+        running.item = running.unstarted.pop(0)
+        self._world.invariants.item_started(self._daemon, running)
+        if running.item == script.poison:
+            self._clock.after(script.seconds / 2, self._take_host_down, running)
+        else:
+            self._clock.after(script.seconds * self._world.random.uniform(0.5, 1.5), self._next_item, running)
+
+    def _take_host_down(self, running: Running) -> None:
+        if running.lease.id in self.running:
+            self._world.crash(self._daemon.host)
+
+    def _overrun(self, running: Running) -> None:
+        if running.lease.id in self.running:
+            unstarted, running.unstarted = Ranges.of(running.unstarted), []
+            self._report(running, unstarted=unstarted, overran=True)
+
+    def _guard(self, running: Running) -> None:
+        left = running.expires - self._daemon.now
+        if left <= 0:
+            self._end(running)
+        elif running.lease.id in self.running:
+            self._clock.after(left + 0.001, self._guard, running)
+
+    def _end(self, running: Running, refusal: Refusal | None = None) -> None:
+        if self.running.pop(running.lease.id, None):
+            self._report(running, ended=True, refusal=refusal)
+
+    def _report(self, running: Running, **news) -> None:
+        batches = (self._batch(running),) if running.finished else ()
+        running.finished, running.flushed_at = {}, self._clock.now
+        self._daemon.step(self._daemon.tell_member, Progress(running.lease.id, batches, **news))
+
+    def _batch(self, running: Running) -> ResultBatch:
+        lease, failed = running.lease, Ranges.of(item for item, ok in running.finished.items() if not ok)
+        return ResultBatch(
+            job=lease.job,
+            token=lease.token,
+            lease=lease.id,
+            member=self._daemon.me.name,
+            attempt=running.run.grant.attempt,
+            items=Ranges.of(running.finished),
+            failed=failed,
+            error="exit code 1" if failed else None,
+            seconds=self._clock.now - running.flushed_at,
+            # A reader can then tell whose results it was given.
+            body=running.run.job.name.encode(),
+        )

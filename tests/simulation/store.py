@@ -1,0 +1,68 @@
+"""The streams, with what JetStream promises of them and no more."""
+
+import copy
+from dataclasses import dataclass, field
+
+from meshd.leader.events import Append, Compact, Purge, Surveyed, Tail
+from meshd.leader.replay import JournalMessage
+
+
+@dataclass
+class Stream:
+    messages: dict = field(default_factory=dict)
+    # A purge keeps the last sequence.
+    last: int = 0
+
+    def add(self, message: object) -> int:
+        self.last += 1
+        self.messages[self.last] = message
+        return self.last
+
+    def after(self, seq: int) -> list[tuple]:
+        return [(at, self.messages[at]) for at in range(seq + 1, self.last + 1) if at in self.messages]
+
+    def purge_before(self, seq: int) -> None:
+        self.messages = {at: message for at, message in self.messages.items() if at >= seq}
+
+
+class Store:
+    STREAMS = ("journal", "snapshots", "submissions", "results")
+
+    def __init__(self) -> None:
+        self.journal, self.snapshots, self.submissions, self.results = (Stream() for _ in self.STREAMS)
+        self.full = False
+
+    def fence_admits(self, append: Append) -> bool:
+        return append.after == self.journal.last
+
+    def append(self, append: Append) -> bool:
+        if admitted := self.fence_admits(append):
+            self.journal.add(JournalMessage(self.journal.last + 1, append.id, True, append.data))
+        return admitted
+
+    def tail(self) -> Tail:
+        last = self.journal.messages.get(self.journal.last)
+        return Tail(self.journal.last, last.id if last else "")
+
+    def snapshot(self, name: str) -> bytes | None:
+        return dict(self.snapshots.messages.values()).get(name)
+
+    def compact(self, compact: Compact) -> None:
+        self.journal.purge_before(compact.journal)
+        self.submissions.purge_before(compact.submissions)
+        self.snapshots.purge_before(compact.snapshots)
+
+    def survey(self) -> Surveyed:
+        return Surveyed(frozenset(batch.token for batch in self.results.messages.values()), frozenset())
+
+    def purge(self, purge: Purge) -> None:
+        kept = {at: batch for at, batch in self.results.messages.items() if batch.token not in purge.results}
+        self.results.messages = kept
+
+    def backup(self) -> dict[str, Stream]:
+        streams = {name: getattr(self, name) for name in self.STREAMS}
+        return {name: Stream(copy.copy(each.messages), each.last) for name, each in streams.items()}
+
+    def restore(self, streams: dict[str, Stream]) -> None:
+        for name, stream in streams.items():
+            setattr(self, name, Stream(copy.copy(stream.messages), stream.last))

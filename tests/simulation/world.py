@@ -1,0 +1,201 @@
+"""One run: a fleet, its jobs and its faults, all drawn from a seed."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from random import Random
+
+from meshd.leader.events import Append, Compact, Purge
+from meshd.leader.quotas import Quotas
+from meshd.leader.term import weight
+from meshd.timings import Timings
+from meshd_protocol import api
+from meshd_protocol.job import KNOWN_FIELDS, JobDocument
+from meshd_protocol.messages import Beacon, FromMember, Message, Offer, Orders
+from meshd_protocol.results import ResultBatch
+from meshd_protocol.subjects import Subjects
+from tests.simulation.bus import Bus
+from tests.simulation.client import Client
+from tests.simulation.clock import Clock
+from tests.simulation.daemon import Daemon, Host
+from tests.simulation.faults import Faults
+from tests.simulation.invariants import Invariants
+from tests.simulation.records import Records
+from tests.simulation.scripts import PROGRAMS, random_script
+from tests.simulation.store import Store, Stream
+from tests.simulation.violation import require
+
+_STORM_SECONDS = 14
+# Less than a mark lasts, so that a job which waits one out counts as stuck.
+_PATIENCE = 240
+_TIGHT_QUOTAS = Quotas(open_jobs=2, job_bytes=8000, retention=8, finished_jobs=2)
+
+
+class World:
+    def __init__(self, seed: int, *, store: Store | None = None, tracer: Callable | None = None) -> None:
+        self.seed = seed
+        self.random = random = Random(seed)
+        self.clock = Clock()
+        self.bus = Bus(self.clock, random)
+        self.store = store or Store()
+        self.subjects = Subjects()
+        # The shortest lease that the timings allow is the hardest on `no_overlap`.
+        self.timings = random.choice((Timings(), *[Timings(lease=6, journal_patience=3)] * 3))
+        self.least_debt = random.choice((5, 20, 500)) * weight(0)
+        self.hosts: list[Host] = []
+        self.retired: set[Host] = set()
+        # How often the store has been replaced, and whether its streams then disagreed.
+        self.era, self.torn = 0, False
+        self.seen: Counter[str] = Counter()
+        self.client = Client(self)
+        self.records = Records(self)
+        self.invariants = Invariants(self)
+        self.faults = Faults(self)
+        self.quotas = _TIGHT_QUOTAS if "tight quotas" in self.faults.kinds else Quotas()
+        self._tracer = tracer
+
+    def run(self) -> Counter[str]:
+        """Returns how often each thing of interest happened."""
+        try:
+            self._populate()
+            self.faults.schedule(_STORM_SECONDS)
+            self._run_until_at_rest()
+        except Exception as error:
+            error.add_note(
+                f"seed {self.seed} failed at {self.clock.now:.3f} s, with {sorted(self.faults.kinds)}. "
+                f"Replay it: python -m tests.simulation --first {self.seed} --seeds 1 --trace"
+            )
+            raise
+        return self.seen + Counter(events=self.clock.events)
+
+    @property
+    def daemons(self) -> list[Daemon]:
+        return [host.daemon for host in self.hosts if host.daemon]
+
+    @property
+    def leaders(self) -> list[Daemon]:
+        return [daemon for daemon in self.daemons if daemon.leadership and daemon.leadership.leader]
+
+    def token(self) -> str:
+        return f"{self.random.getrandbits(32):08x}"
+
+    def trace(self, daemon: Daemon | None, *what: object) -> None:
+        if self._tracer:
+            self._tracer(self.clock.now, daemon.me.name if daemon else "*", *what)
+
+    def add_host(self, name: str, offer: Offer) -> Host:
+        host = Host(name, self.token(), offer, self.random.uniform(1, 1e6), self.random.uniform(0.999, 1.001))
+        self.hosts.append(host)
+        self._boot(host)
+        return host
+
+    def crash(self, host: Host) -> None:
+        if host.daemon:
+            host.daemon.die()
+            host.troubled_until = math.inf
+            self.clock.after(self.random.uniform(0.1, self.random.choice((1, 8))), self._boot, host)
+
+    def publish(self, sender: Daemon, message: Message) -> None:
+        for daemon in self.daemons:
+            if isinstance(message, FromMember):
+                if daemon.leadership:
+                    self.bus.send(sender, daemon, daemon.tell_leader, message)
+            elif isinstance(message, Beacon):
+                self.bus.send(sender, daemon, daemon.hear_beacon, message)
+            elif isinstance(message, Orders) and message.to.name == daemon.me.name:
+                self.bus.send(sender, daemon, daemon.tell_member, message)
+
+    def append(self, append: Append) -> bool:
+        if stored := self.store.append(append):
+            self.invariants.appended(append)
+            self.faults.ambush(0.02)
+        return stored
+
+    def compact(self, compact: Compact) -> None:
+        self.invariants.compacting(compact)
+        self.store.compact(compact)
+
+    def purge(self, purge: Purge) -> None:
+        self.records.purged |= purge.results
+        self.store.purge(purge)
+
+    def store_result(self, batch: ResultBatch) -> int:
+        """The batch's sequence, or 0 when the stream is full."""
+        if self.store.full:
+            return 0
+        self.invariants.stored(batch)
+        return self._add(self.store.results, batch)
+
+    def store_submission(self, document: JobDocument) -> int:
+        self.invariants.submitted(document.name)
+        return self._add(self.store.submissions, document)
+
+    def replace_store(self, streams: dict[str, Stream]) -> None:
+        self.store.restore(streams)
+        self.era += 1
+        self.torn |= len(streams) < len(Store.STREAMS)
+        self.invariants.start_over()
+        # No reader can tell which job an id means, until the leader has read its newer submission.
+        self.client.reading &= list(streams) != ["submissions"]
+        self.client.start_over(0 if self.torn else self.store.submissions.last)
+
+    def _add(self, stream: Stream, message: object) -> int:
+        for daemon in self.leaders:
+            self.clock.after(0, daemon.step, daemon.leadership.read_streams)
+        return stream.add(message)
+
+    def _boot(self, host: Host) -> None:
+        if host not in self.retired:
+            host.daemon, host.troubled_until = Daemon(self, host), self.clock.now
+            self.clock.after(0, host.daemon.step, host.daemon.tick)
+
+    def _populate(self) -> None:
+        random, kinds = self.random, self.faults.kinds
+        for number in range(random.choice((1, 2, 3, 3, 3, 4, 5))):
+            # The first can run any job.
+            cpus, programs = (
+                (random.randint(1, 3), random.choice((PROGRAMS, PROGRAMS[:1]))) if number else (2, PROGRAMS)
+            )
+            offer = Offer(
+                version="1", job_fields=KNOWN_FIELDS, arch="x86_64", cpus=cpus, memory=1, programs=programs
+            )
+            self.add_host(f"m{number}", offer)
+        if "defects" in kinds:
+            for host in random.choices(self.hosts, k=2):
+                host.defects[random.choice(PROGRAMS)] = random.choice(("fails", "cannot start"))
+        for number in range(random.randint(2, 4)):
+            script = random_script(random, f"job{number}", poisoned="poison" in kinds and not number)
+            for _ in range(2 if script.document.idempotency_key else 1):
+                self.clock.after(random.uniform(0, _STORM_SECONDS - 4), self.client.submit, script)
+
+    def _run_until_at_rest(self) -> None:
+        while not self._finished():
+            self.clock.run_for(1)
+            for daemon in self.leaders:
+                if self.random.random() < 0.15:
+                    self.invariants.check_replay(daemon.leadership)
+            overdue = self.clock.now > self.faults.calm_at + _PATIENCE
+            require(
+                not overdue, 16, f"open: {[list(each.leadership.leader.term.jobs) for each in self.leaders]}"
+            )
+        leadership = self.leaders[0].leadership
+        self.invariants.check_at_rest(leadership)
+        for submission in self.client.submissions:
+            self.records.check_unchanged(submission, leadership.leader.term.ledger)
+
+    def _finished(self) -> bool:
+        if self.clock.now < self.faults.calm_at or len(leaders := self.leaders) != 1:
+            return False
+        term = leaders[0].leadership.leader.term
+        for name, member in term.members.items():
+            # An uncordon can be overtaken by its drain, or rolled back.
+            if member.record.cordoned:
+                self.client.ask(api.UncordonRequest(member=name))
+        return (
+            self.client.satisfied
+            and not term.jobs
+            and not self.store.submissions.after(term.ledger.submissions_seq)
+            and not any(daemon.member.holdings.leases for daemon in self.daemons)
+            and not any(member.strays for member in term.members.values())
+            and self.invariants.check_replay(leaders[0].leadership)
+        )
