@@ -6,8 +6,8 @@ from collections.abc import Callable
 from random import Random
 
 from meshd.leader.events import Append, Compact, Purge
-from meshd.leader.quotas import Quotas
 from meshd.leader.term import weight
+from meshd.quotas import Quotas
 from meshd.timings import Timings
 from meshd_protocol import api
 from meshd_protocol.job import KNOWN_FIELDS, JobDocument

@@ -13,9 +13,9 @@ from meshd.effects import Log
 from meshd.leader.events import Effect
 from meshd.leader.job_record import JobRecord
 from meshd.leader.ledger import Ledger, MemberRecord
-from meshd.leader.quotas import Quotas
 from meshd.leader.timers import Timers
 from meshd.leader.writer import Writer
+from meshd.quotas import Quotas
 from meshd.scheduling.backlog import Backlog
 from meshd.scheduling.lease_size import Pace
 from meshd.timings import Timings

@@ -6,11 +6,11 @@ from itertools import count
 from meshd.effects import Publish
 from meshd.leader import events
 from meshd.leader.machine import Leader
-from meshd.leader.quotas import Quotas
 from meshd.leader.replay import JournalMessage, Replay
 from meshd.leader.term import Setting
 from meshd.member import events as slot
 from meshd.member.machine import Member
+from meshd.quotas import Quotas
 from meshd.timings import Timings
 from meshd_protocol import api
 from meshd_protocol.errors import MeshdError
