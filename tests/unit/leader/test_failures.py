@@ -115,8 +115,9 @@ def test_a_leader_that_cannot_hear_itself_loses_nobody():
     job = rig.submit()
     rig.leader_deaf = True
     rig.advance(60.2)
-    rig.leader_deaf = False
-    rig.advance(10)
+    # It hears its own beacon again before it hears the holder.
+    rig.leader_deaf, rig.silent = False, {"a"}
+    rig.advance(3)
     assert (rig.running("a"), rig.running("b")) == ([(job, 0)], [])
 
 
