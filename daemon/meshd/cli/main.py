@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from meshd.cli import jobs, members, plan, serve, submitting
+from meshd.cli import jobs, members, owner, plan, serve, submitting
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
 from meshd.cli.terminal import say
@@ -29,6 +29,8 @@ _COMMANDS = [
     members.cordon,
     members.uncordon,
     members.drain,
+    owner.pause,
+    owner.resume,
 ]
 _EXITS: dict[str, Exit] = {
     ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,

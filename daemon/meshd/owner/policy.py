@@ -1,35 +1,133 @@
-"""Decides when the owner's own load makes a member busy. It enters fast and leaves slowly."""
+"""Decides what the owner's use of a machine means for the fleet's items. It enters fast and leaves slowly."""
 
+import math
+from dataclasses import dataclass
 from typing import Literal
 
-from meshd_protocol.messages import Availability, Load
-from meshd_protocol.models import Written
+from meshd.owner.hours import parse_hours
+from meshd.owner.readings import OTHERS_PRESENT, Readings
+from meshd.owner.settings import OwnerSettings
+from meshd_protocol.messages import Availability
+from meshd_protocol.units import format_size
 
-_ENTER_SECONDS = 2.0
-_LEAVE_SECONDS = 10.0
-# The share of the CPUs that others use: busy above the first figure, calm again below the second.
-_THRESHOLDS = {"workstation": (0.35, 0.2), "server": (0.75, 0.5)}
+Action = Literal["run", "freeze", "evict"]
+
+PAUSED = "paused by its owner"
+# A shortage is over once there is this much more than the floor.
+_MEMORY_MARGIN = 1.25
+# An owner who is out of memory cannot wait for a long checkpoint.
+_SHORTAGE_GRACE = 5.0
 
 
-class OwnerSettings(Written):
-    policy: Literal["workstation", "server", "off"] = "workstation"
+@dataclass(frozen=True)
+class Verdict:
+    availability: Availability
+    action: Action
+    # The most that an evicted item gets between TERM and KILL.
+    grace: float
+
+
+class _Latch:
+    """Takes a reason once it has held for `enter` seconds, and drops it once gone for `leave` seconds.
+
+    The first wording is kept, so that a moving figure is not news at every reading.
+    """
+
+    def __init__(self, enter: float, leave: float) -> None:
+        self.reason: str | None = None
+        self._enter = enter
+        self._leave = leave
+        self._turning_since: float | None = None
+
+    def observe(self, reason: str | None, now: float) -> None:
+        if (reason is None) == (self.reason is None):
+            self._turning_since = None
+            return
+        if self._turning_since is None:
+            self._turning_since = now
+        if now - self._turning_since >= (self._leave if self.reason else self._enter):
+            self.reason, self._turning_since = reason, None
 
 
 class OwnerPolicy:
-    def __init__(self, settings: OwnerSettings) -> None:
-        self._thresholds = _THRESHOLDS.get(settings.policy)
-        self._busy: str | None = None
-        self._turning_since: float | None = None
+    """`observe` takes each reading; `verdict` may be asked at any time."""
 
-    def observe(self, load: Load, now: float) -> Availability:
-        if self._thresholds:
-            others = load.others_cpu or 0
-            enter, leave = self._thresholds
-            if not (others < leave if self._busy else others > enter):
-                self._turning_since = None
-            elif self._turning_since is None:
-                self._turning_since = now
-            elif now - self._turning_since >= (_LEAVE_SECONDS if self._busy else _ENTER_SECONDS):
-                self._busy = None if self._busy else f"others' cpu {others:.2f}"
-                self._turning_since = None
-        return Availability(busy=self._busy)
+    def __init__(self, settings: OwnerSettings) -> None:
+        self.paused_until = -math.inf
+        self._settings = settings
+        self._hours = parse_hours(settings.hours)
+        self._cpu = _Latch(settings.busy_after, settings.calm_after)
+        self._stalls = _Latch(settings.busy_after, settings.calm_after)
+        self._gpu = _Latch(settings.busy_after, settings.calm_after)
+        self._shortage = _Latch(0, settings.calm_after)
+        self._battery = _Latch(0, settings.calm_after)
+        self._login = _Latch(0, settings.calm_after)
+        self._closed = _Latch(0, 0)
+        self._freeze_ends: float | None = None
+
+    def observe(self, readings: Readings, now: float) -> None:
+        settings = self._settings
+        if settings.policy == "off":
+            return
+        self._cpu.observe(self._cpu_reason(readings), now)
+        self._stalls.observe(self._stalls_reason(readings), now)
+        self._gpu.observe(self._over(self._gpu, "others' gpu", readings.others_gpu, settings.others_gpu), now)
+        self._shortage.observe(self._shortage_reason(readings), now)
+        unplugged = readings.on_battery and not settings.run_on_battery
+        self._battery.observe("on battery" if unplugged else None, now)
+        typing = readings.login_idle is not None and readings.login_idle < settings.idle_after
+        self._login.observe("active login" if typing else None, now)
+        allowed = not self._hours or any(span.holds(readings.minute) for span in self._hours)
+        self._closed.observe(None if allowed else "outside its allowed hours", now)
+
+        if not self._busy:
+            self._freeze_ends = None
+        elif self._freeze_ends is None:
+            self._freeze_ends = now + settings.freeze_limit
+        # A frozen item keeps its memory and its GPU, so freezing is no help to an owner who needs those.
+        if self._busy and (self._stalls.reason or self._gpu.reason or self._shortage.reason):
+            self._freeze_ends = now
+
+    def verdict(self, now: float) -> Verdict:
+        settings, busy = self._settings, self._busy
+        grace = min(settings.max_grace, _SHORTAGE_GRACE) if self._shortage.reason else settings.max_grace
+        barred = self._shortage.reason or self._battery.reason or self._closed.reason
+        if barred := PAUSED if now < self.paused_until else barred:
+            return Verdict(Availability(busy=busy, unavailable=barred), "evict", grace)
+        if not busy or settings.on_busy == "share":
+            return Verdict(Availability(busy=busy), "run", grace)
+        frozen = settings.on_busy == "freeze" and self._freeze_ends is not None and now < self._freeze_ends
+        availability = Availability(busy=busy, unavailable=f"in use by its owner ({busy})")
+        return Verdict(availability, "freeze" if frozen else "evict", grace)
+
+    @property
+    def _busy(self) -> str | None:
+        return self._cpu.reason or self._stalls.reason or self._gpu.reason or self._login.reason
+
+    def _cpu_reason(self, readings: Readings) -> str | None:
+        settings, latch = self._settings, self._cpu
+        if reason := self._over(latch, "others' cpu", readings.others_cpu, settings.others_cpu):
+            return reason
+        # Items that fill the cores wait whenever anyone else runs, so a little use by others is not enough.
+        if self._above(latch, readings.others_cpu, settings.others_cpu * settings.calm_ratio):
+            return self._over(latch, "cpu pressure", readings.cpu_pressure, settings.cpu_pressure)
+        return None
+
+    def _stalls_reason(self, readings: Readings) -> str | None:
+        if not self._above(self._stalls, readings.others_cpu, OTHERS_PRESENT):
+            return None
+        limit = self._settings.memory_pressure
+        return self._over(self._stalls, "memory pressure", readings.memory_pressure, limit)
+
+    def _shortage_reason(self, readings: Readings) -> str | None:
+        floor = self._settings.memory_floor(readings.memory_total)
+        available = readings.memory_available
+        if available is None or available >= floor * (_MEMORY_MARGIN if self._shortage.reason else 1):
+            return None
+        return f"short of memory ({format_size(available)} available)"
+
+    def _over(self, latch: _Latch, signal: str, share: float | None, limit: float) -> str | None:
+        return f"{signal} {share:.2f}" if limit < 1 and self._above(latch, share, limit) else None
+
+    def _above(self, latch: _Latch, share: float | None, limit: float) -> bool:
+        return share is not None and share > limit * (self._settings.calm_ratio if latch.reason else 1)

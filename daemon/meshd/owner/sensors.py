@@ -1,52 +1,95 @@
-"""Reads the machine's load. Others' CPU is the host's busy time less that of meshd's own processes."""
+"""Turns counters into readings. Others' CPU is the host's busy time less meshd's own.
 
-import contextlib
+Both sides are cumulative counters, so a process that starts and ends between two readings still counts.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from meshd.owner.battery import on_battery
+from meshd.owner.counters import Counters, CpuSeconds
+from meshd.owner.hours import DAY
+from meshd.owner.logins import desktop_idle, terminal_idle
+from meshd.owner.readings import Readings
+from meshd.owner.settings import OwnerSettings
+from meshd.owner.slow_sensor import SlowSensor
 
-from meshd_protocol.messages import Load
+PERIOD = 0.5
+# Shares span two periods, which evens out bursts of short processes and the kernel's 10 ms ticks.
+_SAMPLES = 3
+# A laptop that starts on battery should not take work first, but a sensor that hangs is not waited for.
+_FIRST_ANSWER_SECONDS = 0.05
 
-# Pressure that our own items cause says nothing about the owner.
-_OTHERS_PRESENT = 0.1
+
+@dataclass(frozen=True)
+class _Sample:
+    at: float
+    host: CpuSeconds | None
+    ours: float
+    cpu_stalled: float | None
+    memory_stalled: float | None
 
 
 class Sensors:
-    def __init__(self) -> None:
-        self._last: tuple[float, float, float] | None = None
-        self._below = 0.0
+    """Reads only the slow sensors that the settings have a use for."""
 
-    def read(self, *, working: bool) -> Load:
-        """`working` is whether any runner can have used CPU since the last reading."""
-        times = psutil.cpu_times()
-        # Linux counts guests' time in user time too.
-        total = sum(times) - getattr(times, "guest", 0) - getattr(times, "guest_nice", 0)
-        busy = total - times.idle - getattr(times, "iowait", 0) - getattr(times, "steal", 0)
-        me = psutil.Process()
-        if working:
-            self._below = sum(map(_cpu_seconds, me.children(recursive=True)))
-        ours = _cpu_seconds(me) + self._below
-        last, self._last = self._last, (total, busy, ours)
-        others = None
-        if last and total > last[0]:
-            others = round(min(1, max(0, (busy - last[1] - max(0, ours - last[2])) / (total - last[0]))), 3)
-        return Load(
-            memory_available=psutil.virtual_memory().available,
-            others_cpu=others,
-            cpu_pressure=_pressure("cpu") if (others or 0) > _OTHERS_PRESENT else 0,
-            memory_pressure=_pressure("memory"),
+    def __init__(
+        self, settings: OwnerSettings, host_root: Path, our_cpu: Callable[[], float], items_uid: int | None
+    ) -> None:
+        self._counters = Counters(host_root)
+        self._our_cpu = our_cpu
+        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self._slow: dict[str, SlowSensor[float]] = {}
+        if settings.policy != "off" and not settings.run_on_battery:
+            self._slow["battery"] = SlowSensor(lambda: on_battery(host_root))
+        if settings.policy != "off" and settings.idle_after:
+            self._slow["desktop"] = SlowSensor(lambda: desktop_idle(host_root))
+            self._slow["terminals"] = SlowSensor(lambda: terminal_idle(host_root, items_uid))
+        for sensor in self._slow.values():
+            sensor.answered.wait(_FIRST_ANSWER_SECONDS)
+
+    def read(self, now: float) -> Readings:
+        counters = self._counters
+        new = _Sample(
+            now, counters.cpu(), self._our_cpu(), counters.stalled("cpu"), counters.stalled("memory")
+        )
+        self._samples.append(new)
+        old, memory, local = self._samples[0], counters.memory(), time.localtime()
+        slow = {name: sensor.value for name, sensor in self._slow.items()}
+        idle = [seconds for name in ("desktop", "terminals") if (seconds := slow.get(name)) is not None]
+        quick = {
+            "cpu": new.host,
+            "cpu_pressure": new.cpu_stalled,
+            "memory": memory,
+            "memory_pressure": new.memory_stalled,
+        }
+        return Readings(
+            others_cpu=_others_cpu(old, new),
+            cpu_pressure=_share(old.cpu_stalled, new.cpu_stalled, new.at - old.at),
+            memory_pressure=_share(old.memory_stalled, new.memory_stalled, new.at - old.at),
+            memory_available=memory.available if memory else None,
+            memory_total=memory.total if memory else 0,
+            login_idle=min(idle, default=None),
+            on_battery=None if slow.get("battery") is None else bool(slow["battery"]),
+            minute=local.tm_wday * DAY + local.tm_hour * 60 + local.tm_min,
+            unknown=tuple(sorted(name for name, value in {**quick, **slow}.items() if value is None)),
         )
 
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    """With the children that it has reaped, so that short-lived items count as ours."""
-    with contextlib.suppress(psutil.Error):
-        times = process.cpu_times()
-        return times.user + times.system + times.children_user + times.children_system
-    return 0
+    def close(self) -> None:
+        for sensor in self._slow.values():
+            sensor.close()
 
 
-def _pressure(resource: str) -> float | None:
-    with contextlib.suppress(OSError):
-        return min(1, float(Path("/proc/pressure", resource).read_text().split()[1].partition("=")[2]) / 100)
-    return None
+def _others_cpu(old: _Sample, new: _Sample) -> float | None:
+    if not (old.host and new.host):
+        return None
+    return _share(old.host.busy, new.host.busy - max(0, new.ours - old.ours), new.host.total - old.host.total)
+
+
+def _share(before: float | None, after: float | None, whole: float) -> float | None:
+    if before is None or after is None or whole <= 0:
+        return None
+    return round(min(1, max(0, (after - before) / whole)), 3)

@@ -1,0 +1,93 @@
+"""The owner's controls. They talk to this machine's daemon over a local socket, not over the bus."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from meshd.cli.options import duration
+from meshd.cli.terminal import say
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+
+if TYPE_CHECKING:
+    from meshd.owner.control import Answer
+
+_SERVICE_SOCKET = "/run/meshd/control.sock"
+
+_config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="The member's TOML file. Default: the installed service, and this user's `meshd serve`.",
+)
+
+
+@click.command()
+@click.option("--for", "seconds", type=duration, metavar="T", help="Resume after this long, like 90m.")
+@_config_option
+def pause(seconds: float | None, config: Path | None) -> None:
+    """Take this machine back: evict its items, and accept no more.
+
+    The items run again elsewhere or later. The pause survives a restart.
+    """
+    if seconds == 0:
+        raise invalid("--for must be longer than 0; `meshd resume` ends a pause")
+    for answer in _ask_daemons(config, verb="pause", seconds=seconds):
+        say(f"{answer.member} is paused {'until `meshd resume`' if seconds is None else _for(seconds)}")
+
+
+@click.command()
+@_config_option
+def resume(config: Path | None) -> None:
+    """End a pause."""
+    for answer in _ask_daemons(config, verb="resume"):
+        state = f"is no longer paused, but is {answer.unavailable}" if answer.unavailable else "is resumed"
+        say(f"{answer.member} {state}")
+
+
+def _ask_daemons(config: Path | None, **fields: object) -> list["Answer"]:
+    from meshd.owner.control import Request, ask
+    from meshd_protocol.models import validate
+
+    request = validate(Request, fields)
+    answers, silent = [], []
+    for path in _sockets(config):
+        try:
+            answers.append(ask(path, request))
+        except OSError as error:
+            silent.append(f"{path} ({error.strerror or error})")
+    if not answers:
+        hint = "is one running?" if config else "if it has its own file, pass --config"
+        raise MeshdError(ErrorCode.UNAVAILABLE, f"no daemon answers at {' or '.join(silent)}; {hint}")
+    if errors := [answer.error for answer in answers if answer.error]:
+        raise invalid("; ".join(errors))
+    return answers
+
+
+def _sockets(config: Path | None) -> list[Path]:
+    from meshd.config import load_config
+    from meshd.owner.control import SOCKET_NAME
+
+    service = Path(os.environ.get("MESHD_CONTROL_SOCKET", _SERVICE_SOCKET))
+    # The service's file and its state directory are closed to ordinary users.
+    if config and _closed(config):
+        return [service]
+    own = load_config(config).state_dir / SOCKET_NAME
+    if _closed(own):
+        return [service]
+    return [own] if config else [service, own]
+
+
+def _closed(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return not os.access(path, os.R_OK)
+
+
+def _for(seconds: float) -> str:
+    minutes, rest = divmod(seconds, 60)
+    parts = zip((*divmod(minutes, 60), rest), "hms", strict=True)
+    return "for " + "".join(f"{count:g}{unit}" for count, unit in parts if count)
