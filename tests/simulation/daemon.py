@@ -8,7 +8,7 @@ from meshd.effects import Publish
 from meshd.leader.election import Election
 from meshd.member import events
 from meshd.member.machine import Member
-from meshd_protocol.messages import Beacon, Incarnation, Offer
+from meshd_protocol.messages import Availability, Beacon, Incarnation, Load, Offer
 from tests.simulation.leadership import Leadership
 from tests.simulation.slots import Slots
 
@@ -45,6 +45,7 @@ class Daemon:
         self.election = Election(self.me, world.timings, self.now)
         self.slots = Slots(self)
         self.leadership: Leadership | None = None
+        self.sensed, self.sensed_at = events.Sensed(Availability(), Load(), []), self.now
         self.alive = True
         self.paused = False
         self._waiting: list[tuple[Callable, tuple]] = []
@@ -85,13 +86,15 @@ class Daemon:
     def tell_member(self, event: events.Event) -> None:
         if not self.alive:
             return
+        if isinstance(event, events.Sensed):
+            self.sensed, self.sensed_at = event, self.now
         effects = self.member.handle(event, self.now)
         self.world.trace(self, "member", event, effects)
         for effect in effects:
             match effect:
                 case Publish():
                     self.world.publish(self, effect.message)
-                case events.Run() | events.Extend() | events.Stop():
+                case events.Run() | events.Extend() | events.Stop() | events.Freeze():
                     self.slots.obey(effect)
                 case events.Store():
                     self._store(effect.batch)

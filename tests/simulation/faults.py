@@ -59,10 +59,11 @@ class Faults:
     def ambush(self, chance: float) -> None:
         """Faults at random times would almost never fall into the milliseconds that matter most."""
         kinds = sorted(self.kinds.intersection(_SUDDEN))
-        if kinds and self._ambushes and self._random.random() < chance:
+        busy = any(daemon.slots.running for daemon in self._world.daemons)
+        if kinds and busy and self._ambushes and self._random.random() < chance:
             self._ambushes -= 1
             self._world.clock.after(
-                self._random.uniform(0, 0.02), self._strike, self._random.choice(kinds), True
+                self._random.expovariate(150), self._strike, self._random.choice(kinds), True
             )
 
     def _strike(self, kind: str, ambushing: bool = False) -> None:
@@ -133,10 +134,10 @@ class Faults:
 
     def _owner(self) -> None:
         host = self._victim()
-        state = self._random.choice(
-            (Availability(busy="typing"), Availability(unavailable="paused by its owner"))
-        )
-        self._tell(host, Sensed(state, Load(), []))
+        action = self._random.choice(("run", "run", "freeze", "evict"))
+        busy = action == "run" and self._random.random() < 0.5
+        state = Availability(busy="typing") if busy else Availability(unavailable="paused by its owner")
+        self._tell(host, Sensed(state, Load(), [], action, grace=0.5))
         self._for_a_while(lambda: self._tell(host, Sensed(Availability(), Load(), [])))
 
     def _drain(self) -> None:

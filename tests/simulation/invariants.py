@@ -105,6 +105,8 @@ class Invariants:
             require(
                 sum(each.run.job.needs.cpus for each in running.values()) <= offer.cpus, 6, "too many CPUs"
             )
+            for each in running.values():
+                self._check_owner_is_obeyed(daemon, each)
 
     def after_leader_event(self, leadership, event: object, effects: list) -> None:
         term = leadership.leader.term
@@ -151,6 +153,17 @@ class Invariants:
             require(not any(books), 13, f"the leader still counts {books} against {member.name}")
         for daemon in self._world.daemons:
             require(not daemon.member.holdings.leases, 13, f"{daemon.me.name} still holds leases")
+
+    def _check_owner_is_obeyed(self, daemon, running) -> None:
+        action, exclusive = daemon.sensed.action, running.run.job.no_overlap
+        if action == "evict" or (action == "freeze" and exclusive):
+            require(
+                running.killed_at <= daemon.sensed_at + daemon.sensed.grace + 1e-6,
+                6,
+                "an item was not evicted",
+            )
+        frozen = action == "freeze" and not running.stopping
+        require(running.frozen == frozen, 6, f"an item is {'not ' * frozen}frozen")
 
     def _note_losses(self, term, event: object) -> None:
         """A deposed leader may think what it likes. A loss is wrong only once it reaches the journal."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from meshd.member.events import Extend, Progress, Run, Stop
+from meshd.member.events import Extend, Freeze, Progress, Run, Stop
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Refusal
 from meshd_protocol.ranges import Ranges
@@ -20,6 +20,8 @@ class Running:
     flushed_at: float
     item: int | None = None
     stopping: bool = False
+    frozen: bool = False
+    killed_at: float = math.inf
     finished: dict[int, bool] = field(default_factory=dict)
 
     @property
@@ -34,14 +36,17 @@ class Slots:
         self._world = daemon.world
         self._clock = daemon.world.clock
 
-    def obey(self, effect: Run | Extend | Stop) -> None:
+    def obey(self, effect: Run | Extend | Stop | Freeze) -> None:
         if isinstance(effect, Run):
             self._start(effect)
         elif running := self.running.get(effect.lease):
             if isinstance(effect, Extend):
                 running.expires = effect.expires
+            elif isinstance(effect, Freeze):
+                running.frozen = effect.frozen
             else:
-                running.stopping = True
+                running.stopping, running.frozen = True, False
+                running.killed_at = self._daemon.now + effect.grace
                 self._clock.after(self._world.random.choice((0.01, effect.grace)), self._end, running)
 
     def kill_all(self) -> None:
@@ -64,6 +69,9 @@ class Slots:
 
     def _next_item(self, running: Running) -> None:
         if running.lease.id not in self.running:
+            return
+        if running.frozen:
+            self._clock.after(0.5, self._next_item, running)
             return
         script = self._world.client.scripts[running.run.job.name]
         if running.item is not None:
@@ -102,7 +110,8 @@ class Slots:
 
     def _end(self, running: Running, refusal: Refusal | None = None) -> None:
         if self.running.pop(running.lease.id, None):
-            self._report(running, ended=True, refusal=refusal)
+            evicted = Ranges.of([] if running.item is None else [running.item])
+            self._report(running, ended=True, refusal=refusal, evicted=evicted)
 
     def _report(self, running: Running, **news) -> None:
         batches = (self._batch(running),) if running.finished else ()

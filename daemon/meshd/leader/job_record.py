@@ -37,7 +37,16 @@ class Setback(Wire):
     """Unsettled items that share one history."""
 
     items: Ranges
-    tries: tuple[Try, ...]
+    tries: tuple[Try, ...] = ()
+    # Only counted: they cost nothing and say nothing about a member, and there is no limit to them.
+    evictions: int = 0
+
+    def of(self, items: Ranges) -> "Setback":
+        return Setback(items=items, tries=self.tries, evictions=self.evictions)
+
+    @property
+    def starts(self) -> int:
+        return len(self.tries) + self.evictions
 
     @cached_property
     def charged(self) -> int:
@@ -116,12 +125,19 @@ class JobRecord(BaseModel):
                 self.settled |= setback.items
                 self.failed |= setback.items
 
+    def evict(self, items: Ranges) -> None:
+        for each in self._histories(items & self.unsettled):
+            self.setbacks.append(Setback(items=each.items, tries=each.tries, evictions=each.evictions + 1))
+
     def forgive(self, member: str) -> None:
         def forgiven(each: Try) -> Try:
             refund = each.member == member and each.ending == "failed"
             return Try(member=member, lease=each.lease, ending="forgiven") if refund else each
 
-        self.setbacks = [Setback(items=s.items, tries=tuple(map(forgiven, s.tries))) for s in self.setbacks]
+        self.setbacks = [
+            Setback(items=each.items, tries=tuple(map(forgiven, each.tries)), evictions=each.evictions)
+            for each in self.setbacks
+        ]
 
     def failed_under(self, lease: str) -> Ranges:
         return Ranges.union(setback.items for setback in self.setbacks if setback.ran_under(lease))
@@ -148,20 +164,23 @@ class JobRecord(BaseModel):
         return spent
 
     def _extended(self, items: Ranges, latest: Try) -> Iterator[Setback]:
-        for setback in self._withdraw(items):
-            items -= setback.items
-            yield Setback(items=setback.items, tries=(*setback.tries, latest))
-        if items:
-            yield Setback(items=items, tries=(latest,))
+        for each in self._histories(items):
+            yield Setback(items=each.items, tries=(*each.tries, latest), evictions=each.evictions)
+
+    def _histories(self, items: Ranges) -> list[Setback]:
+        """Like `_withdraw`, with an empty history for the items that have none."""
+        taken = self._withdraw(items)
+        fresh = items - Ranges.union(setback.items for setback in taken)
+        return [*taken, Setback(items=fresh)] if fresh else taken
 
     def _withdraw(self, items: Ranges) -> list[Setback]:
         """Takes `items` out of the setbacks, and returns them with their histories."""
         kept, taken = [], []
         for setback in self.setbacks:
             if common := setback.items & items:
-                taken.append(Setback(items=common, tries=setback.tries))
+                taken.append(setback.of(common))
                 if rest := setback.items - common:
-                    kept.append(Setback(items=rest, tries=setback.tries))
+                    kept.append(setback.of(rest))
             else:
                 kept.append(setback)
         if taken:

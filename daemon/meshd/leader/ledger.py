@@ -93,6 +93,8 @@ class Ledger:
                 self._alias(change)
             case journal.Stopped() | journal.Ended():
                 self._stop(change)
+            case journal.Evicted():
+                self.open[change.job].evict(change.items)
             case journal.Forgotten():
                 self._remove(change.job)
             case journal.Joined():

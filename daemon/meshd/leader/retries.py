@@ -27,7 +27,7 @@ def next_work(job: Job, member: Member) -> Work | None:
     setbacks = job.record.setbacks
     for setback in setbacks:
         if (items := setback.items & job.queue) and _suits(job, member, setback):
-            work = Work(items, setback.charged + 1, len(setback.tries) + 1, setback.crashes)
+            work = Work(items, setback.charged + 1, setback.starts + 1, setback.crashes)
             if not (work.isolated and _holds_isolated(member)):
                 return work
     if sum(member.name in setback.failed_on for setback in setbacks) >= _MOST_SETBACKS_A_MEMBER:

@@ -8,7 +8,7 @@ from meshd.leader.events import CatchUp, StepDown
 from meshd.leader.term import Member, Term
 from meshd.leader.timers import Alarm
 from meshd_protocol.fleet import MemberView
-from meshd_protocol.journal import Hosting, Joined, Lost
+from meshd_protocol.journal import Evicted, Hosting, Joined, Lost
 from meshd_protocol.messages import Availability, Busy, Heartbeat, Incarnation, Inventory, Orders, Perf
 from meshd_protocol.ranges import Ranges
 
@@ -43,6 +43,7 @@ class Roster:
         member.heard, member.heartbeat, member.availability = term.now, heartbeat, heartbeat.availability
         term.listening[member.name] = member
         term.listening.move_to_end(member.name)
+        self._count_evictions(heartbeat)
         if member.inventory is None or member.inventory.digest != heartbeat.inventory:
             term.draft(member).resend_inventory = True
         if heartbeat.serial < member.serial_at_last_beat:
@@ -104,6 +105,13 @@ class Roster:
         for member in silent:
             if not member.deferred:
                 self._lose(member, "member lost")
+
+    def _count_evictions(self, heartbeat: Heartbeat) -> None:
+        """Before the heartbeat gives the items back, so that their next grant has the new count."""
+        for eviction in heartbeat.evictions:
+            job = self._term.open_job(eviction.job, eviction.token)
+            if job and not job.record.outcome and (items := eviction.items & job.record.unsettled):
+                self._term.record(Evicted(job=job.id, member=heartbeat.member.name, items=items))
 
     def _introduce(self, heartbeat: Heartbeat) -> None:
         term = self._term

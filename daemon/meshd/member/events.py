@@ -1,6 +1,7 @@
 """What goes into the member's state machine, and what comes out."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from meshd.effects import Log, Publish
 from meshd_protocol.job import JobDocument
@@ -16,9 +17,13 @@ class Tick:
 
 @dataclass(frozen=True)
 class Sensed:
+    """`action` is what the owner's policy wants of running items. `grace` caps an evicted job's own."""
+
     availability: Availability
     load: Load
     warm: list[str]
+    action: Literal["run", "freeze", "evict"] = "run"
+    grace: float = 10
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Progress:
     overran: bool = False
     ended: bool = False
     refusal: Refusal | None = None
+    # What had started when the lease was stopped.
+    evicted: Ranges = NOTHING
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,16 @@ class Extend:
 
 @dataclass(frozen=True)
 class Stop:
+    """It thaws a frozen lease. It comes again only to cut the grace short."""
+
     lease: str
     grace: float
+
+
+@dataclass(frozen=True)
+class Freeze:
+    lease: str
+    frozen: bool
 
 
 @dataclass(frozen=True)
@@ -88,4 +103,4 @@ class Exit:
     error: str | None = None
 
 
-Effect = Publish | Log | Run | Extend | Stop | Store | Exit
+Effect = Publish | Log | Run | Extend | Stop | Freeze | Store | Exit

@@ -7,7 +7,7 @@ CPUs and memory until its processes are gone.
 import math
 from dataclasses import dataclass
 
-from meshd.member.events import Effect, Run, Stop
+from meshd.member.events import Effect, Freeze, Run, Stop
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Grant, Holding, Offer
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -24,13 +24,19 @@ class Held:
     pending: Ranges
     expires: float | None
     unstored: Ranges = NOTHING
-    stopping: bool = False
+    # When its grace ends, once it has been told to stop.
+    killed_at: float = math.inf
+    frozen: bool = False
     revoked: bool = False
     overran: bool = False
 
     @property
     def id(self) -> str:
         return self.grant.lease.id
+
+    @property
+    def stopping(self) -> bool:
+        return self.killed_at < math.inf
 
     @property
     def stop_at(self) -> float:
@@ -72,17 +78,39 @@ class Holdings:
         slot.append(held)
         return [Run(grant, job, expires)] if len(slot) == 1 else []
 
-    def stop(self, held: Held, grace: float) -> list[Effect]:
+    def stop(self, held: Held, grace: float, now: float) -> list[Effect]:
         if not self._running(held):
             self.give_back(held, held.pending)
-        elif not held.stopping:
-            held.stopping = True
+        elif now + grace < held.killed_at:
+            held.killed_at, held.frozen = now + grace, False
             return [Stop(held.id, grace)]
         return []
 
+    def evict(self, most_grace: float, now: float) -> list[Effect]:
+        held = list(self.leases.values())
+        return [effect for each in held for effect in self.stop(each, min(each.job.grace, most_grace), now)]
+
+    def freeze(self, most_grace: float, now: float) -> list[Effect]:
+        self.give_back_queued()
+        effects: list[Effect] = []
+        for held, *_ in self._slots.values():
+            if held.job.no_overlap:
+                # A frozen process cannot stop in good order when its lease runs out.
+                effects += self.stop(held, min(held.job.grace, most_grace), now)
+            elif not held.frozen and not held.stopping:
+                held.frozen = True
+                effects.append(Freeze(held.id, frozen=True))
+        return effects
+
+    def thaw(self) -> list[Effect]:
+        frozen = [held for held, *_ in self._slots.values() if held.frozen]
+        for held in frozen:
+            held.frozen = False
+        return [Freeze(held.id, frozen=False) for held in frozen]
+
     def expire(self, now: float) -> list[Effect]:
         due = [held for held in self.leases.values() if held.stop_at <= now]
-        return [effect for held in due for effect in self.stop(held, _LAST_GRACE)]
+        return [effect for held in due for effect in self.stop(held, _LAST_GRACE, now)]
 
     def give_back(self, held: Held, items: Ranges) -> None:
         if items:

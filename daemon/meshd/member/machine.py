@@ -23,6 +23,7 @@ from meshd_protocol.messages import (
     Beacon,
     Busy,
     Epoch,
+    Eviction,
     FromMember,
     Grant,
     Heartbeat,
@@ -59,6 +60,7 @@ class Member:
         self._beat_at = -math.inf
         self._beats_sent: dict[int, float] = {}
         self._refusals: list[Refusal] = []
+        self._evictions: list[Eviction] = []
         self._leaving = False
 
     @property
@@ -99,14 +101,20 @@ class Member:
                 self._not_stored(event, now)
             case events.Sensed():
                 self._sensed = event
+                return self._yield_to_owner(now)
             case events.Leave():
                 self._leaving = self.holdings.changed = True
-                self.holdings.give_back_queued()
-                held = list(self.holdings.leases.values())
-                return [
-                    e for each in held for e in self.holdings.stop(each, min(each.job.grace, LEAVING_GRACE))
-                ]
+                return self.holdings.evict(LEAVING_GRACE, now)
         return []
+
+    def _yield_to_owner(self, now: float) -> list[Effect]:
+        match self._sensed.action:
+            case "evict":
+                return self.holdings.evict(self._sensed.grace, now)
+            case "freeze":
+                return self.holdings.freeze(self._sensed.grace, now)
+            case "run":
+                return self.holdings.thaw()
 
     def _follow(self, epoch: Epoch) -> None:
         if self.epoch is None or epoch.number > self.epoch.number:
@@ -126,7 +134,7 @@ class Member:
         self._introduce |= orders.resend_inventory
         answered = self._beats_sent.get(orders.answers or 0, -math.inf)
         expires = answered + self._timings.lease
-        effects = self._revoke(orders.revoke) + self._renew(orders.renew, expires)
+        effects = self._revoke(orders.revoke, now) + self._renew(orders.renew, expires)
         jobs = {token: _readable(spec) for token, spec in orders.specs.items()}
         for grant in orders.grants:
             job = jobs.get(grant.lease.token)
@@ -146,12 +154,12 @@ class Member:
             and self.holdings.has_room(grant, job)
         )
 
-    def _revoke(self, leases: list[str]) -> list[Effect]:
+    def _revoke(self, leases: list[str], now: float) -> list[Effect]:
         effects: list[Effect] = []
         for lease in leases:
             if held := self.holdings.leases.get(lease):
                 held.revoked = True
-                effects += self.holdings.stop(held, held.job.grace)
+                effects += self.holdings.stop(held, held.job.grace, now)
             else:
                 self.holdings.changed = True
         return effects
@@ -178,6 +186,9 @@ class Member:
             self.holdings.give_back_queued(held.grant.lease.slot)
         if progress.refusal:
             self._refusals.append(progress.refusal)
+        if progress.evicted:
+            lease = held.grant.lease
+            self._evictions.append(Eviction(job=lease.job, token=lease.token, items=progress.evicted))
         return self.holdings.end(held) if progress.ended else []
 
     def _not_stored(self, event: events.NotStored, now: float) -> None:
@@ -217,6 +228,7 @@ class Member:
         while self._beats_sent[oldest := next(iter(self._beats_sent))] < now - self._timings.lease:
             del self._beats_sent[oldest]
         refusals, self._refusals = self._refusals, []
+        evictions, self._evictions = self._evictions, []
         return Heartbeat(
             member=self.me,
             beat=self._beat,
@@ -225,6 +237,7 @@ class Member:
             results_seq=self._outbox.acknowledged,
             leases=self.holdings.listed(),
             refusals=refusals,
+            evictions=evictions,
             availability=self.availability,
             load=self._sensed.load,
             inventory=self._offer.digest,
