@@ -4,21 +4,24 @@ import os
 import socket
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from meshd.bus.settings import BusSettings
-from meshd.leader.quotas import Quotas
-from meshd.owner.policy import OwnerSettings
+from meshd.owner.settings import OwnerSettings
+from meshd.quotas import Quotas
 from meshd.timings import Timings
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import Argv, Environment, FunctionName, OsText
 from meshd_protocol.models import Name, Written, explained, refuse_unknown
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 from meshd_protocol.units import Size
+
+_PREFIX = "MESHD_CONFIG_"
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 class ProgramSettings(Written):
@@ -44,6 +47,8 @@ class ElectionSettings(Written):
 
 class RunSettings(Written):
     user: Name | None = None
+    # False keeps to signals and polling, even where the daemon could make cgroups.
+    cgroups: bool = True
     # Read by `meshd install`, which opens these paths in the service's read-only file system.
     writable: list[Path] = Field(default_factory=list)
 
@@ -53,12 +58,12 @@ def usable_cpus() -> int:
 
 
 class Config(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="MESHD_CONFIG_", env_nested_delimiter="__", frozen=True)
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_nested_delimiter="__", frozen=True)
 
     name: Name = Field(default_factory=socket.gethostname)
     fleet: FleetName = DEFAULT_FLEET
     address: str | None = None
-    state_dir: Path = Field(default_factory=lambda: platformdirs.user_state_path("meshd"))
+    state_dir: UserPath = Field(default_factory=lambda: platformdirs.user_state_path("meshd"))
     cpus: float = Field(default_factory=usable_cpus, ge=0, le=100_000)
     memory: Size | None = None
     labels: dict[str, str] = Field(default_factory=dict)
@@ -98,6 +103,11 @@ class Config(BaseSettings):
 def load_config(path: Path | None) -> Config:
     where = path or "the configuration"
     try:
+        variables = (name.removeprefix(_PREFIX) for name in os.environ if name.startswith(_PREFIX))
+        refuse_unknown((name.partition("__")[0].lower() for name in variables), Config.model_fields)
+    except ValueError as error:
+        raise invalid(f"{_PREFIX}* variables: {error}") from None
+    try:
         data: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
         refuse_unknown(data, Config.model_fields)
         config = Config(**data)
@@ -105,7 +115,13 @@ def load_config(path: Path | None) -> Config:
         raise invalid(f"{where}: {explained(error)}") from None
     except OSError as error:
         raise invalid(f"{where}: {error.strerror}") from None
-    except (ValueError, SettingsError) as error:
+    except SettingsError:
+        raise invalid(f'a list or table in a {_PREFIX}* variable is JSON, such as ["nats://bus1"]') from None
+    except ValueError as error:
         raise invalid(f"{where}: {error}") from None
     config._folder = path.resolve().parent if path else None
-    return config
+    files = {key: getattr(config.bus, key) for key in ("ca", "creds")}
+    located = {
+        key: str((config.folder or Path()) / Path(name).expanduser()) for key, name in files.items() if name
+    }
+    return config.model_copy(update={"bus": config.bus.model_copy(update=located)})

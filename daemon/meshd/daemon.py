@@ -17,6 +17,7 @@ from meshd.logs import Logger, make_logger
 from meshd.member.machine import LEAVING_GRACE
 from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.service import MemberService
+from meshd.notify import Notifier
 from meshd.state_dir import claim
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.messages import Incarnation
@@ -43,24 +44,11 @@ def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None =
 async def _run(
     config: Config, bus: BusSettings, me: Incarnation, lock: int, log: Logger, embedded: EmbeddedBus | None
 ) -> None:
-    link, stop = Link(bus), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    guard = GuardLink(lock, config.timings.lease)
+    link, guard = Link(bus), GuardLink(config, me.id, lock)
     try:
-        if not await _connect(link, stop, log):
-            return
-        log.info("started", member=me.name, start=me.start, bus=", ".join(map(shown, bus.servers)))
         with Scope(link, log) as scope:
-
-            def link_changed(cause: str | None) -> None:
-                log.warning("lost the bus", why=cause) if cause else log.info("the bus is back")
-
-            scope.watch_link(link_changed)
-            if embedded:
-                scope.start(_watch(embedded))
             scope.start(guard.run())
-            scope.start(_take_part(scope, config, bus, me, guard, stop))
+            scope.start(_Daemon(scope, config, bus, me, guard, embedded).run())
             await scope.over
         log.info("stopped")
     finally:
@@ -68,47 +56,82 @@ async def _run(
         await link.close()
 
 
-async def _connect(link: Link, stop: asyncio.Event, log: Logger) -> bool:
-    said = None
-    while not stop.is_set():
-        try:
-            await link.open()
-        except BusError as error:
-            if said != error.message:
-                log.error("the bus is out of reach; trying until it answers", why=error.message)
-            said = error.message
-            await _within(_CONNECT_RETRY_SECONDS, stop)
+class _Daemon:
+    def __init__(
+        self,
+        scope: Scope,
+        config: Config,
+        bus: BusSettings,
+        me: Incarnation,
+        guard: GuardLink,
+        embedded: EmbeddedBus | None,
+    ) -> None:
+        self._scope = scope
+        self._config = config
+        self._servers = ", ".join(map(shown, bus.servers))
+        self._embedded = embedded
+        self._notifier = Notifier()
+        store = Store(scope.link, Subjects(config.fleet))
+        self._member = MemberService(scope, store, config, me, guard)
+        setting = Setting(me, store.subjects, config.timings, config.limits)
+        self._candidate = Candidate(scope, store, bus, setting, self._followed)
+
+    async def run(self) -> None:
+        scope, stop = self._scope, asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        # The member does not wait for the bus: the owner's controls have to work without one.
+        scope.start(self._member.run())
+        scope.start(self._join())
+        scope.start(self._keep_watch())
+        self._notifier.ready()
+        await stop.wait()
+        self._notifier.stopping()
+        self._member.leave()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LEAVING_GRACE + 2):
+                await self._member.left.wait()
+        await self._candidate.resign()
+        scope.end()
+
+    async def _join(self) -> None:
+        link, log, said = self._scope.link, self._scope.log, None
+        while not link.connected:
+            try:
+                await link.open()
+            except BusError as error:
+                if said != error.message:
+                    log.error("the bus is out of reach; trying until it answers", why=error.message)
+                said = error.message
+                await asyncio.sleep(_CONNECT_RETRY_SECONDS)
+        log.info("started", member=self._config.name, start=self._member.machine.me.start, bus=self._servers)
+        self._scope.watch_link(self._link_changed)
+        if self._config.election.eligible:
+            await self._candidate.run()
+
+    async def _keep_watch(self) -> None:
+        while not self._embedded or self._embedded.running:
+            self._notifier.watchdog()
+            self._notifier.status(self._status())
+            await asyncio.sleep(1)
+        raise MeshdError(ErrorCode.UNAVAILABLE, f"the embedded bus stopped: {self._embedded.last_words()}")
+
+    def _status(self) -> str:
+        availability = self._member.machine.availability
+        parts = (
+            "leader" if self._candidate.leading else "member",
+            f"{self._member.slots_in_use} running",
+            availability.unavailable or (availability.busy and f"busy ({availability.busy})"),
+            None if self._scope.link.connected else "the bus is out of reach",
+        )
+        return f"{self._config.name}: {', '.join(filter(None, parts))}"
+
+    def _followed(self) -> int:
+        epoch = self._member.machine.epoch
+        return epoch.number if epoch else 0
+
+    def _link_changed(self, cause: str | None) -> None:
+        if cause:
+            self._scope.log.warning("lost the bus", why=cause)
         else:
-            return True
-    return False
-
-
-async def _take_part(
-    scope: Scope, config: Config, bus: BusSettings, me: Incarnation, guard: GuardLink, stop: asyncio.Event
-) -> None:
-    store = Store(scope.link, Subjects(config.fleet))
-    member = MemberService(scope, store, config, me, guard)
-    setting = Setting(me, store.subjects, config.timings, config.limits)
-    candidate = Candidate(
-        scope, store, bus, setting, lambda: member.machine.epoch.number if member.machine.epoch else 0
-    )
-    scope.start(member.run())
-    if config.election.eligible:
-        scope.start(candidate.run())
-    await stop.wait()
-    member.leave()
-    await _within(LEAVING_GRACE + 2, member.left)
-    await candidate.resign()
-    scope.end()
-
-
-async def _watch(embedded: EmbeddedBus) -> None:
-    while embedded.running:  # noqa: ASYNC110
-        await asyncio.sleep(1)
-    raise MeshdError(ErrorCode.UNAVAILABLE, f"the embedded bus stopped: {embedded.last_words()}")
-
-
-async def _within(seconds: float, event: asyncio.Event) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+            self._scope.log.info("the bus is back")

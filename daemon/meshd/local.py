@@ -11,7 +11,7 @@ from pathlib import Path
 from meshd.bus.settings import BusSettings
 from meshd.config import Config
 from meshd.daemon import serve
-from meshd.owner.policy import OwnerSettings
+from meshd.owner.settings import OwnerSettings
 from meshd_protocol.errors import MeshdError
 
 

@@ -1,4 +1,4 @@
-"""The guard: `python -m meshd.guard CHANNEL_FD HANG_SECONDS`.
+"""The guard: `python -m meshd.guard CHANNEL_FD SETTINGS_JSON`.
 
 It is the parent of every runner and a subreaper, and so is each runner. So a process of an item is
 always below its runner while that lives, and becomes the guard's own child when the runner dies,
@@ -7,8 +7,6 @@ however it detached itself. Any child that is not a live runner is therefore kil
 It also holds the lock on the state directory, so a restarted daemon waits until the old items are dead.
 """
 
-import contextlib
-import ctypes
 import json
 import math
 import os
@@ -18,31 +16,27 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
+from meshd.guard import priority, tree
+from meshd.guard.cell import Cell
+from meshd.guard.cgroups import open_items_cgroup
 from meshd.runner.channel import HEADER_BYTES, now
 
-_SET_CHILD_SUBREAPER = 36
-# `select` does not count the time that the machine sleeps, and a lease's expiry does.
-_LONGEST_WAIT_WITH_EXPIRIES = 0.2
-
-
-@dataclass
-class _Runner:
-    process: "subprocess.Popen[bytes]"
-    expires: float = math.inf
-    expired: bool = False
+# How often memory is checked. Expiries are too, since `select` does not count time spent asleep.
+_ROUND_SECONDS = 0.1
 
 
 class Guard:
-    def __init__(self, channel: socket.socket, hang_seconds: float) -> None:
+    def __init__(self, channel: socket.socket, settings: dict[str, Any]) -> None:
         self._channel = channel
-        self._hang_seconds = hang_seconds
-        self._runners: dict[int, _Runner] = {}
+        self._settings = settings
+        self._cells: dict[int, Cell] = {}
         self._last_heard = time.monotonic()
+        self._next_round = 0.0
+        self._cgroup = None
+        if settings["cgroups"]:
+            self._cgroup = open_items_cgroup(settings["member_id"], os.getppid(), idle=settings["idle"])
 
     def serve(self) -> None:
         wake, waker = os.pipe()
@@ -51,8 +45,9 @@ class Guard:
         # A signal to the whole service must not take the guard before its daemon.
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
-        _become_subreaper()
+        tree.become_subreaper()
         try:
+            self._tell(cgroup=self._cgroup and str(self._cgroup.path))
             while True:
                 ready = select.select([self._channel.fileno(), wake], [], [], self._wait())[0]
                 if self._channel.fileno() in ready:
@@ -64,8 +59,11 @@ class Guard:
         except (EOFError, ConnectionError):
             pass
         finally:
-            self._runners.clear()
-            self._kill_orphans()
+            if self._cgroup:
+                self._cgroup.set("cgroup.kill", 1)
+            tree.kill_children(set())
+            if self._cgroup:
+                self._cgroup.remove()
 
     def _receive(self) -> tuple[dict[str, Any], list[int]]:
         header, descriptors, _, _ = socket.recv_fds(self._channel, HEADER_BYTES, 3)
@@ -79,87 +77,74 @@ class Guard:
         return json.loads(payload), descriptors
 
     def _obey(self, order: dict[str, Any], descriptors: list[int]) -> None:
-        if order["do"] == "spawn":
-            self._spawn(order, *descriptors)
-        elif runner := self._runners.get(order.get("id", 0)):
-            if order["do"] == "expire":
-                runner.expires = math.inf if order["at"] is None else order["at"]
-            else:
-                _signal_tree(runner.process.pid, order["signal"], root=order["runner"])
+        cell = self._cells.get(order.get("id", 0))
+        match order["do"]:
+            case "spawn":
+                self._spawn(order, descriptors)
+            case "alive" if self._settings["idle"]:
+                # An item that calls setsid starts a session at normal priority.
+                for pid in (pid for each in self._cells.values() for pid in each.pids):
+                    priority.lower_session(pid)
+            case "signal" if cell:
+                cell.signal(order["signal"], runner=order["runner"])
+            case "expire" if cell:
+                cell.expires = math.inf if order["at"] is None else order["at"]
+            case "freeze" if cell:
+                cell.freeze(order["frozen"])
+            case "limit" if cell:
+                cell.limit_memory(order["memory"])
 
-    def _spawn(self, order: dict[str, Any], channel: int, board: int, log: int) -> None:
+    def _spawn(self, order: dict[str, Any], descriptors: list[int]) -> None:
+        cgroup, idle, user = None, self._settings["idle"], self._settings["user"]
         try:
-            process = subprocess.Popen(
-                [*order["argv"], str(channel), str(board)],
-                env=order["env"],
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=(channel, board),
-                start_new_session=True,
-                preexec_fn=_become_subreaper,
-            )
-            self._runners[order["id"]] = _Runner(process)
-        except OSError as error:
-            self._tell(id=order["id"], error=f"{order['argv'][0]}: {error.strerror}")
+            cgroup = self._cgroup and self._cgroup.child(f"slot-{order['id']}")
+            self._cells[order["id"]] = Cell(order, descriptors, cgroup, idle=idle, user=user)
+        except (OSError, subprocess.SubprocessError, KeyError) as error:
+            if cgroup:
+                cgroup.remove()
+            confining = f"it cannot be started{f' as {user}' if user else ' in its cgroup'}"
+            why = error.strerror if isinstance(error, OSError) else confining
+            self._tell(id=order["id"], error=f"{order['argv'][0]}: {why}")
         finally:
-            for descriptor in (channel, board, log):
+            for descriptor in descriptors:
                 os.close(descriptor)
 
     def _reap(self) -> None:
-        ended = {key: runner for key, runner in self._runners.items() if runner.process.poll() is not None}
-        for key, runner in ended.items():
-            del self._runners[key]
-            with contextlib.suppress(OSError):
-                os.killpg(runner.process.pid, signal.SIGKILL)
-        self._kill_orphans()
-        for key, runner in ended.items():
-            self._tell(id=key, code=runner.process.returncode, expired=runner.expired)
-
-    def _kill_orphans(self) -> None:
-        """Until none is left: each death can hand over more."""
-        runners = {runner.process.pid for runner in self._runners.values()}
-        while orphans := [each.pid for each in psutil.Process().children() if each.pid not in runners]:
-            for pid in orphans:
-                _signal_tree(pid, signal.SIGKILL)
-            for pid in orphans:
-                os.waitpid(pid, 0)
+        ended = {key: cell for key, cell in self._cells.items() if cell.process.poll() is not None}
+        for key, cell in ended.items():
+            del self._cells[key]
+            cell.clear()
+        tree.kill_children({cell.process.pid for cell in self._cells.values()})
+        for key, cell in ended.items():
+            cell.remove()
+            self._tell(id=key, code=cell.process.returncode, verdict=cell.verdict)
 
     def _enforce(self) -> None:
         # A machine that slept has a daemon that slept too, so this clock leaves sleep out.
-        hung = time.monotonic() - self._last_heard >= self._hang_seconds
-        for runner in self._runners.values():
-            if not runner.expired and (hung or runner.expires <= now()):
-                runner.expired = True
-                _signal_tree(runner.process.pid, signal.SIGKILL)
+        awake = time.monotonic()
+        hung = awake - self._last_heard >= self._settings["hang_seconds"]
+        if new_round := awake >= self._next_round:
+            self._next_round = awake + _ROUND_SECONDS
+        for cell in self._living():
+            if hung or cell.expires <= now():
+                cell.kill("expired")
+            elif new_round and cell.watched_memory and tree.memory_over(cell.pids, cell.watched_memory):
+                cell.kill("memory")
 
     def _wait(self) -> float | None:
-        live = [runner for runner in self._runners.values() if not runner.expired]
-        if not live:
-            return None
-        wait = self._last_heard + self._hang_seconds - time.monotonic()
-        if (expires := min(runner.expires for runner in live)) < math.inf:
-            wait = min(wait, expires - now(), _LONGEST_WAIT_WITH_EXPIRIES)
-        return max(0, wait)
+        living = self._living()
+        if any(cell.watched_memory or cell.expires < math.inf for cell in living):
+            return _ROUND_SECONDS
+        return (
+            max(0, self._last_heard + self._settings["hang_seconds"] - time.monotonic()) if living else None
+        )
+
+    def _living(self) -> list[Cell]:
+        return [cell for cell in self._cells.values() if not cell.verdict]
 
     def _tell(self, **news: object) -> None:
         self._channel.sendall(json.dumps(news).encode() + b"\n")
 
 
-def _signal_tree(pid: int, number: int, *, root: bool = True) -> None:
-    """The root first, so that a runner knows why its item ends."""
-    with contextlib.suppress(psutil.Error):
-        top = psutil.Process(pid)
-        for process in [top] * root + top.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
-
-
-def _become_subreaper() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
 if __name__ == "__main__":
-    Guard(socket.socket(fileno=int(sys.argv[1])), float(sys.argv[2])).serve()
+    Guard(socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])).serve()

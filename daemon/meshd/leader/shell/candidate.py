@@ -55,6 +55,10 @@ class Candidate:
                 scope.log.exception("the leader failed")
             self._election.lost(now())
 
+    @property
+    def leading(self) -> bool:
+        return self._office is not None
+
     async def resign(self) -> None:
         if self._office:
             await self._office.resign()

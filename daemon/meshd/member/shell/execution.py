@@ -21,6 +21,8 @@ from meshd.runner.programs import ending
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Refusal
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.units import format_size
 
 # After its items are killed, a runner gets this long to report what they had printed.
 _REPORT_SECONDS = 0.5
@@ -38,6 +40,7 @@ class Execution:
         self._fetching: asyncio.Task[list[Any] | None] | None = None
         self._stopping = False
         self._timed_out: int | None = None
+        self._frozen_at: float | None = None
         self._reported = 0
         self._alarms: list[asyncio.TimerHandle] = []
 
@@ -73,8 +76,20 @@ class Execution:
         self._stopping = True
         if runner := self._runner:
             runner.signal(signal.SIGTERM, runner=True)
+            self.freeze(False)
             self._after(grace, lambda: runner.signal(signal.SIGKILL, runner=False))
             self._after(grace + _REPORT_SECONDS, lambda: runner.signal(signal.SIGKILL, runner=True))
+
+    def freeze(self, frozen: bool) -> None:
+        since = self._frozen_at
+        if frozen == (since is not None) or (frozen and self._stopping):
+            return
+        self._frozen_at = now() if frozen else None
+        if runner := self._runner:
+            if since is not None:
+                # The item's time-out stood still. The runner is frozen, so it cannot be writing here.
+                runner.board[BEGAN] = int(min(now(), runner.board[BEGAN] / 1e6 + now() - since) * 1e6)
+            runner.freeze(frozen)
 
     def extend(self, expires: float) -> None:
         self._expires = expires
@@ -89,15 +104,16 @@ class Execution:
         return None if self._fetching.cancelled() else self._fetching.result()
 
     async def _send(self, runner: Runner, inputs: list[Any] | None) -> None:
-        known = runner.launch is not None and runner.launch.token == self._launch.token
-        runner.launch, runner.last_words = self._launch, b""
+        new_job = runner.assign(self._launch)
+        if self._frozen_at is not None:
+            runner.freeze(True)
         if self._expires is not None:
             runner.expire_at(self._expires)
         if timeout := self._run.job.timeout:
             self._after(timeout, lambda: self._check_time(runner, timeout))
         await runner.send(
             {
-                "launch": None if known else self._launch.order,
+                "launch": self._launch.order if new_job else None,
                 "indexes": [
                     (run.start, run.stop, run.step) for run in self._run.job.indexes.runs(self._lease.items)
                 ],
@@ -111,6 +127,8 @@ class Execution:
     def _check_time(self, runner: Runner, timeout: float) -> None:
         offset = runner.board[OFFSET]
         left = runner.board[BEGAN] / 1e6 + timeout - now() if offset >= 0 else timeout
+        if self._frozen_at is not None:
+            left = min(timeout, _REPORT_SECONDS)
         if left > 0:
             self._after(left, lambda: self._check_time(runner, timeout))
         elif not self._stopping:
@@ -123,7 +141,8 @@ class Execution:
         if self._timed_out is not None and 0 <= (at := self._timed_out - finished.first) < count:
             finished.values[at] = None
             finished.details.setdefault(at, {})["error"] = self._timeout_error()
-        if self._stopping and report["interrupted"] not in (None, self._timed_out):
+        evicted = self._stopping and report["interrupted"] not in (None, self._timed_out)
+        if evicted:
             finished = finished.part(0, max(0, report["interrupted"] - finished.first))
         self._reported = finished.first + count
         items = self._lease.items
@@ -131,6 +150,7 @@ class Execution:
             self._lease.id,
             tuple(packer.batches(finished)),
             unstarted=items.slice(report["kept"], len(items)),
+            evicted=self._item(report["interrupted"]) if evicted else NOTHING,
             overran=not report["done"],
             ended=report["done"],
         )
@@ -139,8 +159,12 @@ class Execution:
         last, offset = Progress(self._lease.id, ended=True), runner.board[OFFSET]
         if self._timed_out is not None:
             offset, error = self._timed_out, self._timeout_error()
-        elif self._stopping or death.expired:
-            return last
+        elif self._stopping or death.verdict == "expired":
+            return replace(last, evicted=self._item(offset) if offset >= self._reported else NOTHING)
+        elif death.verdict == "memory":
+            error = f"it used more memory than the {format_size(self._launch.memory)} of needs.memory"
+            if offset == SETTING_UP:
+                return replace(last, refusal=self._refusal("start", f"while it was set up, {error}"))
         elif offset == SETTING_UP:
             said = runner.last_words.decode(errors="replace").strip().splitlines()[-1:]
             why = death.error or ": ".join([f"its runner died while starting, {ending(death.code)}", *said])
@@ -160,6 +184,8 @@ class Execution:
             alarm.cancel()
         if reusable and self._expires is not None:
             runner.expire_at(None)
+        if reusable and self._frozen_at is not None:
+            runner.freeze(False)
         task = asyncio.current_task()
         # When the daemon is ending, the guard kills everything and reports to nobody.
         if not reusable and not (task and task.cancelling()):
@@ -170,6 +196,9 @@ class Execution:
         loop = asyncio.get_running_loop()
         self._alarms = [alarm for alarm in self._alarms if alarm.when() > loop.time()]
         self._alarms.append(loop.call_later(seconds, action))
+
+    def _item(self, offset: int) -> Ranges:
+        return self._lease.items.slice(offset, offset + 1)
 
     def _timeout_error(self) -> str:
         return f"timed out after {self._run.job.timeout:g} s (timeout)"

@@ -1,33 +1,58 @@
 """The daemon's end of the guard process."""
 
 import asyncio
+import contextlib
 import itertools
 import json
+import os
+import pwd
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
+import psutil
+
+from meshd.config import Config
+from meshd.guard import tree
+from meshd.guard.cgroups import Cgroup
 from meshd.runner.channel import HEADER_BYTES
-from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 
 @dataclass(frozen=True)
 class Death:
-    """A runner and every process below it are gone. `expired` means that the guard decided it."""
+    """A runner and every process below it are gone. With a `verdict`, it was killed for that."""
 
     code: int = 0
-    expired: bool = False
+    verdict: Literal["expired", "memory"] | None = None
     error: str | None = None
 
 
 class GuardLink:
-    def __init__(self, lock: int, hang_seconds: float) -> None:
+    def __init__(self, config: Config, member_id: str, lock: int) -> None:
+        if config.run.user:
+            try:
+                pwd.getpwnam(config.run.user)
+            except KeyError:
+                raise invalid(f"run.user: this machine has no account named {config.run.user!r}") from None
+        settings = {
+            "member_id": member_id,
+            "hang_seconds": config.timings.lease,
+            "idle": config.owner.policy != "off",
+            "user": config.run.user,
+            "cgroups": config.run.cgroups,
+        }
+        # If the guard itself is killed, its runners fall to this process, which kills them as it ends.
+        tree.become_subreaper()
+        self._other_children = set(tree.children(os.getpid()))
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "meshd.guard", str(theirs.fileno()), str(hang_seconds)],
+                [sys.executable, "-P", "-m", "meshd.guard", str(theirs.fileno()), json.dumps(settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), lock),
@@ -35,42 +60,64 @@ class GuardLink:
             )
         self._ids = itertools.count(1)
         self._deaths: dict[int, asyncio.Future[Death]] = {}
+        self._cgroup: Cgroup | None = None
+        self._cpu_seconds = 0.0
 
     async def run(self) -> None:
         """Never returns: a daemon must not run items without its guard."""
-        loop, readable, unread = asyncio.get_running_loop(), asyncio.Event(), b""
-        loop.add_reader(self._socket, readable.set)
-        try:
-            while await readable.wait():
-                readable.clear()
-                try:
-                    data = self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
-                except BlockingIOError:
-                    continue
-                if not data:
-                    raise MeshdError(ErrorCode.INTERNAL, "the guard process died")
-                *lines, unread = (unread + data).split(b"\n")
-                for news in map(json.loads, lines):
+        readable, unread = asyncio.Event(), b""
+        asyncio.get_running_loop().add_reader(self._socket, readable.set)
+        while await readable.wait():
+            readable.clear()
+            try:
+                data = self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                break
+            if not data:
+                break
+            *lines, unread = (unread + data).split(b"\n")
+            for news in map(json.loads, lines):
+                if "id" in news:
                     self._deaths.pop(news.pop("id")).set_result(Death(**news))
-        finally:
-            if self._socket.fileno() >= 0:
-                loop.remove_reader(self._socket)
+                elif news["cgroup"]:
+                    self._cgroup = Cgroup(Path(news["cgroup"]))
+        raise MeshdError(ErrorCode.INTERNAL, "the guard process died")
+
+    def items_cpu(self) -> float:
+        """The CPU seconds of the guard, and of every runner and item so far."""
+        if self._cgroup:
+            seconds = self._cgroup.counter("cpu.stat", "usage_usec") / 1e6
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        else:
+            seconds = tree.cpu_seconds(tree.family(self._process.pid))
+        # A process that is reaped while the others are being read is missed until the next time.
+        self._cpu_seconds = max(self._cpu_seconds, seconds)
+        return self._cpu_seconds
 
     def spawn(
         self, argv: list[str], env: dict[str, str], descriptors: Sequence[int]
     ) -> tuple[int, asyncio.Future[Death]]:
         runner = next(self._ids)
-        death = self._deaths[runner] = asyncio.get_running_loop().create_future()
+        death = self._deaths[runner] = asyncio.Future[Death]()
         self.tell("spawn", descriptors, id=runner, argv=argv, env=env)
         return runner, death
 
     def tell(self, do: str, descriptors: Sequence[int] = (), **fields: object) -> None:
         payload = json.dumps({"do": do, **fields}).encode()
-        socket.send_fds(self._socket, [len(payload).to_bytes(HEADER_BYTES, "big")], descriptors)
-        self._socket.sendall(payload)
+        # `run` is what reports a dead guard.
+        with contextlib.suppress(ConnectionError):
+            if self._socket.fileno() >= 0:
+                socket.send_fds(self._socket, [len(payload).to_bytes(HEADER_BYTES, "big")], descriptors)
+                self._socket.sendall(payload)
 
     def close(self) -> None:
         """Returns once every process of every item is dead."""
         asyncio.get_running_loop().remove_reader(self._socket)
         self._socket.close()
         self._process.wait()
+        tree.kill_children(self._other_children)
+        if self._cgroup:
+            self._cgroup.remove()

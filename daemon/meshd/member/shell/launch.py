@@ -1,6 +1,7 @@
 """What a runner has to be told to run a job on this machine."""
 
 import os
+import pwd
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,11 +30,16 @@ class Launch:
     # A runner that has served a launch can serve any other with the same key.
     key: bytes
     interpreter: Interpreter
+    memory: int
     order: dict[str, Any]
 
 
-def clean_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")}
+def clean_environment(user: str | None) -> dict[str, str]:
+    account = {"HOME": pwd.getpwnam(user).pw_dir, "USER": user, "LOGNAME": user} if user else {}
+    inherited = {
+        name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")
+    }
+    return inherited | account
 
 
 def launch_of(job: JobDocument, lease: Holding, config: Config) -> Launch:
@@ -64,10 +70,16 @@ def launch_of(job: JobDocument, lease: Holding, config: Config) -> Launch:
     shared = (
         codec.pack([job.program, order, added]) if job.program and program.function else lease.token.encode()
     )
-    order["env"] = clean_environment() | added | {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name}
+    order["env"] = (
+        clean_environment(config.run.user)
+        | added
+        | {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name}
+    )
     early = tuple((k, v) for k, v in added.items() if k.startswith(_READ_AT_START) and k != "PYTHONPATH")
     interpreter = Interpreter(program.python or sys.executable, early) if program.function else Interpreter()
-    return Launch(lease.token, job.program_key, b"" if program.command else shared, interpreter, order)
+    return Launch(
+        lease.token, job.program_key, b"" if program.command else shared, interpreter, job.needs.memory, order
+    )
 
 
 def _python_path(env: Mapping[str, str]) -> list[str]:

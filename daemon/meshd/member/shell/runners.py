@@ -11,7 +11,7 @@ from typing import Any
 
 from meshd.logs import Logger
 from meshd.member.shell.guard_link import Death, GuardLink
-from meshd.member.shell.launch import Interpreter, Launch, clean_environment
+from meshd.member.shell.launch import Interpreter, Launch
 from meshd.runner import channel
 from meshd_protocol.limits import KIB, MIB
 
@@ -19,10 +19,12 @@ _START = str(Path(channel.__file__).with_name("start.py"))
 _WARM_SECONDS = 60.0
 _LARGEST_REPORT = 512 * MIB
 _LOG_BYTES_A_SECOND = 8 * KIB
+# The runner counts towards its items' memory limit, so the limit is raised by about its size.
+_RUNNER_BYTES = 16 * MIB
 
 
 class Runner:
-    def __init__(self, guard: GuardLink, interpreter: Interpreter, log: Logger) -> None:
+    def __init__(self, guard: GuardLink, interpreter: Interpreter, env: dict[str, str], log: Logger) -> None:
         self.launch: Launch | None = None
         # The end of what it has printed, for the error of an item that crashes it.
         self.last_words = b""
@@ -38,12 +40,22 @@ class Runner:
             board.truncate(channel.BOARD_BYTES)
             self.board = channel.open_board(board.fileno())
             self.board[channel.OFFSET] = channel.SETTING_UP
-            env = clean_environment() | dict(interpreter.env)
             descriptors = [theirs.fileno(), board.fileno(), their_output]
-            self._id, self.death = guard.spawn([interpreter.path, _START], env, descriptors)
+            self._id, self.death = guard.spawn(
+                [interpreter.path, _START], env | dict(interpreter.env), descriptors
+            )
         os.close(their_output)
         asyncio.get_running_loop().add_reader(self._output, self._read_output)
         self.death.add_done_callback(self._died)
+
+    def assign(self, launch: Launch) -> bool:
+        """Returns whether the runner has yet to be told of this job."""
+        earlier, self.launch, self.last_words = self.launch, launch, b""
+        if launch.memory != (earlier.memory if earlier else 0):
+            self._guard.tell(
+                "limit", id=self._id, memory=launch.memory + _RUNNER_BYTES if launch.memory else None
+            )
+        return earlier is None or earlier.token != launch.token
 
     async def send(self, order: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):
@@ -62,6 +74,9 @@ class Runner:
 
     def expire_at(self, when: float | None) -> None:
         self._guard.tell("expire", id=self._id, at=when)
+
+    def freeze(self, frozen: bool) -> None:
+        self._guard.tell("freeze", id=self._id, frozen=frozen)
 
     def discard(self) -> None:
         self.signal(signal.SIGKILL, runner=True)
@@ -105,7 +120,8 @@ class Runner:
 class Pool:
     """Idle runners, and one spare that has loaded nothing, so that a new job need not wait for Python."""
 
-    def __init__(self, guard: GuardLink, slots: int, log: Logger) -> None:
+    def __init__(self, guard: GuardLink, slots: int, env: dict[str, str], log: Logger) -> None:
+        self._env = env
         self._guard = guard
         self._slots = max(1, slots)
         self._log = log
@@ -129,7 +145,7 @@ class Pool:
         if self._spare and not self._spare.death.done() and launch.interpreter == Interpreter():
             runner, self._spare = self._spare, None
             return runner
-        return Runner(self._guard, launch.interpreter, self._log)
+        return Runner(self._guard, launch.interpreter, self._env, self._log)
 
     def put_back(self, runner: Runner | None) -> None:
         """None for one that has been killed."""
@@ -149,4 +165,4 @@ class Pool:
             self._spare = None
         if self._spare is None and not self._in_use:
             with contextlib.suppress(OSError):
-                self._spare = Runner(self._guard, Interpreter(), self._log)
+                self._spare = Runner(self._guard, Interpreter(), self._env, self._log)

@@ -18,15 +18,14 @@ from meshd.member.shell.batches import INLINE_BYTES
 from meshd.member.shell.execution import Execution
 from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.inputs import Inputs
-from meshd.member.shell.launch import launch_of
+from meshd.member.shell.launch import clean_environment, launch_of
 from meshd.member.shell.runners import Pool
-from meshd.owner.policy import OwnerPolicy
-from meshd.owner.sensors import Sensors
-from meshd.runner.channel import now
+from meshd.owner.policy import Verdict
+from meshd.owner.watch import OwnerWatch
 from meshd_protocol import codec
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import KNOWN_FIELDS
-from meshd_protocol.messages import Beacon, Incarnation, Offer, Orders
+from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders
 from meshd_protocol.results import ResultBatch, StoredObject
 
 
@@ -39,26 +38,33 @@ class MemberService:
         self._config = config
         self._guard = guard
         self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
-        self._pool = Pool(guard, math.ceil(config.cpus), scope.log)
+        self._pool = Pool(guard, math.ceil(config.cpus), clean_environment(config.run.user), scope.log)
         self._inputs = Inputs(store)
         self._executions: dict[str, Execution] = {}
-        self._worked = True
 
     async def run(self) -> None:
         subjects, feed = self._store.subjects, self._driver.feed
         self._scope.listen(subjects.leader, Beacon, feed)
         self._scope.listen(subjects.member("lease", self._config.name), Orders, feed)
-        sensors, policy = Sensors(), OwnerPolicy(self._config.owner)
+        self._scope.start(
+            OwnerWatch(self._config, self._scope.log, self._guard.items_cpu, self._sensed).run()
+        )
         while True:
             self._guard.tell("alive")
             self._pool.tend()
-            load = sensors.read(working=self._worked or bool(self._pool.warm))
-            self._worked = bool(self._executions)
-            feed(events.Sensed(policy.observe(load, now()), load, self._pool.warm))
             await asyncio.sleep(self._config.timings.heartbeat)
+
+    @property
+    def slots_in_use(self) -> int:
+        return len(self._executions)
 
     def leave(self) -> None:
         self._driver.feed(events.Leave())
+
+    def _sensed(self, verdict: Verdict, load: Load) -> None:
+        self._driver.feed(
+            events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
+        )
 
     def _perform(self, effect: events.Effect) -> None:
         match effect:
@@ -66,12 +72,13 @@ class MemberService:
                 lease = effect.grant.lease
                 launch = launch_of(effect.job, lease, self._config)
                 self._executions[lease.id] = Execution(effect, launch, self._config.name, self._driver.feed)
-                self._worked = True
                 self._scope.start(self._execute(lease.id))
             case events.Store():
                 self._scope.start(self._store_batch(effect.batch))
             case events.Stop():
                 self._executions[effect.lease].stop(effect.grace)
+            case events.Freeze():
+                self._executions[effect.lease].freeze(effect.frozen)
             case events.Extend() if effect.lease in self._executions:
                 self._executions[effect.lease].extend(effect.expires)
             case events.Exit(error=str(error)):

@@ -1,0 +1,100 @@
+"""One runner and everything below it: in a cgroup where there is one, by signals where there is not."""
+
+import contextlib
+import math
+import os
+import pwd
+import signal
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from meshd.guard import priority, tree
+from meshd.guard.cgroups import Cgroup
+
+
+class Cell:
+    def __init__(
+        self,
+        order: dict[str, Any],
+        descriptors: Sequence[int],
+        cgroup: Cgroup | None,
+        *,
+        idle: bool,
+        user: str | None,
+    ) -> None:
+        self.expires = math.inf
+        # Why the guard killed it: "expired" or "memory".
+        self.verdict: str | None = None
+        # A memory limit that no cgroup enforces, so the guard has to watch it.
+        self.watched_memory: int | None = None
+        self._cgroup = cgroup
+        account = pwd.getpwnam(user) if user else None
+        channel, board, log = descriptors
+
+        def confine() -> None:
+            if cgroup and not cgroup.set("cgroup.procs", 0):
+                raise OSError("cannot enter its cgroup")
+            tree.become_subreaper()
+            if idle:
+                priority.step_back()
+            if account and account.pw_uid != os.getuid():
+                priority.become(account)
+
+        self.process = subprocess.Popen(
+            [*order["argv"], str(channel), str(board)],
+            env=order["env"],
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=(channel, board),
+            start_new_session=True,
+            preexec_fn=confine,
+        )
+
+    @property
+    def pids(self) -> list[int]:
+        return tree.family(self.process.pid)
+
+    def signal(self, number: int, *, runner: bool) -> None:
+        """The runner first, so that it knows why its item ends."""
+        if not (runner and number == signal.SIGKILL and self._cgroup and self._cgroup.set("cgroup.kill", 1)):
+            tree.send(self.pids[0 if runner else 1 :], number)
+
+    def kill(self, verdict: str) -> None:
+        self.verdict = verdict
+        self.signal(signal.SIGKILL, runner=True)
+
+    def freeze(self, frozen: bool) -> None:
+        if self._cgroup and self._cgroup.set("cgroup.freeze", int(frozen)):
+            return
+        reached: set[int] = set()
+        # Again until there is nobody new: a process can fork between being listed and being stopped.
+        while fresh := [pid for pid in self.pids if pid not in reached]:
+            tree.send(fresh, signal.SIGSTOP if frozen else signal.SIGCONT)
+            reached.update(fresh)
+            if not frozen:
+                break
+
+    def limit_memory(self, limit: int | None) -> None:
+        self.watched_memory = limit
+        if self._cgroup and self._cgroup.set("memory.max", limit or "max"):
+            self._cgroup.set("memory.swap.max", 0 if limit else "max")
+            self._cgroup.set("memory.oom.group", 1)
+            self.watched_memory = None
+
+    def clear(self) -> None:
+        """The runner is dead. Kills what is certainly its own; the guard inherits whatever escapes that."""
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        if self._cgroup:
+            self._cgroup.set("cgroup.kill", 1)
+            if self._cgroup.counter("memory.events", "oom") and self._cgroup.counter(
+                "memory.events", "oom_kill"
+            ):
+                self.verdict = self.verdict or "memory"
+
+    def remove(self) -> None:
+        if self._cgroup:
+            self._cgroup.remove()

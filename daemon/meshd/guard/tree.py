@@ -1,0 +1,83 @@
+"""The processes below a process."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+_SET_CHILD_SUBREAPER = 36
+# Where the kernel lists children, finding them does not cost a pass over every process on the machine.
+_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+
+
+def become_subreaper() -> None:
+    """Orphans below this process become its children, not init's."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError, psutil.Error):
+        if not _LISTS_CHILDREN:
+            return [child.pid for child in psutil.Process(pid).children()]
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_text().split())
+    return found
+
+
+def family(pid: int) -> list[int]:
+    """The process and all below it, parents first."""
+    found = [pid]
+    for parent in found:
+        found += children(parent)
+    return found
+
+
+def send(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def kill_children(spared: set[int]) -> None:
+    """For a subreaper. It goes on until none is left, since each death can hand over more."""
+    while doomed := [pid for pid in children(os.getpid()) if pid not in spared]:
+        for pid in doomed:
+            send(family(pid), signal.SIGKILL)
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """With the children that they have reaped, so that short-lived processes count."""
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            times = psutil.Process(pid).cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def memory_over(pids: list[int], limit: int) -> bool:
+    resident = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            resident += psutil.Process(pid).memory_info().rss
+    # Forked processes share pages. Counting each page once is slow, so it is done only to confirm.
+    return resident > limit and sum(map(_share_of_memory, pids)) > limit
+
+
+def _share_of_memory(pid: int) -> int:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        with contextlib.suppress(psutil.AccessDenied, AttributeError):
+            return int(process.memory_full_info().pss)
+        return int(process.memory_info().rss)
+    return 0
