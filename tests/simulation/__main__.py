@@ -19,6 +19,8 @@ def _shown(value: object) -> str:
         fields = vars(value)
     elif isinstance(value, list | tuple):
         return f"[{', '.join(map(_shown, value))}]"
+    elif isinstance(value, set | frozenset):
+        return _shown(sorted(value))
     else:
         return f"<{len(value)} bytes>" if isinstance(value, bytes) else str(value)
     shown = (f"{key}={_shown(each)}" for key, each in fields.items() if key != "specs")

@@ -18,7 +18,7 @@ class Faults:
     def __init__(self, world) -> None:
         self._world = world
         self._random = world.random
-        self._strikes = {
+        self.strikes = {
             **{kind: lambda kind=kind: self._weather(kind) for kind in _WEATHER},
             "bus outage": self._bus_outage,
             "partition": self._partition,
@@ -36,7 +36,7 @@ class Faults:
             "rollback": self._roll_back,
         }
         self.kinds = set(
-            self._random.sample([*self._strikes, *_STANDING], self._random.choice((1, 2, 4, 6, 9)))
+            self._random.sample([*self.strikes, *_STANDING], self._random.choice((1, 2, 4, 6, 9)))
         )
         self._backups = [Store().backup()]
         # When the last fault is over.
@@ -70,7 +70,7 @@ class Faults:
         self._ambushing = ambushing
         self._world.trace(None, kind)
         self._world.seen[kind] += 1
-        self._strikes[kind]()
+        self.strikes[kind]()
 
     def _for_a_while(self, undo, *, troubling: list[Host] = ()) -> float:
         clock = self._world.clock

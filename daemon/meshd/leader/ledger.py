@@ -110,9 +110,6 @@ class Ledger:
             self.results_seq = results_seq
             for job in self.open.values():
                 job.rewind(results_seq)
-        member = self.members.get(change.leader.name)
-        if member and member.incarnation == change.leader and member.hosting is None:
-            member.hosting = []
 
     def _admit(self, change: journal.Admitted) -> None:
         self._take_id(change.job)

@@ -160,11 +160,10 @@ class Roster:
         term, name = self._term, incarnation.name
         member = term.members.get(name)
         if member and member.record.incarnation != incarnation:
-            # A daemon gets its state directory only when the last one's items are dead.
-            if member.record.incarnation.id == incarnation.id:
-                for lease in [each for job in term.jobs.values() for each in job.leases.values()]:
-                    if lease.member is member:
-                        leases.release(term, lease)
+            for lease in [each for job in term.jobs.values() for each in job.leases.values()]:
+                # A daemon gets its state directory only when the last one's items are dead.
+                if lease.holder.id == incarnation.id and lease.holder.start < incarnation.start:
+                    leases.release(term, lease)
             member.inventory, member.item_seconds, member.checked_seq = None, {}, 0
         term.record(Joined(member=incarnation))
         term.log("info", "member joined", member=name)
@@ -176,7 +175,10 @@ class Roster:
         term = self._term
         first = member.reconciled is None
         leases.reconcile(term, member, heartbeat)
-        if member.record.hosting is not None and member.record.incarnation != term.setting.me:
+        if member.record.incarnation == term.setting.me:
+            # Only now is it known what the leader's own member brought from earlier epochs.
+            term.hosting_grew |= first
+        elif member.record.hosting is not None:
             term.record(Hosting(member=member.name))
         if heartbeat.leaving and not heartbeat.leases:
             self._lose(member, "member left", clean=True)

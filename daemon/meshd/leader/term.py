@@ -63,6 +63,11 @@ class Lease:
     revoked: bool = False
     # Known only from the journal: its holder led the last epoch and has not been heard since.
     presumed: bool = False
+    # A lost member's `no_overlap` lease is kept, and meanwhile its name can pass to another daemon.
+    holder: Incarnation = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.holder = self.member.record.incarnation
 
     @property
     def id(self) -> str:

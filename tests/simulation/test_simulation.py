@@ -1,0 +1,89 @@
+"""A quick set of seeds, and proof that the simulation can fail."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from meshd_protocol.messages import Heartbeat
+from tests.simulation.store import Store
+from tests.simulation.violation import ViolationError
+from tests.simulation.world import World
+
+SEEDS = range(150)
+
+
+def test_every_invariant_holds_through_every_kind_of_fault():
+    seen = sum((World(seed).run() for seed in SEEDS), Counter())
+    # A simulation in which nothing happened would pass too.
+    expected = {
+        *World(0).faults.strikes,
+        "lost",
+        "marked",
+        "evicted",
+        "snapshotted",
+        "forgotten",
+        "names refused",
+    }
+    assert expected <= seen.keys()
+
+
+class UnfencedStore(Store):
+    def fence_admits(self, append):
+        return True
+
+
+class WorldWithoutFence(World):
+    def __init__(self, seed):
+        super().__init__(seed, store=UnfencedStore())
+
+
+class WorldWithoutAdoption(World):
+    """No leader gets to hear of a lease from an earlier epoch."""
+
+    def publish(self, sender, message):
+        if isinstance(message, Heartbeat):
+            current = [lease for lease in message.leases if lease.epoch == message.epoch]
+            message = message.model_copy(update={"leases": current})
+        super().publish(sender, message)
+
+
+def run_all(world):
+    for seed in SEEDS:
+        # A rollback excuses a stray append, which would then be caught only by its consequences.
+        if "rollback" not in (each := world(seed)).faults.kinds:
+            each.run()
+
+
+def test_it_catches_a_removed_fence():
+    with pytest.raises(ViolationError, match="one epoch has one leader"):
+        run_all(WorldWithoutFence)
+
+
+def test_it_catches_removed_adoption():
+    with pytest.raises(ViolationError, match=r"went to m\d while m\d holds them"):
+        run_all(WorldWithoutAdoption)
+
+
+def test_a_failure_names_the_seed_that_replays_it():
+    with pytest.raises(ViolationError) as first:
+        run_all(WorldWithoutAdoption)
+    seed = int(first.value.__notes__[0].split("--first ")[1].split()[0])
+    with pytest.raises(ViolationError) as again:
+        WorldWithoutAdoption(seed).run()
+    assert (str(again.value), again.value.__notes__) == (str(first.value), first.value.__notes__)
+
+
+def test_a_seed_gives_the_same_events_in_any_process():
+    def trace(hash_seed):
+        command = [sys.executable, "-m", "tests.simulation", "--first", "1", "--seeds", "5", "--trace"]
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
+        *events, summary = output.splitlines()
+        assert summary.startswith("5 seeds, 0 failed")
+        return events
+
+    assert trace("1") == trace("2")
