@@ -32,6 +32,8 @@ class Client:
         self.cancelled: set[str] = set()
         self.forgotten: set[str] = set()
         self.reading = True
+        # Jobs whose journal and results no longer agree. An idempotency key can still lead to one.
+        self.damaged: set[str] = set()
         self._world = world
         self._unacknowledged = 0
         self._tickets = itertools.count()
@@ -50,7 +52,7 @@ class Client:
             self._unacknowledged -= 1
             if seq is None or era != world.era:
                 self.submit(script)
-            elif self.reading:
+            elif self.reading and script.document.name not in self.damaged:
                 self._follow(Submission(seq, script))
 
         world.bus.request(None, lambda: world.store_submission(script.document), answered)

@@ -141,8 +141,9 @@ class Invariants:
         nobody = term.setting.me.model_copy(update={"name": "nobody"})
         replay.bid(nobody, "check", above=0, journal_seq=store.journal.last, **ends)
         live, replayed = (codec.unpack(ledger.snapshot()) for ledger in (term.ledger, replay.ledger))
-        for part in ("jobs", "members", "clock", "submissions_seq"):
-            require(live[part] == replayed[part], 14, f"{part}: live {live[part]}, replayed {replayed[part]}")
+        # The cursor can differ by results that have been purged since.
+        del live["results_seq"], replayed["results_seq"]
+        require(live == replayed, 14, _difference(live, replayed))
         self._world.seen["replays compared"] += 1
         return True
 
@@ -191,3 +192,14 @@ class Invariants:
             held = other.holder and other.holder.alive and other.holder.member.holdings.leases.get(other_id)
             require(not (held and held.pending & lease.items), 5, f"{what} while {other.member} holds them")
         earlier[lease.id] = _Granted(member, leadership.era, tail)
+
+
+def _difference(live: object, replayed: object, path: str = "") -> str:
+    if live == replayed:
+        return ""
+    if isinstance(live, list) and isinstance(replayed, list) and len(live) == len(replayed):
+        live, replayed = dict(enumerate(live)), dict(enumerate(replayed))
+    if isinstance(live, dict) and isinstance(replayed, dict):
+        key = next(key for key in (*live, *replayed) if live.get(key) != replayed.get(key))
+        return _difference(live.get(key), replayed.get(key), f"{path}/{key}")
+    return f"{path} is {live!s:.200} live and {replayed!s:.200} replayed"

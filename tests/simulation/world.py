@@ -131,12 +131,15 @@ class World:
         return self._add(self.store.submissions, document)
 
     def replace_store(self, streams: dict[str, Stream]) -> None:
+        self.trace(None, "  to", {name: stream.last for name, stream in streams.items()})
         self.store.restore(streams)
         self.era += 1
         self.torn |= len(streams) < len(Store.STREAMS)
         self.invariants.start_over()
         # No reader can tell which job an id means, until the leader has read its newer submission.
         self.client.reading &= list(streams) != ["submissions"]
+        if self.torn:
+            self.client.damaged |= self.client.scripts.keys()
         self.client.start_over(0 if self.torn else self.store.submissions.last)
 
     def _add(self, stream: Stream, message: object) -> int:

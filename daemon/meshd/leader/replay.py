@@ -53,8 +53,9 @@ class Replay:
 
     def start_of_results(self) -> int:
         """The sequence after which results are to be folded."""
-        # A rollback that an earlier epoch noticed comes first, since it moves the cursor.
-        self._apply_before(self.ledger.results_seq)
+        # A rollback that an earlier epoch noticed comes first. It moves the cursor, and so this loop's end.
+        while self._records and self._records[0][0] < self.ledger.results_seq:
+            self.ledger.apply(self._records.popleft()[1])
         return self.ledger.results_seq
 
     def bid(

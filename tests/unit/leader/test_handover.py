@@ -1,10 +1,13 @@
-"""Narrow windows in which leadership, or a name, changes hands."""
+"""Narrow windows in which leadership, a name or a results sequence changes hands."""
 
 from dataclasses import replace
 
+from meshd.leader.replay import JournalMessage, Replay
 from meshd.member.events import Tick
 from meshd.member.machine import Member
 from meshd.timings import Timings
+from meshd_protocol import codec
+from meshd_protocol.journal import Entry, Record, Snapshotted
 from meshd_protocol.messages import Incarnation
 from meshd_protocol.subjects import Subjects
 from tests.unit.leader.rig import Rig, offer
@@ -46,3 +49,28 @@ def test_a_restart_of_a_namesake_does_not_free_the_lost_members_no_overlap_items
     assert len(rig.runs) == 1
     rig.advance(15)
     assert [grant.lease.job for _, grant in rig.runs.values()] == [job, job]
+
+
+def test_a_replay_from_a_snapshot_older_than_a_rollback_folds_the_reused_sequences():
+    rig = Rig({"a": 1})
+    rig.submit(count=5)
+    for _ in range(5):
+        rig.finish("a")
+    job = rig.submit(count=2)
+    term, seq = rig.leader.term, len(rig.journal)
+    snapshot = term.ledger.snapshot()
+    named = Snapshotted(name="s", chunks=1, journal_seq=seq, results_seq=5, submissions_seq=job)
+    entry = Entry(epoch=term.epoch, records=[Record(at=5, clock=0, change=named)])
+    rig.journal.append(JournalMessage(seq + 1, "s", fenced=True, data=codec.encode(entry)))
+    rig.results.clear()
+    rig.elect()
+    rig.finish("a")
+    rig.finish("a")
+
+    replay = Replay(rig.journal)
+    replay.restore(snapshot)
+    start = replay.start_of_results()
+    for at, batch in enumerate(rig.results[start:], start + 1):
+        replay.fold(at, batch)
+    replay.bid(term.setting.me, "next", above=0, journal_seq=len(rig.journal), results=2, submissions=job)
+    assert list(replay.ledger.finished[job].settled) == [0, 1]
