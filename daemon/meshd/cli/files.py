@@ -66,8 +66,10 @@ def _lines(path: str, file: io.BufferedReader) -> Iterator[str]:
             for number, line in enumerate(text, 1):
                 if "\0" in line:
                     raise invalid(f"{path}: line {number} holds a NUL; for `find -print0`, add -0")
-                if line.strip(" \t\r\n"):
-                    yield line.removesuffix("\n").removesuffix("\r")
+                # A lone CR ends lines only in a file that has no LF. Elsewhere it is part of a name.
+                for part in line.split("\r") if number == 1 and "\n" not in line else [line]:
+                    if part.strip(" \t\r\n"):
+                        yield part.removesuffix("\n").removesuffix("\r")
     except UnicodeError as error:
         raise invalid(f"{path}: {error}") from None
 

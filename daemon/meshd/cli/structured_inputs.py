@@ -33,7 +33,9 @@ def read_csv_rows(path: str) -> list[dict[str, str]]:
     header = next(iter(text.lstrip().splitlines()), "")
     csv.field_size_limit(limits.INPUT_BYTES)
     delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", header).count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     try:
         return list(_objects(row for row in reader if any(cell.strip() for cell in row)))
     except (csv.Error, ValueError) as error:

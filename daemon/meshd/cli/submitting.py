@@ -53,6 +53,8 @@ def run(local: bool, as_json: bool, **options: Any) -> Exit:
             bar.hide()
     if page.status.state != "done":
         bar.say(ending(page.status))
+    elif not page.status.total:
+        bar.say(f"job {job.id} had no items")
     return Exit.OK if page.status.state == "done" and not outputs.truncated else Exit.JOB_FAILED
 
 

@@ -1,0 +1,95 @@
+import shlex
+
+import pytest
+
+from meshd.cli.job_options import document_from
+from meshd.cli.submitting import submit
+from meshd.client.draft import Draft
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.job import KNOWN_FIELDS
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lines").write_text("a\n")
+
+
+def document(arguments):
+    options = submit.make_context("submit", shlex.split(arguments)).params
+    del options["as_json"]
+    fields = document_from(options)
+    return fields | ({"inputs": list(fields["inputs"])} if "inputs" in fields else {})
+
+
+def test_every_field_of_the_document_has_an_option():
+    options = {parameter.name for parameter in submit.params}
+    fields = {name.removeprefix("needs.") for name in KNOWN_FIELDS}
+    assert fields - options == {"args", "inputs", "upload", "needs"}
+
+
+def test_options_become_a_valid_document(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINE", "x=y")
+    job = Draft(
+        document(
+            "--array 1-3 --env MINE --env A=b=c --cwd sub --cpus 0.5 --memory 1G --label room=2 --member a,b "
+            """--member c --timeout 1m --max-failures 0 --no-overlap --setup '{"n": 1}' echo -n --count"""
+        )
+    ).document
+    assert job.model_dump(exclude_defaults=True, exclude={"user"}) == {
+        "command": ["echo", "-n", "--count"],
+        "array": "1-3",
+        "env": {"MINE": "x=y", "A": "b=c"},
+        "cwd": str(tmp_path / "sub"),
+        "needs": {"cpus": 0.5, "memory": 2**30, "labels": {"room": "2"}},
+        "members": ["a", "b", "c"],
+        "timeout": 60,
+        "max_failures": 0,
+        "no_overlap": True,
+        "setup": {"n": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "appended"),
+    [
+        ("wc", True),
+        ("awk {print}", True),
+        ("echo {{}} ${}", True),
+        ("cp {} {}.bak", False),
+        ("echo {index}", False),
+    ],
+)
+def test_the_line_is_appended_only_without_a_placeholder(command, appended):
+    assert document(f"--each-line lines -- {command}")["command"] == command.split() + ["{}"] * appended
+
+
+def test_words_after_a_program_are_its_arguments():
+    assert document("--program p -- -v") == {"program": "p", "args": ["-v"]}
+
+
+def test_options_override_a_file_and_keep_the_rest_of_it(tmp_path):
+    (tmp_path / "job.toml").write_text(
+        'program = "p"\ncount = 9\nno_overlap = true\nneeds = {cpus = 2, gpus = 1}'
+    )
+    assert document("--file job.toml --each-line lines --cpus 4") == {
+        "program": "p",
+        "inputs": ["a"],
+        "no_overlap": True,
+        "needs": {"cpus": 4, "gpus": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--count 2", "nothing to run"),
+        ("-0 true", "-0 goes with --each-line"),
+        ("--each-line lines --count 2 true", "--each-line and --count"),
+        ("--file - --each-line -", "both read stdin"),
+        ("--each-line absent true", "absent: No such file"),
+    ],
+)
+def test_options_that_make_no_job_are_refused(arguments, cause):
+    with pytest.raises(MeshdError, match=cause):
+        document(arguments)
