@@ -4,7 +4,7 @@ READY := .venv/.ready
 # Most tests wait on other processes, so more workers than cores still pays.
 WORKERS ?= 4
 
-.PHONY: setup demo test lint bench simulate
+.PHONY: setup demo test test-systemd lint bench simulate
 
 setup: $(READY)
 
@@ -17,6 +17,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist worksteal
+
+# Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
+test-systemd: $(READY)
+	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py
 
 lint: $(READY)
 	$(BIN)/ruff check

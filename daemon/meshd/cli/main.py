@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from meshd.cli import jobs, members, owner, plan, serve, submitting
+from meshd.cli import jobs, members, owner, plan, serve, setup, submitting
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
 from meshd.cli.terminal import say
@@ -31,6 +31,9 @@ _COMMANDS = [
     members.drain,
     owner.pause,
     owner.resume,
+    setup.init,
+    setup.install,
+    setup.doctor,
 ]
 _EXITS: dict[str, Exit] = {
     ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,

@@ -1,0 +1,1 @@
+"""From nothing to a secured fleet: `meshd init`, `install` and `doctor`."""

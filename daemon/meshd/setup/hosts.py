@@ -1,0 +1,92 @@
+"""The machines that run the bus."""
+
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from meshd_protocol.errors import invalid
+
+CLIENT_PORT = 4222
+# NATS's own defaults, 4222 and 6222, are this far apart.
+_ROUTE_OFFSET = 2000
+_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+
+
+@dataclass(frozen=True)
+class BusHost:
+    name: str
+    port: int = CLIENT_PORT
+
+    @classmethod
+    def of(cls, url: str) -> "BusHost":
+        parts = urlsplit(url)
+        return cls(parts.hostname or "", CLIENT_PORT if parts.port is None else parts.port)
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        try:
+            return ipaddress.ip_address(self.name)
+        except ValueError:
+            return None
+
+    @property
+    def route_port(self) -> int:
+        return self.port + _ROUTE_OFFSET
+
+    @property
+    def interface(self) -> str:
+        """What to listen on. Not the name: on Debian, a machine's own name means 127.0.1.1 to itself."""
+        if self.ip and self.ip.is_loopback:
+            return self.name
+        return "127.0.0.1" if self.name == "localhost" else "0.0.0.0"
+
+    def is_this_machine(self) -> bool:
+        try:
+            addresses = socket.getaddrinfo(self.name, 0, type=socket.SOCK_STREAM)
+        except OSError:
+            return self.name == socket.gethostname().lower()
+        # Only a machine's own addresses can be bound.
+        return any(_can_bind(family, address) for family, _, _, _, address in addresses)
+
+    def port_is_free(self) -> bool:
+        family = socket.AF_INET6 if ":" in self.interface else socket.AF_INET
+        return _can_bind(family, (self.interface, self.port))
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_hosts(text: str) -> list[BusHost]:
+    hosts = [_parse(each.strip()) for each in text.split(",")]
+    if len(hosts) not in (1, 3):
+        raise invalid(f"--bus takes one host, or three to survive the loss of one, not {len(hosts)}")
+    if len(set(hosts)) < len(hosts):
+        raise invalid("--bus names a host twice")
+    return hosts
+
+
+def _parse(text: str) -> BusHost:
+    mistake = invalid(f"--bus: {text[:80]!r} is not a host, such as bus1, 10.0.0.5:4222 or [fd00::5]")
+    if not re.fullmatch(r"[A-Za-z0-9.:\[\]-]{1,253}", text):
+        raise mistake
+    try:
+        host = BusHost.of(f"//{text}")
+    except ValueError:
+        raise mistake from None
+    named = not host.ip.is_unspecified if host.ip else re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", host.name)
+    if not named or not 0 < host.port <= 65535 - _ROUTE_OFFSET:
+        raise mistake
+    return host
+
+
+def _can_bind(family: int, address: tuple[object, ...]) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except OSError:
+        return False
+    return True

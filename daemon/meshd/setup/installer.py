@@ -1,0 +1,111 @@
+"""`meshd install`: makes the accounts, writes a layout's files and starts the services."""
+
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from meshd.setup import units
+from meshd.setup.layout import SYSUSERS_FILE, File, Layout
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+
+
+def has_systemd() -> bool:
+    return Path("/run/systemd/system").is_dir()
+
+
+def is_active(unit: str) -> bool:
+    return subprocess.run(["systemctl", "is-active", "--quiet", unit]).returncode == 0
+
+
+def require_systemd_and_root() -> None:
+    if not has_systemd():
+        raise invalid("this machine does not run systemd; start `meshd serve --config FILE` some other way")
+    if os.geteuid() != 0:
+        raise invalid("install needs root; run it with sudo")
+
+
+def install(layout: Layout) -> None:
+    """Safe to repeat. The bus is restarted only if its files changed, since the whole fleet feels that."""
+    if layout.bus and not is_active("meshd-bus") and not layout.bus.port_is_free():
+        raise invalid(
+            f"the bus needs port {layout.bus.port}, which is in use; if that is the nats-server "
+            "package's own service, stop it with `sudo systemctl disable --now nats-server`"
+        )
+    _write(SYSUSERS_FILE, layout.files[SYSUSERS_FILE])
+    _run("systemd-sysusers", str(SYSUSERS_FILE))
+    run_user = layout.config.run.user or "meshd"
+    for user in ("meshd", run_user):
+        _require_usable_python(user)
+    _make_folder(units.state_dir(layout.config), "meshd", 0o700)
+    _make_folder(units.ITEMS_HOME, run_user, 0o711)
+    changed = [path for path, file in layout.files.items() if _write(path, file)]
+    _run("systemctl", "daemon-reload")
+    if layout.bus:
+        of_bus = any(path.parent == units.BUS_FILE.parent or "meshd-bus" in str(path) for path in changed)
+        _start("meshd-bus", "restart" if of_bus else "start")
+    _start("meshd", "restart")
+
+
+def _require_usable_python(user: str) -> None:
+    try:
+        account = pwd.getpwnam(user)
+    except KeyError:
+        raise invalid(f"[run] user: this machine has no account {user!r}; make it with useradd") from None
+    try:
+        subprocess.run(
+            [sys.executable, "-I", "-c", "import meshd.notify"],
+            user=account.pw_uid,
+            group=account.pw_gid,
+            extra_groups=[],
+            cwd="/",
+            capture_output=True,
+            check=True,
+        )
+        # The service has a /tmp of its own.
+        usable = not sys.executable.startswith(("/tmp/", "/var/tmp/"))
+    except (OSError, subprocess.CalledProcessError):
+        usable = False
+    if not usable:
+        raise invalid(
+            f"the account {user} cannot run meshd from {sys.prefix}; "
+            "install meshd where every account can read it, such as a virtual environment in /opt/meshd"
+        )
+
+
+def _make_folder(path: Path, user: str, mode: int) -> None:
+    # A folder that somebody else made is never given away.
+    if path == units.ITEMS_HOME or not path.exists():
+        path.mkdir(parents=True, exist_ok=True)
+        path.chmod(mode)
+        shutil.chown(path, user, pwd.getpwnam(user).pw_gid)
+
+
+def _write(path: Path, file: File) -> bool:
+    """Returns whether the text changed. A secret is never readable by others, even for a moment."""
+    changed = not path.exists() or path.read_text(encoding="utf-8") != file.text
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o755)
+    if changed:
+        draft = path.with_name(f".{path.name}.new")
+        with open(draft, "w", encoding="utf-8", opener=lambda n, flags: os.open(n, flags, 0o600)) as out:
+            out.write(file.text)
+        draft.replace(path)
+    shutil.chown(path, file.user, file.group)
+    path.chmod(file.mode)
+    return changed
+
+
+def _start(unit: str, verb: str) -> None:
+    _run("systemctl", "enable", "--quiet", unit)
+    _run("systemctl", verb, unit, advice=f"; see `journalctl -u {unit}`")
+
+
+def _run(*argv: str, advice: str = "") -> None:
+    done = subprocess.run(argv, capture_output=True, text=True)
+    if done.returncode:
+        why = done.stderr.strip().partition("\n")[0].rstrip(".")
+        raise MeshdError(ErrorCode.INTERNAL, f"`{' '.join(argv)}` failed: {why}{advice}")

@@ -1,0 +1,114 @@
+"""What `meshd install` will write on this machine, worked out in full before anything is written."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from meshd.config import Config, load_config
+from meshd.embedded import find_server
+from meshd.setup import bus_config, units
+from meshd.setup.hosts import BusHost
+from meshd_protocol.errors import invalid
+
+_UNITS = Path("/etc/systemd/system")
+SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
+
+
+@dataclass(frozen=True)
+class File:
+    text: str
+    mode: int = 0o644
+    group: str = "root"
+    user: str = "root"
+
+
+@dataclass
+class Layout:
+    config: Config
+    files: dict[Path, File] = field(default_factory=dict)
+    # Set when this machine is to run the bus.
+    bus: BusHost | None = None
+
+
+def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -> Layout:
+    """`root` is where to look for an earlier installation. Its units are replaced, but never its settings."""
+    config = load_config(source)
+    if not config.bus.servers:
+        raise invalid(f"{source}: [bus] names no servers; `meshd init` writes a file that does")
+    for name in (config.bus.creds, None if "-----BEGIN" in (config.bus.ca or "") else config.bus.ca):
+        if name and not os.path.isabs(name):
+            raise invalid(f"{source}: a service needs the absolute path of {name}")
+    layout = Layout(config)
+    settings = {units.MEMBER_FILE: File(_read(source), 0o640, "meshd")}
+    if (client := source.with_name("client.toml")).exists():
+        # Whoever installs can submit at once, with no new login for the group.
+        user = os.environ.get("SUDO_USER", "root")
+        settings[units.CLIENT_FILE] = File(_read(client), 0o640, "meshd-submit", user)
+    for path, file in settings.items():
+        _refuse_to_replace(_under(root, path), file.text)
+    layout.files = settings | {
+        SYSUSERS_FILE: File(units.shipped("meshd.sysusers")),
+        _UNITS / "meshd.slice": File(units.shipped("meshd.slice")),
+        _UNITS / "meshd.service": File(units.shipped("meshd.service")),
+        _UNITS / "meshd.service.d/install.conf": File(units.member_drop_in(config, sys.executable)),
+    }
+    _add_bus(layout, source.parent, bus_host, root)
+    return layout
+
+
+def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> None:
+    hosts = [BusHost.of(url) for url in layout.config.bus.servers]
+    here = [host for host in hosts if (host.name == named.lower() if named else host.is_this_machine())]
+    if named and not here:
+        raise invalid(f"--bus-host: choose from {', '.join(host.name for host in hosts)}")
+    if not here:
+        return
+    installed = _under(root, units.BUS_FILE)
+    source = folder / bus_config.config_name(hosts.index(here[0]) + 1)
+    if not source.exists():
+        if not installed.exists():
+            # A bus that answers there already is somebody's own.
+            if not named and not here[0].port_is_free():
+                return
+            raise invalid(
+                f"this machine is the bus host {here[0].name}, and {source} is missing; "
+                "bring the whole folder that `meshd init` wrote"
+            )
+        source = installed
+    elif len(here) > 1:
+        raise invalid("several of the bus hosts are this machine; choose one with --bus-host")
+    binary = os.path.realpath(find_server())
+    place = (units.BUS_FILE.parent, units.BUS_STORE, bus_config.server_version(binary))
+    text = bus_config.placed(_read(source), *place)
+    if installed.exists() and bus_config.placed(_read(installed), *place) != text:
+        _refuse_to_replace(installed, text)
+    layout.bus = here[0]
+    layout.files[units.BUS_FILE] = File(text, 0o640, "meshd-bus")
+    for name in bus_config.TLS_FILES.values():
+        path, file = units.BUS_FILE.with_name(name), File(_read(source.with_name(name)), 0o640, "meshd-bus")
+        _refuse_to_replace(_under(root, path), file.text)
+        layout.files[path] = file
+    layout.files[_UNITS / "meshd-bus.service"] = File(units.shipped("meshd-bus.service"))
+    layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(units.bus_drop_in(binary))
+
+
+def _refuse_to_replace(path: Path, text: str) -> None:
+    if path.exists() and _read(path) != text:
+        raise invalid(
+            f"{path} exists and differs, and install never overwrites settings; "
+            f"remove it, or keep it with `meshd install {units.MEMBER_FILE}`"
+        )
+
+
+def _under(root: Path, path: Path) -> Path:
+    return root / path.relative_to("/")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError as error:
+        raise invalid(f"{path}: {error.strerror}") from None
+    except ValueError:
+        raise invalid(f"{path} is not UTF-8 text") from None
