@@ -120,8 +120,4 @@ def load_config(path: Path | None) -> Config:
     except ValueError as error:
         raise invalid(f"{where}: {error}") from None
     config._folder = path.resolve().parent if path else None
-    files = {key: getattr(config.bus, key) for key in ("ca", "creds")}
-    located = {
-        key: str((config.folder or Path()) / Path(name).expanduser()) for key, name in files.items() if name
-    }
-    return config.model_copy(update={"bus": config.bus.model_copy(update=located)})
+    return config.model_copy(update={"bus": config.bus.located_in(config.folder or Path())})

@@ -34,7 +34,7 @@ class Connection:
                     user=settings.user,
                     password=settings.password.get_secret_value() if settings.password else None,
                     user_credentials=settings.creds,
-                    tls=ssl.create_default_context(cafile=settings.ca) if settings.ca else None,
+                    tls=_trusting(settings),
                 )
         except Exception as error:
             self.error = self.error or error
@@ -61,3 +61,9 @@ class Connection:
 
     async def _note(self, error: Exception) -> None:
         self.error = error
+
+
+def _trusting(settings: BusSettings) -> ssl.SSLContext | None:
+    if settings.ca_is_inline:
+        return ssl.create_default_context(cadata=settings.ca)
+    return ssl.create_default_context(cafile=settings.ca) if settings.ca else None

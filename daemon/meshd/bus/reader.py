@@ -11,13 +11,12 @@ import secrets
 from collections.abc import Awaitable, Callable
 
 from meshd.bus.link import BusError, Message
-from meshd.bus.stream import StoredMessage, Stream
+from meshd.bus.stream import STREAM_NOT_FOUND, JetStreamError, StoredMessage, Stream
 from meshd_protocol.limits import MIB
 
 _PULL_SECONDS = 2.0
 _PULL = json.dumps({"batch": 256, "max_bytes": 8 * MIB, "expires": int(_PULL_SECONDS * 1e9)}).encode()
 _PULL_MESSAGES = 256
-_PULL_OVER = {"404", "408", "409"}
 _RETRY_SECONDS = 0.1
 
 
@@ -32,9 +31,13 @@ class Reader:
         self._moved = asyncio.Event()
 
     async def run(self) -> None:
+        """Raises BusError only when the stream has been deleted."""
         while True:
-            with contextlib.suppress(BusError, TimeoutError):
+            try:
                 await self._consume()
+            except (BusError, TimeoutError) as error:
+                if isinstance(error, JetStreamError) and error.number == STREAM_NOT_FOUND:
+                    raise BusError(f"the {self._stream.role} stream was deleted") from None
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def catch_up(self) -> int:
@@ -83,7 +86,7 @@ class Reader:
                     async with asyncio.timeout(_PULL_SECONDS + 0.5):
                         message = await arrivals.get()
                     if not message.reply:
-                        if (message.headers or {}).get("Status") in _PULL_OVER:
+                        if _only_the_pull_is_over(message.headers or {}):
                             break
                         return
                     delivered += 1
@@ -100,3 +103,8 @@ class Reader:
             await self._handle(StoredMessage(seq, message.data, message.headers or {}, time))
             self.position = seq
             self._moved.set()
+
+
+def _only_the_pull_is_over(headers: dict[str, str]) -> bool:
+    """409 is also how the server says that the consumer is gone."""
+    return headers.get("Status") in ("404", "408") or "MaxBytes" in headers.get("Description", "")

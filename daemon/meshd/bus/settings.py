@@ -1,6 +1,7 @@
 """Where the bus is, and how to log in to it."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
@@ -33,3 +34,14 @@ class BusSettings(Written):
     replicas: int = Field(1, ge=1, le=5)
     results_bytes: Annotated[Size, Field(ge=MIB)] = 8 * GIB
     objects_bytes: Annotated[Size, Field(ge=MIB)] = 8 * GIB
+
+    @property
+    def ca_is_inline(self) -> bool:
+        """`ca` is a path, or the certificate itself, so that one file can configure a machine."""
+        return "-----BEGIN" in (self.ca or "")
+
+    def located_in(self, folder: Path) -> Self:
+        """With its paths taken from the folder of the file that gave them."""
+        files = {"creds": self.creds, "ca": None if self.ca_is_inline else self.ca}
+        paths = {key: str(folder / Path(name).expanduser()) for key, name in files.items() if name}
+        return self.model_copy(update=paths)

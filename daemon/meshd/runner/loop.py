@@ -5,12 +5,13 @@ from __future__ import annotations
 import _thread
 import os
 import sys
+from contextlib import suppress
 
 from .batch import Batch, send
 from .channel import HEADER_BYTES, IDLE, OFFSET, SETTING_UP, frame, open_board, unframe
 from .commands import Commands
 from .functions import Functions
-from .programs import CannotStartError, Program
+from .programs import CannotStartError, Program, die_with_family
 from .residents import Resident
 
 TYPE_CHECKING = False
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _KINDS = {"command": Commands, "function": Functions, "resident": Resident}
+_GUARD = os.getppid()
 
 
 def serve(channel: int, board_descriptor: int) -> None:
@@ -61,7 +63,11 @@ def _run(program: Program, batch: Batch) -> None:
     def watch() -> None:
         if not finished.acquire(timeout=batch.order["overrun"]):
             batch.start_no_more()
-            batch.report(done=False)
+            with suppress(OSError):
+                batch.report(done=False)
+            while not finished.acquire(timeout=1):
+                if os.getppid() != _GUARD:
+                    die_with_family()
 
     # Not `threading`, which is slow to import and would be joined at exit.
     _thread.start_new_thread(watch, ())

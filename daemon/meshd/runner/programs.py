@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import signal
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +58,17 @@ def spawn(path: str, argv: list[str], env: dict[bytes, bytes], descriptors: dict
             raise
     # A script with no #! line runs under sh, as it does from xargs or a shell.
     return spawn("/bin/sh", ["/bin/sh", path, *argv[1:]], env, descriptors)
+
+
+def die_with_family() -> None:
+    """For when the guard and the daemon were killed together, and nobody else is left to do it."""
+    family = [os.getpid()]
+    for pid in family:
+        with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as children:
+            family += map(int, children.read().split())
+    for pid in reversed(family):
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def encoded(env: dict[str, str]) -> dict[bytes, bytes]:

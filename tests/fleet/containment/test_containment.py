@@ -52,6 +52,10 @@ def escapee(fleet, note: Path, then: str) -> tuple[int, int]:
     return job, int(note.read_text())
 
 
+def guard_of(daemon) -> psutil.Process:
+    return next(each for each in psutil.Process(daemon.pid).children() if "meshd.guard" in each.cmdline())
+
+
 def only_record(fleet, **job):
     job_id = fleet.api("submit", attempts=1, **job)["job"]
     fleet.wait(job_id)
@@ -104,8 +108,7 @@ def test_a_daemon_whose_guard_is_killed_takes_its_items_with_it(tmp_path, cgroup
     with Fleet(tmp_path, run={"cgroups": cgroups}) as fleet:
         (daemon,) = fleet.start("a")
         _, pid = escapee(fleet, tmp_path / "pid", "stay")
-        (guard,) = (each for each in psutil.Process(daemon.pid).children() if "meshd.guard" in each.cmdline())
-        guard.kill()
+        guard_of(daemon).kill()
         wait_until(lambda: not daemon.running, "the daemon to end")
         assert not is_running(pid)
         assert "the guard process died" in daemon.log()
@@ -133,3 +136,13 @@ def test_items_of_the_run_user_can_neither_signal_the_daemon_nor_read_its_state(
         script = f"id -u; kill -0 {daemon.pid} || echo no signal; ls {daemon.state_dir} || echo no state"
         record = only_record(fleet, command=["sh", "-c", script], cwd="/")
         assert record["stdout"].splitlines() == [str(pwd.getpwnam("nobody").pw_uid), "no signal", "no state"]
+
+
+def test_items_end_when_the_daemon_and_its_guard_are_killed_together(tmp_path):
+    with Fleet(tmp_path, run={"cgroups": False}) as fleet:
+        (daemon,) = fleet.start("a")
+        _, pid = escapee(fleet, tmp_path / "pid", "stay")
+        daemon.freeze()
+        guard_of(daemon).kill()
+        daemon.kill()
+        wait_until(lambda: not is_running(pid), "the item's processes to end")

@@ -87,6 +87,9 @@ class Candidate:
                 ending = await self._office.run()
         finally:
             self._office = None
+        if ending is None:
+            log.info("resigned", epoch=leader.term.epoch.number)
+            return False
         log.warning("stepped down", epoch=leader.term.epoch.number, why=ending.why)
         self._outranked_by = ending.outranked_by or 0
         return ending.outranked_by is not None

@@ -37,9 +37,10 @@ class Office:
         self._asked: dict[int, asyncio.Future[events.Answer]] = {}
         # Purges go one at a time, so that forgetting many jobs does not crowd out the journal.
         self._purging = asyncio.Lock()
-        self._ending = events.StepDown("the daemon is stopping")
+        self._ending: events.StepDown | None = None
 
-    async def run(self) -> events.StepDown:
+    async def run(self) -> events.StepDown | None:
+        """Returns why the term ended, or None if the leader resigned."""
         scope, subjects, feed = self._scope, self._store.subjects, self._driver.feed
         # The store behind a new connection may have been rolled back. Only a replay can tell.
         scope.watch_link(lambda _: self._perform(events.StepDown("the connection to the bus was lost")))
@@ -49,8 +50,8 @@ class Office:
         scope.listen(subjects.every_member(Inventory.topic), Inventory, feed)
         scope.listen(subjects.every_member(Perf.topic), Perf, feed)
         scope.subscribe(subjects.api("*"), self._api.receive)
-        scope.start(self._results.run())
-        scope.start(self._submissions.run())
+        scope.start(self._read(self._results))
+        scope.start(self._read(self._submissions))
         feed(events.Tick())
         await scope.over
         return self._ending
@@ -65,6 +66,13 @@ class Office:
                     await self._ask(MembersRequest())
         self._driver.carry_out(self._leader.beacon(resigned=True))
         self._scope.end()
+
+    async def _read(self, reader: Reader) -> None:
+        try:
+            await reader.run()
+        except BusError as error:
+            # The next campaign makes the stream anew, and treats it as rolled back.
+            self._perform(events.StepDown(error.message))
 
     async def _ask(self, request: Request) -> events.Answer:
         ticket = next(self._tickets)

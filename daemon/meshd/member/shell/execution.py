@@ -71,11 +71,13 @@ class Execution:
             await self._let_go(runner, pool, reusable=reusable)
 
     def stop(self, grace: float) -> None:
+        """Called again, it can only shorten the grace."""
         if self._fetching:
             self._fetching.cancel()
-        self._stopping = True
+        first, self._stopping = not self._stopping, True
         if runner := self._runner:
-            runner.signal(signal.SIGTERM, runner=True)
+            if first:
+                runner.signal(signal.SIGTERM, runner=True)
             self.freeze(False)
             self._after(grace, lambda: runner.signal(signal.SIGKILL, runner=False))
             self._after(grace + _REPORT_SECONDS, lambda: runner.signal(signal.SIGKILL, runner=True))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import platform
+from collections import deque
 from importlib.metadata import version
 
 import psutil
@@ -40,6 +41,7 @@ class MemberService:
         self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
         self._pool = Pool(guard, math.ceil(config.cpus), clean_environment(config.run.user), scope.log)
         self._inputs = Inputs(store)
+        self._recent_jobs: deque[str] = deque(maxlen=256)
         self._executions: dict[str, Execution] = {}
 
     async def run(self) -> None:
@@ -70,6 +72,9 @@ class MemberService:
         match effect:
             case events.Run():
                 lease = effect.grant.lease
+                if lease.token not in self._recent_jobs:
+                    self._recent_jobs.append(lease.token)
+                    self._scope.log.info("running a job's items", job=lease.job, program=effect.job.label)
                 launch = launch_of(effect.job, lease, self._config)
                 self._executions[lease.id] = Execution(effect, launch, self._config.name, self._driver.feed)
                 self._scope.start(self._execute(lease.id))
