@@ -15,15 +15,16 @@ _LOGINCTL_SECONDS = 3
 
 def terminal_idle(host_root: Path, items_uid: int | None) -> float | None:
     """As `w` reckons it: input sets a terminal's access time, and output does not."""
-    latest, seen = -math.inf, False
+    inputs: list[float] = []
+    seen = False
     for folder, names in _TERMINALS.items():
         with contextlib.suppress(OSError), os.scandir(host_root / folder) as entries:
             seen = True
             for entry in entries:
                 if names.fullmatch(entry.name):
-                    latest = max(latest, _last_input(entry, items_uid))
+                    inputs.append(_last_input(entry, items_uid))
     # A time far in the future is from before the clock was set back, and is no sign of input.
-    return abs(time.time() - latest) if seen else None
+    return min((abs(time.time() - each) for each in inputs), default=math.inf) if seen else None
 
 
 def _last_input(terminal: os.DirEntry[str], items_uid: int | None) -> float:
