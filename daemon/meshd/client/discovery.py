@@ -63,11 +63,7 @@ def _configured() -> Address | None:
             raise invalid(f"{path}: {error}") from None
         if not address.bus.servers:
             raise invalid(f"{path}: [bus] names no servers")
-        # A file that is named beside client.toml is found from any directory. A CA may also be given inline.
-        named = {"creds": address.bus.creds, "ca": address.bus.ca}
-        paths = {key: name for key, name in named.items() if name and "-----BEGIN" not in name}
-        files = {key: str(folder / os.path.expanduser(name)) for key, name in paths.items()}
-        return Address(fleet=address.fleet, bus=address.bus.model_copy(update=files))
+        return Address(fleet=address.fleet, bus=address.bus.located_in(folder))
     return None
 
 
