@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.fleet.harness import PATIENCE, is_running, wait_until
 from tests.fleet.programs import WORKLOADS
 
@@ -38,8 +40,17 @@ def test_results_can_show_only_the_failures_as_records(team):
     assert record.items() >= {"index": 2, "ok": False, "exit_code": 1}.items()
 
 
-def test_a_line_is_appended_to_a_command_that_has_no_placeholder(team):
-    assert team.cli("run", "--each-line", "-", "--", "printf", "[%s]", stdin=b"a b\nc").text == "[a b][c]"
+@pytest.mark.parametrize(
+    ("option", "data", "placeholders"),
+    [
+        ("--each-line", b"a b\nc", []),
+        ("--from-json", b'[{"x": "a b"}, {"x": "c"}]', ["{x}"]),
+        ("--from-csv", b'x,y\n"a b",1\nc,2\n', ["{x}"]),
+    ],
+    ids=["lines", "json", "csv"],
+)
+def test_inputs_come_from_standard_input(team, option, data, placeholders):
+    assert team.cli("run", option, "-", "--", "printf", "[%s]", *placeholders, stdin=data).text == "[a b][c]"
 
 
 def test_a_function_is_imported_from_the_callers_directory_and_prints_json_lines(team):

@@ -1,0 +1,46 @@
+"""Measures meshd on this machine, on loopback. Each figure is a median, with its range."""
+
+import argparse
+import os
+import platform
+import subprocess
+
+import psutil
+
+from tests.benchmarks import owner, recovery, scale, throughput
+from tests.fleet.harness import find_server
+
+BENCHMARKS = {
+    each.__name__: each
+    for each in (
+        throughput.calls,
+        throughput.commands,
+        recovery.leader,
+        recovery.member,
+        scale.billion,
+        scale.history,
+        owner.slowdown,
+        owner.notice,
+        owner.pause,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5, help="samples for each figure (default: 5)")
+    args = parser.parse_args()
+    if set(args.names) - BENCHMARKS.keys() or args.rounds < 1:
+        parser.error(f"give one round or more, and choose from {', '.join(BENCHMARKS)}")
+
+    server = subprocess.check_output([find_server(), "--version"], text=True).strip()
+    print(f"{len(os.sched_getaffinity(0))} CPUs, Python {platform.python_version()}, {server}")
+    for name in args.names or BENCHMARKS:
+        print(f"\n{name} (CPUs {psutil.cpu_percent(1):.0f}% busy beforehand, load {os.getloadavg()[0]:.1f})")
+        for figure, value in BENCHMARKS[name](args.rounds):
+            print(f"  {figure:58} {value}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
