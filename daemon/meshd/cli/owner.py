@@ -1,6 +1,7 @@
 """The owner's controls. They talk to this machine's daemon over a local socket, not over the bus."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -65,18 +66,20 @@ def _ask_daemons(config: Path | None, **fields: object) -> list["Answer"]:
     return answers
 
 
-def _sockets(config: Path | None) -> list[Path]:
+def _sockets(config: Path | None) -> Iterator[Path]:
+    """The service comes first, and is not kept waiting while a configuration loads."""
+    service = Path(os.environ.get("MESHD_CONTROL_SOCKET", _SERVICE_SOCKET))
+    # The service's file and its state directory are closed to ordinary users.
+    if not config or _closed(config):
+        yield service
+        if config:
+            return
+
     from meshd.config import load_config
     from meshd.owner.control import SOCKET_NAME
 
-    service = Path(os.environ.get("MESHD_CONTROL_SOCKET", _SERVICE_SOCKET))
-    # The service's file and its state directory are closed to ordinary users.
-    if config and _closed(config):
-        return [service]
     own = load_config(config).state_dir / SOCKET_NAME
-    if _closed(own):
-        return [service]
-    return [own] if config else [service, own]
+    yield service if config and _closed(own) else own
 
 
 def _closed(path: Path) -> bool:
