@@ -168,6 +168,9 @@ class Sandbox:
     def close(self) -> None:
         for child in self._children:
             child.kill()
+        # A guard removes its cgroups when its daemon dies, if it is given the time.
+        with suppress(TimeoutError):
+            wait_until(lambda: not self.processes(), "the guards to clean up", timeout=2)
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
