@@ -61,13 +61,12 @@ def test_a_replay_from_a_snapshot_older_than_a_rollback_folds_the_reused_sequenc
     snapshot = term.ledger.snapshot()
     named = Snapshotted(name="s", chunks=1, journal_seq=seq, results_seq=5, submissions_seq=job)
     entry = Entry(epoch=term.epoch, records=[Record(at=5, clock=0, change=named)])
-    rig.journal.append(JournalMessage(seq + 1, "s", fenced=True, data=codec.encode(entry)))
     rig.results.clear()
-    rig.elect()
+    rig.elect(snapshot)
     rig.finish("a")
     rig.finish("a")
 
-    replay = Replay(rig.journal)
+    replay = Replay([JournalMessage(seq, "s", fenced=True, data=codec.encode(entry)), *rig.journal[seq:]])
     replay.restore(snapshot)
     start = replay.start_of_results()
     for at, batch in enumerate(rig.results[start:], start + 1):
