@@ -48,10 +48,13 @@ class Rig:
         for name, size in cpus.items():
             self.join(name, size)
 
-    def elect(self):
+    def elect(self, snapshot=None):
         """Replaces the leader with one that knows only what is stored."""
         replay = Replay(self.journal)
-        for seq, batch in enumerate(self.results, 1):
+        if replay.snapshot:
+            replay.restore(snapshot)
+        start = replay.start_of_results()
+        for seq, batch in enumerate(self.results[start:], start + 1):
             replay.fold(seq, batch)
         ends = {"journal_seq": len(self.journal), "results": len(self.results), "submissions": 2**32}
         epoch, bid = replay.bid(self._setting.me, f"e{len(self.journal)}", above=0, **ends)
