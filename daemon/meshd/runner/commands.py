@@ -106,11 +106,11 @@ def _outcome(pid: int, stdout: int, stderr: int, limit: int) -> dict[str, Any]:
             if len(data) > room:
                 details["truncated"] = True
         if status is None:
-            status = _status_if_exited(pid)
+            status = _status_of(pid, wait=False)
         elif not ready or "truncated" in details:
             # A background process holds the pipe. The item has ended all the same.
             break
-    code = exit_code(os.waitpid(pid, 0)[1] if status is None else status)
+    code = exit_code((_status_of(pid, wait=True) or 0) if status is None else status)
     if code:
         details["error"] = ending(code)
     return {
@@ -121,9 +121,12 @@ def _outcome(pid: int, stdout: int, stderr: int, limit: int) -> dict[str, Any]:
     }
 
 
-def _status_if_exited(pid: int) -> int | None:
-    exited, status = os.waitpid(pid, os.WNOHANG)
-    return status if exited else None
+def _status_of(pid: int, *, wait: bool) -> int | None:
+    """Reaps the item's orphans on the way, or a long item would fill the process table with them."""
+    while True:
+        exited, status = os.waitpid(-1, 0 if wait else os.WNOHANG)
+        if exited in (0, pid):
+            return status if exited else None
 
 
 def _children_remain(*, wait: bool) -> bool:

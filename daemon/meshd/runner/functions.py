@@ -44,6 +44,7 @@ class Functions(Program):
         self._function = function
 
     def run(self, batch: Batch) -> None:
+        self.reap_orphans()
         board, append, todo = self.board, batch.values.append, batch.todo
         call: Any = self._stamped if self._timed else self._function
         if self._timed:

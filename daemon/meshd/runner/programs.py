@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Python ignores these, and a child would inherit that.
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
+_MOST_CHILDREN = 256
 
 
 class CannotStartError(Exception):
@@ -36,6 +37,13 @@ class Program:
 
     def run(self, batch: Batch) -> None:
         raise NotImplementedError
+
+    def reap_orphans(self, spared: int = 0) -> None:
+        """Only once they pile up: a few dead children may be ones that the program has yet to wait for."""
+        if len(children := _children(os.getpid())) > _MOST_CHILDREN:
+            for pid in set(children) - {spared}:
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG)
 
 
 def executable(name: str, env: dict[str, str]) -> str:
@@ -64,11 +72,16 @@ def die_with_family() -> None:
     """For when the guard and the daemon were killed together, and nobody else is left to do it."""
     family = [os.getpid()]
     for pid in family:
-        with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as children:
-            family += map(int, children.read().split())
+        family += _children(pid)
     for pid in reversed(family):
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
+
+
+def _children(pid: int) -> list[int]:
+    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as children:
+        return [int(child) for child in children.read().split()]
+    return []
 
 
 def encoded(env: dict[str, str]) -> dict[bytes, bytes]:

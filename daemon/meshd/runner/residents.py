@@ -32,6 +32,7 @@ class Resident(Program):
         self._write({"setup": launch["setup"]})
 
     def run(self, batch: Batch) -> None:
+        self.reap_orphans(spared=self._pid)
         for index, (offset, value) in zip(batch.indexes(), batch.todo):
             stamp(self.board)
             self.board[OFFSET] = offset

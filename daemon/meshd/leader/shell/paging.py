@@ -15,6 +15,7 @@ from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch, records, with_text
 
 _CACHE_BYTES = 16 * limits.MIB
+_CACHE_BATCHES = 256
 _BATCH_OVERHEAD = 2 * limits.KIB
 _PAGE_BYTES = 800 * limits.KIB
 # Records are built one by one, and the leader does nothing else meanwhile.
@@ -34,7 +35,7 @@ class Pager:
         if seq not in self._recent:
             self._recent[seq] = batch
             self._recent_bytes += len(batch.body) + _BATCH_OVERHEAD
-        while self._recent_bytes > _CACHE_BYTES:
+        while self._recent_bytes > _CACHE_BYTES or len(self._recent) > _CACHE_BATCHES:
             self._recent_bytes -= len(self._recent.popitem(last=False)[1].body) + _BATCH_OVERHEAD
 
     async def batches(self, plan: PagePlan) -> dict[str, Any]:
