@@ -429,6 +429,10 @@ class Fleet(Sandbox):
     def run(self, **document: Any) -> list[Json]:
         return self.records(self.submit(**document))
 
+    def only_job(self) -> int:
+        (status,) = self.api("jobs")["jobs"]
+        return status["id"]
+
     def members(self) -> dict[str, Json]:
         return {each["name"]: each for each in self.api("members")["members"]}
 

@@ -1,6 +1,5 @@
 """What a client with nothing but a socket can do and see."""
 
-import json
 from collections import Counter
 
 import msgpack
@@ -76,7 +75,7 @@ def test_a_job_published_while_no_daemon_is_up_runs_when_one_starts(fleet):
     (daemon,) = fleet.start("only", programs=PROGRAMS)
     assert daemon.stop() == 0
     with fleet.connect() as bus:
-        job = bus.request("meshd.submit", json.dumps({"program": "square", "array": "1-3"}).encode())["seq"]
+        job = bus.request("meshd.submit", {"program": "square", "array": "1-3"})["seq"]
     daemon.start()
     fleet.wait_up("only")
     assert [each["value"] for each in fleet.records(job)] == [1, 4, 9]

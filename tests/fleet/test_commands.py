@@ -102,7 +102,7 @@ def test_wait_times_out_with_124_and_cancel_ends_the_job(team):
 def test_ctrl_c_cancels_the_job_on_the_fleet(team, gate):
     run = team.start_cli("run", "--", *gate.command)
     (pid,) = gate.wait_for()
-    job = max(each["id"] for each in team.api("jobs")["jobs"])
+    job = team.only_job()
     run.send_signal(signal.SIGINT)
     assert run.wait(PATIENCE) == 130
     assert team.wait(job)["state"] == "cancelled"
@@ -115,7 +115,7 @@ def test_a_reader_that_leaves_early_ends_run_quietly(team):
     run.stdout.close()
     run.wait(PATIENCE)
     assert b"Traceback" not in run.stderr.read()
-    job = max(each["id"] for each in team.api("jobs")["jobs"])
+    job = team.only_job()
     assert team.wait(job)["state"] == "cancelled"
 
 

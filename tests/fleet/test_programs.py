@@ -111,16 +111,16 @@ def test_an_item_is_tried_as_often_as_its_job_allows(team, tmp_path, attempts, o
 
 def test_a_timeout_ends_a_command_and_its_children_even_if_they_ignore_term(team):
     script = "trap '' TERM; sleep 600 & echo $!; wait"
-    (record,) = team.run(**shell(script), timeout=1, grace=0.2, attempts=1)
+    (record,) = team.run(**shell(script), timeout=3, grace=0.2, attempts=1)
     assert not record["ok"]
-    assert "time" in record["error"]
+    assert "timed out" in record["error"]
     wait_until(lambda: not is_running(int(record["stdout"])), "the item's child to end")
 
 
 def test_a_timeout_ends_only_the_call_that_overran(team):
-    records = team.run(**function("calls:nap"), inputs=[0, 0, 600, 0], timeout="1s", attempts=1)
+    records = team.run(**function("calls:nap"), inputs=[0, 0, 600, 0], timeout="3s", attempts=1)
     assert column(records, "ok") == [True, True, False, True]
-    assert "time" in records[2]["error"]
+    assert "timed out" in records[2]["error"]
 
 
 @pytest.mark.parametrize(

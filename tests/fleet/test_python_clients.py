@@ -18,10 +18,6 @@ def client(team):
         yield connected
 
 
-def newest_job(team):
-    return max(each["id"] for each in team.api("jobs")["jobs"])
-
-
 def test_map_returns_a_million_values_in_order(client):
     in_order = list(client.map(calls.square, range(10**6))) == [n * n for n in range(10**6)]
     assert in_order
@@ -36,7 +32,7 @@ def test_map_is_lazy_and_leaving_it_cancels_the_rest(team, client):
     values = client.map(calls.square, range(10**9))
     assert list(islice(values, 3)) == [0, 1, 4]
     values.close()
-    assert team.wait(newest_job(team))["state"] == "cancelled"
+    assert team.wait(team.only_job())["state"] == "cancelled"
 
 
 def test_map_raises_at_the_item_that_failed(client):

@@ -101,8 +101,9 @@ def test_cancelling_ends_the_running_items_and_starts_no_more(team, gate):
     assert len(gate.started()) == 4
 
 
-def test_a_finished_item_is_readable_while_its_batch_is_held_up(team, gate):
-    script = '[ {} = 150 ] && exec "$@"; echo {}'
-    job = team.submit(**shell(script, "sh", *gate.command), count=400, members=["fast"])
+def test_finished_items_are_recorded_while_a_slow_one_holds_up_their_batch(team, gate, tmp_path):
+    script = '[ {} = 150 ] && exec "$@"; echo {} >> "$0"'
+    job = team.submit(**shell(script, tmp_path / "ran", *gate.command), count=400, members=["fast"])
     gate.wait_for()
-    wait_until(lambda: team.status(job)["succeeded"] >= 150, "the items before the slow one")
+    finished = len((tmp_path / "ran").read_text().split())
+    wait_until(lambda: team.status(job)["succeeded"] == finished, "the items before the slow one")
