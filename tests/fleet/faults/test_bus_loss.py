@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.fleet.faults.proxy import BlackHoleProxy
-from tests.fleet.faults.streams import JOURNAL, stream_of
+from tests.fleet.faults.streams import JOURNAL, jetstream, stream_of
 from tests.fleet.faults.workload import TIMINGS, wait_down
 from tests.fleet.harness import wait_until
 
@@ -68,6 +68,17 @@ def test_a_job_that_reuses_an_id_after_the_store_is_lost_gets_only_its_own_resul
     new.finish()
     if loss == "rolled back":
         assert [record["stdout"] for record in fleet.records(kept)] == ["kept\n"]
+
+
+def test_a_stream_that_is_deleted_under_a_live_leader_is_made_again(fleet):
+    fleet.start("a")
+    assert fleet.run(command=["true"])[0]["ok"]
+
+    for subject in ("meshd.store.results.any", "meshd.submit", JOURNAL):
+        name = stream_of(fleet, subject)["config"]["name"]
+        assert jetstream(fleet, f"STREAM.DELETE.{name}")["success"]
+
+        assert [record["stdout"] for record in fleet.run(command=["echo", name])] == [f"{name}\n"]
 
 
 def test_a_job_finishes_when_the_server_that_leads_the_journal_dies(make_fleet, hold):

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import psutil
 import pytest
@@ -28,18 +29,21 @@ def test_a_killed_members_items_run_elsewhere_and_no_others_run_again(fleet, hol
 
 
 def test_a_frozen_members_late_result_changes_no_record_and_it_works_again(fleet, hold):
-    fleet.start("a", "b")
-    work = hold(fleet, 6)
-    work.wait_starts(2)
+    fleet.start("a", "b", cpus=2)
+    # The last item keeps the job open, so that the late results meet it still running.
+    work = hold(fleet, 6, prelude='[ "$MESHD_INDEX" != 5 ] || until [ -e last ]; do sleep 0.1; done')
+    work.wait_starts(4)
     (victim,) = followers(fleet)
     victim.freeze()
-    records = work.finish()
-    assert victim.name not in {record["member"] for record in records}
+    work.release()
+    wait_until(lambda: fleet.status(work.job)["succeeded"] == 5, "its items to finish elsewhere")
 
     victim.thaw()
 
     assert fleet.run(command=["true"], members=[victim.name])[0]["ok"]
-    assert fleet.records(work.job) == records
+    (work.folder / "last").touch()
+    assert victim.name not in {record["member"] for record in work.finish()}
+    assert fleet.status(work.job)["by_member"] == {fleet.leader().name: 6}
 
 
 def test_a_restarted_daemon_is_accepted_and_never_runs_an_item_twice_at_once(fleet, hold):
@@ -56,17 +60,29 @@ def test_a_restarted_daemon_is_accepted_and_never_runs_an_item_twice_at_once(fle
     assert work.lines("overlaps") == []
 
 
-@pytest.mark.parametrize("end", ["kill", "stop", "freeze"])
-def test_no_process_of_an_item_outlives_its_daemon(fleet, hold, end):
+@pytest.mark.parametrize(
+    "signals",
+    [
+        [("daemon", SIGKILL)],
+        [("daemon", SIGTERM)],
+        [("daemon", SIGSTOP)],
+        [("guard", SIGKILL)],
+        [("daemon", SIGSTOP), ("guard", SIGKILL), ("daemon", SIGKILL)],
+    ],
+    ids=["killed", "stopped", "hung", "guard killed", "both killed"],
+)
+def test_no_process_of_an_item_outlives_its_daemon(fleet, hold, signals):
     (daemon,) = fleet.start("a")
     work = hold(fleet, 1, prelude=ESCAPE, grace=0.2)
     (start,) = work.wait_starts(1)
     (escaped,) = wait_until(lambda: work.lines("escaped"), "the item to detach a process")
     processes = [*tree(start.pid), psutil.Process(int(escaped))]
-    if end != "freeze":
-        processes += daemon.descendants()
+    (guard,) = psutil.Process(daemon.pid).children()
+    if signals[-1] != ("daemon", SIGSTOP):
+        processes += tree(daemon.pid)
 
-    getattr(daemon, end)()
+    for target, number in signals:
+        {"daemon": daemon.process, "guard": guard}[target].send_signal(number)
 
     wait_until(lambda: not any(map(is_running, processes)), "every process to end")
 
@@ -124,7 +140,7 @@ def test_a_no_overlap_item_stops_when_its_machine_wakes_after_the_lease(fleet, h
     wait_down(fleet, sleeper.name)
     assert work.wait_starts(2)[1].member == other
 
-    # The daemon stays asleep, so that it is the lease's own deadline that acts, and no revocation.
+    # The daemon stays asleep, so it is the guard that acts, and no revocation.
     for process in machine[1:]:
         with suppress(psutil.NoSuchProcess):
             process.resume()
