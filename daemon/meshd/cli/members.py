@@ -60,6 +60,8 @@ def _row(member: "MemberView") -> tuple[object, ...]:
     states = {"up": member.up, "down": not member.up, "leader": member.leader, "cordoned": member.cordoned}
     notes = [member.busy and f"busy: {member.busy}", member.unavailable]
     notes += [f"{program} failed here: {why}" for program, why in member.failed.items()]
+    if member.unknown_sensors:
+        notes.append(f"unknown sensors: {', '.join(member.unknown_sensors)}")
     return (
         member.name,
         ",".join(state for state, holds in states.items() if holds),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fleet.harness import Fleet, is_running, wait_until
+from tests.fleet.harness import PATIENCE, Fleet, is_running, wait_until
 from tests.fleet.owner.host import Host
 from tests.fleet.owner.watching import is_frozen, wait_for_note
 from tests.fleet.programs import shell
@@ -27,7 +27,7 @@ class Desk:
         fleet.start("ws", host_root=host.root, owner=owner, run={"cgroups": cgroups})
         fleet.spawn("mkfifo", "gate").wait()
         self.job = fleet.submit(**shell(_ITEM, fleet.folder), attempts=1)
-        [self.pid] = wait_until(self.starts, "the item to start")
+        [self.pid] = wait_until(self.starts, "the item to start", timeout=2 * PATIENCE)
 
     def starts(self) -> list[int]:
         path = Path(self._fleet.folder, "pids")

@@ -57,6 +57,7 @@ def test_a_sensor_out_of_reach_is_shown_as_unknown_and_counts_as_calm(fleet, hos
     wait_until(lambda: fleet.members()["ws"]["unknown_sensors"] == unknown, "the sensors to be unknown")
     [member] = fleet.cli("members", "--json").json()
     assert (member["unknown_sensors"], member["busy"], member["unavailable"]) == (unknown, None, None)
+    assert f"unknown sensors: {', '.join(unknown)}" in fleet.cli("members").text
 
 
 def test_a_change_goes_out_with_its_reason_and_sends_work_to_the_idle_member(fleet, host):
