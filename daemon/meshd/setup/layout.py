@@ -2,9 +2,11 @@
 
 import os
 import sys
+import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from meshd.bus.settings import BusSettings
 from meshd.config import Config, load_config
 from meshd.embedded import find_server
 from meshd.setup import bus_config, units
@@ -36,9 +38,8 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
     config = load_config(source)
     if not config.bus.servers:
         raise invalid(f"{source}: [bus] names no servers; `meshd init` writes a file that does")
-    for name in (config.bus.creds, None if "-----BEGIN" in (config.bus.ca or "") else config.bus.ca):
-        if name and not os.path.isabs(name):
-            raise invalid(f"{source}: a service needs the absolute path of {name}")
+    if config.bus != config.bus.model_copy(update=_paths_once_installed(source)):
+        raise invalid(f"{source}: install copies this file alone, so [bus] ca and creds need absolute paths")
     layout = Layout(config)
     settings = {units.MEMBER_FILE: File(_read(source), 0o640, "meshd")}
     if (client := source.with_name("client.toml")).exists():
@@ -55,6 +56,12 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
     }
     _add_bus(layout, source.parent, bus_host, root)
     return layout
+
+
+def _paths_once_installed(source: Path) -> dict[str, str | None]:
+    written = tomllib.loads(_read(source).removeprefix("\ufeff")).get("bus", {})
+    bus = BusSettings(**written).located_in(units.MEMBER_FILE.parent)
+    return {"ca": bus.ca, "creds": bus.creds}
 
 
 def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> None:

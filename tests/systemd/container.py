@@ -1,0 +1,122 @@
+"""Debian under a real systemd, in a container that shares no network with this machine."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from tests.fleet.harness import wait_until
+
+CHECKOUT = Path(__file__).parents[2]
+_PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_POWER_OFF = signal.SIGRTMIN + 4
+# Its own /run and cgroup mount let nspawn start on a machine that has no systemd.
+_BOOT = """
+echo $$ > "$1/cgroup.procs" && shift &&
+exec unshare --mount --pid --cgroup --fork --mount-proc --kill-child sh -c '
+    mount -t tmpfs tmpfs /run && mount -t cgroup2 none /sys/fs/cgroup &&
+    exec systemd-nspawn -qb --register=no --keep-unit --console=passive --link-journal=no "$@"' sh "$@"
+"""
+
+
+def base_root() -> Path:
+    """Made once and kept, since it takes minutes."""
+    root = Path(os.environ.get("MESHD_TEST_ROOT") or Path.home() / ".cache/meshd-test-root")
+    if not root.exists():
+        draft = root.with_name(root.name + ".new")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        packages = "--include=systemd,dbus,python3-venv,nats-server"
+        subprocess.run(["debootstrap", "--variant=minbase", packages, "bookworm", draft], check=True)
+        draft.rename(root)
+    return root
+
+
+def build_wheels(folder: Path) -> None:
+    """meshd's own wheel, and its locked dependencies for Debian 12's Python."""
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, CHECKOUT], check=True)
+    wanted = ["--python-version=3.11", "--only-binary=:all:", "-c", CHECKOUT / "requirements.lock"]
+    subprocess.run([*pip, "download", *wanted, "-d", folder, *folder.glob("meshd-*.whl")], check=True)
+
+
+class Container:
+    """A copy of `image`. With `beside`, it shares that container's loopback."""
+
+    def __init__(self, image: Path, root: Path, beside: "Container | None" = None) -> None:
+        subprocess.run(["cp", "-a", "--reflink=auto", image, root], check=True)
+        (root / "etc/hostname").write_text(root.name)
+        (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
+        (root / "etc/machine-id").write_text(os.urandom(16).hex() + "\n")
+        self.root = root
+        self._network = ["nsenter", "-t", str(beside.init), "--net"] if beside else ["unshare", "--net"]
+        mount = next(each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2")
+        self._cgroup = Path(mount, f"meshd-test-{os.getpid()}-{root.name}")
+        self._private = [] if beside else ["--private-network"]
+
+    def __enter__(self) -> Self:
+        self._cgroup.mkdir()
+        self._process = subprocess.Popen(
+            [*self._network, "sh", "-c", _BOOT, "sh", self._cgroup, "-D", self.root, *self._private],
+            stdout=subprocess.DEVNULL,
+        )
+        try:
+            self.init = wait_until(self._find_init, "the container's systemd")
+            wait_until(
+                lambda: self.sh("systemctl is-system-running || true") in ("running", "degraded"), "boot"
+            )
+        except BaseException:
+            self._process.kill()
+            self._remove()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.kill(self.init, _POWER_OFF)
+        self._remove()
+
+    def run(self, script: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            ["nsenter", "-t", str(self.init), "--all", "sh", "-ec", script],
+            env={"PATH": _PATH, "HOME": "/root", "LANG": "C.UTF-8"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+
+    def sh(self, script: str) -> str:
+        done = self.run(script)
+        if done.returncode:
+            log = self.run("journalctl -u 'meshd*' -n 40 --no-pager").stdout
+            raise AssertionError(
+                f"{script}\nexited with {done.returncode}:\n{done.stdout}{done.stderr}\n{log}"
+            )
+        return done.stdout.strip()
+
+    def show(self, name: str, unit: str = "meshd") -> str:
+        return self.sh(f"systemctl show --value -p {name} {unit}")
+
+    def _find_init(self) -> int | None:
+        if self._process.poll() is not None:
+            raise RuntimeError("the container did not start")
+        with suppress(psutil.Error):
+            family = psutil.Process(self._process.pid).children(recursive=True)
+            return next((each.pid for each in family if each.name() == "systemd"), None)
+        return None
+
+    def _remove(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(60)
+        (self._cgroup / "cgroup.kill").write_text("1")
+        self._process.wait()
+        wait_until(lambda: "populated 0" in (self._cgroup / "cgroup.events").read_text(), "an empty cgroup")
+        for folder, _, _ in os.walk(self._cgroup, topdown=False):
+            os.rmdir(folder)
+        shutil.rmtree(self.root)
