@@ -114,7 +114,8 @@ class Connection:
             try:
                 return await self._ask("submit", document, retries.timeout, headers)
             except MeshdError as error:
-                leaderless = isinstance(error, BusError) and error.no_responders
+                # To a submitter in an account of its own, a missing leader is a time-out.
+                leaderless = isinstance(error, BusError) and self._link.connected
                 due = or_store and leaderless and retries.waited >= _SECONDS_BEFORE_STORING
                 if due and (job := await self._store(document, headers)):
                     return {"job": job, "reason": "no daemon is leading; it is stored, and runs when one is"}
@@ -133,6 +134,8 @@ class Connection:
         except BusError as error:
             if error.no_responders:
                 error.message = f"the bus answers, but no daemon leads the fleet {self._subjects.fleet!r}"
+            elif self._link.connected:
+                error.message += "; no daemon leads the fleet, or the link is slow"
             raise
         self._contacted = True
         answer: dict[str, Any] = codec.unpack(reply)
@@ -145,4 +148,5 @@ class Connection:
             ack = codec.load_json(await self._link.request(self._subjects.submit, document, headers=headers))
         except BusError:
             return None
-        return None if "error" in ack else int(ack["seq"])
+        # On a replicated bus, a submitter's request goes to the leader even by this subject.
+        return None if "error" in ack else int(ack.get("seq") or ack["job"])
