@@ -9,7 +9,7 @@ from tests.simulation.store import Store
 _LOSSY = ("drops", "delays")
 _WEATHER = (*_LOSSY, "duplicates", "unknown outcomes", "store outage")
 # These are part of the fleet and its jobs, rather than something that strikes.
-_STANDING = ("poison", "defects", "tight quotas")
+_STANDING = ("poison", "defects", "tight quotas", "no_overlap")
 # These can also strike a leader in the instant after it was elected or wrote.
 _SUDDEN = ("crash", "disconnection", "partition", "pause")
 
@@ -38,6 +38,8 @@ class Faults:
         self.kinds = set(
             self._random.sample([*self.strikes, *_STANDING], self._random.choice((1, 2, 4, 6, 9)))
         )
+        if "no_overlap" in self.kinds:
+            self.kinds.add(self._random.choice(("partition", "partition", "pause")))
         self._backups = [Store().backup()]
         # When the last fault is over.
         self.calm_at = 0.0
@@ -74,7 +76,7 @@ class Faults:
 
     def _for_a_while(self, undo, *, troubling: list[Host] = ()) -> float:
         clock = self._world.clock
-        seconds = self._random.uniform(0.1, self._random.choice((1, 5, 12)))
+        seconds = self._random.uniform(*self._random.choice(((0.1, 1), (1, 5), (4, 10))))
         clock.after(seconds, undo)
         self.calm_at = max(self.calm_at, clock.now + seconds)
         for host in troubling:
@@ -82,12 +84,11 @@ class Faults:
         return seconds
 
     def _victim(self) -> Host:
-        leaders = self._world.leaders
-        host = (
-            self._random.choice(leaders).host
-            if leaders and (self._ambushing or self._random.random() < 0.5)
-            else self._random.choice(self._world.hosts)
-        )
+        world = self._world
+        leading = [daemon.host for daemon in world.leaders]
+        working = [daemon.host for daemon in world.daemons if daemon.slots.running]
+        hosts = leading if self._ambushing else self._random.choice((leading, leading, working, working, []))
+        host = self._random.choice(hosts or world.hosts)
         self._world.trace(None, f"  on {host.name}")
         return host
 
@@ -112,14 +113,15 @@ class Faults:
             self._disconnect(self._world.hosts)
 
     def _partition(self) -> None:
-        host = self._victim()
-        host.cuts += 1
+        hosts = [self._victim() for _ in range(self._random.choice((1, 2, 3)))]
 
-        def mend() -> None:
-            host.cuts -= 1
+        def cut(change: int) -> None:
+            for host in hosts:
+                host.cuts += change
 
-        if self._for_a_while(mend, troubling=[host]) > 3 and self._random.random() < 0.5:
-            self._world.clock.after(3, self._disconnect, [host])
+        cut(1)
+        if self._for_a_while(lambda: cut(-1), troubling=hosts) > 3 and self._random.random() < 0.5:
+            self._world.clock.after(3, self._disconnect, hosts)
 
     def _slow_link(self) -> None:
         host = self._victim()

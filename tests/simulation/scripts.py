@@ -6,6 +6,8 @@ from random import Random
 from meshd_protocol.job import JobDocument
 
 PROGRAMS = ("p", "q")
+# Seconds an item, and the most items.
+_SIZES = ((0.005, 80), (0.1, 24), (1.5, 10), (5, 3), (12, 2))
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,12 @@ class Script:
         return item not in self.hopeless and (start > 1 or item not in self.flaky)
 
 
-def random_script(random: Random, name: str, *, poisoned: bool) -> Script:
+def random_script(random: Random, name: str, *, poisoned: bool, exclusive: bool) -> Script:
     def sometimes(chance: float, value: object) -> object:
         return value if random.random() < chance else None
 
-    seconds, most = random.choice(((0.005, 80), (0.1, 24), (1.5, 10), (5, 4), (9, 2)))
+    # Only an item that outlasts its member's silence can be caught running twice.
+    seconds, most = random.choice(_SIZES[-2:] if exclusive else _SIZES)
     count = random.randint(1, most)
     fields = {
         "name": name,
@@ -34,7 +37,7 @@ def random_script(random: Random, name: str, *, poisoned: bool) -> Script:
         "attempts": random.choice((1, 2, 3, 3)),
         "grace": random.choice((0.2, 2)),
         "needs": sometimes(0.2, {"cpus": 2}),
-        "no_overlap": sometimes(0.25, True),
+        "no_overlap": sometimes(1 if exclusive else 0.15, True),
         "priority": sometimes(0.2, 1),
         "user": sometimes(0.4, random.choice(("ada", "bo"))),
         "max_parallel": sometimes(0.15, random.randint(1, 3)),

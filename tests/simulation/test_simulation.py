@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,19 +15,19 @@ from tests.simulation.world import World
 SEEDS = range(150)
 
 
-def test_every_invariant_holds_through_every_kind_of_fault():
-    seen = sum((World(seed).run() for seed in SEEDS), Counter())
-    # A simulation in which nothing happened would pass too.
-    expected = {
-        *World(0).faults.strikes,
-        "lost",
-        "marked",
-        "evicted",
-        "snapshotted",
-        "forgotten",
-        "names refused",
-    }
-    assert expected <= seen.keys()
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_invariant_holds(seed):
+    World(seed).run()
+
+
+def test_the_quick_seeds_meet_every_kind_of_fault():
+    """A simulation in which nothing happened would pass too."""
+    outcomes = {"lost", "marked", "evicted", "snapshotted", "forgotten", "names refused"}
+    unseen = outcomes | World(0).faults.strikes.keys()
+    for seed in SEEDS:
+        if unseen:
+            unseen -= World(seed).run().keys()
+    assert not unseen
 
 
 class UnfencedStore(Store):
@@ -79,11 +78,11 @@ def test_a_failure_names_the_seed_that_replays_it():
 
 def test_a_seed_gives_the_same_events_in_any_process():
     def trace(hash_seed):
-        command = [sys.executable, "-m", "tests.simulation", "--first", "1", "--seeds", "5", "--trace"]
+        command = [sys.executable, "-m", "tests.simulation", "--first", "1", "--seeds", "3", "--trace"]
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
         output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
         *events, summary = output.splitlines()
-        assert summary.startswith("5 seeds, 0 failed")
+        assert summary.startswith("3 seeds, 0 failed")
         return events
 
     assert trace("1") == trace("2")

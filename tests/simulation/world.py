@@ -1,5 +1,6 @@
 """One run: a fleet, its jobs and its faults, all drawn from a seed."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class World:
         self.store = store or Store()
         self.subjects = Subjects()
         # The shortest lease that the timings allow is the hardest on `no_overlap`.
-        self.timings = random.choice((Timings(), *[Timings(lease=6, journal_patience=3)] * 3))
+        self.timings = Timings(lease=random.choice((6, 6, 15)), journal_patience=random.choice((3, 10, 10)))
         self.least_debt = random.choice((5, 20, 500)) * weight(0)
         self.hosts: list[Host] = []
         self.retired: set[Host] = set()
@@ -53,6 +54,7 @@ class World:
         self.faults = Faults(self)
         self.quotas = _TIGHT_QUOTAS if "tight quotas" in self.faults.kinds else Quotas()
         self._tracer = tracer
+        self._job_numbers = itertools.count()
 
     def run(self) -> Counter[str]:
         """Returns how often each thing of interest happened."""
@@ -141,6 +143,8 @@ class World:
         if self.torn:
             self.client.damaged |= self.client.scripts.keys()
         self.client.start_over(0 if self.torn else self.store.submissions.last)
+        # It can get the id of a job whose results are still on their way.
+        self._plan_job(1)
 
     def _add(self, stream: Stream, message: object) -> int:
         for daemon in self.leaders:
@@ -167,9 +171,16 @@ class World:
             for host in random.choices(self.hosts, k=2):
                 host.defects[random.choice(PROGRAMS)] = random.choice(("fails", "cannot start"))
         for number in range(random.randint(2, 4)):
-            script = random_script(random, f"job{number}", poisoned="poison" in kinds and not number)
-            for _ in range(2 if script.document.idempotency_key else 1):
-                self.clock.after(random.uniform(0, _STORM_SECONDS - 4), self.client.submit, script)
+            self._plan_job(_STORM_SECONDS - 4, poisoned="poison" in kinds and not number)
+
+    def _plan_job(self, within: float, *, poisoned: bool = False) -> None:
+        name = f"job{next(self._job_numbers)}"
+        script = random_script(
+            self.random, name, poisoned=poisoned, exclusive="no_overlap" in self.faults.kinds
+        )
+        for _ in range(2 if script.document.idempotency_key else 1):
+            self.clock.after(self.random.uniform(0, within), self.client.submit, script)
+        self.faults.calm_at = max(self.faults.calm_at, self.clock.now + within)
 
     def _run_until_at_rest(self) -> None:
         while not self._finished():

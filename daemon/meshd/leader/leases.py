@@ -108,7 +108,9 @@ def _adopt(term: Term, member: Member, holding: Holding) -> None:
     hold(term, lease)
     for rival in rivals:
         if not rival.presumed and not rival.revoked:
-            revoke(term, max(rival, lease, key=lambda each: each.holding.age))
+            older, newer = sorted((rival, lease), key=lambda each: each.holding.age)
+            # The older run is further on, unless it is `no_overlap`: then it ran out before the newer began.
+            revoke(term, older if job.document.no_overlap else newer)
     evict_at = member.record.evict_at
     if job.record.outcome or (evict_at is not None and evict_at <= term.clock):
         revoke(term, lease)

@@ -73,3 +73,16 @@ def test_a_replay_from_a_snapshot_older_than_a_rollback_folds_the_reused_sequenc
         replay.fold(at, batch)
     replay.bid(term.setting.me, "next", above=0, journal_seq=len(rig.journal), results=2, submissions=job)
     assert list(replay.ledger.finished[job].settled) == [0, 1]
+
+
+def test_an_expired_no_overlap_lease_does_not_displace_the_run_that_replaced_it():
+    rig = Rig({"a": 1})
+    rig.submit(count=1, no_overlap=True)
+    rig.join("b")
+    rig.silent.add("a")
+    rig.advance(20)
+    (expired,), (replacement,) = rig.grants("a"), rig.grants("b")
+    rig.silent.clear()
+    rig.advance(2)
+    assert expired.lease.id in rig.stops
+    assert replacement.lease.id not in rig.stops
