@@ -69,7 +69,7 @@ def install(file: Path, bus_host: str | None) -> Exit:
         say(f"{layout.config.name} has joined the fleet")
         return Exit.OK
     if layout.bus and len(layout.config.bus.servers) > 1 and installer.is_active("meshd"):
-        say(f"not joined yet, which is normal until a second bus host is installed: {why}")
+        say(f"not joined yet, which is normal until every bus host is installed: {why}")
         return Exit.OK
     say(f"installed, but not joined: {why}; see `sudo meshd doctor`")
     return Exit.OUT_OF_REACH
