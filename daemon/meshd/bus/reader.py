@@ -7,6 +7,7 @@ it makes a new consumer from that position.
 import asyncio
 import contextlib
 import json
+import math
 import secrets
 from collections.abc import Awaitable, Callable
 
@@ -86,16 +87,26 @@ class Reader:
                     async with asyncio.timeout(_PULL_SECONDS + 0.5):
                         message = await arrivals.get()
                     if not message.reply:
-                        if _only_the_pull_is_over(message.headers or {}):
-                            break
-                        return
+                        headers = message.headers or {}
+                        quiet = headers.get("Status") == "408"
+                        if not _only_the_pull_is_over(headers) or (quiet and await self._skipped(math.inf)):
+                            return
+                        break
                     delivered += 1
-                    if message.metadata.sequence.consumer != delivered:
+                    sequence = message.metadata.sequence
+                    if sequence.consumer != delivered or await self._skipped(sequence.stream):
                         return
                     await self._deliver(message)
         finally:
             unsubscribe()
             link.publish(f"$JS.API.CONSUMER.DELETE.{stream.name}.{name}", b"", link.new_inbox())
+
+    async def _skipped(self, before: float) -> bool:
+        """When a purge races an append, nats-server 2.9 can move a consumer past the new message."""
+        if self.position + 1 >= before:
+            return False
+        following = await self._stream.first_after(self.position)
+        return following is not None and following.seq < before
 
     async def _deliver(self, message: Message) -> None:
         seq, time = message.metadata.sequence.stream, message.metadata.timestamp.timestamp()
