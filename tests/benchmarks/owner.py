@@ -20,8 +20,10 @@ CORES = len(os.sched_getaffinity(0))
 WORKSTATION = {"policy": "workstation", "idle_after": 0, "run_on_battery": True, "calm_after": 1}
 SPIN = ["sh", "-c", "while :; do :; done"]
 
+# One on each core: left to itself, the scheduler can keep two on one core while another is idle.
 _OWNERS_PROGRAM = """
-import time
+import os, sys, time
+os.sched_setaffinity(0, {int(sys.argv[1])})
 def read(): return [int(n) for n in open("/proc/self/schedstat").read().split()[:2]]
 def spin(seconds):
     end = time.monotonic() + seconds
@@ -115,7 +117,7 @@ def _wait_for_calm(fleet: Fleet) -> None:
 
 def _slowdown(fleet: Fleet) -> float:
     program = (sys.executable, "-S", "-c", _OWNERS_PROGRAM)
-    loops = [fleet.spawn(*program, stdout=subprocess.PIPE) for _ in range(CORES)]
+    loops = [fleet.spawn(*program, core, stdout=subprocess.PIPE) for core in os.sched_getaffinity(0)]
     return sum(float(loop.communicate()[0]) for loop in loops) / CORES
 
 
