@@ -10,6 +10,7 @@ from nats.aio.client import Client
 from meshd.bus.settings import BusSettings
 
 _CONNECT_SECONDS = 2
+_HUNG_UP_AT_LOGIN = "it hung up at login, as it does for an Authorization Violation; check the credentials"
 
 
 class Connection:
@@ -38,8 +39,9 @@ class Connection:
                 )
         except Exception as error:
             self.error = self.error or error
+            cause = _HUNG_UP_AT_LOGIN if self._hung_up_at_login() else self.cause
             await self.drop()
-            raise ConnectionError(self.cause) from None
+            raise ConnectionError(cause) from None
 
     @property
     def cause(self) -> str:
@@ -58,6 +60,12 @@ class Connection:
         with contextlib.suppress(Exception):
             async with asyncio.timeout(1):
                 await self.client.close()
+
+    def _hung_up_at_login(self) -> bool:
+        """A server that refuses a login closes at once. nats-py's next write can fail before it reads why."""
+        greeting = getattr(self.client, "_server_info", {})
+        hung_up = isinstance(self.error, BrokenPipeError | ConnectionResetError)
+        return hung_up and bool(greeting.get("auth_required"))
 
     async def _note(self, error: Exception) -> None:
         self.error = error
