@@ -37,6 +37,9 @@ class Connection:
                     user_credentials=settings.creds,
                     tls=_trusting(settings),
                 )
+            # nats-py returns as if all were well when the answer to its login is end of file.
+            if not self.client.is_connected:
+                raise ConnectionResetError("the server closed the connection")
         except Exception as error:
             self.error = self.error or error
             cause = _HUNG_UP_AT_LOGIN if self._hung_up_at_login() else self.cause
@@ -64,7 +67,7 @@ class Connection:
     def _hung_up_at_login(self) -> bool:
         """A server that refuses a login closes at once. nats-py's next write can fail before it reads why."""
         greeting = getattr(self.client, "_server_info", {})
-        hung_up = isinstance(self.error, BrokenPipeError | ConnectionResetError)
+        hung_up = isinstance(self.error, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError)
         return hung_up and bool(greeting.get("auth_required"))
 
     async def _note(self, error: Exception) -> None:
