@@ -29,6 +29,11 @@ class Indexes:
             raise ValueError(f"{len(parts):,} ranges are over the limit of {limits.ARRAY_RANGES:,}")
         return cls(_disjoint(sorted(map(_parse_part, parts), key=lambda run: run.start)))
 
+    @classmethod
+    def of_job(cls, array: str | None) -> Indexes:
+        """With no array, an item's index is its position."""
+        return cls([range(limits.ITEMS)]) if array is None else cls.parse(array)
+
     @property
     def total(self) -> int:
         return self._starts[-1]

@@ -175,7 +175,7 @@ class JobDocument(Written):
         if self.cwd is not None and not self.cwd.startswith("/"):
             raise ValueError(f"cwd: {self.cwd[:80]!r} is not an absolute path")
         try:
-            _ = self.array_indexes
+            _ = self.indexes
         except ValueError as error:
             raise ValueError(f"array: {error}") from None
         return self
@@ -184,18 +184,14 @@ class JobDocument(Written):
         return [name for name in names if getattr(self, name) is not None]
 
     @cached_property
-    def array_indexes(self) -> Indexes | None:
-        return None if self.array is None else Indexes.parse(self.array)
-
-    @cached_property
     def indexes(self) -> Indexes:
-        return self.array_indexes or Indexes([range(limits.ITEMS)])
+        return Indexes.of_job(self.array)
 
     @property
     def total(self) -> int:
         """The number of items. For an upload, only the store knows."""
-        if self.array_indexes:
-            return self.array_indexes.total
+        if self.array is not None:
+            return self.indexes.total
         if self.inputs is not None:
             return len(self.inputs)
         return 1 if self.count is None else self.count

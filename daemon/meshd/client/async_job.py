@@ -7,7 +7,6 @@ from typing import Any
 from meshd.client.connection import POLL_SECONDS, Connection
 from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.pages import Page, Source, Stretch, stretches_of
-from meshd_protocol import limits
 from meshd_protocol.api import BatchPage, JobStatus, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.indexes import Indexes
@@ -97,7 +96,7 @@ class AsyncJob:
         """While following, a page comes at least every `POLL_SECONDS`, even if it is empty."""
         request = {"batches": True, "in_order": follow, "failed": failed, "wait": POLL_SECONDS * follow}
         first = page = await self._page(request)
-        indexes = Indexes.parse(page.array) if page.array else Indexes([range(limits.ITEMS)])
+        indexes = Indexes.of_job(page.array)
         due = page.status.failed + (0 if failed else page.status.succeeded)
         while page.token == first.token:
             waiting = sorted(stretches_of(page, indexes), key=lambda stretch: -stretch.start)

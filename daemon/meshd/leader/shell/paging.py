@@ -61,7 +61,7 @@ class Pager:
         ).model_dump()
 
     async def records(self, plan: PagePlan, form: codec.Format) -> dict[str, Any]:
-        indexes = Indexes.parse(plan.array) if plan.array else Indexes([range(limits.ITEMS)])
+        indexes = Indexes.of_job(plan.array)
         planned = Ranges.union(source.items for source in plan.sources)
         wanted = planned.slice(0, _PAGE_RECORDS)
         owner = {position: source for source in plan.sources for position in source.items & wanted}
