@@ -2,6 +2,7 @@
 
 from pydantic import ConfigDict, Field
 
+from meshd_protocol.claims import device_key
 from meshd_protocol.job import Arch, Backend
 from meshd_protocol.models import Count, Name, Share, Wire, Written
 
@@ -16,6 +17,24 @@ class Device(Wire):
     unified: bool = False
     healthy: bool = True
     compute_capability: str | None = None
+    uuid: str | None = None
+    address: str | None = None
+    # Why it is unhealthy. On a healthy device, what is degraded.
+    problem: str | None = None
+    # Why its owner keeps it from the fleet.
+    unavailable: str | None = None
+    # Memory that the member's configuration keeps back.
+    reserved: Count = 0
+    memory_used: Count | None = None
+    others_memory: Count | None = None
+    utilization: Share | None = None
+    # Thousandths of the device that are claimed, beside the bytes in `claimed`.
+    claimed_millis: Count = 0
+    replicas: Count = 0
+
+    @property
+    def key(self) -> str:
+        return device_key(self.backend, self.index)
 
 
 class MemberView(Written):
@@ -42,13 +61,20 @@ class MemberView(Written):
     labels: dict[str, str] = {}
     allow_adhoc: bool = True
     programs: list[str] = []
-    engines: list[str] = []
+    engines: list[str] | None = None
+    # Whether it serves as a subordinate of llama.cpp, whose RPC has no authentication.
+    rpc: bool | None = None
     warm: list[str] = []
     failed: dict[str, str] = {}
     item_seconds: dict[str, float] = {}
     devices: list[Device] = []
+    # By backend, why a probe failed.
+    device_errors: dict[str, str] = {}
     unknown_fields: list[str] = []
     slots: Count | None = None
+    cpus_claimed: float = Field(0, ge=0)
+    memory_claimed: Count = 0
+    replicas: Count = 0
 
 
 class Pick(Wire):

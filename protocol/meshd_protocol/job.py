@@ -5,14 +5,18 @@ import re
 import shlex
 from enum import StrEnum
 from functools import cached_property
+from posixpath import basename
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import over_limit
+from meshd_protocol.files import SentFile
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.models import Name, Token, Written, validate
+from meshd_protocol.placement import ModelSpec
+from meshd_protocol.tpu import CHIP_REQUESTS, SliceType
 from meshd_protocol.units import Duration, Size, format_size
 
 BACKENDS = ("cuda", "rocm", "npu", "musa", "mps", "tpu")
@@ -81,6 +85,14 @@ def _function(name: str) -> str:
     return name
 
 
+def _gang(value: object) -> int | str:
+    if isinstance(value, str) and not value.strip().lstrip("-").isdecimal():
+        return str(SliceType.parse(value))
+    if isinstance(value, bool) or not isinstance(value, int | str) or not 1 <= int(value) <= limits.GANG:
+        raise ValueError(f"should be a number of members from 1 to {limits.GANG:,}, or a TPU slice's type")
+    return int(value)
+
+
 def _argument_list(value: object) -> object:
     if isinstance(value, str):
         raise ValueError('should be a list of arguments, such as ["sh", "-c", "..."], not one string')
@@ -94,6 +106,7 @@ Argv = Annotated[list[OsText], Field(min_length=1), BeforeValidator(_argument_li
 Environment = dict[Annotated[OsText, AfterValidator(_variable)], OsText]
 FunctionName = Annotated[OsText, AfterValidator(_function)]
 Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
+JobIds = Annotated[list[Annotated[StrictInt, Field(ge=1, lt=2**62)]], Field(max_length=limits.DEPENDENCIES)]
 
 
 class Needs(Written):
@@ -114,6 +127,10 @@ class Needs(Written):
     def _check_gpus(self) -> Self:
         if self.gpus > 1 and self.gpus != int(self.gpus):
             raise ValueError("gpus is a whole number, or a fraction of one device")
+        if self.backends == ["tpu"] and self.gpus not in (0, *CHIP_REQUESTS):
+            raise ValueError(f"a request for TPU chips is 1, 2, 4 or 8, not {self.gpus:g}")
+        if self.backends == ["cpu"] and (self.gpus or self.vram or self.devices):
+            raise ValueError("backends names only cpu, so there is no device to give")
         return self
 
     @property
@@ -132,6 +149,7 @@ class JobDocument(Written):
     args: list[OsText] = []
     command: Argv | None = None
     function: FunctionName | None = None
+    model: ModelSpec | None = None
 
     count: Annotated[StrictInt, Field(ge=0)] | None = None
     array: str | None = None
@@ -139,14 +157,20 @@ class JobDocument(Written):
     upload: Token | None = None
 
     setup: Any = None
+    batch: Annotated[StrictInt, Field(ge=1, le=limits.BATCH)] | None = None
     python: OsText | None = None
     env: Environment = {}
     cwd: OsText | None = None
+    send: list[SentFile] = []
+    collect: list[OsText] = []
 
     needs: Needs = Field(default_factory=Needs)
     members: Annotated[list[Name], Field(min_length=1)] | None = None
     prefer: dict[str, str] = {}
     avoid: dict[str, str] = {}
+    gang: Annotated[int | str, BeforeValidator(_gang)] = 1
+    replicas: Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)] | None = None
+    strategy: Literal["binpack", "spread"] = "spread"
 
     attempts: StrictInt = Field(3, ge=1, le=100)
     timeout: Annotated[Duration, Field(gt=0)] | None = None
@@ -155,7 +179,10 @@ class JobDocument(Written):
     priority: StrictInt = Field(0, ge=-(10**9), le=10**9)
     max_parallel: Positive | None = None
     max_failures: Annotated[StrictInt, Field(ge=0, le=limits.ITEMS)] | None = None
+    after: JobIds = []
+    after_any: JobIds = []
     no_overlap: StrictBool = False
+    checkpoint: StrictBool = False
     results: Literal["all", "failures", "none"] = "all"
 
     name: Name | None = None
@@ -164,12 +191,12 @@ class JobDocument(Written):
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
-        if len(self._given("program", "command", "function")) != 1:
-            raise ValueError("a job needs exactly one of program, command and function")
+        if len(self._given("program", "command", "function", "model")) != 1:
+            raise ValueError("a job needs exactly one of program, command, function and model")
         if len(sources := self._given("count", "array", "inputs", "upload")) > 1:
             raise ValueError(f"{' and '.join(sources)} cannot be combined; give one of them")
-        if self.args and self.program is None:
-            raise ValueError("args goes with program; a command holds its own arguments")
+        if self.args and self.program is None and self.model is None:
+            raise ValueError("args goes with program or model; a command holds its own arguments")
         if self.python and self.function is None:
             raise ValueError("python goes with function")
         if self.cwd is not None and not self.cwd.startswith("/"):
@@ -178,6 +205,18 @@ class JobDocument(Written):
             _ = self.indexes
         except ValueError as error:
             raise ValueError(f"array: {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if self.service and (sources := self._given("count", "array", "inputs", "upload")):
+            raise ValueError(f"{sources[0]} cannot be combined with a service; replicas says how many run")
+        if self.model and self.gang != 1:
+            raise ValueError(
+                "gang cannot be combined with model; set model.distributed to use several members"
+            )
+        if self.batch and self.command:
+            raise ValueError("batch goes with a function")
         return self
 
     def _given(self, *names: str) -> list[str]:
@@ -190,16 +229,32 @@ class JobDocument(Written):
     @property
     def total(self) -> int:
         """The number of items. For an upload, only the store knows."""
+        if self.service:
+            return self.replicas or 1
         if self.array is not None:
             return self.indexes.total
         if self.inputs is not None:
             return len(self.inputs)
         return 1 if self.count is None else self.count
 
+    @property
+    def service(self) -> bool:
+        """Its items are replicas: each is started again whenever it ends."""
+        return self.replicas is not None or self.model is not None
+
+    @cached_property
+    def slice_type(self) -> SliceType | None:
+        return SliceType.parse(self.gang) if isinstance(self.gang, str) else None
+
+    @property
+    def gang_size(self) -> int:
+        return self.slice_type.hosts if self.slice_type else int(self.gang)
+
     @cached_property
     def label(self) -> str:
         """What runs, short enough for a table."""
-        text = self.program or self.function or shlex.join(self.command or ())
+        engine = self.model and " ".join(filter(None, (self.model.engine, basename(self.model.path or ""))))
+        text = self.program or self.function or engine or shlex.join(self.command or ())
         return text if self.program or len(text) <= 60 else text[:57] + "..."
 
     @cached_property
@@ -207,7 +262,10 @@ class JobDocument(Written):
         """What item times and failures are kept under. Two users' `./run.sh` are two programs."""
         if self.program:
             return self.program
-        identity = codec.pack([self.command, self.function, self.python, self.cwd, self.env])
+        extra = [self.model and self.model.path, self.args, [each.model_dump() for each in self.send]]
+        identity = codec.pack(
+            [self.command, self.function, self.python, self.cwd, self.env, *filter(None, extra)]
+        )
         return f"{self.label} #{hashlib.sha256(identity).hexdigest()[:8]}"
 
     @cached_property

@@ -36,6 +36,8 @@ class Admitted(Wire):
     chunks: list[Count] = []
     key: str | None = None
     rejected: str | None = None
+    # The tokens of the jobs that this one retries, the latest first.
+    lineage: list[Token] = []
 
 
 class Aliased(Wire):
@@ -87,6 +89,16 @@ class Evicted(Wire):
     job: Count
     member: str
     items: Ranges
+
+
+class Judged(Wire):
+    """A gang broke. Its parts often fail because a peer has gone, and then it is not `charged`."""
+
+    kind: Literal["judged"] = "judged"
+    job: Count
+    gang: Token
+    items: Ranges
+    charged: bool
 
 
 class Hosting(Wire):
@@ -147,6 +159,7 @@ Change = (
     | Joined
     | Lost
     | Evicted
+    | Judged
     | Hosting
     | Cordoned
     | Marked

@@ -11,9 +11,11 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from meshd_protocol import codec
+from meshd_protocol.claims import Claim, Part, Peer, Port
 from meshd_protocol.fleet import Device, Pick
 from meshd_protocol.job import Arch
 from meshd_protocol.models import Count, Name, Share, Token, Wire
+from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
 
 WIRE_VERSION = 1
@@ -38,6 +40,15 @@ class Incarnation(Wire):
     start: Count
 
 
+class DeviceLoad(Wire):
+    """The figures of a device that move. They stay out of the `Offer`, whose digest would move with them."""
+
+    share: Share | None = None
+    utilization: Share | None = None
+    memory_used: Count | None = None
+    others_memory: Count | None = None
+
+
 class Load(Wire):
     memory_available: Count | None = None
     others_cpu: Share | None = None
@@ -51,6 +62,8 @@ class Availability(Wire):
 
     busy: str | None = None
     unavailable: str | None = None
+    # By device key, why the owner keeps that device from the fleet.
+    devices: dict[str, str] = {}
 
 
 class Offer(Wire):
@@ -65,7 +78,12 @@ class Offer(Wire):
     labels: dict[str, str] = {}
     allow_adhoc: bool = False
     programs: list[str] = []
+    engines: list[str] = []
+    rpc: bool = False
     devices: list[Device] = []
+    device_errors: dict[str, str] = {}
+    # The first and the last port that replicas and gangs may be given.
+    ports: tuple[Port, Port] = (20000, 29999)
     electable: bool = True
 
     @cached_property
@@ -82,6 +100,13 @@ class Holding(Wire):
     token: Token
     slot: Token
     items: Ranges
+    # None claims the CPUs and memory of the job's `needs`, and nothing else.
+    claim: Claim | None = None
+    part: Part | None = None
+    # A gang's part holds its claim and does not run until `Orders.start` names it.
+    waiting: bool = False
+    # A replica's port has answered.
+    ready: bool = False
 
     @cached_property
     def id(self) -> str:
@@ -108,6 +133,8 @@ class Eviction(Wire):
     job: Count
     token: Token
     items: Ranges
+    # Set when the member stopped a gang's part of its own accord, before any revocation.
+    gang: Token | None = None
 
 
 class FromMember(Message):
@@ -128,6 +155,7 @@ class Heartbeat(FromMember):
     evictions: list[Eviction] = []
     availability: Availability = Field(default_factory=Availability)
     load: Load = Field(default_factory=Load)
+    device_loads: dict[str, DeviceLoad] = {}
     inventory: str
     warm: list[str] = []
     leaving: bool = False
@@ -149,6 +177,24 @@ class Perf(FromMember):
     item_seconds: dict[str, Annotated[float, Field(gt=0)]]
 
 
+class SizeRequest(Message):
+    """From the leader, on a member's `size` subject: the model is not on the submitter's machine."""
+
+    token: Token
+    job: Count
+    model: ModelSpec
+
+
+class Sized(FromMember):
+    """`model` has its figures filled in. Without it, `refusal` says why."""
+
+    topic = "sized"
+    token: Token
+    job: Count
+    model: ModelSpec | None = None
+    refusal: Refusal | None = None
+
+
 class Beacon(Message):
     epoch: Epoch
     leader: Incarnation
@@ -164,6 +210,13 @@ class Grant(Wire):
     start: Count
     # Where the chunks that hold these items' inputs begin and end, when they were uploaded.
     chunks: list[Count] = []
+    # The tokens of the jobs that this one retries, the latest first. Their checkpoints are its own.
+    lineage: list[Token] = []
+    # Every part of the gang, by rank.
+    peers: list[Peer] = []
+    # A model with its figures, and where it goes. Rank 0 is the main, and rank n its n-th subordinate.
+    model: ModelSpec | None = None
+    placement: Candidate | None = None
 
 
 class Orders(Message):
@@ -176,6 +229,8 @@ class Orders(Message):
     # Packed job documents, by job token.
     specs: dict[str, bytes] = {}
     revoke: list[str] = []
+    # Waiting parts whose whole gang now holds its claims.
+    start: list[str] = []
     # `no_overlap` leases, granted or renewed, run for a lease period from when this beat was sent.
     answers: Count | None = None
     renew: list[str] = []

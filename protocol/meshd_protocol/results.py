@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from meshd_protocol import codec
+from meshd_protocol.claims import Part
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.messages import Message
 from meshd_protocol.models import Count, Name, Token, Wire
@@ -38,6 +39,7 @@ class ResultBatch(Message):
     seconds: float = Field(ge=0)
     body: bytes = b""
     spilled: StoredObject | None = None
+    part: Part | None = None
 
     @property
     def size(self) -> int:

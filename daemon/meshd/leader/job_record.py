@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from meshd.leader.segments import Segments
 from meshd_protocol import codec
 from meshd_protocol.job import JobDocument, JobState
-from meshd_protocol.journal import Admitted
+from meshd_protocol.journal import Admitted, Judged
 from meshd_protocol.models import Wire
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
@@ -72,6 +72,17 @@ class Folded:
     redeemed: Counter[str] = field(default_factory=Counter)
 
 
+class GangRun(BaseModel):
+    """One start of a gang's item, as far as its parts have reported. The numbers are results sequences."""
+
+    items: Ranges
+    succeeded: dict[int, int] = Field(default_factory=dict)
+    # The first part to fail. It costs an attempt only once the leader has judged the gang.
+    failure: tuple[int, str] | None = None
+    leading_member: str = ""
+    judged: bool = False
+
+
 class JobRecord(BaseModel):
     admitted: Admitted
     admitted_clock: float
@@ -87,6 +98,9 @@ class JobRecord(BaseModel):
     segments: Segments = Field(default_factory=Segments)
     setbacks: list[Setback] = Field(default_factory=list)
     crashed: list[Setback] = Field(default_factory=list)
+    gangs: dict[str, GangRun] = Field(default_factory=dict)
+    # By replica, how often it has ended by itself, and under which lease or gang it last did.
+    exits: dict[int, tuple[int, str]] = Field(default_factory=dict)
     by_member: dict[str, int] = Field(default_factory=dict)
     size: int = 0
 
@@ -104,16 +118,28 @@ class JobRecord(BaseModel):
 
     def fold(self, seq: int, batch: ResultBatch) -> Folded:
         items = (batch.items & Ranges.span(0, self.admitted.total)) - self.settled
+        self.size += batch.size + _BATCH_OVERHEAD
+        if self.document.service:
+            self._count_exits(items, batch.part.gang if batch.part else batch.lease)
+            return Folded(NOTHING)
+        if batch.part:
+            return self._fold_part(seq, batch, items)
         won = items - batch.failed
-        folded = Folded(won | self._charge(items & batch.failed, batch))
+        folded = Folded(won | self._charge(items & batch.failed, batch.member, batch.lease))
         for setback in self._withdraw(won):
             folded.redeemed.update(dict.fromkeys(setback.failed_on - {batch.member}, len(setback.items)))
         if won:
             self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
-        self.settled |= folded.settled
-        self.segments.add(folded.settled, seq)
-        self.size += batch.size + _BATCH_OVERHEAD
+        self._settle(folded.settled, seq)
         return folded
+
+    def judge(self, judged: Judged) -> None:
+        if judged.items - self.settled:
+            run = self.gangs.setdefault(judged.gang, GangRun(items=judged.items))
+            run.judged = True
+            if judged.charged and run.failure:
+                seq, member = run.failure
+                self._settle(self._charge(run.items, member, judged.gang), seq)
 
     def strike(self, member: str, items: Ranges) -> None:
         """These items were running on a member when it was lost."""
@@ -147,15 +173,45 @@ class JobRecord(BaseModel):
         gone = self.segments.drop_after(seq)
         self.settled -= gone
         self.failed -= gone
+        self.gangs = {}
 
-    def _charge(self, items: Ranges, batch: ResultBatch) -> Ranges:
+    def _count_exits(self, items: Ranges, run: str) -> None:
+        for item in items:
+            count, last = self.exits.get(item, (0, ""))
+            self.exits[item] = count + (last != run), run
+
+    def _fold_part(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        """A gang's item succeeds when every part of one start has. Its record is rank 0's."""
+        if not items or not (part := batch.part):
+            return Folded(NOTHING)
+        run = self.gangs.setdefault(part.gang, GangRun(items=items))
+        if batch.failed:
+            run.failure = run.failure or (seq, batch.member)
+            return Folded(NOTHING)
+        run.succeeded.setdefault(part.rank, seq)
+        if part.rank == 0:
+            run.leading_member = batch.member
+        if len(run.succeeded) < part.size or 0 not in run.succeeded:
+            return Folded(NOTHING)
+        self._withdraw(items)
+        self.by_member[run.leading_member] = self.by_member.get(run.leading_member, 0) + len(items)
+        self._settle(items, run.succeeded[0])
+        return Folded(items)
+
+    def _settle(self, items: Ranges, seq: int) -> None:
+        self.settled |= items
+        self.segments.add(items, seq)
+        if self.gangs:
+            self.gangs = {gang: run for gang, run in self.gangs.items() if not run.items & items}
+
+    def _charge(self, items: Ranges, member: str, lease: str) -> Ranges:
         """Charges one attempt, and returns the items that have none left."""
         if not items:
             return NOTHING
         # A lease runs an item once, so a second failure under it is the same batch stored twice.
-        items -= self.failed_under(batch.lease)
+        items -= self.failed_under(lease)
         spent = NOTHING
-        for setback in self._extended(items, Try(member=batch.member, lease=batch.lease, ending="failed")):
+        for setback in self._extended(items, Try(member=member, lease=lease, ending="failed")):
             if setback.charged < self.document.attempts:
                 self.setbacks.append(setback)
             else:

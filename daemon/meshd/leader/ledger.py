@@ -95,6 +95,8 @@ class Ledger:
                 self._stop(change)
             case journal.Evicted():
                 self.open[change.job].evict(change.items)
+            case journal.Judged():
+                self.open[change.job].judge(change)
             case journal.Forgotten():
                 self._remove(change.job)
             case journal.Joined():
@@ -138,7 +140,7 @@ class Ledger:
         job = self.open[change.job]
         job.outcome, job.reason = change.state, change.reason
         if isinstance(change, journal.Ended):
-            job.ended_clock, job.setbacks = self.clock, []
+            job.ended_clock, job.setbacks, job.gangs = self.clock, [], {}
             self.finished[change.job] = self.open.pop(change.job)
 
     def _insert(self, job: JobRecord) -> None:

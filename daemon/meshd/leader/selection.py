@@ -68,10 +68,11 @@ def _view(term: Term, member: Member) -> MemberView:
         "cordoned": record.cordoned,
         "failed": {program: mark.why for program, mark in record.marks.items()},
         "item_seconds": member.item_seconds,
-        **dict(member.availability),
+        "busy": member.availability.busy,
+        "unavailable": member.availability.unavailable,
     }
     if inventory:
-        fields |= inventory.offer.model_dump(exclude={"job_fields", "electable"})
+        fields |= inventory.offer.model_dump(exclude={"job_fields", "electable", "ports"})
         fields["unknown_fields"] = sorted(set(KNOWN_FIELDS) - set(inventory.offer.job_fields))
     if heartbeat:
         fields |= {**dict(heartbeat.load), "warm": heartbeat.warm}

@@ -47,7 +47,9 @@ class Member:
         self.epoch: Epoch | None = None
         self.holdings = Holdings(offer)
         self._offer = offer
-        self._view = MemberView(name=me.name, **offer.model_dump(exclude={"job_fields", "electable"}))
+        self._view = MemberView(
+            name=me.name, **offer.model_dump(exclude={"job_fields", "electable", "ports"})
+        )
         self._subjects = subjects
         self._timings = timings
         self._outbox = Outbox()

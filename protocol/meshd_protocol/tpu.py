@@ -1,0 +1,42 @@
+"""TPU slices: what a type such as `v4-16` stands for, and the labels that a slice's hosts carry."""
+
+import re
+from dataclasses import dataclass
+
+SLICE_LABEL = "tpu-slice"
+TYPE_LABEL = "tpu-type"
+WORKER_LABEL = "tpu-worker"
+CHIP_REQUESTS = (1, 2, 4, 8)
+
+_CORES_A_CHIP = {"v2": 2, "v3": 2, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1, "v7x": 2}
+
+
+@dataclass(frozen=True)
+class SliceType:
+    generation: str
+    cores: int
+
+    @classmethod
+    def parse(cls, text: str) -> "SliceType":
+        match = re.fullmatch(r"(?:v|tpu)([0-9]{1,3}[a-z]*)-([0-9]{1,6})", text.strip().lower())
+        if not match or not int(match[2]):
+            raise ValueError(f"{text[:40]!r} is not a TPU slice's type such as v4-16")
+        if (generation := f"v{match[1]}") not in _CORES_A_CHIP:
+            raise ValueError(f"unknown TPU generation {generation[:40]!r}; known: {', '.join(_CORES_A_CHIP)}")
+        return cls(generation, int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.generation}-{self.cores}"
+
+    @property
+    def chips(self) -> int:
+        return max(1, self.cores // _CORES_A_CHIP[self.generation])
+
+    @property
+    def chips_a_host(self) -> int:
+        one_host = _CORES_A_CHIP[self.generation] == 1 and self.chips <= 8
+        return self.chips if one_host else min(4, self.chips)
+
+    @property
+    def hosts(self) -> int:
+        return -(-self.chips // self.chips_a_host)
