@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -59,3 +60,11 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
         for each in {value for value in used if isinstance(value, Sandbox)}:
             report.sections.extend(each.logs())
     return report
+
+
+@pytest.fixture(scope="session")
+def public_data() -> Path:
+    """The folder of public device captures and fleet descriptions. They are not part of the project."""
+    if not (folder := os.environ.get("MESHD_TEST_DATA")):
+        pytest.skip("MESHD_TEST_DATA is not set")
+    return Path(folder)

@@ -15,8 +15,8 @@ from tests.unit.protocol.seeded import seeded
     [
         ({"atempts": 2}, "unknown field 'atempts'; did you mean 'attempts'?"),
         ({"needs": {"cpu": 2}}, "needs: unknown field 'cpu'; did you mean 'cpus'?"),
-        ({"program": None}, "a job needs exactly one of program, command and function"),
-        ({"command": ["true"]}, "a job needs exactly one of program, command and function"),
+        ({"program": None}, "a job needs exactly one of program, command, function and model"),
+        ({"command": ["true"]}, "a job needs exactly one of program, command, function and model"),
         ({"program": None, "command": "ls -l"}, "command: should be a list of arguments"),
         ({"program": None, "command": []}, "command: "),
         ({"program": None, "command": ["a"], "args": ["b"]}, "args goes with program"),
