@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meshd.cli.exits import Exit
-from meshd.cli.job_options import document_from, job_options
+from meshd.cli.job_document import document_from
+from meshd.cli.job_options import job_options
 from meshd.cli.options import chosen_server, connect, fleet_options, json_option
 from meshd.cli.progress import ProgressBar
 from meshd_protocol.errors import invalid

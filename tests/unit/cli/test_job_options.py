@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from meshd.cli.job_options import document_from
+from meshd.cli.job_document import document_from
 from meshd.cli.submitting import submit
 from meshd.client.draft import Draft
 from meshd_protocol.errors import MeshdError
@@ -93,3 +93,28 @@ def test_options_override_a_file_and_keep_the_rest_of_it(tmp_path):
 def test_options_that_make_no_job_are_refused(arguments, cause):
     with pytest.raises(MeshdError, match=cause):
         document(arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fields"),
+    [
+        (
+            "--model /m/a.GGUF --context 64",
+            {"model": {"engine": "llama.cpp", "path": "/m/a.GGUF", "context": 64}},
+        ),
+        (
+            "--model /m/qwen -- --seed 1",
+            {"model": {"engine": "vllm", "path": "/m/qwen"}, "args": ["--seed", "1"]},
+        ),
+        (
+            """--model '{"engine": "vllm", "weight_bytes": 9}' --distributed""",
+            {"model": {"engine": "vllm", "weight_bytes": 9, "distributed": True}},
+        ),
+        (
+            "--after 1,2 --after 5 --after-any 3 --gang 2 --checkpoint x",
+            {"after": [1, 2, 5], "after_any": [3], "gang": "2", "checkpoint": True, "command": ["x"]},
+        ),
+    ],
+)
+def test_model_and_pipeline_options_reach_their_fields(arguments, fields):
+    assert document(arguments) == fields
