@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER_BYTES = 8
-BOARD_BYTES = 16
-# The board's words: the offset of the current item in its lease, and when that item began.
-OFFSET, BEGAN = 0, 1
+BOARD_BYTES = 24
+# The board's words: the offset of the current item in its lease, when that item began, and how many of
+# the items after it are in the same call.
+OFFSET, BEGAN, MATES = 0, 1, 2
 IDLE, SETTING_UP = -1, -2
 
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)

@@ -1,11 +1,12 @@
-"""Calls a Python function for each item, in the runner itself."""
+"""Calls a Python function for each item, or for each batch of items, in the runner itself."""
 
 from __future__ import annotations
 
 import os
 import sys
+from itertools import islice
 
-from .channel import OFFSET, stamp
+from .channel import MATES, OFFSET, stamp
 from .programs import CannotStartError, Program
 
 TYPE_CHECKING = False
@@ -15,12 +16,16 @@ if TYPE_CHECKING:
 
     from .batch import Batch
 
+# A call that crashes or times out is nobody's fault yet. Its items start again in calls this much smaller.
+_NARROWING = 16
+
 
 class Functions(Program):
     _function: Callable[[Any], Any] | None = None
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._timed = launch["timed"]
+        self._width = launch.get("batch")
         if self._function is not None:
             os.environ["MESHD_JOB"] = launch["env"]["MESHD_JOB"]
             return
@@ -45,6 +50,12 @@ class Functions(Program):
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
+        if self._width:
+            self._run_batched(batch, self._width)
+        else:
+            self._run_singly(batch)
+
+    def _run_singly(self, batch: Batch) -> None:
         board, append, todo = self.board, batch.values.append, batch.todo
         call: Any = self._stamped if self._timed else self._function
         if self._timed:
@@ -57,6 +68,38 @@ class Functions(Program):
             except BaseException as error:
                 batch.finish(error=_summary(error), stderr=_traceback(error))
 
+    def _run_batched(self, batch: Batch, width: int) -> None:
+        restarts = batch.order["start"] - batch.order["attempt"]
+        width = max(1, width // _NARROWING**restarts)
+        while taken := list(islice(batch.todo, width)):
+            self._call(batch, [value for _, value in taken])
+
+    def _call(self, batch: Batch, inputs: list[Any]) -> None:
+        """After an exception each half is called apart, until the inputs that raise it stand alone."""
+        assert self._function is not None
+        stamp(self.board)
+        self.board[MATES] = len(inputs) - 1
+        self.board[OFFSET] = len(batch.values)
+        try:
+            answer = self._function(inputs.copy())
+            values = _listed(answer, len(inputs))
+        except BaseException as error:
+            if len(inputs) == 1:
+                batch.finish(error=_summary(error), stderr=_traceback(error))
+                return
+        else:
+            if values is not None and len(values) == len(inputs):
+                batch.values.extend(values)
+            else:
+                wrong = _wrong_answer(answer, values, len(inputs))
+                for _ in inputs:
+                    batch.finish(error=wrong)
+            return
+        # Outside the handler, so that the failed call's frames, and the memory that they hold, are freed.
+        half = len(inputs) // 2
+        self._call(batch, inputs[:half])
+        self._call(batch, inputs[half:])
+
     def _stamped(self, value: Any) -> Any:
         assert self._function is not None
         try:
@@ -64,6 +107,23 @@ class Functions(Program):
         finally:
             # Before the offset moves on, so that the next item is never seen with this one's time.
             stamp(self.board)
+
+
+def _listed(answer: Any, expected: int) -> list[Any] | None:
+    """None for what only happens to be iterable. An endless generator is read just past `expected`."""
+    if hasattr(answer, "tolist"):
+        answer = answer.tolist()
+    if isinstance(answer, (str, bytes, dict, set, frozenset)) or not hasattr(answer, "__iter__"):
+        return None
+    return list(answer if isinstance(answer, (list, tuple)) else islice(answer, expected + 1))
+
+
+def _wrong_answer(answer: Any, values: list[Any] | None, expected: int) -> str:
+    given = f"a {type(answer).__name__}" if values is None else f"a list of length {len(values):,}"
+    return (
+        f"the function returned {given} for a batch of {expected:,}; "
+        "with batch, it must return a list with one value for each input"
+    )
 
 
 def _summary(error: BaseException) -> str:

@@ -1,8 +1,10 @@
-"""How many items go into one lease. A lease fills one slot, so the floor is one item."""
+"""How many items go into one lease. A lease fills one slot, so the floor is one call: an item, or a batch."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 from meshd_protocol.limits import MIB
+from meshd_protocol.ranges import Ranges
 
 TARGET_SECONDS = 0.25
 # A runner hands back the items it has not started once a lease has taken this long.
@@ -12,6 +14,9 @@ _WORTHWHILE_SECONDS = 0.01
 _GROWTH = 8
 _MOST_ITEMS = 250_000
 _MOST_BYTES = 2 * MIB
+# A member holds a lease's inputs in memory. Only to fill one batch does it take more than a few chunks.
+_MOST_CHUNKS = 4
+_MOST_CHUNKS_A_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,11 @@ class Pace:
         return self.item_seconds < TARGET_SECONDS
 
 
+def worth_queueing(pace: Pace | None, batch: int = 1) -> bool:
+    """Whether a second lease should wait behind the first. Behind long calls it would be hoarded."""
+    return pace is not None and pace.item_seconds * batch < TARGET_SECONDS
+
+
 def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pace:
     item_seconds, item_bytes = max(seconds / items, 1e-9), size / items
     if earlier is None:
@@ -39,20 +49,33 @@ def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pac
     return Pace(item_seconds, item_bytes, max(items, earlier.proven))
 
 
-def lease_size(pace: Pace | None, *, queued: int, members: int, slots: int) -> int:
+def lease_size(pace: Pace | None, *, queued: int, members: int, slots: int, batch: int = 1) -> int:
     """`members` are those eligible for the job, and `slots` are those it holds."""
     if pace is None:
-        return 1
-    return int(
-        max(
-            1,
-            min(
-                TARGET_SECONDS / pace.item_seconds,
-                _MOST_BYTES / max(pace.item_bytes, 1),
-                _GROWTH * pace.proven,
-                _MOST_ITEMS,
-                queued / (2 * members),
-                max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS / pace.item_seconds),
-            ),
-        )
+        return batch
+    size = min(
+        TARGET_SECONDS / pace.item_seconds,
+        _MOST_BYTES / max(pace.item_bytes, 1),
+        _GROWTH * pace.proven,
+        _MOST_ITEMS,
+        queued / (2 * members),
+        max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS / pace.item_seconds),
     )
+    return whole_batches(int(size), batch)
+
+
+def whole_batches(size: int, batch: int) -> int:
+    return max(1, size // batch) * batch
+
+
+def within_chunks(items: Ranges, bounds: list[int], batch: int = 1) -> tuple[Ranges, list[int]]:
+    """As many of `items` as a member should fetch the inputs of, and the bounds of the chunks they are in."""
+    first = bisect_right(bounds, items.first) - 1
+
+    def count_in(chunks: int) -> int:
+        return len(items & Ranges.span(0, bounds[min(first + chunks, len(bounds) - 1)]))
+
+    count = count_in(_MOST_CHUNKS)
+    if count < len(items):
+        items = items.slice(0, min(whole_batches(count, batch), count_in(_MOST_CHUNKS_A_BATCH)))
+    return items, bounds[first : bisect_left(bounds, items.bounds[-1]) + 1]
