@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ssl
-from typing import Any
 
 from nats.aio.client import Client
 
@@ -55,10 +54,18 @@ class Connection:
             return "a credentials file needs the nkeys package; install meshd[creds]"
         return str(error or "").removeprefix("nats: ").strip("'") or "no answer"
 
+    @property
+    def local_address(self) -> str | None:
+        name = self._writer.get_extra_info("sockname") if self._writer else None
+        return str(name[0]) if name else None
+
+    @property
+    def _writer(self) -> asyncio.StreamWriter | None:
+        return getattr(getattr(self.client, "_transport", None), "_io_writer", None)
+
     async def drop(self) -> None:
         # On a frozen link, `close` waits for ever to send what is buffered. So cut the socket first.
-        transport: Any = getattr(self.client, "_transport", None)
-        if writer := getattr(transport, "_io_writer", None):
+        if writer := self._writer:
             writer.transport.abort()
         with contextlib.suppress(Exception):
             async with asyncio.timeout(1):

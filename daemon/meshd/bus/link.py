@@ -60,6 +60,11 @@ class Link:
     def connected(self) -> bool:
         return self._connection is not None
 
+    @property
+    def local_address(self) -> str | None:
+        """The address of this end of the connection, which is how the bus's host reaches this one."""
+        return self._connection.local_address if self._connection else None
+
     async def open(self) -> None:
         await self._connect()
         self._keeper = asyncio.create_task(self._keep())

@@ -97,6 +97,7 @@ class Packer:
             error=_summary(failures[min(failures)]) if failures else None,
             seconds=finished.seconds,
             body=body,
+            part=lease.part,
         )
 
 
