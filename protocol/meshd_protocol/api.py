@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, StrictBool
 from meshd_protocol import limits
 from meshd_protocol.job import JobState
 from meshd_protocol.models import Count, Name, Token, Wire, Written
+from meshd_protocol.placement import ModelSpec
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import Duration
@@ -43,7 +44,7 @@ class JobRequest(Request):
 
 
 class StatusRequest(JobRequest):
-    pass
+    index: Count | None = None
 
 
 class WaitRequest(JobRequest):
@@ -58,6 +59,33 @@ class ResultsRequest(JobRequest):
     failed: StrictBool = False
     # Stored batches in place of records: the leader then decodes nothing. For meshd's own client.
     batches: StrictBool = False
+
+
+class RecordRequest(JobRequest):
+    """One item's record as JSON text, in pieces, however large it is."""
+
+    index: Count
+    offset: Count = 0
+
+
+class LogsRequest(JobRequest):
+    index: Count | None = None
+    # Without it: an item's latest attempt and those that follow, or every attempt of a whole job.
+    attempt: Annotated[Count, Field(ge=1)] | None = None
+    rank: Count | None = None
+    cursor: str | None = None
+    wait: Wait = 0
+
+
+class EndpointsRequest(JobRequest):
+    # For a replica to be ready, and none to be still starting.
+    wait: Wait = 0
+
+
+class RetryRequest(JobRequest):
+    """`options` are fields of a job document. `needs`, `env` and `send` add to the old job's."""
+
+    options: dict[str, Any] = {}
 
 
 class ExplainRequest(JobRequest):
@@ -87,6 +115,17 @@ class JobsRequest(Request):
     after: Count = 0
 
 
+class EventsRequest(Request):
+    pass
+
+
+class SizeModelRequest(Request):
+    """Has a member that holds the model's files fill in its figures."""
+
+    model: ModelSpec
+    members: list[Name] | None = None
+
+
 class MembersRequest(Request):
     after: str = ""
 
@@ -111,12 +150,18 @@ REQUESTS: dict[str, type[Request]] = {
     "status": StatusRequest,
     "wait": WaitRequest,
     "results": ResultsRequest,
+    "record": RecordRequest,
+    "logs": LogsRequest,
+    "endpoints": EndpointsRequest,
+    "retry": RetryRequest,
     "explain": ExplainRequest,
     "cancel": CancelRequest,
     "forget": ForgetRequest,
     "download": DownloadRequest,
     "upload": UploadRequest,
     "jobs": JobsRequest,
+    "events": EventsRequest,
+    "size": SizeModelRequest,
     "members": MembersRequest,
     "cordon": CordonRequest,
     "uncordon": UncordonRequest,
@@ -141,6 +186,9 @@ class JobStatus(Wire):
     running: int
     queued: int
     by_member: dict[str, int]
+    # The job that this one retries, and how many of `succeeded` it took over from there.
+    retry_of: int | None = None
+    inherited: int = 0
 
 
 class PagePart(Wire):

@@ -45,7 +45,7 @@ class Subjects:
         return f"{self.fleet}.api.{verb}"
 
     def member(self, topic: str, name: str) -> str:
-        """`topic` is heartbeat, busy, inventory, perf or lease."""
+        """`topic` is heartbeat, busy, inventory, perf, sized, lease, size or tail."""
         return f"{self.fleet}.{topic}.{escape(name)}"
 
     def every_member(self, topic: str) -> str:
@@ -53,6 +53,9 @@ class Subjects:
 
     def picks(self, job: int) -> str:
         return f"{self.fleet}.picks.{job}"
+
+    def events(self, job: int) -> str:
+        return f"{self.fleet}.events.{job}"
 
     def echo(self, token: str) -> str:
         return f"{self.fleet}.echo.{token}"

@@ -1,0 +1,186 @@
+"""What the leader answers, beside a job's status, and what it announces on `<fleet>.events.<job>`."""
+
+from typing import Any, Literal
+
+from meshd_protocol.api import JobStatus
+from meshd_protocol.errors import ErrorCode
+from meshd_protocol.fleet import MemberView, Pick
+from meshd_protocol.job import JobState
+from meshd_protocol.models import Wire
+from meshd_protocol.placement import ModelSpec
+
+Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
+
+
+class Cause(Wire):
+    code: ErrorCode
+    message: str
+
+
+class Failure(Wire):
+    """The answer to any request that was refused or could not be served."""
+
+    error: Cause
+
+
+class Accepted(Wire):
+    """`reason` says why no member can run the job."""
+
+    job: int
+    state: JobState | None = None
+    reason: str | None = None
+
+
+class Retried(Accepted):
+    """`items` run again. When every item had succeeded there are none, and `job` is the old job."""
+
+    items: int
+
+
+class Forgot(Wire):
+    job: int
+
+
+class ItemRun(Wire):
+    """One start of an item, or of one part of its gang. None means that it is not known."""
+
+    attempt: int
+    member: str
+    rank: int | None = None
+    ending: Ending
+    exit_code: int | None = None
+    error: str | None = None
+    arguments: list[str] | None = None
+    directory: str | None = None
+    peak_memory: int | None = None
+    seconds: float | None = None
+
+
+class ItemStatus(Wire):
+    """`runs` are the latest, oldest first. `earlier_runs` counts those left out."""
+
+    job: int
+    index: int
+    state: Literal["queued", "running", "succeeded", "failed", "unfinished"]
+    input: Any = None
+    runs: list[ItemRun]
+    earlier_runs: int = 0
+
+
+class LogEntry(Wire):
+    """The next bytes of one run. In JSON an output is text, or `stdout_base64` when it is not UTF-8."""
+
+    index: int
+    attempt: int
+    member: str
+    rank: int | None = None
+    stdout: bytes = b""
+    stderr: bytes = b""
+    # Bytes before these that were not kept.
+    skipped: int = 0
+    # On the last entry of a run that failed.
+    error: str | None = None
+
+
+class LogPage(Wire):
+    """With `more`, ask again at once. With `final`, nothing will ever follow."""
+
+    entries: list[LogEntry]
+    cursor: str
+    more: bool
+    final: bool
+
+
+class ResultRecord(Wire):
+    """A field that does not apply is absent."""
+
+    index: int
+    ok: bool
+    member: str
+    attempt: int
+    input: Any = None
+    value: Any = None
+    exit_code: int | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    stdout_base64: str | None = None
+    stderr_base64: str | None = None
+    truncated: bool = False
+    error: str | None = None
+    # It was cut to fit a message, and the `record` request gives the whole of it.
+    partial: bool = False
+
+
+class RecordPage(Wire):
+    records: list[ResultRecord]
+    cursor: str
+    final: bool
+
+
+class RecordPiece(Wire):
+    """Join each `text` until `next` is null, and parse the whole as JSON."""
+
+    text: str
+    next: int | None
+
+
+class Endpoint(Wire):
+    index: int
+    member: str
+    url: str
+    ready: bool
+
+
+class Endpoints(Wire):
+    """`urls` are the ready replicas'. `endpoints` also has those that are starting."""
+
+    job: int
+    state: JobState
+    reason: str | None = None
+    replicas: int
+    urls: list[str]
+    endpoints: list[Endpoint]
+
+
+class Explanation(Wire):
+    job: int
+    state: JobState
+    reason: str | None
+    picks: list[Pick]
+
+
+class JobPage(Wire):
+    jobs: list[JobStatus]
+    more: bool
+
+
+class MemberPage(Wire):
+    members: list[MemberView]
+    more: bool
+
+
+class SizedModel(Wire):
+    member: str
+    model: ModelSpec
+
+
+class JobEvent(JobStatus):
+    """The job's status, when its state has changed or it has made progress."""
+
+    event: Literal["state", "progress"]
+    job: int
+
+
+class FleetEvent(Wire):
+    """A line of the leader's log, `age` seconds ago."""
+
+    age: float
+    level: str
+    event: str
+    fields: dict[str, Any]
+
+
+class FleetEvents(Wire):
+    """The latest events under this leader, oldest first."""
+
+    events: list[FleetEvent]
