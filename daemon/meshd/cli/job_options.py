@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from meshd.cli import completion
 from meshd.cli.options import F, job_id
 
 
@@ -45,6 +46,8 @@ def _model(text: str) -> dict[str, Any]:
 
 
 def _option(flags: str, metavar: str, text: str, kind: Any = str, **more: Any) -> Any:
+    if metavar in ("FILE", "DIR", "PATH"):
+        more["shell_complete"] = completion.paths
     return click.option(*flags.split(), metavar=metavar, help=text, type=kind, **more)
 
 
@@ -53,6 +56,8 @@ def _flag(flags: str, text: str) -> Any:
     return click.option(*flags.split(), help=text, is_flag=True, default=None)
 
 
+_MEMBERS = {"multiple": True, "shell_complete": completion.member_names}
+_JOBS = {"kind": _job_ids, "multiple": True, "shell_complete": completion.job_ids}
 _ITEMS = (
     _option("--count", "N", "Items 0 to N-1.", int),
     _option("--array", "RANGES", "Items by index, such as 1-10,20-40:2."),
@@ -62,7 +67,7 @@ _ITEMS = (
     _option("--from-csv", "FILE", "An item for each row; the first row names the {fields}."),
 )
 _SETTINGS = (
-    _option("--file", "JOB", "A job document in JSON or TOML. Other options override it."),
+    _option("--file", "FILE", "A job document in JSON or TOML. Other options override it."),
     _option("--program", "NAME", "A program that members offer. COMMAND then holds its arguments."),
     _option("--function", "MODULE:CALLABLE", "A Python function to call for each item."),
     _option("--setup", "VALUE", "JSON or text for the program's set-up.", _value),
@@ -83,7 +88,7 @@ _SETTINGS = (
     _option("--labels --label", "KEY=VALUE", "A label that members must have.", _pair, multiple=True),
     _option("--paths --path", "PATH", "A path that members must have.", os.path.abspath, multiple=True),
     _option("--devices --device", "ID,...", "Allowed devices, such as ws1:cuda:0.", multiple=True),
-    _option("--members --member", "NAME,...", "Allowed members.", multiple=True),
+    _option("--members --member", "NAME,...", "Allowed members.", **_MEMBERS),
     _option("--prefer", "KEY=VALUE", "A label that raises a member's score.", _pair, multiple=True),
     _option("--avoid", "KEY=VALUE", "A label that rejects a member.", _pair, multiple=True),
     _option("--gang", "N|SLICE", "Start each item on N members at once, or on a TPU slice."),
@@ -102,14 +107,14 @@ _SETTINGS = (
     _option("--priority", "N", "Higher goes first. Default: 0.", int),
     _option("--max-parallel", "N", "Items at a time.", int),
     _option("--max-failures", "N", "Stop when more items than this have failed.", int),
-    _option("--after", "JOB,...", "Start once these are done; else be cancelled.", _job_ids, multiple=True),
-    _option("--after-any", "JOB,...", "Start once these have ended in any way.", _job_ids, multiple=True),
+    _option("--after", "JOB,...", "Start once these are done; else be cancelled.", **_JOBS),
+    _option("--after-any", "JOB,...", "Start once these have ended in any way.", **_JOBS),
     _flag("--no-overlap", "Never run one item in two places."),
     _option("--results", "all|failures|none", "Which outputs to keep. Default: all."),
     _option("--name", "TEXT", "A label for the job."),
     _option("--user", "NAME", "The fair-share account. Default: your login name."),
     _option("--idempotency-key", "KEY", "A repeat with this key is the same job."),
-    click.argument("command", nargs=-1, type=click.UNPROCESSED),
+    click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.paths),
 )
 
 

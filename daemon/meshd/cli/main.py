@@ -6,8 +6,9 @@ import sys
 from typing import NoReturn
 
 import click
+from click.shell_completion import shell_complete
 
-from meshd.cli import jobs, members, owner, plan, serve, setup, submitting
+from meshd.cli import completion, jobs, members, owner, plan, serve, setup, submitting
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
 from meshd.cli.terminal import say
@@ -34,6 +35,7 @@ _COMMANDS = [
     setup.init,
     setup.install,
     setup.doctor,
+    completion.completion,
 ]
 _EXITS: dict[str, Exit] = {
     ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,
@@ -82,6 +84,8 @@ def main() -> NoReturn:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if instruction := os.environ.get(completion.VARIABLE):
+        return shell_complete(meshd, {}, "meshd", completion.VARIABLE, instruction)
     # Not `meshd.main()`: it turns Ctrl-C and a broken pipe into exit code 1, which says that the job failed.
     try:
         with meshd.make_context("meshd", arguments) as context:

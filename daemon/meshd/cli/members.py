@@ -5,29 +5,32 @@ from typing import TYPE_CHECKING
 
 import click
 
+from meshd.cli.completion import member_names
 from meshd.cli.options import connect, duration, fleet_options
 from meshd.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from meshd_protocol.fleet import MemberView
 
+_member_argument = click.argument("member", shell_complete=member_names)
+
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print a fleet file, as `plan --fleet` reads.")
 @fleet_options
 def members(as_json: bool) -> None:
-    """List the fleet's members."""
+    """List the fleet's members and their devices."""
     with connect() as client:
         every = client.members()
     if as_json:
         print(json.dumps([member.model_dump() for member in every]))
     else:
-        heading = ("MEMBER", "STATE", "SLOTS", "CPUS", "MEMORY", "ARCH", "VERSION", "PROGRAMS", "NOTE")
-        print_table([heading, *map(_row, every)])
+        _print_members(every)
+        _print_devices(every)
 
 
 @click.command()
-@click.argument("member")
+@_member_argument
 @fleet_options
 def cordon(member: str) -> None:
     """Give a member no new work."""
@@ -36,7 +39,7 @@ def cordon(member: str) -> None:
 
 
 @click.command()
-@click.argument("member")
+@_member_argument
 @fleet_options
 def uncordon(member: str) -> None:
     """Give a cordoned or drained member work again."""
@@ -45,7 +48,7 @@ def uncordon(member: str) -> None:
 
 
 @click.command()
-@click.argument("member")
+@_member_argument
 @click.option("--timeout", type=duration, metavar="T", help="Evict what still runs after this long.")
 @fleet_options
 def drain(member: str, timeout: float | None) -> None:
@@ -54,22 +57,42 @@ def drain(member: str, timeout: float | None) -> None:
         client.drain(member, timeout)
 
 
-def _row(member: "MemberView") -> tuple[object, ...]:
-    from meshd_protocol.units import format_size
+def _print_members(every: list["MemberView"]) -> None:
+    from meshd.cli import member_text as text
 
-    states = {"up": member.up, "down": not member.up, "leader": member.leader, "cordoned": member.cordoned}
-    notes = [member.busy and f"busy: {member.busy}", member.unavailable]
-    notes += [f"{program} failed here: {why}" for program, why in member.failed.items()]
-    if member.unknown_sensors:
-        notes.append(f"unknown sensors: {', '.join(member.unknown_sensors)}")
-    return (
-        member.name,
-        ",".join(state for state, holds in states.items() if holds),
-        member.slots,
-        None if member.cpus is None else f"{member.cpus:g}",
-        None if member.memory is None else format_size(member.memory),
-        member.arch,
-        member.version,
-        ",".join([*member.programs, *["(ad hoc)"] * (member.up and member.allow_adhoc)]) or None,
-        "; ".join(filter(None, notes)),
-    )
+    heading = ("MEMBER", "STATE", "SLOTS", "CPUS", "MEMORY", "DEVICES", "ARCH", "VERSION", "PROGRAMS", "NOTE")
+    rows: list[tuple[object, ...]] = [heading]
+    for member in every:
+        notes = [member.busy and f"busy: {member.busy}", member.unavailable, *text.faults(member)]
+        if member.unknown_sensors:
+            notes.append(f"unknown sensors: {', '.join(member.unknown_sensors)}")
+        programs = [
+            *member.programs,
+            *(member.engines or ()),
+            *["(ad hoc)"] * (member.up and member.allow_adhoc),
+        ]
+        room = (member.slots, text.cpus(member), text.size(member.memory), text.devices(member))
+        offer = (member.arch, member.version, ",".join(programs) or None)
+        rows.append((member.name, text.state(member), *room, *offer, "; ".join(filter(None, notes))))
+    print_table(rows)
+
+
+def _print_devices(every: list["MemberView"]) -> None:
+    from meshd.cli import member_text as text
+
+    rows = [
+        (
+            f"{member.name}:{device.key}",
+            device.name or None,
+            text.size(device.memory),
+            text.device_claim(device),
+            text.size(device.memory_used),
+            text.percent(device.utilization),
+            text.device_note(device),
+        )
+        for member in every
+        for device in member.devices
+    ]
+    if rows:
+        print()
+        print_table([("DEVICE", "NAME", "MEMORY", "CLAIMED", "USED", "LOAD", "NOTE"), *rows])

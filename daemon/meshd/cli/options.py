@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from meshd.cli.completion import job_ids
 from meshd.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -54,5 +55,5 @@ def job_id(text: str) -> int:
     return int(text)
 
 
-job_argument = click.argument("job", type=job_id)
+job_argument = click.argument("job", type=job_id, shell_complete=job_ids)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
