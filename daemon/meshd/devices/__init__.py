@@ -1,0 +1,1 @@
+"""This machine's accelerators: a probe for each vendor, their health, and what an item is shown."""
