@@ -7,7 +7,7 @@ from meshd_protocol.errors import ErrorCode
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.models import Wire
-from meshd_protocol.placement import ModelSpec
+from meshd_protocol.placement import Candidate, ModelSpec
 
 Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
 
@@ -147,11 +147,16 @@ class Explanation(Wire):
     state: JobState
     reason: str | None
     picks: list[Pick]
+    # For a model: where it could go, best first.
+    candidates: list[Candidate] = []
 
 
 class JobPage(Wire):
     jobs: list[JobStatus]
     more: bool
+    # In the whole fleet.
+    open: int
+    finished: int
 
 
 class MemberPage(Wire):

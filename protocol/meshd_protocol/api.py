@@ -13,6 +13,7 @@ from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import Duration
 
 LONGEST_WAIT = 60.0
+PAGE_ROWS = 200
 
 
 def cursor_text(delivered: Ranges) -> str:
@@ -113,6 +114,8 @@ class UploadRequest(Request):
 
 class JobsRequest(Request):
     after: Count = 0
+    # In place of a page by id: this many, with running jobs first, then waiting ones, then the last to end.
+    current: Annotated[Count, Field(ge=1, le=PAGE_ROWS)] | None = None
 
 
 class EventsRequest(Request):
@@ -179,7 +182,10 @@ class JobStatus(Wire):
     user: str | None = None
     program: str | None = None
     priority: int = 0
+    service: bool = False
     submitted_at: float
+    # On the fleet's clock, from its admission until now or until it ended.
+    seconds: float = 0
     total: int
     succeeded: int
     failed: int
