@@ -52,6 +52,7 @@ class ItemRun(Wire):
     error: str | None = None
     arguments: list[str] | None = None
     directory: str | None = None
+    devices: list[str] = []
     peak_memory: int | None = None
     seconds: float | None = None
 

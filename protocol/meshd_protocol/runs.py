@@ -1,4 +1,4 @@
-"""One run of one item, for debugging: how it was started, and what it has printed so far.
+"""A member's running items, for debugging: how each was started, and what it has printed so far.
 
 A run's stdout and stderr are each one stream of bytes, counted from 0. A live tail and the stored batch
 give offsets into the same two streams, so a reader passes from one to the other without repeating a byte.
@@ -12,19 +12,6 @@ from meshd_protocol.models import Count, Token, Wire
 
 TAIL_BYTES = 512 * KIB
 TAIL_RUNS = 256
-
-
-class Ran(Wire):
-    """How a batch's items were run."""
-
-    # With their placeholders. Empty when they are the job's own `command`, or there are none.
-    arguments: list[str] = []
-    directory: str | None = None
-    # In bytes: one for each item, or a single one for items that shared a process.
-    peak_memory: list[Count] = []
-    # When a batch of one item holds only the end of its output: where that begins.
-    stdout_at: Count = 0
-    stderr_at: Count = 0
 
 
 class Offsets(Wire):
@@ -63,7 +50,10 @@ class LiveRun(Wire):
     attempt: Count
     rank: Count | None = None
     seconds: float = Field(0, ge=0)
-    ran: Ran = Field(default_factory=Ran)
+    arguments: list[str] | None = None
+    directory: str | None = None
+    devices: list[str] = []
+    peak_memory: Count | None = None
     stdout: Output = Field(default_factory=Output)
     stderr: Output = Field(default_factory=Output)
 
