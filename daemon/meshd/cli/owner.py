@@ -24,27 +24,51 @@ _config_option = click.option(
 )
 
 
+_device_option = click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="D",
+    help="Only this device, as 0, cuda:0 or ws1:cuda:0. May be repeated.",
+)
+
+
 @click.command()
 @click.option("--for", "seconds", type=duration, metavar="T", help="Resume after this long, like 90m.")
+@_device_option
 @_config_option
-def pause(seconds: float | None, config: Path | None) -> None:
-    """Take this machine back: evict its items, and accept no more.
+def pause(seconds: float | None, devices: tuple[str, ...], config: Path | None) -> None:
+    """Take this machine back, or one of its devices: evict its items, and accept no more.
 
     The items run again elsewhere or later. The pause survives a restart.
     """
     if seconds == 0:
         raise invalid("--for must be longer than 0; `meshd resume` ends a pause")
-    for answer in _ask_daemons(config, verb="pause", seconds=seconds):
-        say(f"{answer.member} is paused {'until `meshd resume`' if seconds is None else _for(seconds)}")
+    length = "until `meshd resume`" if seconds is None else _for(seconds)
+    for answer in _ask_daemons(config, verb="pause", seconds=seconds, devices=devices):
+        for name in _reasons(answer):
+            say(f"{name} is paused {length}")
 
 
 @click.command()
+@_device_option
 @_config_option
-def resume(config: Path | None) -> None:
-    """End a pause."""
-    for answer in _ask_daemons(config, verb="resume"):
-        state = f"is no longer paused, but is {answer.unavailable}" if answer.unavailable else "is resumed"
-        say(f"{answer.member} {state}")
+def resume(devices: tuple[str, ...], config: Path | None) -> None:
+    """End every pause of this machine and its devices, or one device's."""
+    for answer in _ask_daemons(config, verb="resume", devices=devices):
+        for name, why in _reasons(answer).items():
+            say(f"{name} is no longer paused, but {why}" if why else f"{name} is resumed")
+
+
+def _reasons(answer: "Answer") -> dict[str, str | None]:
+    """What the request was about, by name, and why each still takes no work."""
+    member, why = str(answer.member), answer.unavailable
+    if not answer.devices:
+        return {member: why and f"is {why}"}
+    return {
+        f"{member}:{key}": f"is {kept}" if kept else why and f"{member} is {why}"
+        for key, kept in answer.devices.items()
+    }
 
 
 def _ask_daemons(config: Path | None, **fields: object) -> list["Answer"]:

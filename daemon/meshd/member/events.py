@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from meshd.devices.survey import Survey
 from meshd.effects import Log, Publish
+from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Availability, Beacon, Grant, Load, Orders, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -27,6 +29,18 @@ class Sensed:
 
 
 @dataclass(frozen=True)
+class Probed:
+    survey: Survey
+
+
+@dataclass(frozen=True)
+class Addressed:
+    """This end of the bus connection, where the configuration names no address."""
+
+    address: str
+
+
+@dataclass(frozen=True)
 class Progress:
     """Word from a slot. Once it has `ended`, its processes are gone and what is left was not run."""
 
@@ -38,6 +52,8 @@ class Progress:
     refusal: Refusal | None = None
     # What had started when the lease was stopped.
     evicted: Ranges = NOTHING
+    # A replica's port has answered. It is said once.
+    ready: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +73,7 @@ class Leave:
     """The daemon is stopping."""
 
 
-Event = Tick | Beacon | Orders | Sensed | Progress | Stored | NotStored | Leave
+Event = Tick | Beacon | Orders | Sensed | Probed | Addressed | Progress | Stored | NotStored | Leave
 
 
 @dataclass(frozen=True)
@@ -67,6 +83,9 @@ class Run:
     grant: Grant
     job: JobDocument
     expires: float | None
+    # What it has claimed, in the claim's order, and every device of the machine.
+    devices: tuple[Device, ...] = ()
+    present: tuple[Device, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +109,13 @@ class Freeze:
 
 
 @dataclass(frozen=True)
+class Vacate:
+    """Kill the idle runners that have used any of these devices, named by key: they may hold its memory."""
+
+    devices: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Store:
     """Append the batch to the results stream, then answer with `Stored` or `NotStored`."""
 
@@ -103,4 +129,4 @@ class Exit:
     error: str | None = None
 
 
-Effect = Publish | Log | Run | Extend | Stop | Freeze | Store | Exit
+Effect = Publish | Log | Run | Extend | Stop | Freeze | Vacate | Store | Exit

@@ -28,12 +28,16 @@ _MOST_CALLERS = 64
 class Request(Written):
     verb: Literal["pause", "resume"]
     seconds: Duration | None = None
+    # As the owner wrote them. With none, it is about the whole machine.
+    devices: list[str] = []
 
 
 class Answer(Wire):
     member: str | None = None
     # Why the member takes no work, now that the request is carried out.
     unavailable: str | None = None
+    # By key, the devices that the request named, and why each is still kept from the fleet.
+    devices: dict[str, str | None] = {}
     error: str | None = None
 
 

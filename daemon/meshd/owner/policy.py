@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from meshd.owner.device_use import DeviceUse
 from meshd.owner.hours import parse_hours
+from meshd.owner.latch import Latch
 from meshd.owner.readings import OTHERS_PRESENT, Readings
 from meshd.owner.settings import OwnerSettings
 from meshd_protocol.messages import Availability
@@ -27,42 +29,21 @@ class Verdict:
     grace: float
 
 
-class _Latch:
-    """Takes a reason once it has held for `enter` seconds, and drops it once gone for `leave` seconds.
-
-    The first wording is kept, so that a moving figure is not news at every reading.
-    """
-
-    def __init__(self, enter: float, leave: float) -> None:
-        self.reason: str | None = None
-        self._enter = enter
-        self._leave = leave
-        self._turning_since: float | None = None
-
-    def observe(self, reason: str | None, now: float) -> None:
-        if (reason is None) == (self.reason is None):
-            self._turning_since = None
-            return
-        if self._turning_since is None:
-            self._turning_since = now
-        if now - self._turning_since >= (self._leave if self.reason else self._enter):
-            self.reason, self._turning_since = reason, None
-
-
 class OwnerPolicy:
     """`observe` takes each reading; `verdict` may be asked at any time."""
 
     def __init__(self, settings: OwnerSettings) -> None:
         self.paused_until = -math.inf
+        self.devices_paused_until: dict[str, float] = {}
         self._settings = settings
         self._hours = parse_hours(settings.hours)
-        self._cpu = _Latch(settings.busy_after, settings.calm_after)
-        self._stalls = _Latch(settings.busy_after, settings.calm_after)
-        self._gpu = _Latch(settings.busy_after, settings.calm_after)
-        self._shortage = _Latch(0, settings.calm_after)
-        self._battery = _Latch(0, settings.calm_after)
-        self._login = _Latch(0, settings.calm_after)
-        self._closed = _Latch(0, 0)
+        self._cpu = Latch(settings.busy_after, settings.calm_after)
+        self._stalls = Latch(settings.busy_after, settings.calm_after)
+        self._devices = DeviceUse(settings)
+        self._shortage = Latch(0, settings.calm_after)
+        self._battery = Latch(0, settings.calm_after)
+        self._login = Latch(0, settings.calm_after)
+        self._closed = Latch(0, 0)
         self._freeze_ends: float | None = None
 
     def observe(self, readings: Readings, now: float) -> None:
@@ -71,7 +52,7 @@ class OwnerPolicy:
             return
         self._cpu.observe(self._cpu_reason(readings), now)
         self._stalls.observe(self._stalls_reason(readings), now)
-        self._gpu.observe(self._over(self._gpu, "others' gpu", readings.others_gpu, settings.others_gpu), now)
+        self._devices.observe(readings.devices, now)
         self._shortage.observe(self._shortage_reason(readings), now)
         unplugged = readings.on_battery and not settings.run_on_battery
         self._battery.observe("on battery" if unplugged else None, now)
@@ -84,25 +65,27 @@ class OwnerPolicy:
             self._freeze_ends = None
         elif self._freeze_ends is None:
             self._freeze_ends = now + settings.freeze_limit
-        # A frozen item keeps its memory and its GPU, so freezing is no help to an owner who needs those.
-        if self._busy and (self._stalls.reason or self._gpu.reason or self._shortage.reason):
+        # A frozen item keeps its memory, so freezing is no help to an owner who needs that.
+        if self._busy and (self._stalls.reason or self._shortage.reason):
             self._freeze_ends = now
 
     def verdict(self, now: float) -> Verdict:
         settings, busy = self._settings, self._busy
         grace = min(settings.max_grace, _SHORTAGE_GRACE) if self._shortage.reason else settings.max_grace
+        paused = {key: PAUSED for key, until in self.devices_paused_until.items() if now < until}
+        devices = self._devices.in_use | paused
         barred = self._shortage.reason or self._battery.reason or self._closed.reason
         if barred := PAUSED if now < self.paused_until else barred:
-            return Verdict(Availability(busy=busy, unavailable=barred), "evict", grace)
+            return Verdict(Availability(busy=busy, unavailable=barred, devices=devices), "evict", grace)
         if not busy or settings.on_busy == "share":
-            return Verdict(Availability(busy=busy), "run", grace)
+            return Verdict(Availability(busy=busy, devices=devices), "run", grace)
         frozen = settings.on_busy == "freeze" and self._freeze_ends is not None and now < self._freeze_ends
-        availability = Availability(busy=busy, unavailable=f"in use by its owner ({busy})")
+        availability = Availability(busy=busy, unavailable=f"in use by its owner ({busy})", devices=devices)
         return Verdict(availability, "freeze" if frozen else "evict", grace)
 
     @property
     def _busy(self) -> str | None:
-        return self._cpu.reason or self._stalls.reason or self._gpu.reason or self._login.reason
+        return self._cpu.reason or self._stalls.reason or self._login.reason
 
     def _cpu_reason(self, readings: Readings) -> str | None:
         settings, latch = self._settings, self._cpu
@@ -126,8 +109,8 @@ class OwnerPolicy:
             return None
         return f"short of memory ({format_size(available)} available)"
 
-    def _over(self, latch: _Latch, signal: str, share: float | None, limit: float) -> str | None:
+    def _over(self, latch: Latch, signal: str, share: float | None, limit: float) -> str | None:
         return f"{signal} {share:.2f}" if limit < 1 and self._above(latch, share, limit) else None
 
-    def _above(self, latch: _Latch, share: float | None, limit: float) -> bool:
+    def _above(self, latch: Latch, share: float | None, limit: float) -> bool:
         return share is not None and share > limit * (self._settings.calm_ratio if latch.reason else 1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Load
 
 # Below this share of the CPUs nobody else is at work, so any pressure is our own items' doing.
@@ -15,8 +16,7 @@ class Readings:
     memory_pressure: float | None = None
     memory_available: int | None = None
     memory_total: int = 0
-    # Others' share of the GPU that they use most. No sensor fills it yet.
-    others_gpu: float | None = None
+    devices: tuple[Device, ...] = ()
     # Seconds since the last input of anyone logged in; infinite when nobody is.
     login_idle: float | None = None
     on_battery: bool | None = None

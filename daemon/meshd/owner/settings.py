@@ -14,10 +14,12 @@ _SERVER = {
     "cpu_pressure": 0.5,
     "memory_pressure": 0.25,
     "others_gpu": 1.0,
+    "others_vram": 0,
     "idle_after": 0,
     "run_on_battery": True,
     "max_grace": 300,
 }
+_DESKTOP_VRAM = 3 << 30
 
 
 class OwnerSettings(Written):
@@ -28,7 +30,9 @@ class OwnerSettings(Written):
     others_cpu: Share = 0.25
     cpu_pressure: Share = 0.25
     memory_pressure: Share = 0.1
+    # One device is the owner's above either of these. The second follows its size: see `vram_ceiling`.
     others_gpu: Share = 0.3
+    others_vram: Size | None = None
     # Unset, it follows the size of the machine: see `memory_floor`.
     min_memory: Size | None = None
     idle_after: Duration = 180
@@ -56,6 +60,12 @@ class OwnerSettings(Written):
     def _check_hours(cls, hours: list[str]) -> list[str]:
         parse_hours(hours)
         return hours
+
+    def vram_ceiling(self, total: int | None) -> int:
+        """By default, more than a desktop and a browser hold. 0 is off."""
+        if self.others_vram is not None:
+            return self.others_vram
+        return min(total // 4, _DESKTOP_VRAM) if total else _DESKTOP_VRAM
 
     def memory_floor(self, total: int) -> int:
         if self.min_memory is not None:

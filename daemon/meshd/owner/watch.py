@@ -5,12 +5,14 @@ import contextlib
 import math
 import os
 import pwd
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from meshd.config import Config
 from meshd.logs import Logger
 from meshd.owner.control import SOCKET_NAME, Answer, Request, listening
+from meshd.owner.device_names import device_named
 from meshd.owner.own_cpu import OwnCpu
 from meshd.owner.pause_file import PauseFile
 from meshd.owner.policy import OwnerPolicy, Verdict
@@ -18,7 +20,11 @@ from meshd.owner.readings import Readings
 from meshd.owner.sensors import PERIOD, Sensors
 from meshd.runner.channel import now
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Load
+
+# A daemon that has just started knows no device yet.
+_FIRST_SURVEY_SECONDS = 10
 
 
 class OwnerWatch:
@@ -40,6 +46,13 @@ class OwnerWatch:
         self._pause = PauseFile(config.state_dir)
         self._keeping = asyncio.Lock()
         self._readings = Readings()
+        self._devices: tuple[Device, ...] = ()
+        self._surveyed = asyncio.Event()
+
+    def observe_devices(self, devices: Sequence[Device]) -> None:
+        """The policy takes them in with its next reading."""
+        self._devices = tuple(devices)
+        self._surveyed.set()
 
     async def run(self) -> None:
         config = self._config
@@ -60,7 +73,7 @@ class OwnerWatch:
                 self._sense(sensors)
 
     def _sense(self, sensors: Sensors) -> None:
-        earlier, self._readings = self._readings, sensors.read(now())
+        earlier, self._readings = self._readings, replace(sensors.read(now()), devices=self._devices)
         if lost := sorted(set(self._readings.unknown) - set(earlier.unknown)):
             self._log.info("some sensors cannot be read, and count as calm", sensors=",".join(lost))
         self._policy.observe(self._readings, now())
@@ -73,11 +86,12 @@ class OwnerWatch:
 
     def _restore_pause(self) -> None:
         try:
-            seconds = self._pause.remaining()
+            seconds, devices = self._pause.remaining()
         except MeshdError as error:
             self._log.warning("a pause cannot be read, so it holds until `meshd resume`", why=error.message)
-            seconds = math.inf
+            seconds, devices = math.inf, {}
         self._policy.paused_until = now() + seconds
+        self._policy.devices_paused_until = {key: now() + left for key, left in devices.items() if left}
 
     async def _listen(self, stack: contextlib.AsyncExitStack, folder: Path, mode: int) -> None:
         try:
@@ -88,20 +102,47 @@ class OwnerWatch:
     async def _obey(self, request: Request, uid: int) -> Answer:
         if uid == self._items_uid:
             return Answer(error=f"items run as {self._config.run.user}, so that user cannot pause or resume")
-        pausing = request.verb == "pause"
-        seconds = (math.inf if request.seconds is None else request.seconds) if pausing else 0
+        try:
+            keys = await self._keys(request.devices)
+        except MeshdError as error:
+            return Answer(error=error.message)
         self._log.info(
-            "the owner paused" if pausing else "the owner resumed", uid=uid, seconds=request.seconds
+            f"the owner {request.verb}d", uid=uid, seconds=request.seconds, devices=",".join(keys) or None
         )
         # Items stop first: the disk may be slow just when the owner wants the machine back.
-        self._policy.paused_until = now() + seconds
-        answer = Answer(member=self._config.name, unavailable=self._announce().availability.unavailable)
+        self._apply(request, keys)
+        availability = self._announce().availability
+        devices = {key: availability.devices.get(key) for key in keys}
+        answer = Answer(member=self._config.name, unavailable=availability.unavailable, devices=devices)
         try:
             async with self._keeping:
-                await asyncio.to_thread(self._pause.keep, seconds)
+                policy, at = self._policy, now()
+                left = {key: until - at for key, until in policy.devices_paused_until.items()}
+                await asyncio.to_thread(self._pause.keep, policy.paused_until - at, left)
         except OSError as error:
             return Answer(error=f"the {request.verb} holds, but a restart will undo it: {error}")
         return answer
+
+    async def _keys(self, names: Sequence[str]) -> list[str]:
+        if names:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._surveyed.wait(), _FIRST_SURVEY_SECONDS)
+        # A paused device can be resumed after it has gone.
+        known = {each.key for each in self._devices} | self._policy.devices_paused_until.keys()
+        return list(dict.fromkeys(device_named(name, self._config.name, known) for name in names))
+
+    def _apply(self, request: Request, keys: Sequence[str]) -> None:
+        policy = self._policy
+        if request.verb == "pause":
+            until = math.inf if request.seconds is None else now() + request.seconds
+            policy.devices_paused_until |= dict.fromkeys(keys, until)
+            if not keys:
+                policy.paused_until = until
+        elif keys:
+            for key in keys:
+                policy.devices_paused_until.pop(key, None)
+        else:
+            policy.paused_until, policy.devices_paused_until = -math.inf, {}
 
 
 def _other_uid(user: str | None) -> int | None:

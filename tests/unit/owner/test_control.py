@@ -72,7 +72,7 @@ def test_pause_and_resume_act_before_they_answer_and_outlast_a_restart(tmp_path,
 @pytest.mark.parametrize(("ago", "left"), [(600, 3000), (7200, 0), (-30 * 86400, 3600)])
 def test_a_timed_pause_runs_on_while_the_daemon_is_down_and_never_grows(tmp_path, ago, left):
     (tmp_path / "pause.json").write_text(json.dumps({"v": 1, "since": time.time() - ago, "seconds": 3600}))
-    assert math.isclose(PauseFile(tmp_path).remaining(), left, abs_tol=150)
+    assert math.isclose(PauseFile(tmp_path).remaining()[0], left, abs_tol=150)
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"v": 2, "since": 0, "seconds": 1}'])

@@ -10,11 +10,13 @@ from meshd.owner.policy import OwnerPolicy, Verdict
 from meshd.owner.readings import Readings
 from meshd.owner.sensors import PERIOD
 from meshd.owner.settings import OwnerSettings
+from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Availability
 
 GIB = 1 << 30
-CALM = Readings(0, 0, 0, 12 * GIB, 16 * GIB, 0, math.inf, on_battery=False)
-WORST = {"others_cpu": 1, "cpu_pressure": 1, "memory_pressure": 1, "memory_available": 0, "others_gpu": 1}
+CALM = Readings(0, 0, 0, 12 * GIB, 16 * GIB, (), math.inf, on_battery=False)
+TAKEN = Device(backend="cuda", memory=24 * GIB, share=0, others_memory=24 * GIB)
+WORST = {"others_cpu": 1, "cpu_pressure": 1, "memory_pressure": 1, "memory_available": 0, "devices": (TAKEN,)}
 
 
 class Machine:
@@ -41,7 +43,6 @@ class Machine:
         ({"others_cpu": 0.5}, "others' cpu 0.50"),
         ({"others_cpu": 0.2, "cpu_pressure": 0.4}, "cpu pressure 0.40"),
         ({"others_cpu": 0.2, "memory_pressure": 0.2}, "memory pressure 0.20"),
-        ({"others_gpu": 0.9}, "others' gpu 0.90"),
         ({"login_idle": 170}, "active login"),
     ],
 )
@@ -106,7 +107,7 @@ def test_off_heeds_only_a_pause():
 
 def test_every_signal_can_be_turned_off():
     limits = dict.fromkeys(["others_cpu", "cpu_pressure", "memory_pressure", "others_gpu"], 1)
-    machine = Machine(**limits, min_memory=0, idle_after=0, run_on_battery=True)
+    machine = Machine(**limits, others_vram=0, min_memory=0, idle_after=0, run_on_battery=True)
     assert machine.feel(60, **WORST, on_battery=True, login_idle=0).availability == Availability()
 
 
@@ -127,7 +128,7 @@ def test_frozen_items_are_handed_back_at_the_limit_which_each_spell_starts_anew(
         assert machine.feel(11).action == "run"
 
 
-@pytest.mark.parametrize("need", [{"memory_available": GIB}, {"memory_pressure": 0.5}, {"others_gpu": 0.5}])
+@pytest.mark.parametrize("need", [{"memory_available": GIB}, {"memory_pressure": 0.5}])
 def test_frozen_items_are_evicted_when_the_owner_needs_what_they_hold_and_are_not_frozen_again(need):
     machine = Machine(on_busy="freeze")
     assert machine.feel(5, others_cpu=0.5).action == "freeze"

@@ -1,0 +1,124 @@
+"""What the member tells the leader, and when."""
+
+import math
+from typing import NamedTuple
+
+from meshd.effects import Log, Publish
+from meshd.member.events import Effect, Sensed
+from meshd.member.holdings import Holdings
+from meshd.member.speeds import Speeds
+from meshd.member.stock import Stock
+from meshd.timings import Timings
+from meshd_protocol.messages import (
+    Availability,
+    Busy,
+    Epoch,
+    Eviction,
+    FromMember,
+    Heartbeat,
+    Incarnation,
+    Inventory,
+    Perf,
+    Refusal,
+)
+from meshd_protocol.subjects import Subjects
+
+
+class Standing(NamedTuple):
+    epoch: Epoch | None
+    serial: int
+    results_seq: int
+    availability: Availability
+    sensed: Sensed
+    leaving: bool
+
+
+class Reporter:
+    def __init__(
+        self, me: Incarnation, stock: Stock, holdings: Holdings, subjects: Subjects, timings: Timings
+    ) -> None:
+        self.wake_at = -math.inf
+        # Set when the leader knows nothing of this member.
+        self.introduce = True
+        self.speeds = Speeds()
+        self.refusals: list[Refusal] = []
+        self.evictions: list[Eviction] = []
+        self._me = me
+        self._stock = stock
+        self._holdings = holdings
+        self._subjects = subjects
+        self._timings = timings
+        self._announced: Availability | None = None
+        self._offered = stock.offer
+        self._beat = 0
+        self._beats_sent: dict[int, float] = {}
+        self._withdrawn_until: dict[str, float] = {}
+
+    def sent_at(self, beat: int | None) -> float:
+        return self._beats_sent.get(beat or 0, -math.inf)
+
+    def report(self, standing: Standing, now: float) -> list[Effect]:
+        messages: list[FromMember] = []
+        effects: list[Effect] = []
+        availability, offer, holdings = standing.availability, self._stock.offer, self._holdings
+        if self._announced not in (None, availability):
+            effects.append(
+                Log("info", "availability changed", availability.model_dump(exclude_defaults=True))
+            )
+            if availability.busy or availability.unavailable:
+                holdings.give_back_queued()
+        if self.introduce or availability != self._announced:
+            self._announced = availability
+            messages.append(Busy(member=self._me, availability=availability))
+        if self.introduce or offer is not self._offered:
+            # The heartbeat brings the new devices' moving figures.
+            self._offered, holdings.changed = offer, True
+            messages.append(Inventory(member=self._me, digest=offer.digest, offer=offer))
+        due = now >= self.wake_at
+        if self.introduce or (due and self.speeds.changed):
+            messages.append(Perf(member=self._me, item_seconds=self.speeds.publish()))
+        if due or holdings.changed or (standing.leaving and not holdings.leases):
+            messages.append(self._heartbeat(standing, now))
+        self.introduce = holdings.changed = False
+        return effects + [
+            Publish(self._subjects.member(each.topic, self._me.name), each) for each in messages
+        ]
+
+    def _heartbeat(self, standing: Standing, now: float) -> Heartbeat:
+        self._beat += 1
+        self.wake_at = now + self._timings.heartbeat
+        self._beats_sent[self._beat] = now
+        while self._beats_sent[oldest := next(iter(self._beats_sent))] < now - self._timings.lease:
+            del self._beats_sent[oldest]
+        refusals, self.refusals = self.refusals, []
+        evictions, self.evictions = self.evictions, []
+        return Heartbeat(
+            member=self._me,
+            beat=self._beat,
+            epoch=standing.epoch,
+            serial=standing.serial,
+            results_seq=standing.results_seq,
+            leases=self._holdings.listed(),
+            refusals=refusals,
+            evictions=evictions + self._withdrawals(now),
+            availability=standing.availability,
+            load=standing.sensed.load,
+            device_loads=self._stock.loads,
+            inventory=self._stock.offer.digest,
+            warm=standing.sensed.warm,
+            leaving=standing.leaving,
+        )
+
+    def _withdrawals(self, now: float) -> list[Eviction]:
+        """Were one missed, the gang would be charged for its peers' failures. So each is repeated, until
+        the leader has either heard a heartbeat without the part or lost this member."""
+        parts, until = self._holdings.withdrawn, self._withdrawn_until
+        for lease in list(parts):
+            if lease in self._holdings.leases or lease not in until:
+                until[lease] = now + self._timings.lost_after + self._timings.heartbeat
+            elif until[lease] < now:
+                del parts[lease], until[lease]
+        return [
+            Eviction(job=each.job, token=each.token, items=each.items, gang=each.part and each.part.gang)
+            for each in parts.values()
+        ]
