@@ -1,12 +1,131 @@
-"""Files that travel with a job."""
+"""Files that travel with a job: references to uploaded content, and globs for what comes back."""
 
-from meshd_protocol.models import Count, Written
+import base64
+import binascii
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+
+from meshd_protocol.limits import KIB
+from meshd_protocol.models import Count, Token, Wire, Written
+
+# Content travels and is stored in pieces of at most this size, which fit a message as base64 too.
+PIECE_BYTES = 512 * KIB
+# Entries of `send` and of `collect`. Any number of files fits one entry, as an archive.
+ENTRIES = 1000
+# Files, folders and links in one archive.
+ARCHIVE_ENTRIES = 200_000
+_NAME_BYTES = 255
+_DEPTH = 100
+
+
+def parts_of(path: str) -> tuple[str, ...]:
+    """The names along a path that stays inside its folder. There are none for the folder itself."""
+    parts = tuple(part for part in path.split("/") if part not in ("", "."))
+    if path.startswith("/") or ".." in parts:
+        raise ValueError(f"{path[:200]!r} leads outside its folder; give a relative path with no ..")
+    if "\0" in path:
+        raise ValueError(f"{path[:200]!r} holds a NUL character")
+    if len(parts) > _DEPTH:
+        raise ValueError(f"{path[:200]!r} is more than {_DEPTH} folders deep")
+    if any(len(part.encode(errors="surrogateescape")) > _NAME_BYTES for part in parts):
+        raise ValueError(f"{path[:200]!r} has a name of more than {_NAME_BYTES} bytes")
+    return parts
+
+
+def _inside(path: str) -> str:
+    return "/".join(parts_of(path)) or "."
+
+
+def _glob(pattern: str) -> str:
+    if not pattern:
+        raise ValueError("is empty; use . for everything")
+    return _inside(pattern)
+
+
+def _reference(entry: object) -> object:
+    if isinstance(entry, str):
+        raise ValueError(
+            f"{entry[:80]!r} is a path, and the fleet cannot read your disk; upload the file with "
+            'api.upload and give {"path": ..., "sha256": ...}, or submit with meshd\'s own client'
+        )
+    return entry
+
+
+def _decoded(data: object) -> object:
+    try:
+        return base64.b64decode(data, validate=True) if isinstance(data, str) else data
+    except (binascii.Error, ValueError):
+        raise ValueError("is not base64") from None
+
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
 class SentFile(Written):
-    """One entry of `send`, once its content is in the store."""
+    """Uploaded content and its place in the scratch folder. An `archive` is a tar, unpacked into `path`."""
 
-    path: str
-    sha256: str
+    path: Annotated[str, AfterValidator(_inside)]
+    sha256: Sha256
+    executable: StrictBool = False
+    archive: StrictBool = False
+
+    @model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if self.path == "." and not self.archive:
+            raise ValueError("path: a file needs a name")
+        return self
+
+
+class FileUpload(Written):
+    """A small file is `data` alone. A larger one gives `sha256` and `size` with each piece, in order.
+
+    Without `data`, it asks how much of that content the store has.
+    """
+
+    sha256: Sha256 | None = None
+    size: Count | None = None
+    offset: Count = 0
+    data: Annotated[bytes, BeforeValidator(_decoded), Field(max_length=PIECE_BYTES)] | None = None
+
+    @model_validator(mode="after")
+    def _check_named(self) -> Self:
+        if self.sha256 is None and self.data is None:
+            raise ValueError("an upload gives inputs, data or sha256")
+        if self.data is not None and (self.offset or self.size) and None in (self.sha256, self.size):
+            raise ValueError("a piece of a larger file needs the sha256 and the size of the whole")
+        return self
+
+
+class FileProgress(Wire):
+    """Until the content is `stored`, the next piece to send begins at `offset`."""
+
+    sha256: Sha256
+    offset: Count
+    stored: bool
+
+
+class Collected(Wire):
+    """A result record's `files`: a tar in numbered chunks. `skipped` names the first few left out of it."""
+
+    object: Token
+    chunks: Count
     size: Count
-    executable: bool = False
+    count: Count
+    skipped: list[str] = []
+
+
+def _entries(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("should be a list, even of one")
+    return value
+
+
+Send = Annotated[
+    list[Annotated[SentFile, BeforeValidator(_reference)]],
+    Field(max_length=ENTRIES),
+    BeforeValidator(_entries),
+]
+Collect = Annotated[
+    list[Annotated[str, AfterValidator(_glob)]], Field(max_length=ENTRIES), BeforeValidator(_entries)
+]
