@@ -17,6 +17,9 @@ from meshd_protocol.messages import Message
 from meshd_protocol.models import Count, Name, Token, Wire
 from meshd_protocol.ranges import NOTHING, Ranges
 
+# Details that `logs` and an item's status show, and that are no part of its record.
+_FOR_DEBUGGING = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped"))
+
 
 class StoredObject(Wire):
     """Bytes too large for one message, kept in numbered chunks under the job's token."""
@@ -40,6 +43,10 @@ class ResultBatch(Message):
     body: bytes = b""
     spilled: StoredObject | None = None
     part: Part | None = None
+    # In a batch with no `items`: one that was stopped from outside. The body holds its output so far.
+    stopped: Ranges = NOTHING
+    # The bytes of the files that its items collected. They count towards the job's quota.
+    files_size: Count = 0
 
     @property
     def size(self) -> int:
@@ -53,14 +60,18 @@ class Body:
     inputs: list[Any] | None = None
     values: list[Any] | None = None
     details: dict[int, dict[str, Any]] = field(default_factory=dict)
+    # How the items were run, for debugging.
+    run: dict[str, Any] | None = None
 
     def packed(self) -> bytes:
-        return codec.pack({"inputs": self.inputs, "values": self.values, "details": self.details})
+        return codec.pack(vars(self))
 
     @classmethod
     def unpacked(cls, data: bytes) -> "Body":
         columns = codec.unpack(data) if data else {}
-        return cls(columns.get("inputs"), columns.get("values"), columns.get("details") or {})
+        return cls(
+            columns.get("inputs"), columns.get("values"), columns.get("details") or {}, columns.get("run")
+        )
 
 
 def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> Iterator[dict[str, Any]]:
@@ -73,7 +84,11 @@ def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> 
             record["input"] = body.inputs[offset]
         if ok and body.values is not None:
             record["value"] = body.values[offset]
-        yield record | body.details.get(offset, {})
+        if details := body.details.get(offset):
+            record |= details
+            for key in details.keys() & _FOR_DEBUGGING:
+                del record[key]
+        yield record
 
 
 def with_text(record: dict[str, Any]) -> dict[str, Any]:

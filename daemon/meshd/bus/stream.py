@@ -81,8 +81,8 @@ class Stream:
     async def at(self, seq: int) -> StoredMessage | None:
         return await self._get({"seq": seq})
 
-    async def first_after(self, seq: int) -> StoredMessage | None:
-        return await self._get({"seq": seq + 1, "next_by_subj": self.subject})
+    async def first_after(self, seq: int, subject: str | None = None) -> StoredMessage | None:
+        return await self._get({"seq": seq + 1, "next_by_subj": subject or self.subject})
 
     async def last_on(self, subject: str) -> StoredMessage | None:
         return await self._get({"last_by_subj": subject})

@@ -34,6 +34,7 @@ class Batch:
         self.details: dict[int, dict[str, Any]] = {}
         self.interrupted: int | None = None
         self.retire = False
+        self.peak_memory: int | None = None
         self.began = now()
         self._channel = channel
         self._lock = _thread.allocate_lock()
@@ -76,6 +77,7 @@ class Batch:
                 "kept": self._kept,
                 "interrupted": self.interrupted,
                 "retire": self.retire,
+                "peak_memory": self.peak_memory,
                 "done": done,
             }
             self._reported, self._reported_at = count, sent_at if count > first else self._reported_at

@@ -1,13 +1,13 @@
 """Packs a runner's report into result batches that each fit a message."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshd.member.events import Run
 from meshd_protocol import limits
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import Body, ResultBatch
 from meshd_protocol.units import format_size
 
@@ -15,6 +15,9 @@ from meshd_protocol.units import format_size
 INLINE_BYTES = 512 * limits.KIB
 _MOST_DETAILS = 2000
 _ERROR_CHARACTERS = 300
+# What is kept of an item whose output the job does not want.
+_KEPT_OF_SUCCESS = ("files",)
+_KEPT_OF_FAILURE = ("files", "error", "exit_code", "peak_memory")
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,12 @@ class Finished:
     values: list[Any]
     details: dict[int, dict[str, Any]]
     seconds: float
+    peak_memory: int | None = None
 
     def part(self, start: int, stop: int) -> "Finished":
         details = {at - start: each for at, each in self.details.items() if start <= at < stop}
         seconds = self.seconds * (stop - start) / max(1, len(self.values))
-        return Finished(self.first + start, self.values[start:stop], details, seconds)
+        return Finished(self.first + start, self.values[start:stop], details, seconds, self.peak_memory)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Packer:
     member: str
     inputs: list[Any] | None
     has_values: bool
+    # How the lease's items are run.
+    described: dict[str, Any] = field(default_factory=dict)
 
     def batches(self, finished: Finished) -> Iterator[ResultBatch]:
         count = len(finished.values)
@@ -54,7 +60,7 @@ class Packer:
         except (MeshdError, ValueError) as error:
             if count == 1:
                 details = {0: {"error": f"its value cannot be stored: {error}"}}
-                yield from self.batches(Finished(finished.first, [None], details, finished.seconds))
+                yield from self.batches(replace(finished, values=[None], details=details))
                 return
             body = None
         size = len(body) if body is not None else 0
@@ -65,19 +71,25 @@ class Packer:
         else:
             yield self._batch(finished, body or b"")
 
+    def stopped(self, offset: int, details: dict[str, Any]) -> ResultBatch:
+        """What an item had printed when it was stopped from outside. It settles and charges nothing."""
+        kept = {} if self.run.job.results == "none" else details
+        body = Body(self.inputs and self.inputs[offset : offset + 1], None, {0: kept}, self.described)
+        batch = self._batch(Finished(offset, [None], {}, 0), body.packed())
+        return batch.model_copy(update={"items": NOTHING, "stopped": batch.items})
+
     def _body(self, finished: Finished) -> Body:
         keep = self.run.job.results
         details = finished.details
         if keep != "all":
-            details = {at: each for at, each in details.items() if "error" in each}
-        if keep == "none":
-            details = {at: {"error": each["error"]} for at, each in details.items()}
+            details = {at: kept for at, each in details.items() if (kept := _without_output(each, keep))}
         with_inputs = self.inputs and (keep == "all" or (keep == "failures" and details))
         inputs = (self.inputs or [])[finished.first : finished.first + len(finished.values)]
         return Body(
             inputs if with_inputs else None,
             finished.values if self.has_values and keep == "all" else None,
             details,
+            self.described | {"peak_memory": finished.peak_memory},
         )
 
     def _batch(self, finished: Finished, body: bytes) -> ResultBatch:
@@ -98,7 +110,15 @@ class Packer:
             seconds=finished.seconds,
             body=body,
             part=lease.part,
+            files_size=sum(each["files"]["size"] for each in finished.details.values() if "files" in each),
         )
+
+
+def _without_output(details: dict[str, Any], keep: str) -> dict[str, Any]:
+    if "error" in details and keep == "failures":
+        return details
+    keys = _KEPT_OF_FAILURE if "error" in details else _KEPT_OF_SUCCESS
+    return {key: details[key] for key in keys if key in details}
 
 
 def _summary(details: dict[str, Any]) -> str:
