@@ -18,6 +18,8 @@ class Device(Wire):
     healthy: bool = True
     compute_capability: str | None = None
     uuid: str | None = None
+    # The number that the vendor's mask has for it now. `index` stays put when another card vanishes.
+    ordinal: Count | None = None
     address: str | None = None
     # Why it is unhealthy. On a healthy device, what is degraded.
     problem: str | None = None

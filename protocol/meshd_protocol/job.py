@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictI
 
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import over_limit
-from meshd_protocol.files import SentFile
+from meshd_protocol.files import Collect, Send
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.models import Name, Token, Written, validate
 from meshd_protocol.placement import ModelSpec
@@ -161,8 +161,8 @@ class JobDocument(Written):
     python: OsText | None = None
     env: Environment = {}
     cwd: OsText | None = None
-    send: list[SentFile] = []
-    collect: list[OsText] = []
+    send: Send = []
+    collect: Collect = []
 
     needs: Needs = Field(default_factory=Needs)
     members: Annotated[list[Name], Field(min_length=1)] | None = None
@@ -217,6 +217,12 @@ class JobDocument(Written):
             )
         if self.batch and self.command:
             raise ValueError("batch goes with a function")
+        if self.batch and (self.service or self.gang != 1):
+            raise ValueError("batch cannot be combined with a gang or a service, which run an item at a time")
+        if self.batch and self.checkpoint:
+            raise ValueError("checkpoint cannot be combined with batch; a checkpoint belongs to one item")
+        if self.service and self.collect:
+            raise ValueError("collect cannot be combined with a service, whose replicas never finish")
         return self
 
     def _given(self, *names: str) -> list[str]:
@@ -249,6 +255,14 @@ class JobDocument(Written):
     @property
     def gang_size(self) -> int:
         return self.slice_type.hosts if self.slice_type else int(self.gang)
+
+    @cached_property
+    def slot_needs(self) -> Needs:
+        """`needs`, with what a TPU slice implies: all the chips of each host."""
+        if self.slice_type is None:
+            return self.needs
+        chips = self.needs.gpus or self.slice_type.chips_a_host
+        return self.needs.model_copy(update={"backends": ["tpu"], "gpus": chips})
 
     @cached_property
     def label(self) -> str:

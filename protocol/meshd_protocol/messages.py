@@ -210,6 +210,8 @@ class Grant(Wire):
     start: Count
     # Where the chunks that hold these items' inputs begin and end, when they were uploaded.
     chunks: list[Count] = []
+    # How long the lease may run before its unstarted items are handed back. None is the usual time.
+    overrun: float | None = Field(None, gt=0)
     # The tokens of the jobs that this one retries, the latest first. Their checkpoints are its own.
     lineage: list[Token] = []
     # Every part of the gang, by rank.

@@ -11,6 +11,7 @@ TARGET_SECONDS = 0.25
 OVERRUN_SECONDS = 2 * TARGET_SECONDS
 # A lease with less work than this costs more in messages than a shorter tail saves.
 _WORTHWHILE_SECONDS = 0.01
+_LEASES_A_SECOND = 250
 _GROWTH = 8
 _MOST_ITEMS = 250_000
 _MOST_BYTES = 2 * MIB
@@ -34,9 +35,14 @@ class Pace:
         return self.item_seconds < TARGET_SECONDS
 
 
-def worth_queueing(pace: Pace | None, batch: int = 1) -> bool:
+def target_seconds(fleet_slots: int) -> float:
+    """Leases lengthen as the fleet fills, which bounds the leader's message rate."""
+    return max(TARGET_SECONDS, fleet_slots / _LEASES_A_SECOND)
+
+
+def worth_queueing(pace: Pace | None, batch: int = 1, target: float = TARGET_SECONDS) -> bool:
     """Whether a second lease should wait behind the first. Behind long calls it would be hoarded."""
-    return pace is not None and pace.item_seconds * batch < TARGET_SECONDS
+    return pace is not None and pace.item_seconds * batch < target
 
 
 def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pace:
@@ -49,17 +55,25 @@ def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pac
     return Pace(item_seconds, item_bytes, max(items, earlier.proven))
 
 
-def lease_size(pace: Pace | None, *, queued: int, members: int, slots: int, batch: int = 1) -> int:
+def lease_size(
+    pace: Pace | None,
+    *,
+    queued: int,
+    members: int,
+    slots: int,
+    batch: int = 1,
+    target: float = TARGET_SECONDS,
+) -> int:
     """`members` are those eligible for the job, and `slots` are those it holds."""
     if pace is None:
         return batch
     size = min(
-        TARGET_SECONDS / pace.item_seconds,
+        target / pace.item_seconds,
         _MOST_BYTES / max(pace.item_bytes, 1),
         _GROWTH * pace.proven,
         _MOST_ITEMS,
         queued / (2 * members),
-        max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS / pace.item_seconds),
+        max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS * target / TARGET_SECONDS / pace.item_seconds),
     )
     return whole_batches(int(size), batch)
 
