@@ -25,7 +25,7 @@ def device_named(name: str, member: str, keys: Collection[str]) -> str:
     if len(meant) > 1:
         raise invalid(f"{member} has several devices numbered {index}; name one of {', '.join(meant)}")
     if not meant:
-        present = ", ".join(sorted(keys, key=lambda key: (len(key), key))) or "none"
+        present = ", ".join(sorted(keys, key=lambda key: (key.split(":")[0], len(key), key))) or "none"
         raise invalid(f"{member} has no device {name[:80]!r}; it has {present}")
     return meant[0]
 

@@ -7,6 +7,8 @@ from meshd.owner.settings import OwnerSettings
 from meshd_protocol.fleet import Device
 from meshd_protocol.units import format_size
 
+_ROUNDING = 0.01
+
 
 class DeviceUse:
     def __init__(self, settings: OwnerSettings) -> None:
@@ -32,6 +34,9 @@ class DeviceUse:
         if device.share is None or limit == 1:
             return None
         others = round(1 - device.share, 6)
+        # `share` falls with others' memory too, and that has a threshold of its own.
+        if device.memory and others <= (device.others_memory or 0) / device.memory + _ROUNDING:
+            return None
         over = others > limit * (self._settings.calm_ratio if latch.reason else 1)
         return f"others' gpu {others:.2f}" if over else None
 

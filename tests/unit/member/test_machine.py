@@ -1,68 +1,19 @@
 import pytest
 
-from meshd.effects import Log, Publish
 from meshd.member.events import (
     Exit,
     Extend,
     Leave,
     NotStored,
     Progress,
-    Run,
     Sensed,
     Stop,
     Store,
     Stored,
     Tick,
 )
-from meshd.member.machine import Member
-from meshd.timings import Timings
-from meshd_protocol.job import parse_job
-from meshd_protocol.messages import Availability, Beacon, Epoch, Grant, Holding, Incarnation, Load, Orders
-from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import ResultBatch
-from meshd_protocol.subjects import Subjects
-from tests.unit.leader.rig import offer
-
-ME = Incarnation(name="a", id="a", start=1)
-EPOCH = Epoch(number=2, token="e")
-BATCH = ResultBatch(job=1, token="t", lease="e-1", member="a", attempt=1, items=Ranges.of([1]), seconds=1)
-
-
-@pytest.fixture
-def member():
-    """It has two CPUs, follows EPOCH, and sent its first heartbeat at time 0."""
-    member = Member(ME, offer(cpus=2), Subjects(), Timings())
-    member.handle(Beacon(epoch=EPOCH, leader=ME, sent=0), 0)
-    return member
-
-
-def orders(serial, **fields):
-    return Orders(**{"epoch": EPOCH, "to": ME, "serial": serial} | fields)
-
-
-def granting(number, slot=None, answers=None, **job):
-    """Orders number `number`, which grant lease `e-<number>` of item `number`."""
-    lease = Holding(
-        epoch=EPOCH, number=number, job=1, token="t", slot=slot or f"s{number}", items=Ranges.of([number])
-    )
-    spec = parse_job({"program": "p"} | job).packed()
-    return orders(number, grants=[Grant(lease=lease, attempt=1, start=1)], specs={"t": spec}, answers=answers)
-
-
-def actions(effects):
-    return [effect for effect in effects if not isinstance(effect, Publish | Log)]
-
-
-def started(effects):
-    return [effect.grant.lease.id for effect in effects if isinstance(effect, Run)]
-
-
-def sent(effects):
-    return {effect.message.topic: effect.message for effect in effects if isinstance(effect, Publish)}
-
-
-def listed(effects):
-    return [lease.id for lease in sent(effects)["heartbeat"].leases]
+from meshd_protocol.messages import Availability, Beacon, Epoch, Incarnation, Load
+from tests.unit.member.talk import BATCH, ME, actions, granting, listed, orders, sent, started
 
 
 def test_it_reports_everything_to_a_new_leader_and_then_only_heartbeats(member):

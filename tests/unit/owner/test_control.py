@@ -19,6 +19,7 @@ from meshd.logs import make_logger
 from meshd.owner.control import Answer, Request, ask
 from meshd.owner.pause_file import PauseFile
 from meshd.owner.watch import OwnerWatch
+from meshd_protocol.fleet import Device
 
 PAUSE, RESUME = Request(verb="pause"), Request(verb="resume")
 
@@ -31,6 +32,7 @@ async def watching(
     actions: list[str] = []
     config = Config(name="ws", state_dir=state_dir, owner={"policy": "off"}, **more)
     watch = OwnerWatch(config, make_logger("error", "text"), lambda: 0, lambda v, _: actions.append(v.action))
+    watch.observe_devices([Device(backend="cuda", index=index) for index in range(2)])
     task = asyncio.create_task(watch.run())
     while not (task.done() or (last_socket or state_dir / "control.sock").exists()):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
@@ -67,6 +69,26 @@ def test_pause_and_resume_act_before_they_answer_and_outlast_a_restart(tmp_path,
     assert first_action(state_dir) == "evict"
     assert ask_once(state_dir, RESUME) == (Answer(member="ws"), "run")
     assert first_action(state_dir) == "run"
+
+
+def test_each_pause_is_kept_apart_across_restarts_and_a_plain_resume_ends_them_all(tmp_path):
+    def after(verb: str, *devices: str, seconds: float | None = None) -> tuple[float, dict[str, float]]:
+        assert not ask_once(tmp_path, Request(verb=verb, devices=devices, seconds=seconds))[0].error
+        return PauseFile(tmp_path).remaining()
+
+    assert after("pause", "0") == (0, {"cuda:0": math.inf})
+    assert first_action(tmp_path) == "run"
+    hour = pytest.approx(3600, abs=150)
+    assert after("pause", "ws:cuda:1", seconds=3600) == (0, {"cuda:0": math.inf, "cuda:1": hour})
+    assert after("pause") == (math.inf, {"cuda:0": math.inf, "cuda:1": hour})
+    assert after("resume", "cuda:0") == (math.inf, {"cuda:1": hour})
+    assert after("resume") == (0, {})
+
+
+def test_one_unknown_device_pauses_none(tmp_path):
+    answer, action = ask_once(tmp_path, Request(verb="pause", devices=["0", "2"]))
+    assert (answer.error, action) == ("ws has no device '2'; it has cuda:0, cuda:1", "run")
+    assert PauseFile(tmp_path).remaining() == (0, {})
 
 
 @pytest.mark.parametrize(("ago", "left"), [(600, 3000), (7200, 0), (-30 * 86400, 3600)])

@@ -162,3 +162,58 @@ def test_a_pause_evicts_frozen_items_without_waiting_for_a_reading():
     machine.feel(login_idle=0)
     machine.policy.paused_until = math.inf
     assert machine.policy.verdict(machine.now).action == "evict"
+
+
+def cards(memory: int | None = 24 * GIB, **first: object) -> tuple[Device, ...]:
+    """Two cards, of which the second is idle."""
+    return Device(backend="cuda", memory=memory, **first), Device(backend="cuda", index=1, share=1)
+
+
+@pytest.mark.parametrize("on_busy", ["share", "freeze", "evict"])
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        (cards(share=0.1), "others' gpu 0.90"),
+        (cards(others_memory=4 * GIB), "others' vram 4 GiB"),
+        (cards(memory=6 * GIB, others_memory=2 * GIB), "others' vram 2 GiB"),
+        (cards(memory=None, others_memory=4 * GIB), "others' vram 4 GiB"),
+    ],
+)
+def test_a_workstation_gives_up_the_card_that_its_owner_uses_and_nothing_else(on_busy, use, reason):
+    machine = Machine(on_busy=on_busy)
+    taken = Availability(devices={"cuda:0": f"in use by its owner ({reason})"})
+    assert machine.feel(1.5, devices=use).availability == Availability()
+    assert machine.feel(devices=use) == Verdict(taken, "run", 30)
+    desktop = cards(memory=12 * GIB, share=0.79, others_memory=5 * GIB // 2)
+    assert machine.feel(10, devices=desktop).availability == taken
+    assert machine.feel(devices=desktop).availability == Availability()
+    assert Machine(policy="server").feel(60, devices=use).availability == Availability()
+
+
+@pytest.mark.parametrize(
+    "devices",
+    [
+        cards(share=0.7, others_memory=2 * GIB),
+        cards(utilization=1, memory_used=24 * GIB),
+        cards(unified=True, share=0.5, others_memory=12 * GIB),
+    ],
+    ids=["a desktop", "use that may be our own", "unified memory"],
+)
+def test_this_is_not_the_owners_use_of_a_card(devices):
+    assert Machine().feel(60, devices=devices).availability == Availability()
+
+
+def test_a_cards_use_that_swings_around_the_threshold_is_one_change():
+    machine = Machine()
+    for _ in range(20):
+        machine.feel(3, devices=cards(share=0.65))
+        machine.feel(15, devices=cards(share=0.78))
+    assert len(list(groupby(machine.verdicts))) == 2
+
+
+@pytest.mark.parametrize("policy", ["workstation", "server", "off"])
+def test_a_cards_pause_holds_under_every_policy_until_it_ends(policy):
+    machine = Machine(policy=policy)
+    machine.policy.devices_paused_until["cuda:1"] = 5
+    assert machine.feel(4.5).availability == Availability(devices={"cuda:1": "paused by its owner"})
+    assert machine.feel().availability == Availability()
