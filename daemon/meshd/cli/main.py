@@ -8,7 +8,19 @@ from typing import NoReturn
 import click
 from click.shell_completion import shell_complete
 
-from meshd.cli import completion, jobs, members, owner, plan, serve, setup, submitting
+from meshd.cli import (
+    completion,
+    inspecting,
+    jobs,
+    members,
+    owner,
+    plan,
+    serve,
+    services,
+    setup,
+    submitting,
+    top,
+)
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
 from meshd.cli.terminal import say
@@ -18,14 +30,18 @@ _COMMANDS = [
     serve.serve,
     submitting.run,
     submitting.submit,
+    submitting.retry,
     jobs.wait,
     jobs.results,
-    jobs.status,
-    jobs.jobs,
-    jobs.explain,
+    inspecting.status,
+    inspecting.logs,
+    inspecting.jobs,
+    inspecting.explain,
+    services.endpoints,
     jobs.cancel,
     jobs.forget,
     plan.plan,
+    top.top,
     members.members,
     members.cordon,
     members.uncordon,

@@ -10,6 +10,7 @@ from meshd.cli.terminal import say
 
 if TYPE_CHECKING:
     from meshd.client.blocking import Client
+    from meshd.client.connection import Patience
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,11 +36,21 @@ def chosen_server() -> str | None:
     return click.get_current_context().meta.get("meshd.server")
 
 
-def connect(notify: Callable[[str], None] = say) -> "Client":
+def fleet_arguments() -> list[str]:
+    """The options that lead another command to the same fleet. A password is not repeated."""
+    server, fleet = chosen_server(), click.get_current_context().meta.get("meshd.fleet_name")
+    arguments = ["--server", "URL" if "@" in server else server] if server else []
+    return arguments + (["--fleet-name", fleet] if fleet else [])
+
+
+def connect(notify: Callable[[str], None] = say, patience: "Patience | None" = None) -> "Client":
     from meshd.client.blocking import Client
 
     return Client(
-        chosen_server(), fleet=click.get_current_context().meta.get("meshd.fleet_name"), notify=notify
+        chosen_server(),
+        fleet=click.get_current_context().meta.get("meshd.fleet_name"),
+        patience=patience,
+        notify=notify,
     )
 
 
@@ -50,10 +61,19 @@ def duration(text: str) -> float:
 
 
 def job_id(text: str) -> int:
+    return _number(text, "a job id; `meshd jobs` lists them")
+
+
+def _index(text: str) -> int:
+    return _number(text, "an item's index")
+
+
+def _number(text: str, what: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) <= 18):
-        raise ValueError(f"{text[:40]!r} is not a job id; `meshd jobs` lists them")
+        raise ValueError(f"{text[:40]!r} is not {what}")
     return int(text)
 
 
 job_argument = click.argument("job", type=job_id, shell_complete=job_ids)
+index_argument = click.argument("index", type=_index, required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

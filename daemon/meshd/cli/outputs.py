@@ -3,7 +3,9 @@
 import sys
 from typing import Any, TextIO
 
+from meshd.cli.failure_summary import FailureSummary
 from meshd.cli.progress import ProgressBar
+from meshd.cli.terminal import write_all
 from meshd.client.pages import Page
 from meshd_protocol import codec
 from meshd_protocol.api import JobStatus
@@ -15,6 +17,7 @@ _LONGEST_INPUT = 80
 class Outputs:
     def __init__(self, bar: ProgressBar, *, as_json: bool) -> None:
         self.truncated = False
+        self.failures = FailureSummary()
         self._bar = bar
         self._as_json = as_json
         self._terminals = {stream for stream in (sys.stdout, sys.stderr) if stream.isatty()}
@@ -30,7 +33,13 @@ class Outputs:
         self._flush()
         self._bar.show(page.status)
 
+    def summarize(self) -> None:
+        for line in self.failures.lines():
+            self._say(f"  {line}")
+
     def _record(self, record: dict[str, Any]) -> None:
+        if not record["ok"]:
+            self.failures.add(record)
         if self._as_json:
             self._pending.append(_json_line(with_text(record)))
         else:
@@ -60,11 +69,7 @@ class Outputs:
     def _write(self, stream: TextIO, data: bytes) -> None:
         # Also for a pipe: the program at its other end may well print to this terminal.
         with self._bar.aside():
-            view = memoryview(data)
-            while view:
-                # Under PYTHONUNBUFFERED the buffer is a raw file, which may take only a part.
-                view = view[stream.buffer.write(view) :]
-            stream.buffer.flush()
+            write_all(stream.buffer, data)
             if stream in self._terminals:
                 self._bar.mid_line = not data.endswith(b"\n")
 

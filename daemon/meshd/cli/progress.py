@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from meshd.cli.pace import Pace, format_duration, format_rate, seconds_left
 from meshd.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -19,19 +20,20 @@ class ProgressBar:
 
     def __init__(self, *, wanted: bool = True) -> None:
         self.mid_line = False
+        self._pace = Pace()
         self._lock = threading.RLock()
         self._bar = _new_bar() if wanted and sys.stderr.isatty() else None
 
     def show(self, status: "JobStatus") -> None:
+        rate = self._pace.rate(status)
         with self._lock:
             # Drawing would wipe out the unfinished line of an item's output.
             if self._bar is None or self.mid_line or status.state.final:
                 return
             if not self._bar.task_ids:
-                self._bar.add_task(f"job {status.id}", total=status.total, note="")
-            note = f"{status.running:,} running" if status.running else status.state.value
-            note += f", {status.failed:,} failed" * bool(status.failed)
-            self._bar.update(self._bar.task_ids[0], completed=status.succeeded + status.failed, note=note)
+                self._bar.add_task("", total=status.total)
+            settled, words = status.succeeded + status.failed, _words(status, rate, self._bar.console.width)
+            self._bar.update(self._bar.task_ids[0], completed=settled, description=words)
             self._bar.start()
             self._bar.refresh()
 
@@ -54,6 +56,25 @@ class ProgressBar:
             say(message)
 
 
+def _words(status: "JobStatus", rate: float | None, width: int) -> str:
+    """As many as fit beside the bar, the most telling first."""
+    left = seconds_left(status, rate)
+    words = f"job {status.id}: {status.succeeded + status.failed:,}/{status.total:,}"
+    for more in (
+        status.failed and f"{status.failed:,} failed",
+        left and f"{format_duration(max(left, 1))} left",
+        f"{status.running:,} running" if status.running else status.state.value,
+        rate and format_rate(rate),
+    ):
+        if more and len(f"{words}, {more}") < width - _bar_width(width):
+            words += f", {more}"
+    return words
+
+
+def _bar_width(width: int) -> int:
+    return min(40, width // 5)
+
+
 def _new_bar() -> "Progress | None":
     from rich import progress
     from rich.console import Console
@@ -62,11 +83,8 @@ def _new_bar() -> "Progress | None":
     if not console.is_interactive:
         return None
     return progress.Progress(
+        progress.BarColumn(_bar_width(console.width)),
         "{task.description}",
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "{task.fields[note]}",
-        progress.TimeRemainingColumn(),
         console=console,
         auto_refresh=False,
         transient=True,

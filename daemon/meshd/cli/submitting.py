@@ -1,19 +1,31 @@
-"""`meshd run` and `meshd submit`."""
+"""`meshd run`, `submit` and `retry`."""
 
+import shlex
 import signal
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshd.cli import services
 from meshd.cli.exits import Exit
-from meshd.cli.job_document import document_from
-from meshd.cli.job_options import job_options
-from meshd.cli.options import chosen_server, connect, fleet_options, json_option
+from meshd.cli.job_document import document_from, fields_from
+from meshd.cli.job_options import job_options, retry_options
+from meshd.cli.options import (
+    chosen_server,
+    connect,
+    fleet_arguments,
+    fleet_options,
+    job_argument,
+    json_option,
+)
 from meshd.cli.progress import ProgressBar
 from meshd_protocol.errors import invalid
 
 if TYPE_CHECKING:
-    from meshd.client.blocking import Client
+    from meshd.cli.outputs import Outputs
+    from meshd.client.blocking import Client, Job
+    from meshd_protocol.api import JobStatus
 
 # What follows the command's first word is the command's own.
 _SETTINGS = {"allow_interspersed_args": False}
@@ -27,14 +39,15 @@ _SETTINGS = {"allow_interspersed_args": False}
 def run(local: bool, as_json: bool, **options: Any) -> Exit:
     """Run a job and print its outputs in item order.
 
-    In COMMAND, {} is the item's input and {index} its index. Ctrl-C cancels the job.
+    In COMMAND, {} is the item's input and {index} its index. Ctrl-C cancels the job. For a service it
+    prints the URLs.
     """
     from meshd.cli.outputs import Outputs, ending
     from meshd.client.draft import Draft
 
     document = document_from(options)
     # A mistake is told before any fleet is started.
-    Draft(document)
+    service = Draft(document).document.service
     _leave_cleanly_on(signal.SIGTERM, signal.SIGHUP)
     bar = ProgressBar()
     outputs = Outputs(bar, as_json=as_json)
@@ -42,9 +55,8 @@ def run(local: bool, as_json: bool, **options: Any) -> Exit:
     with client:
         job = client.submit(document, attached=True)
         try:
-            for page in job.pages():
-                outputs.print(page)
-                if private and page.status.state == "waiting" and page.status.reason:
+            for status in services.watch(job, as_json=as_json) if service else _printed(job, outputs):
+                if private and status.state == "waiting" and status.reason:
                     bar.say("giving up: no other member can join a private fleet")
                     return Exit.JOB_FAILED
         except KeyboardInterrupt:
@@ -52,11 +64,16 @@ def run(local: bool, as_json: bool, **options: Any) -> Exit:
             raise
         finally:
             bar.hide()
-    if page.status.state != "done":
-        bar.say(ending(page.status))
-    elif not page.status.total:
+    if status.state != "done":
+        bar.say(ending(status))
+        outputs.summarize()
+        if private:
+            bar.say("a private fleet forgets its job; with `meshd serve` running, `meshd retry` would work")
+        elif status.state != "rejected" and not service:
+            _advise(bar, job.id, outputs.failures.first_index, options["send"])
+    elif not status.total:
         bar.say(f"job {job.id} had no items")
-    return Exit.OK if page.status.state == "done" and not outputs.truncated else Exit.JOB_FAILED
+    return Exit.OK if status.state == "done" and not outputs.truncated else Exit.JOB_FAILED
 
 
 @click.command(context_settings=_SETTINGS)
@@ -77,6 +94,43 @@ def submit(as_json: bool, **options: Any) -> None:
     with connect() as client:
         job = client.submit(document)
         print(to_json({"job": job.id, "reason": job.reason}) if as_json else job.id)
+
+
+@click.command()
+@job_argument
+@retry_options
+@json_option
+@fleet_options
+def retry(job: int, as_json: bool, **options: Any) -> None:
+    """Submit a job's unsuccessful items again, and print the new id.
+
+    Options and COMMAND change the job's own. Its results include the earlier successes.
+    """
+    from meshd_protocol.codec import to_json
+
+    changes = fields_from(options)
+    with connect() as client:
+        again = client.job(job).retry(**changes)
+        print(to_json({"job": again.id, "reason": again.reason}) if as_json else again.id)
+
+
+def _printed(job: "Job", outputs: "Outputs") -> Iterator["JobStatus"]:
+    for page in job.pages():
+        outputs.print(page)
+        yield page.status
+
+
+def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence[str]) -> None:
+    def command(*words: object) -> str:
+        return shlex.join(["meshd", *map(str, words), *fleet_arguments()])
+
+    if failed_index is not None:
+        bar.say(
+            f"to look closer: {command('status', job, failed_index)}; {command('logs', job, failed_index)}"
+        )
+    # Sent again, since the usual cure is to edit one of them.
+    sending = (word for path in sent for word in ("--send", path))
+    bar.say(f"to retry what did not succeed: {command('retry', job, *sending)}")
 
 
 def _fleet(bar: ProgressBar, *, local: bool) -> tuple["Client", bool]:

@@ -3,6 +3,7 @@
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import BinaryIO
 
 
 def printable(text: str) -> str:
@@ -16,16 +17,26 @@ def say(message: str) -> None:
     print(f"meshd: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def write_all(stream: BinaryIO, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        # Under PYTHONUNBUFFERED the stream is a raw file, which may take only a part.
+        view = view[stream.write(view) :]
+    stream.flush()
+
+
 def print_table(rows: Iterable[Sequence[object]]) -> None:
     """Never wraps or cuts a cell, so that `grep` and `awk` see what a person sees."""
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = (cell + " " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True))
         print("  ".join(padded).rstrip())
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return sum(
         1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char)
     )

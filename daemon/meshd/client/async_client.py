@@ -11,7 +11,8 @@ from meshd.client.connection import Connection, Patience
 from meshd.client.discovery import Address, find_fleet
 from meshd.client.draft import Draft, Function
 from meshd.embedded import LocalFleet
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import Accepted, FleetEvent, FleetEvents, JobPage
+from meshd_protocol.api import PAGE_ROWS, JobStatus
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.models import validate
@@ -111,6 +112,14 @@ class AsyncClient:
     async def jobs(self) -> list[JobStatus]:
         return [validate(JobStatus, row) for row in await self._rows("jobs", "id")]
 
+    async def current_jobs(self) -> JobPage:
+        """One page, however many there are: running jobs first, then waiting ones, then the last to end."""
+        return validate(JobPage, await self._connection.call("jobs", {"current": PAGE_ROWS}))
+
+    async def events(self) -> list[FleetEvent]:
+        """What has happened lately under this leader, oldest first."""
+        return validate(FleetEvents, await self._connection.call("events", {})).events
+
     async def members(self) -> list[MemberView]:
         return [_member(row) for row in await self._rows("members", "name")]
 
@@ -162,9 +171,7 @@ class AsyncClient:
 
     async def _send(self, draft: Draft, *, attached: bool) -> AsyncJob:
         answer = await self._connection.submit(draft.packed(), or_store=not attached)
-        job = AsyncJob(self._connection, answer["job"], answer.get("reason"))
-        if job.reason and answer.get("state", "waiting") == "waiting":
-            self._connection.notify(f"job {job.id} is waiting: {job.reason}")
+        job = AsyncJob.accepted(self._connection, validate(Accepted, answer))
         if attached:
             self._attached[job] = None
         return job

@@ -1,12 +1,15 @@
 """A handle on one job."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Self
+from uuid import uuid4
 
 from meshd.client.connection import POLL_SECONDS, Connection
 from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.pages import Page, Source, Stretch, stretches_of
+from meshd_protocol.answers import Accepted, Endpoints, ItemStatus, LogEntry, LogPage, Retried
 from meshd_protocol.api import BatchPage, JobStatus, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.indexes import Indexes
@@ -15,16 +18,28 @@ from meshd_protocol.models import validate
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, with_text
 
+# How long ready replicas wait for one that does not come up.
+_LAGGARD_SECONDS = 30
+
 
 class AsyncJob:
     """`reason` is why the job could not run when last heard of, or why it ended early."""
 
-    def __init__(self, connection: Connection, job_id: int, reason: str | None = None) -> None:
+    def __init__(self, connection: Connection, job_id: int) -> None:
         self.id = job_id
-        self.reason = self._told = reason
+        self.reason: str | None = None
+        self._told: str | None = None
         self.ended = False
         self._connection = connection
         self._submitted_at: float | None = None
+
+    @classmethod
+    def accepted(cls, connection: Connection, answer: Accepted) -> Self:
+        """A new job. If it cannot run, that is told at once."""
+        job = cls(connection, answer.job)
+        job.reason = answer.reason
+        job._tell(answer.state or JobState.WAITING, answer.reason)
+        return job
 
     def __repr__(self) -> str:
         return f"<meshd job {self.id}>"
@@ -65,6 +80,81 @@ class AsyncJob:
     async def explain(self) -> dict[str, Any]:
         """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
         return await self._call("explain")
+
+    async def item(self, index: int) -> ItemStatus:
+        """One item's state, and each of its runs: where, how it was started, and how it ended."""
+        return validate(ItemStatus, await self._call("status", index=index))
+
+    async def retry(self, **changes: Any) -> "AsyncJob":
+        """Submits the unsuccessful items again, with `changes` to the document, as a new job.
+
+        Its results include the earlier successes. When every item has succeeded, it is this job.
+        """
+        # The key makes one job of a request that is repeated.
+        options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
+        answer = validate(Retried, await self._call("retry", options=options))
+        if answer.job == self.id:
+            self._connection.notify(f"every item of job {self.id} succeeded, so there is nothing to retry")
+            return self
+        return AsyncJob.accepted(self._connection, answer)
+
+    async def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
+        """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
+        now = validate(Endpoints, await self._call("endpoints"))
+        none_ready_at = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                while wait and not now.state.final:
+                    if not now.urls:
+                        none_ready_at = time.monotonic()
+                    elif (
+                        len(now.urls) == len(now.endpoints)
+                        or time.monotonic() > none_ready_at + _LAGGARD_SECONDS
+                    ):
+                        break
+                    self._tell(now.state, now.reason)
+                    now = validate(
+                        Endpoints, await self._call("endpoints", following=True, wait=POLL_SECONDS)
+                    )
+        except TimeoutError:
+            if not now.urls:
+                raise TimeoutError(f"no replica of job {self.id} is ready") from None
+        return now.urls
+
+    async def log_pages(
+        self,
+        index: int | None = None,
+        *,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[list[LogEntry], None]:
+        """While following, a page comes at least every `POLL_SECONDS`, even if it is empty."""
+        request: dict[str, Any] = {
+            "index": index,
+            "attempt": attempt,
+            "rank": rank,
+            "wait": POLL_SECONDS * follow,
+        }
+        while True:
+            page = validate(LogPage, await self._call("logs", following=follow, **request))
+            yield page.entries
+            if page.final or not (follow or page.more):
+                return
+            request["cursor"] = page.cursor
+
+    async def logs(
+        self,
+        index: int | None = None,
+        *,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[LogEntry, None]:
+        """What the items, or one of them, have printed so far. With `follow`, until they end."""
+        async for entries in self.log_pages(index, attempt=attempt, rank=rank, follow=follow):
+            for entry in entries:
+                yield entry
 
     async def results(
         self, *, failed: bool = False, follow: bool = True
@@ -148,11 +238,15 @@ class AsyncJob:
     def _noted(self, status: JobStatus, *, following: bool = False) -> JobStatus:
         if self._submitted_at not in (None, status.submitted_at):
             raise self._replaced()
-        if following and status.reason not in (None, self._told) and not status.state.final:
-            self._told = status.reason
-            self._connection.notify(f"job {self.id} is {status.state}: {status.reason}")
+        if following:
+            self._tell(status.state, status.reason)
         self._submitted_at, self.reason, self.ended = status.submitted_at, status.reason, status.state.final
         return status
+
+    def _tell(self, state: JobState, reason: str | None) -> None:
+        if reason not in (None, self._told) and not state.final:
+            self._told = reason
+            self._connection.notify(f"job {self.id} is {state}: {reason}")
 
     def _replaced(self) -> MeshdError:
         self.ended = True

@@ -2,6 +2,7 @@
 
 import atexit
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, Self
 
 from meshd.client.async_client import AsyncClient, Notify, warn
@@ -11,6 +12,7 @@ from meshd.client.discovery import Address
 from meshd.client.draft import Draft, Function
 from meshd.client.loop_thread import LoopThread
 from meshd.client.pages import Page
+from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, LogEntry
 from meshd_protocol.api import JobStatus
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.results import with_text
@@ -50,6 +52,43 @@ class Job:
     def explain(self) -> dict[str, Any]:
         """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
         return self._thread.run(self._job.explain())
+
+    def item(self, index: int) -> ItemStatus:
+        """One item's state, and each of its runs: where, how it was started, and how it ended."""
+        return self._thread.run(self._job.item(index))
+
+    def retry(self, **changes: Any) -> "Job":
+        """Submits the unsuccessful items again, with `changes` to the document, as a new job.
+
+        Its results include the earlier successes. When every item has succeeded, it is this job.
+        """
+        return Job(self._thread.run(self._job.retry(**changes)), self._thread)
+
+    def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
+        """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
+        return self._thread.run(self._job.endpoints(wait=wait, timeout=timeout))
+
+    def log_pages(
+        self,
+        index: int | None = None,
+        *,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[list[LogEntry]]:
+        """`logs` as they arrive. While following, a page comes every second, even if it is empty."""
+        return self._thread.iterate(self._job.log_pages(index, attempt=attempt, rank=rank, follow=follow))
+
+    def logs(
+        self,
+        index: int | None = None,
+        *,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[LogEntry]:
+        """What the items, or one of them, have printed so far. With `follow`, until they end."""
+        return chain.from_iterable(self.log_pages(index, attempt=attempt, rank=rank, follow=follow))
 
     def results(self, *, failed: bool = False, follow: bool = True) -> Iterator[dict[str, Any]]:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
@@ -127,6 +166,14 @@ class Client:
 
     def jobs(self) -> list[JobStatus]:
         return self._thread.run(self._client.jobs())
+
+    def current_jobs(self) -> JobPage:
+        """One page, however many there are: running jobs first, then waiting ones, then the last to end."""
+        return self._thread.run(self._client.current_jobs())
+
+    def events(self) -> list[FleetEvent]:
+        """What has happened lately under this leader, oldest first."""
+        return self._thread.run(self._client.events())
 
     def members(self) -> list[MemberView]:
         return self._thread.run(self._client.members())
