@@ -1,6 +1,7 @@
 """The daemon's configuration: a TOML file, overridden by `MESHD_CONFIG_*` variables."""
 
 import os
+import re
 import socket
 import tomllib
 from pathlib import Path
@@ -11,9 +12,12 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from meshd.bus.settings import BusSettings
+from meshd.devices.settings import DeviceSettings
+from meshd.files.settings import FileSettings
 from meshd.owner.settings import OwnerSettings
 from meshd.quotas import Quotas
 from meshd.timings import Timings
+from meshd_protocol.claims import Port
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import Argv, Environment, FunctionName, OsText
 from meshd_protocol.models import Name, Written, explained, refuse_unknown
@@ -22,6 +26,21 @@ from meshd_protocol.units import Size
 
 _PREFIX = "MESHD_CONFIG_"
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def _host(text: str) -> str:
+    """It goes into URLs, and into lists that commas separate."""
+    if not re.fullmatch(r"[\w.-]{1,253}|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,7}(%[\w.-]+)?", text, re.ASCII):
+        raise ValueError(f"{text[:40]!r} is not a host name or an IP address; give no port or scheme")
+    if text in ("0.0.0.0", "::"):
+        raise ValueError(f"other machines cannot connect to {text}; give one address of this machine")
+    return text
+
+
+def _port_range(ports: list[int]) -> list[int]:
+    if len(ports) != 2 or ports[0] > ports[1]:
+        raise ValueError("should be the first and the last port, such as [20000, 29999]")
+    return ports
 
 
 class ProgramSettings(Written):
@@ -62,7 +81,8 @@ class Config(BaseSettings):
 
     name: Name = Field(default_factory=socket.gethostname)
     fleet: FleetName = DEFAULT_FLEET
-    address: str | None = None
+    address: Annotated[str, AfterValidator(_host)] | None = None
+    ports: Annotated[list[Port], AfterValidator(_port_range)] = [20000, 29999]
     state_dir: UserPath = Field(default_factory=lambda: platformdirs.user_state_path("meshd"))
     cpus: float = Field(default_factory=usable_cpus, ge=0, le=100_000)
     memory: Size | None = None
@@ -77,6 +97,8 @@ class Config(BaseSettings):
     run: RunSettings = Field(default_factory=RunSettings)
     election: ElectionSettings = Field(default_factory=ElectionSettings)
     owner: OwnerSettings = Field(default_factory=OwnerSettings)
+    devices: DeviceSettings = Field(default_factory=DeviceSettings)
+    files: FileSettings = Field(default_factory=FileSettings)
     timings: Timings = Field(default_factory=Timings)
     limits: Quotas = Field(default_factory=Quotas)
     programs: dict[Name, ProgramSettings] = Field(default_factory=dict)
