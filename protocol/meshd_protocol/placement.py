@@ -1,35 +1,105 @@
 """A model to serve, and the places that it could go."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, StrictBool
+from pydantic import AfterValidator, Field, StrictBool, StrictInt, model_validator
 
 from meshd_protocol.models import Count, Wire, Written
 from meshd_protocol.units import Size
 
+LAYERS = 1024
+DEFAULT_CONTEXT = 8192
+DEFAULT_UTILIZATION = 0.9
+
+Engine = Literal["llama.cpp", "vllm"]
+
+# By engine, the figures that placement cannot do without.
+_ESSENTIAL = {"llama.cpp": ("layers", "layer_bytes"), "vllm": ("weight_bytes",)}
+_OWN_FIELDS = {
+    "llama.cpp": (
+        *("layers", "layer_bytes", "kv_bytes_per_layer", "output_bytes"),
+        *("device_overhead", "unified_overhead", "ram"),
+    ),
+    "vllm": ("weight_bytes", "heads", "vocabulary"),
+}
+# The flags that carry a claim or an address. A second copy would break the claim or open another port.
+_OWN_FLAGS = {
+    "llama.cpp": {
+        *("--host", "--port", "--rpc", "-m", "--model", "-c", "--ctx-size", "-t", "--threads"),
+        *("-ngl", "--gpu-layers", "--n-gpu-layers", "-ts", "--tensor-split", "-sm", "--split-mode"),
+    },
+    "vllm": {
+        *("--host", "--port", "--model", "--max-model-len", "--gpu-memory-utilization"),
+        *("-tp", "--tensor-parallel-size", "-pp", "--pipeline-parallel-size"),
+        *("-n", "--nnodes", "-r", "--node-rank", "--master-addr", "--master-port", "--headless"),
+    },
+}
+
+
+def _path(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("cannot hold a NUL character")
+    if text.startswith("-"):
+        raise ValueError("cannot start with a dash")
+    return text
+
 
 class ModelSpec(Written):
-    engine: Literal["llama.cpp", "vllm"]
-    path: str | None = None
-    context: Count | None = None
+    engine: Engine
+    path: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_path)] | None = None
+    context: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
     cpu_offload: StrictBool = False
     distributed: StrictBool = False
-    utilization: float = Field(0.9, gt=0, le=1)
+    utilization: float = Field(DEFAULT_UTILIZATION, gt=0, le=1, strict=True)
 
-    layers: Count | None = None
+    # The blocks. The output is one layer more.
+    layers: Annotated[StrictInt, Field(ge=1, le=LAYERS)] | None = None
     layer_bytes: Size | None = None
     kv_bytes_per_layer: Size | None = None
+    # Where blocks differ, each one's weights and KV cache. The two figures above are then their means.
+    block_bytes: Annotated[list[Size], Field(max_length=LAYERS)] | None = None
     output_bytes: Size | None = None
     device_overhead: Size | None = None
+    unified_overhead: Size | None = None
+    # What the engine takes of RAM when every layer is on a device.
     ram: Size | None = None
 
     weight_bytes: Size | None = None
-    heads: Count | None = None
-    vocabulary: Count | None = None
+    heads: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
+    vocabulary: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
+
+    @model_validator(mode="after")
+    def _check_figures(self) -> Self:
+        other = "vllm" if self.engine == "llama.cpp" else "llama.cpp"
+        foreign = [name for name in _OWN_FIELDS[other] if getattr(self, name) is not None]
+        if self.engine == "llama.cpp" and self.utilization != DEFAULT_UTILIZATION:
+            foreign.append("utilization")
+        if self.engine == "vllm" and self.cpu_offload:
+            foreign.append("cpu_offload")
+        if foreign:
+            raise ValueError(f"{foreign[0]} goes with the engine {other}, not {self.engine}")
+        essential = _ESSENTIAL[self.engine]
+        missing = [name for name in essential if getattr(self, name) is None]
+        if missing and len(missing) < len(essential):
+            raise ValueError(f"{' and '.join(essential)} go together, and {missing[0]} is missing")
+        if missing and self.path is None:
+            raise ValueError(f"needs a path, or the figures in its place: at least {' and '.join(missing)}")
+        if self.block_bytes is not None and len(self.block_bytes) != self.layers:
+            raise ValueError("block_bytes needs one size for each of the layers")
+        if 0 in (self.layer_bytes, self.weight_bytes):
+            raise ValueError(f"{essential[-1]} should be more than 0")
+        return self
 
     @property
     def sized(self) -> bool:
         return (self.weight_bytes if self.engine == "vllm" else self.layer_bytes) is not None
+
+    def check_arguments(self, arguments: Iterable[str]) -> None:
+        for argument in arguments:
+            # Both engines read an underscore in a flag as a dash.
+            if (flag := argument.partition("=")[0].replace("_", "-")) in _OWN_FLAGS[self.engine]:
+                raise ValueError(f"args: meshd sets {flag} itself, from the model, needs and the placement")
 
 
 class Candidate(Wire):
@@ -38,13 +108,25 @@ class Candidate(Wire):
     member: str
     address: str | None = None
     backend: str
-    gpu_indexes: list[int] = []
-    gpu_addresses: list[str] = []
+    gpu_indexes: list[int] = Field(default_factory=list)
+    gpu_addresses: list[str] = Field(default_factory=list)
+    # How many devices the member has.
     total_gpus: Count = 0
-    vram: dict[int, Count] = {}
+    vram: dict[int, Count] = Field(default_factory=dict)
+    # It includes `vram` where memory is unified.
     ram: Count = 0
+    # Of a main, the layers on all devices, its subordinates' too.
     offload_layers: Count | None = None
-    tensor_split: list[Count] = []
+    # Each device's allocatable bytes, when llama.cpp uses several. `layers` is that split in whole layers.
+    tensor_split: list[Count] = Field(default_factory=list)
+    layers: dict[int, Count] = Field(default_factory=dict)
+    # The device whose layers include the output.
+    output_index: int | None = None
     unified: bool = False
     score: float = 0
-    subordinates: list["Candidate"] = []
+    subordinates: list["Candidate"] = Field(default_factory=list)
+
+    @property
+    def parts(self) -> list["Candidate"]:
+        """By rank."""
+        return [self, *self.subordinates]

@@ -1,0 +1,188 @@
+"""llama.cpp's ladder. The first rung that has a layout is the answer.
+
+A freer device holds whatever a fuller one does, so each rung sorts and takes from the top. None lists
+combinations.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from meshd.scheduling.placement.layers import Shape, Team, deal, deal_all
+from meshd.scheduling.placement.supply import Card, Host, Layout, Share, base_ram
+from meshd_protocol.job import JobDocument
+from meshd_protocol.placement import ModelSpec
+
+Pool = tuple[Host, list[Card]]
+
+
+class Ladder:
+    def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[Host]) -> None:
+        self._job = job
+        self._model = model
+        self._hosts = hosts
+        self._shape = Shape(model)
+        self._ram = base_ram(job, model)
+        self._pools = [(host, cards) for host in hosts for cards in host.pools.values()]
+        # How many devices the job insists on, or 0.
+        self._count = len(set(job.needs.devices)) or int(job.needs.gpus)
+
+    def layouts(self) -> list[Layout]:
+        needs = self._job.needs
+        if needs.devices and len(self._pools) > 1:
+            return self._chosen_members()
+        offload = self._model.cpu_offload
+        rungs = (
+            (self._one_device, self._count <= 1),
+            (self._several_devices, self._count != 1),
+            (self._several_members, self._model.distributed and not self._count),
+            (self._partial, offload),
+            (self._cpu_only, (offload or needs.backends == ["cpu"]) and not needs.device_count),
+        )
+        return next(filter(None, (rung() for rung, allowed in rungs if allowed)), [])
+
+    def _one_device(self) -> list[Layout]:
+        shape, found = self._shape, []
+        for host, cards in self._pools:
+            for card in cards:
+                vram = shape.vram(card, shape.blocks, output=True)
+                if vram <= card.free and self._ram + vram * card.device.unified <= host.ram:
+                    found.append([Share(host, [card], [vram], self._ram, [shape.blocks + 1], card)])
+        return found
+
+    def _several_devices(self) -> list[Layout]:
+        counted = [
+            (count, host, cards)
+            for host, cards in self._pools
+            if self._ram <= host.ram and (count := self._count or self._fewest(cards))
+        ]
+        fewest = min((count for count, _, _ in counted), default=0)
+        layouts = (self._split(host, cards, count) for count, host, cards in counted if count == fewest)
+        return list(filter(None, layouts))
+
+    def _fewest(self, cards: list[Card]) -> int:
+        team = Team(self._shape)
+        team.recruit(cards)
+        return len(team.cards) if team.complete else 0
+
+    def _split(self, host: Host, cards: list[Card], count: int) -> Layout | None:
+        """On the freest devices, or for binpack on the fullest that will do."""
+        if count > len(cards):
+            return None
+        start = 0
+        if self._job.strategy == "binpack":
+            while start + count < len(cards) and self._hold_all(cards[start + 1 : start + 1 + count]):
+                start += 1
+        return self._whole([(host, cards[start : start + count])])
+
+    def _hold_all(self, cards: list[Card]) -> bool:
+        return self._fewest(cards) == len(cards)
+
+    def _several_members(self) -> list[Layout]:
+        by_backend: dict[str, list[Pool]] = {}
+        for host, cards in self._pools:
+            if useful := [card for card in cards if self._shape.holds_a_layer(card)]:
+                by_backend.setdefault(cards[0].device.backend, []).append((host, useful))
+        return list(filter(None, map(self._gather, by_backend.values())))
+
+    def _gather(self, pools: list[Pool]) -> Layout | None:
+        pools.sort(key=lambda pool: -sum([card.usable - self._shape.overhead(card) for card in pool[1]]))
+        helpers = [pool for pool in pools if self._may_help(pool[0])]
+        mains = [pool for pool in pools if self._ram <= pool[0].ram]
+        # A member that cannot be a subordinate adds its devices only by being the main.
+        aloof = [pool for pool in mains if not self._may_help(pool[0])]
+        aloof.sort(key=lambda pool: -sum(map(self._shape.capacity, pool[1])))
+        return next(
+            filter(None, (self._recruit(main, helpers) for main in chain(mains[:1], aloof[:1]))), None
+        )
+
+    def _may_help(self, host: Host) -> bool:
+        return host.member.rpc is not False and self._job.needs.memory <= host.ram
+
+    def _recruit(self, main: Pool, helpers: list[Pool]) -> Layout | None:
+        team, taken = Team(self._shape), list[Pool]()
+        for host, cards in chain([main], (pool for pool in helpers if pool is not main)):
+            before = len(team.cards)
+            team.recruit(cards)
+            if joined := team.cards[before:]:
+                taken.append((host, joined))
+            if team.complete:
+                return self._whole(taken)
+        return None
+
+    def _chosen_members(self) -> list[Layout]:
+        pools = sorted(self._pools, key=lambda pool: -sum(card.usable for card in pool[1]))
+        backends = {cards[0].device.backend for _, cards in pools}
+        if len(backends) > 1 or sum(len(cards) for _, cards in pools) < self._count:
+            return []
+        pools.sort(key=lambda pool: self._may_help(pool[0]))
+        layout = self._whole(pools) if all(self._may_help(host) for host, _ in pools[1:]) else None
+        return [layout] if layout else []
+
+    def _whole(self, pools: Sequence[Pool]) -> Layout | None:
+        """Every layer, on exactly these devices. The first member is the main."""
+        pools = [(host, _by_index(cards)) for host, cards in pools]
+        # llama.cpp's own order: the subordinates' devices, then the main's.
+        cards = [card for _, cards in (*pools[1:], pools[0]) for card in cards]
+        if (dealt := deal_all(self._shape, cards)) is None:
+            return None
+        counts, holder = dealt
+        blocks = dict(zip(map(id, cards), counts, strict=True))
+        rams = [self._ram] + [self._job.needs.memory] * (len(pools) - 1)
+        layout = [
+            self._share(host, own, [blocks[id(card)] for card in own], cards[holder], ram)
+            for (host, own), ram in zip(pools, rams, strict=True)
+        ]
+        return layout if all(share.ram_claim <= share.host.ram for share in layout) else None
+
+    def _share(
+        self, host: Host, cards: list[Card], blocks: list[int], output: Card | None, ram: int
+    ) -> Share:
+        share = Share(host, cards, [], ram)
+        for card, count in zip(cards, blocks, strict=True):
+            share.vram.append(self._shape.vram(card, count, card is output))
+            share.layers.append(count + (card is output))
+            if card is output:
+                share.output = card
+        return share
+
+    def _partial(self) -> list[Layout]:
+        options = [
+            (option, host, cards) for host, cards in self._pools if (option := self._most(host, cards))
+        ]
+        best = max((option for option, _, _ in options), default=None)
+        return [
+            [self._offload(host, cards[: -option[1]], option[0])]
+            for option, host, cards in options
+            if option == best
+        ]
+
+    def _most(self, host: Host, cards: list[Card]) -> tuple[int, int] | None:
+        """The most blocks that the member offloads, and minus the fewest devices that take them."""
+        shape, best, held, unified = self._shape, None, 0, 0
+        for count, card in enumerate(cards[: self._count or None], 1):
+            if (capacity := shape.capacity(card)) < 1 or count > shape.blocks:
+                break
+            held = min(shape.blocks, held + capacity)
+            unified += card.device.unified
+            if count < self._count or (best and held == best[0]):
+                continue
+            ram = self._offload(host, cards[:count], held).ram_claim if unified else self._ram_beside(held)
+            if ram <= host.ram:
+                best = held, -count
+        return best
+
+    def _offload(self, host: Host, cards: list[Card], blocks: int) -> Share:
+        cards = _by_index(cards)
+        counts = deal(blocks, cards, [self._shape.capacity(card) for card in cards], None)
+        return self._share(host, cards, counts, None, self._ram_beside(blocks))
+
+    def _ram_beside(self, offloaded: int) -> int:
+        return max(self._job.needs.memory, (self._model.ram or 0) + self._shape.ram(offloaded))
+
+    def _cpu_only(self) -> list[Layout]:
+        ram = self._ram_beside(0)
+        return [[Share(host, [], [], ram)] for host in self._hosts if ram <= host.ram]
+
+
+def _by_index(cards: list[Card]) -> list[Card]:
+    return sorted(cards, key=lambda card: card.device.index)
