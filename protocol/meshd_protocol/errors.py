@@ -8,6 +8,7 @@ class ErrorCode(StrEnum):
     LIMIT = "limit"
     UNKNOWN_JOB = "unknown_job"
     UNKNOWN_MEMBER = "unknown_member"
+    UNKNOWN_UPLOAD = "unknown_upload"
     NOT_FINAL = "not_final"
     RESULTS_LOST = "results_lost"
     UNAVAILABLE = "unavailable"

@@ -36,6 +36,10 @@ class Admitted(Wire):
     chunks: list[Count] = []
     key: str | None = None
     rejected: str | None = None
+    # The contents of `send`, by their SHA-256.
+    sent: list[Token] = []
+    # It begins with the successes of this job, which has ended.
+    retry_of: Count | None = None
     # The tokens of the jobs that this one retries, the latest first.
     lineage: list[Token] = []
 

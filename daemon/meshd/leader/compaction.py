@@ -1,6 +1,8 @@
 """Keeps the store bounded: snapshots that let the journal be purged, and sweeps for what nobody owns."""
 
-from meshd.leader.events import Compact, Purge, SaveSnapshot, SnapshotSaved, Surveyed
+from itertools import filterfalse
+
+from meshd.leader.events import Compact, Purge, SaveSnapshot, SnapshotSaved, Surveyed, Trim
 from meshd.leader.term import Term, weight
 from meshd.leader.writer import entry_id
 from meshd_protocol.journal import Pulse, Snapshotted
@@ -17,13 +19,22 @@ class Compaction:
         self._least_debt = least_debt
         self._saving: Snapshotted | None = None
         self._unowned: frozenset[str] = frozenset()
+        self._lost = False
+
+    def snapshots_lost(self) -> None:
+        """The journal was purged below a snapshot that is gone, so nobody else could lead until the next."""
+        self._lost = True
 
     def snapshot_if_due(self) -> list[SaveSnapshot]:
         term, ledger = self._term, self._term.ledger
-        due = self._least_debt + _DEBT_A_JOB * (len(ledger.open) + len(ledger.finished))
-        if self._saving or term.debt < due or (seq := term.writer.written_through) is None:
+        due = self._least_debt + _DEBT_A_JOB * (len(ledger.ids))
+        if (
+            self._saving
+            or (term.debt < due and not self._lost)
+            or (seq := term.writer.written_through) is None
+        ):
             return []
-        term.debt = 0
+        term.debt, self._lost = 0, False
         name = f"{entry_id(term.epoch, seq)}-{ledger.results_seq}"
         self._saving = Snapshotted(
             name=name,
@@ -37,17 +48,25 @@ class Compaction:
     def saved(self, event: SnapshotSaved) -> None:
         snapshot, self._saving = self._saving, None
         if snapshot and event.chunks is not None:
+            trims = [
+                Trim(job.admitted.token, going[-1].seq, tuple(each.spilled for each in going if each.spilled))
+                for job in self._term.ledger.jobs()
+                if (going := job.surplus(snapshot.results_seq))
+            ]
             self._term.record(snapshot.model_copy(update={"chunks": event.chunks}))
             # A purge ignores the fence, so it has to wait for the record that names the snapshot.
             self._term.emit(Compact(snapshot.journal_seq + 1, snapshot.submissions_seq + 1, event.first_seq))
+            for trim in trims:
+                self._term.emit(trim)
 
     def surveyed(self, survey: Surveyed) -> None:
         """Finds late results of forgotten jobs, purges that a crash cut short, and unused uploads."""
         term, ledger = self._term, self._term.ledger
-        owners = {job.admitted.token for job in (*ledger.open.values(), *ledger.finished.values())}
-        unowned = survey.objects - owners - ledger.uploads.keys()
+        results, unowned = (
+            frozenset(filterfalse(ledger.owned, each)) for each in (survey.results, survey.objects)
+        )
         # An upload has no owner until its job is submitted, so it gets the time between two surveys.
-        purge = Purge(results=survey.results - owners, objects=unowned & self._unowned)
+        purge = Purge(results=results, objects=unowned & self._unowned)
         self._unowned = unowned - purge.objects
         if purge.results or purge.objects:
             # To a deposed leader, its successor's jobs look unowned too.

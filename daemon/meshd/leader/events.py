@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshd.effects import Log, Publish
+from meshd_protocol.answers import JobEvent
 from meshd_protocol.api import JobStatus, Request
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.journal import Admitted
-from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf
+from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
 
@@ -67,6 +68,11 @@ class SnapshotSaved:
 
 
 @dataclass(frozen=True)
+class SnapshotsLost:
+    """The snapshots stream was deleted, and has been made anew."""
+
+
+@dataclass(frozen=True)
 class Surveyed:
     """The tokens that results and objects are stored under."""
 
@@ -87,12 +93,14 @@ Event = (
     | Busy
     | Inventory
     | Perf
+    | Sized
     | Submitted
     | ResultRead
     | CaughtUp
     | Appended
     | Inspected
     | SnapshotSaved
+    | SnapshotsLost
     | Surveyed
     | Asked
 )
@@ -144,6 +152,22 @@ class Purge:
 
 
 @dataclass(frozen=True)
+class Trim:
+    """Drop a service's batches up to this sequence, and the objects that held their bodies."""
+
+    token: str
+    through_seq: int
+    objects: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Publish it as JSON, on its job's `events` subject."""
+
+    event: JobEvent
+
+
+@dataclass(frozen=True)
 class Source:
     """Where some items' records are: at a results sequence, or in a batch that no member wrote."""
 
@@ -182,5 +206,17 @@ class StepDown:
 
 
 Effect = (
-    Publish | Log | Append | Inspect | CatchUp | SaveSnapshot | Compact | Survey | Purge | Reply | StepDown
+    Publish
+    | Log
+    | Append
+    | Inspect
+    | CatchUp
+    | SaveSnapshot
+    | Compact
+    | Survey
+    | Purge
+    | Trim
+    | Announce
+    | Reply
+    | StepDown
 )

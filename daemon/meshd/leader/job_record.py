@@ -5,63 +5,23 @@ attempt, or by the crash limit. Nothing reopens it, so a record that a reader ha
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from meshd.leader.exit_log import Exit, surplus
+from meshd.leader.history import History, Kind, Trace
 from meshd.leader.segments import Segments
+from meshd.leader.setbacks import CRASH_LIMIT, Setback, Try, split
 from meshd_protocol import codec
 from meshd_protocol.job import JobDocument, JobState
 from meshd_protocol.journal import Admitted, Judged
-from meshd_protocol.models import Wire
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
 
-CRASH_LIMIT = 3
 # What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
 _BATCH_OVERHEAD = 512
-
-
-class Try(Wire):
-    """Only a `failed` try is charged. A `forgiven` one failed on a member that was then marked."""
-
-    member: str
-    lease: str = ""
-    ending: Literal["failed", "forgiven", "lost"]
-
-
-class Setback(Wire):
-    """Unsettled items that share one history."""
-
-    items: Ranges
-    tries: tuple[Try, ...] = ()
-    # Only counted: they cost nothing and say nothing about a member, and there is no limit to them.
-    evictions: int = 0
-
-    def of(self, items: Ranges) -> "Setback":
-        return Setback(items=items, tries=self.tries, evictions=self.evictions)
-
-    @property
-    def starts(self) -> int:
-        return len(self.tries) + self.evictions
-
-    @cached_property
-    def charged(self) -> int:
-        return sum(each.ending == "failed" for each in self.tries)
-
-    @cached_property
-    def crashes(self) -> int:
-        return sum(each.ending == "lost" for each in self.tries)
-
-    @cached_property
-    def failed_on(self) -> frozenset[str]:
-        return frozenset(each.member for each in self.tries if each.ending != "lost")
-
-    def ran_under(self, lease: str) -> bool:
-        return any(each.lease == lease for each in self.tries)
 
 
 @dataclass(frozen=True)
@@ -104,6 +64,15 @@ class JobRecord(BaseModel):
     by_member: dict[str, int] = Field(default_factory=dict)
     size: int = 0
 
+    history: History = Field(default_factory=History)
+    exit_log: list[Exit] = Field(default_factory=list)
+    # The results sequences between which its own batches lie.
+    first_seq: int = 0
+    last_seq: int = 0
+    # By member, the successes that it took over from the job that it retries.
+    inherited: dict[str, int] = Field(default_factory=dict)
+    retried_as: int | None = None
+
     @cached_property
     def document(self) -> JobDocument:
         return codec.decode(JobDocument, self.admitted.spec)
@@ -116,21 +85,41 @@ class JobRecord(BaseModel):
     def unsettled(self) -> Ranges:
         return Ranges.span(0, self.admitted.total) - self.settled
 
-    def fold(self, seq: int, batch: ResultBatch) -> Folded:
-        items = (batch.items & Ranges.span(0, self.admitted.total)) - self.settled
-        self.size += batch.size + _BATCH_OVERHEAD
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """Those that its results and files are stored under."""
+        return self.admitted.token, *self.admitted.lineage
+
+    @property
+    def credits(self) -> dict[str, int]:
+        """By member, every success, whether it was this job's or inherited."""
+        return dict(Counter(self.by_member) + Counter(self.inherited) if self.inherited else self.by_member)
+
+    def next_attempt(self, item: int) -> int:
         if self.document.service:
-            self._count_exits(items, batch.part.gang if batch.part else batch.lease)
-            return Folded(NOTHING)
-        if batch.part:
-            return self._fold_part(seq, batch, items)
-        won = items - batch.failed
-        folded = Folded(won | self._charge(items & batch.failed, batch.member, batch.lease))
-        for setback in self._withdraw(won):
-            folded.redeemed.update(dict.fromkeys(setback.failed_on - {batch.member}, len(setback.items)))
-        if won:
-            self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
-        self._settle(folded.settled, seq)
+            return self.exits.get(item, (0, ""))[0] + 1
+        return next((each.charged for each in self.setbacks if item in each.items), 0) + 1
+
+    def inherit(self, earlier: "JobRecord") -> None:
+        self.settled = earlier.settled - earlier.failed
+        self.segments = earlier.segments.within(self.settled)
+        self.history = earlier.history.within(self.settled)
+        self.inherited = earlier.credits
+        earlier.retried_as = self.admitted.job
+
+    def fold(self, seq: int, batch: ResultBatch) -> Folded:
+        every = Ranges.span(0, self.admitted.total)
+        items = batch.items & every
+        self.first_seq, self.last_seq = self.first_seq or seq, seq
+        self.size += batch.size + batch.files_size + _BATCH_OVERHEAD
+        if self.document.service:
+            folded = self._fold_exit(seq, batch, items)
+        elif batch.part:
+            folded = self._fold_part(seq, batch, items - self.settled)
+        else:
+            folded = self._fold_items(seq, batch, items - self.settled)
+        unrecorded = items if batch.part else items - folded.settled
+        self.history.add(unrecorded | (batch.stopped & every), Trace(seq))
         return folded
 
     def judge(self, judged: Judged) -> None:
@@ -141,29 +130,28 @@ class JobRecord(BaseModel):
                 seq, member = run.failure
                 self._settle(self._charge(run.items, member, judged.gang), seq)
 
-    def strike(self, member: str, items: Ranges) -> None:
+    def strike(self, member: str, items: Ranges, seq: int) -> None:
         """These items were running on a member when it was lost."""
-        for setback in self._extended(items - self.settled, Try(member=member, ending="lost")):
-            if setback.crashes < CRASH_LIMIT:
-                self.setbacks.append(setback)
+        for setback in self._interrupted(items, Trace(seq, Kind.LOST, member=member)):
+            # A replica is never given up.
+            struck = (
+                setback.evicted()
+                if self.document.service
+                else setback.after(Try(member=member, ending="lost"))
+            )
+            if struck.crashes < CRASH_LIMIT:
+                self.setbacks.append(struck)
             else:
-                self.crashed.append(setback)
-                self.settled |= setback.items
-                self.failed |= setback.items
+                self.crashed.append(struck)
+                self.settled |= struck.items
+                self.failed |= struck.items
 
-    def evict(self, items: Ranges) -> None:
-        for each in self._histories(items & self.unsettled):
-            self.setbacks.append(Setback(items=each.items, tries=each.tries, evictions=each.evictions + 1))
+    def evict(self, member: str, items: Ranges, seq: int) -> None:
+        for setback in self._interrupted(items, Trace(seq, Kind.EVICTED, member=member)):
+            self.setbacks.append(setback.evicted())
 
     def forgive(self, member: str) -> None:
-        def forgiven(each: Try) -> Try:
-            refund = each.member == member and each.ending == "failed"
-            return Try(member=member, lease=each.lease, ending="forgiven") if refund else each
-
-        self.setbacks = [
-            Setback(items=each.items, tries=tuple(map(forgiven, each.tries)), evictions=each.evictions)
-            for each in self.setbacks
-        ]
+        self.setbacks = [each.forgiven_on(member) for each in self.setbacks]
 
     def failed_under(self, lease: str) -> Ranges:
         return Ranges.union(setback.items for setback in self.setbacks if setback.ran_under(lease))
@@ -174,11 +162,49 @@ class JobRecord(BaseModel):
         self.settled -= gone
         self.failed -= gone
         self.gangs = {}
+        self.history = self.history.between(0, seq)
+        self.exit_log = [each for each in self.exit_log if each.seq <= seq]
+        self.first_seq, self.last_seq = min(self.first_seq, seq), min(self.last_seq, seq)
 
-    def _count_exits(self, items: Ranges, run: str) -> None:
+    def surplus(self, through_seq: int) -> list[Exit]:
+        return surplus(self.exit_log, self.admitted.total, through_seq) if self.exit_log else []
+
+    def trim(self, through_seq: int) -> None:
+        if going := self.surplus(through_seq):
+            del self.exit_log[: len(going)]
+            self.first_seq = going[-1].seq + 1
+            self.history = self.history.between(self.first_seq, 2**62)
+
+    def _interrupted(self, items: Ranges, trace: Trace) -> list[Setback]:
+        """Notes a run that ended with no batch, and withdraws its items."""
+        setbacks = self._histories(items & self.unsettled)
+        for each in setbacks:
+            if self.document.service:
+                for item in each.items:
+                    self.history.add(Ranges.of([item]), trace._replace(attempt=self.next_attempt(item)))
+            else:
+                self.history.add(each.items, trace._replace(attempt=each.charged + 1))
+        return setbacks
+
+    def _fold_items(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        won = items - batch.failed
+        folded = Folded(won | self._charge(items & batch.failed, batch.member, batch.lease))
+        for setback in self._withdraw(won):
+            folded.redeemed.update(dict.fromkeys(setback.failed_on - {batch.member}, len(setback.items)))
+        if won:
+            self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
+        self._settle(folded.settled, seq)
+        return folded
+
+    def _fold_exit(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        # Its output is trimmed, and so does not count toward the quota.
+        self.size = _BATCH_OVERHEAD
+        self.exit_log.append(Exit(seq, batch.size, batch.spilled.name if batch.spilled else None))
+        run = batch.part.gang if batch.part else batch.lease
         for item in items:
             count, last = self.exits.get(item, (0, ""))
             self.exits[item] = count + (last != run), run
+        return Folded(NOTHING)
 
     def _fold_part(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
         """A gang's item succeeds when every part of one start has. Its record is rank 0's."""
@@ -211,17 +237,14 @@ class JobRecord(BaseModel):
         # A lease runs an item once, so a second failure under it is the same batch stored twice.
         items -= self.failed_under(lease)
         spent = NOTHING
-        for setback in self._extended(items, Try(member=member, lease=lease, ending="failed")):
+        for earlier in self._histories(items):
+            setback = earlier.after(Try(member=member, lease=lease, ending="failed"))
             if setback.charged < self.document.attempts:
                 self.setbacks.append(setback)
             else:
                 spent |= setback.items
         self.failed |= spent
         return spent
-
-    def _extended(self, items: Ranges, latest: Try) -> Iterator[Setback]:
-        for each in self._histories(items):
-            yield Setback(items=each.items, tries=(*each.tries, latest), evictions=each.evictions)
 
     def _histories(self, items: Ranges) -> list[Setback]:
         """Like `_withdraw`, with an empty history for the items that have none."""
@@ -231,14 +254,7 @@ class JobRecord(BaseModel):
 
     def _withdraw(self, items: Ranges) -> list[Setback]:
         """Takes `items` out of the setbacks, and returns them with their histories."""
-        kept, taken = [], []
-        for setback in self.setbacks:
-            if common := setback.items & items:
-                taken.append(setback.of(common))
-                if rest := setback.items - common:
-                    kept.append(setback.of(rest))
-            else:
-                kept.append(setback)
+        kept, taken = split(self.setbacks, items)
         if taken:
             self.setbacks = kept
         return taken

@@ -3,12 +3,17 @@
 A live leader and a replay call the same two methods in the same order, `apply` and `fold`.
 """
 
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from itertools import chain
 from typing import Self
 
 from pydantic import BaseModel, Field
 
+from meshd.leader.events import Purge
 from meshd.leader.job_record import Folded, JobRecord
+from meshd.quotas import Quotas
 from meshd_protocol import codec, journal
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import STORE_VERSION, Record
@@ -46,9 +51,14 @@ class Ledger:
         self.open: dict[int, JobRecord] = {}
         # In the order that they ended, which is the order that they expire in.
         self.finished: OrderedDict[int, JobRecord] = OrderedDict()
+        # Apart from those, so that a flood of junk cannot push out results that nobody has fetched.
+        self.rejected: OrderedDict[int, JobRecord] = OrderedDict()
+        # Of all three, sorted.
+        self.ids: list[int] = []
         self.aliases: dict[int, int] = {}
         self.keys: dict[str, int] = {}
-        self.uploads: Counter[str] = Counter()
+        # How many jobs need what is stored under each token.
+        self._owners: Counter[str] = Counter()
 
     @classmethod
     def restored(cls, snapshot: Snapshot) -> Self:
@@ -58,6 +68,7 @@ class Ledger:
         ledger.members = {member.incarnation.name: member for member in snapshot.members}
         for job in snapshot.jobs:
             ledger._insert(job)
+        ledger.ids = sorted(job.admitted.job for job in snapshot.jobs)
         return ledger
 
     def snapshot(self) -> bytes:
@@ -66,14 +77,38 @@ class Ledger:
                 clock=self.clock,
                 results_seq=self.results_seq,
                 submissions_seq=self.submissions_seq,
-                jobs=[*self.finished.values(), *self.open.values()],
+                jobs=list(self.jobs()),
                 members=list(self.members.values()),
             )
         )
 
     def job(self, job_id: int) -> JobRecord | None:
         job_id = self.aliases.get(job_id, job_id)
-        return self.open.get(job_id) or self.finished.get(job_id)
+        return self.open.get(job_id) or self.finished.get(job_id) or self.rejected.get(job_id)
+
+    def jobs(self) -> Iterator[JobRecord]:
+        return chain(self.rejected.values(), self.finished.values(), self.open.values())
+
+    @property
+    def uploads(self) -> Counter[str]:
+        return self._owners
+
+    def owned(self, token: str) -> bool:
+        return token in self._owners
+
+    def leftovers(self, forgotten: JobRecord) -> Purge:
+        """What a job stored or used, and no other job needs."""
+        unowned = frozenset(token for token in _owned_by(forgotten) if not self.owned(token))
+        return Purge(results=unowned.intersection(forgotten.tokens), objects=unowned)
+
+    def next_to_expire(self, quotas: Quotas) -> tuple[float, JobRecord] | None:
+        """The job that is to be forgotten first, and when, on the fleet's clock."""
+        oldest = (
+            (0.0 if len(kept) > quotas.finished_jobs else (job.ended_clock or 0) + quotas.retention, job)
+            for kept in (self.finished, self.rejected)
+            if (job := next(iter(kept.values()), None))
+        )
+        return min(oldest, key=lambda each: each[0], default=None)
 
     def fold(self, seq: int, batch: ResultBatch | None) -> Folded | None:
         self.results_seq = seq
@@ -94,17 +129,20 @@ class Ledger:
             case journal.Stopped() | journal.Ended():
                 self._stop(change)
             case journal.Evicted():
-                self.open[change.job].evict(change.items)
+                self.open[change.job].evict(change.member, change.items, record.at)
             case journal.Judged():
                 self.open[change.job].judge(change)
             case journal.Forgotten():
                 self._remove(change.job)
             case journal.Joined():
                 self._join(change.member)
-            case journal.Snapshotted() | journal.Pulse():
+            case journal.Snapshotted():
+                for job in self.jobs():
+                    job.trim(change.results_seq)
+            case journal.Pulse():
                 pass
             case _:
-                self._change_member(self.members[change.member], change)
+                self._change_member(self.members[change.member], change, record.at)
 
     def _elect(self, change: journal.Elected, results_seq: int) -> None:
         self.submissions_seq = change.submissions_seq
@@ -118,7 +156,10 @@ class Ledger:
         job = JobRecord(admitted=change, admitted_clock=self.clock)
         if change.rejected:
             job.outcome, job.reason, job.ended_clock = JobState.REJECTED, change.rejected, self.clock
+        elif change.retry_of is not None:
+            job.inherit(self.finished[change.retry_of])
         self._insert(job)
+        insort(self.ids, change.job)
 
     def _alias(self, change: journal.Aliased) -> None:
         self._take_id(change.alias)
@@ -145,23 +186,29 @@ class Ledger:
 
     def _insert(self, job: JobRecord) -> None:
         admitted = job.admitted
-        (self.finished if job.final else self.open)[admitted.job] = job
+        (self.rejected if admitted.rejected else self.finished if job.final else self.open)[admitted.job] = (
+            job
+        )
         self.aliases.update(dict.fromkeys(job.aliases, admitted.job))
         if admitted.key:
             self.keys[admitted.key] = admitted.job
-        if admitted.upload:
-            self.uploads[admitted.upload] += 1
+        self._owners.update(_owned_by(job))
 
     def _remove(self, job_id: int) -> None:
-        if job := self.open.pop(job_id, None) or self.finished.pop(job_id, None):
+        if (
+            job := self.open.pop(job_id, None)
+            or self.finished.pop(job_id, None)
+            or self.rejected.pop(job_id, None)
+        ):
+            del self.ids[bisect_left(self.ids, job_id)]
             for alias in job.aliases:
                 del self.aliases[alias]
             if key := job.admitted.key:
                 del self.keys[key]
-            if upload := job.admitted.upload:
-                self.uploads[upload] -= 1
-                if not self.uploads[upload]:
-                    del self.uploads[upload]
+            for token in _owned_by(job):
+                self._owners[token] -= 1
+                if not self._owners[token]:
+                    del self._owners[token]
 
     def _join(self, incarnation: Incarnation) -> None:
         member = self.members.setdefault(incarnation.name, MemberRecord(incarnation=incarnation))
@@ -170,12 +217,12 @@ class Ledger:
             member.marks = {}
         member.incarnation, member.up = incarnation, True
 
-    def _change_member(self, member: MemberRecord, change: journal.Change) -> None:
+    def _change_member(self, member: MemberRecord, change: journal.Change, results_seq: int) -> None:
         match change:
             case journal.Lost():
                 member.up, member.hosting = False, None
                 for job_id, items in change.running.items():
-                    self.open[job_id].strike(change.member, items)
+                    self.open[job_id].strike(change.member, items, results_seq)
             case journal.Hosting():
                 member.hosting = change.leases
             case journal.Cordoned():
@@ -187,3 +234,7 @@ class Ledger:
                         job.forgive(change.member)
             case journal.Unmarked():
                 del member.marks[change.program]
+
+
+def _owned_by(job: JobRecord) -> set[str]:
+    return {*job.tokens, *job.admitted.sent, *filter(None, [job.admitted.upload])}

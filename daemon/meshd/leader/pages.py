@@ -3,7 +3,8 @@
 from itertools import islice
 
 from meshd.leader.events import PagePlan, Source
-from meshd.leader.job_record import JobRecord, Setback
+from meshd.leader.job_record import JobRecord
+from meshd.leader.setbacks import Setback
 from meshd_protocol.api import JobStatus, ResultsRequest
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch

@@ -1,7 +1,6 @@
 """Answers the API. A request that waits is parked until its job changes or its time is up."""
 
 from heapq import nsmallest
-from itertools import chain
 from typing import Any
 
 from meshd.leader import leases, lifecycle, selection
@@ -109,7 +108,7 @@ class Requests:
                 rows = [_described(term.members[name]) for name in names[:_PAGE_ROWS]]
                 return {"members": rows, "more": len(names) > _PAGE_ROWS}
             case api.JobsRequest():
-                every = chain(term.ledger.open, term.ledger.finished)
+                every = term.ledger.ids
                 ids = nsmallest(_PAGE_ROWS + 1, (each for each in every if each > request.after))
                 rows = [status_of(term, self._record(each)).model_dump() for each in ids[:_PAGE_ROWS]]
                 return {"jobs": rows, "more": len(ids) > _PAGE_ROWS}

@@ -39,6 +39,9 @@ class Segments:
                 if high > start:
                     yield max(low, start), min(high, stop), seq
 
+    def within(self, items: Ranges) -> "Segments":
+        return Segments(b"".join(_ROW.pack(*row) for row in self.find(items)))
+
     def drop_after(self, seq: int) -> Ranges:
         """Forgets the rows that point past `seq`, and returns their items."""
         rows = list(_ROW.iter_unpack(self._rows))

@@ -1,0 +1,74 @@
+"""What has gone wrong so far with the items that are still to settle."""
+
+from functools import cached_property
+from typing import Literal
+
+from meshd_protocol.models import Wire
+from meshd_protocol.ranges import Ranges
+
+CRASH_LIMIT = 3
+
+
+class Try(Wire):
+    """Only a `failed` try is charged. A `forgiven` one failed on a member that was then marked."""
+
+    member: str
+    lease: str = ""
+    ending: Literal["failed", "forgiven", "lost"]
+
+
+class Setback(Wire):
+    """Unsettled items that share one history."""
+
+    items: Ranges
+    tries: tuple[Try, ...] = ()
+    # Only counted: they cost nothing and say nothing about a member, and there is no limit to them.
+    evictions: int = 0
+
+    def of(self, items: Ranges) -> "Setback":
+        return Setback(items=items, tries=self.tries, evictions=self.evictions)
+
+    @property
+    def starts(self) -> int:
+        return len(self.tries) + self.evictions
+
+    @cached_property
+    def charged(self) -> int:
+        return sum(each.ending == "failed" for each in self.tries)
+
+    @cached_property
+    def crashes(self) -> int:
+        return sum(each.ending == "lost" for each in self.tries)
+
+    @cached_property
+    def failed_on(self) -> frozenset[str]:
+        return frozenset(each.member for each in self.tries if each.ending != "lost")
+
+    def after(self, latest: Try) -> "Setback":
+        return Setback(items=self.items, tries=(*self.tries, latest), evictions=self.evictions)
+
+    def evicted(self) -> "Setback":
+        return Setback(items=self.items, tries=self.tries, evictions=self.evictions + 1)
+
+    def forgiven_on(self, member: str) -> "Setback":
+        def forgiven(each: Try) -> Try:
+            refund = each.member == member and each.ending == "failed"
+            return Try(member=member, lease=each.lease, ending="forgiven") if refund else each
+
+        return Setback(items=self.items, tries=tuple(map(forgiven, self.tries)), evictions=self.evictions)
+
+    def ran_under(self, lease: str) -> bool:
+        return any(each.lease == lease for each in self.tries)
+
+
+def split(setbacks: list[Setback], items: Ranges) -> tuple[list[Setback], list[Setback]]:
+    """The setbacks without `items`, and those of `items`."""
+    kept, taken = [], []
+    for setback in setbacks:
+        if common := setback.items & items:
+            taken.append(setback.of(common))
+            if rest := setback.items - common:
+                kept.append(setback.of(rest))
+        else:
+            kept.append(setback)
+    return kept, taken
