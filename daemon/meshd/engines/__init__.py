@@ -29,4 +29,4 @@ def launch(
     if needed not in engines:
         raise invalid(f'this member has no "{needed}" in [engines]')
     order = Order(model, placement, rank, peers, port, address or LOOPBACK, args, cpus)
-    return (vllm if model.engine == "vllm" else llama).command(order, engines)
+    return (vllm.command if model.engine == "vllm" else llama.command)(order, engines)

@@ -17,8 +17,6 @@ Commands = Mapping[str, Sequence[str]]
 
 def _check(engines: dict[str, list[str]]) -> dict[str, list[str]]:
     refuse_unknown(engines, (*get_args(Engine), RPC))
-    if RPC in engines and "llama.cpp" not in engines:
-        raise ValueError(f'"{RPC}" needs "llama.cpp" beside it')
     return engines
 
 

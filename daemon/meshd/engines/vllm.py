@@ -31,6 +31,6 @@ def command(order: Order, engines: Commands) -> Command:
 
 
 def _rendezvous(port: int) -> int:
-    """The main's claim holds one port, which serves HTTP. This is as unique, and outside the default range."""
+    """The main's claim holds one port, which serves HTTP. This one follows from it, outside the range."""
     below = port - _RENDEZVOUS_OFFSET
     return below if below >= _FIRST_UNPRIVILEGED_PORT else port + _RENDEZVOUS_OFFSET

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from gguf import Keys
 
@@ -41,7 +42,7 @@ class _Shapes:
             if default is None:
                 raise invalid(f"it is not a language model that can be sized: it has no {key[:80]}")
             return default
-        values = value if isinstance(value, list) else [value] * self.blocks
+        values: list[Any] = value if isinstance(value, list) else [value] * self.blocks
         if len(values) != self.blocks or not all(isinstance(each, int) and each >= 0 for each in values):
             raise invalid(f"{key[:80]} is neither a count nor a count for each block")
         return values

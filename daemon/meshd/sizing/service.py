@@ -50,15 +50,14 @@ def _answer(me: Incarnation, request: SizeRequest, finding: Finding) -> Sized:
 
 
 async def _examine(model: ModelSpec) -> Finding:
-    # One thread for numpy's BLAS, which is never called, and none of the daemon's credentials.
-    env = {name: os.environ[name] for name in ("PYTHONPATH", "LANG") if name in os.environ}
     try:
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "meshd.sizing"),
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
-            env=env | {"OPENBLAS_NUM_THREADS": "1"},
+            # numpy would start a thread for each core, and nothing here multiplies.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
     except OSError as error:
         return Finding(why=f"cannot start a process to size {model.path}: {error.strerror}")

@@ -19,16 +19,17 @@ class Ladder:
     def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[Host]) -> None:
         self._job = job
         self._model = model
-        self._hosts = hosts
+        self._hosts = [host for host in hosts if host.has_engine]
         self._shape = Shape(model)
         self._ram = base_ram(job, model)
-        self._pools = [(host, cards) for host in hosts for cards in host.pools.values()]
+        self._all_pools = [(host, cards) for host in hosts for cards in host.pools.values()]
+        self._pools = [pool for pool in self._all_pools if pool[0].has_engine]
         # How many devices the job insists on, or 0.
         self._count = len(set(job.needs.devices)) or int(job.needs.gpus)
 
     def layouts(self) -> list[Layout]:
         needs = self._job.needs
-        if needs.devices and len(self._pools) > 1:
+        if needs.devices and len(self._all_pools) > 1:
             return self._chosen_members()
         offload = self._model.cpu_offload
         rungs = (
@@ -79,7 +80,7 @@ class Ladder:
 
     def _several_members(self) -> list[Layout]:
         by_backend: dict[str, list[Pool]] = {}
-        for host, cards in self._pools:
+        for host, cards in self._all_pools:
             if useful := [card for card in cards if self._shape.holds_a_layer(card)]:
                 by_backend.setdefault(cards[0].device.backend, []).append((host, useful))
         return list(filter(None, map(self._gather, by_backend.values())))
@@ -87,13 +88,16 @@ class Ladder:
     def _gather(self, pools: list[Pool]) -> Layout | None:
         pools.sort(key=lambda pool: -sum([card.usable - self._shape.overhead(card) for card in pool[1]]))
         helpers = [pool for pool in pools if self._may_help(pool[0])]
-        mains = [pool for pool in pools if self._ram <= pool[0].ram]
+        mains = [pool for pool in pools if self._may_lead(pool[0])]
         # A member that cannot be a subordinate adds its devices only by being the main.
         aloof = [pool for pool in mains if not self._may_help(pool[0])]
         aloof.sort(key=lambda pool: -sum(map(self._shape.capacity, pool[1])))
         return next(
             filter(None, (self._recruit(main, helpers) for main in chain(mains[:1], aloof[:1]))), None
         )
+
+    def _may_lead(self, host: Host) -> bool:
+        return host.has_engine and self._ram <= host.ram
 
     def _may_help(self, host: Host) -> bool:
         return host.member.rpc is not False and self._job.needs.memory <= host.ram
@@ -110,13 +114,13 @@ class Ladder:
         return None
 
     def _chosen_members(self) -> list[Layout]:
-        pools = sorted(self._pools, key=lambda pool: -sum(card.usable for card in pool[1]))
+        pools = sorted(self._all_pools, key=lambda pool: -sum(card.usable for card in pool[1]))
         backends = {cards[0].device.backend for _, cards in pools}
         if len(backends) > 1 or sum(len(cards) for _, cards in pools) < self._count:
             return []
-        pools.sort(key=lambda pool: self._may_help(pool[0]))
-        layout = self._whole(pools) if all(self._may_help(host) for host, _ in pools[1:]) else None
-        return [layout] if layout else []
+        pools.sort(key=lambda pool: (self._may_help(pool[0]), not self._may_lead(pool[0])))
+        able = self._may_lead(pools[0][0]) and all(self._may_help(host) for host, _ in pools[1:])
+        return [layout] if able and (layout := self._whole(pools)) else []
 
     def _whole(self, pools: Sequence[Pool]) -> Layout | None:
         """Every layer, on exactly these devices. The first member is the main."""

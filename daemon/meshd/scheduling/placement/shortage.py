@@ -13,7 +13,7 @@ from meshd_protocol.units import format_size
 
 def shortfall(job: JobDocument, model: ModelSpec, members: Sequence[MemberView]) -> str:
     able = hosts(job, model, members)
-    if not able:
+    if not any(host.has_engine for host in able):
         if all(has_cpus(job, member) for member in members):
             return f"no member that can take the job offers the engine {model.engine}"
         return f"no member with {model.engine} has {job.needs.cpus:g} CPUs free"
@@ -99,9 +99,8 @@ def _vllm(job: JobDocument, model: ModelSpec, able: Sequence[Host]) -> Iterator[
 
 
 def _splittable(model: ModelSpec) -> str:
-    heads = model.heads and f"{model.heads} attention heads"
-    vocabulary = model.vocabulary and f"{model.vocabulary} vocabulary entries"
-    return f"its {' and '.join(filter(None, (heads, vocabulary)))} are"
+    counts = ((model.heads, "attention heads"), (model.vocabulary, "vocabulary entries"))
+    return f"its {' and '.join(f'{count} {what}' for count, what in counts if count)} are"
 
 
 def _count(job: JobDocument) -> Iterator[str]:

@@ -26,6 +26,8 @@ class Host:
     member: MemberView
     # Where it came in the members given, which breaks ties.
     order: int
+    # Without it, the member can only be a subordinate of llama.cpp.
+    has_engine: bool
     ram: int
     # The devices that the job may use, by backend, freest first.
     pools: dict[str, list[Card]]
@@ -64,9 +66,10 @@ def hosts(job: JobDocument, model: ModelSpec, members: Iterable[MemberView]) -> 
     smallest = needs.vram if model.engine == "llama.cpp" else 0
     own_ram = base_ram(job, model)
     for order, member in enumerate(members):
-        if not has_cpus(job, member) or (member.engines is not None and model.engine not in member.engines):
+        has_engine = member.engines is None or model.engine in member.engines
+        if not (has_engine or (member.rpc and model.engine == "llama.cpp")) or not has_cpus(job, member):
             continue
-        host = Host(member, order, free_ram(member), {})
+        host = Host(member, order, has_engine, free_ram(member), {})
         for device in member.devices:
             if (
                 device.healthy
