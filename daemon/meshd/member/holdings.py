@@ -184,7 +184,8 @@ class Holdings:
 
     def release(self, batch: ResultBatch) -> None:
         held = self.leases[batch.lease]
-        held.unstored -= batch.items
+        held.unstored -= batch.items | batch.stopped
+        self.changed |= bool(batch.stopped)
         self._forget_if_empty(held)
 
     def _run(self, held: Held) -> Run:

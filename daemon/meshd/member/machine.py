@@ -195,7 +195,7 @@ class Member:
         held = self.holdings.leases[progress.lease]
         for batch in progress.batches:
             held.pending -= batch.items
-            held.unstored |= batch.items
+            held.unstored |= batch.items | batch.stopped
             self._outbox.add(batch)
             if batch.failed != batch.items and not held.job.service:
                 self._reporter.speeds.add(held.job.program_key, batch.seconds / len(batch.items))
@@ -220,7 +220,8 @@ class Member:
         if event.full:
             # Otherwise a job that filled the stream could be neither cancelled nor forgotten.
             revoked = {held.id for held in self.holdings.leases.values() if held.revoked}
-            for batch in self._outbox.drop(revoked):
+            # And a stopped run's output is not worth keeping its item from running elsewhere.
+            for batch in self._outbox.drop(lambda batch: batch.lease in revoked or not batch.items):
                 self.holdings.release(batch)
                 self.holdings.changed = True
 

@@ -6,6 +6,7 @@ Its size is bounded by the leases held: the leader grants no more until these ar
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 from meshd.member.events import NotStored, Store
 from meshd_protocol.results import ResultBatch
@@ -41,10 +42,10 @@ class Outbox:
     def not_stored(self, event: NotStored, now: float) -> None:
         self.full, self._in_flight, self._not_before = event.full, False, now + _RETRY_SECONDS
 
-    def drop(self, leases: set[str]) -> list[ResultBatch]:
+    def drop(self, unwanted: Callable[[ResultBatch], bool]) -> list[ResultBatch]:
         """Call it only between appends."""
-        dropped = [batch for batch in self._batches if batch.lease in leases]
-        self._batches = deque(batch for batch in self._batches if batch.lease not in leases)
+        dropped = [batch for batch in self._batches if unwanted(batch)]
+        self._batches = deque(batch for batch in self._batches if not unwanted(batch))
         if not self._batches:
             self.full = None
         return dropped

@@ -13,6 +13,7 @@ from meshd.member.events import (
     Tick,
 )
 from meshd_protocol.messages import Availability, Beacon, Epoch, Incarnation, Load
+from meshd_protocol.ranges import NOTHING
 from tests.unit.member.talk import BATCH, ME, actions, granting, listed, orders, sent, started
 
 
@@ -78,6 +79,16 @@ def test_a_full_results_stream_makes_it_unavailable_until_the_result_is_stored(m
     assert "results stream is full" in sent(effects)["busy"].availability.unavailable
     member.handle(Tick(), 1)
     assert sent(member.handle(Stored(1), 1))["busy"].availability == Availability()
+
+
+@pytest.mark.parametrize("answer", [Stored(1), NotStored(full="results")])
+def test_a_stopped_item_is_handed_back_once_its_output_is_stored_or_finds_no_room(member, answer):
+    output = BATCH.model_copy(update={"items": NOTHING, "stopped": BATCH.items})
+    member.handle(granting(1), 0)
+    effects = member.handle(Progress("e-1", (output,), ended=True, evicted=BATCH.items), 0)
+    assert (actions(effects), listed(effects)) == ([Store(output)], ["e-1"])
+    assert listed(member.handle(answer, 0)) == []
+    assert member.availability == Availability()
 
 
 def test_a_queued_lease_starts_when_the_one_before_it_ends(member):
