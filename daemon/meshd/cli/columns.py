@@ -19,7 +19,7 @@ class Column:
 
 
 def fit(columns: Sequence[Column], rows: Sequence[Sequence[object]], width: int | None) -> list[str]:
-    """The heading and the rows. The last column takes the room that is left. With no `width`, nothing is cut."""
+    """The heading and the rows. The last column takes what room is left. With no `width`, nothing is cut."""
     cells = [[column.heading for column in columns]]
     cells += [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     *widths, last = (max(map(width_of, column)) for column in zip(*cells, strict=True))

@@ -81,7 +81,8 @@ def _screen() -> "Console | None":
 def _watch(console: "Console", watcher: _Watcher, sight: "Sight") -> None:
     from rich.text import Text
 
-    outage, drawn = None, None
+    outage: str | None = None
+    drawn: object = None
     with console.screen() as screen, _keys() as keyboard:
         while True:
             if drawn != (shown := (sight.at, outage, console.size)):
