@@ -7,6 +7,7 @@ import base64
 import json
 import math
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -17,6 +18,7 @@ from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.models import M, validate
 
 _BIG_INTEGER = 1
+_CONTAINERS = (dict, list, tuple)
 _MSGPACK_MAP_STARTS = {*range(0x80, 0x90), 0xDE, 0xDF}
 _TOO_DEEP = f"the document is nested deeper than the limit of {limits.NESTING}"
 
@@ -43,13 +45,11 @@ def pack_with(fields: dict[str, object], key: str, packed: list[bytes]) -> bytes
 
 def unpack(data: bytes) -> Any:
     try:
-        return msgpack.unpackb(
-            data,
-            strict_map_key=False,
-            unicode_errors="surrogatepass",
-            ext_hook=_extension,
-            object_pairs_hook=_mapping,
-        )
+        try:
+            return _unpackb(data)
+        except TypeError:
+            # A list as a key. Only then is each map built in Python, with its keys made tuples.
+            return _unpackb(data, object_pairs_hook=_mapping)
     except msgpack.StackError:
         raise over_limit(_TOO_DEEP) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -97,10 +97,13 @@ def to_json(data: object) -> str:
 def check_nesting(document: object) -> None:
     level: list[Any] = [document]
     for _ in range(limits.NESTING + 1):
-        containers = [value for value in level if isinstance(value, dict | list | tuple)]
-        if not containers:
+        # By type first, which runs no Python for each of a million plain inputs.
+        if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, level))):
             return
-        level = [part for each in containers for part in (each.values() if isinstance(each, dict) else each)]
+        containers = [value for value in level if isinstance(value, _CONTAINERS)]
+        level = []
+        for each in containers:
+            level += each.values() if isinstance(each, dict) else each
     raise over_limit(_TOO_DEEP)
 
 
@@ -120,6 +123,9 @@ def _extension(code: int, data: bytes) -> int:
     if code != _BIG_INTEGER:
         raise ValueError(f"unknown extension type {code}")
     return int.from_bytes(data, signed=True)
+
+
+_unpackb = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=_extension)
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -101,7 +101,7 @@ class Ranges:
             passed += high - low
 
     def _painted(self, other: Ranges, *, inside: bool) -> Ranges:
-        if not other:
+        if not other.bounds:
             return self
         bounds = list(self.bounds)
         for start, stop in other.spans():
@@ -116,10 +116,14 @@ class Ranges:
         return large._painted(small, inside=True)
 
     def __sub__(self, other: Ranges) -> Ranges:
-        return self._painted(self & other, inside=False)
+        if not self.bounds or not other.bounds:
+            return self
+        return NOTHING if self.bounds == other.bounds else self._painted(self & other, inside=False)
 
     def __and__(self, other: Ranges) -> Ranges:
         small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
+        if not small.bounds or small.bounds == large.bounds:
+            return small
         bounds: list[int] = []
         for start, stop in small.spans():
             left, right = bisect_right(large.bounds, start), bisect_left(large.bounds, stop)

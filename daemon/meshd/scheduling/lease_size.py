@@ -12,6 +12,8 @@ OVERRUN_SECONDS = 2 * TARGET_SECONDS
 # A lease with less work than this costs more in messages than a shorter tail saves.
 _WORTHWHILE_SECONDS = 0.01
 _LEASES_A_SECOND = 250
+# About what the leader and the member spend on a lease.
+_LEAST_SECONDS = 0.002
 _GROWTH = 8
 _MOST_ITEMS = 250_000
 _MOST_BYTES = 2 * MIB
@@ -72,7 +74,7 @@ def lease_size(
         _MOST_BYTES / max(pace.item_bytes, 1),
         _GROWTH * pace.proven,
         _MOST_ITEMS,
-        queued / (2 * members),
+        max(queued / (2 * members), _LEAST_SECONDS / pace.item_seconds),
         max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS * target / TARGET_SECONDS / pace.item_seconds),
     )
     return whole_batches(int(size), batch)

@@ -14,7 +14,8 @@ PLENTY = 10**9
         pytest.param(Pace(0.002, 0, proven=100), PLENTY, 125, id="half the speed, half the items"),
         pytest.param(Pace(60, 0, proven=100), PLENTY, 1, id="long items go one at a time"),
         pytest.param(Pace(0.001, 0, proven=100), 60, 10, id="the tail shrinks"),
-        pytest.param(Pace(0.001, 0, proven=100), 2, 1, id="never below the floor"),
+        pytest.param(Pace(0.01, 0, proven=100), 2, 1, id="never below the floor"),
+        pytest.param(Pace(1e-5, 0, proven=100), 60, 200, id="the tail is not cut finer than a lease costs"),
         pytest.param(Pace(0.001, 2**19, proven=100), PLENTY, 4, id="large results shrink it"),
     ],
 )

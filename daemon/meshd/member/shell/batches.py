@@ -1,11 +1,12 @@
 """Packs a runner's report into result batches that each fit a message."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshd.member.events import Run
-from meshd_protocol import limits
+from meshd_protocol import codec, limits
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import Body, ResultBatch
@@ -14,6 +15,9 @@ from meshd_protocol.units import format_size
 # A larger body is split, or stored as an object if it is one item's.
 INLINE_BYTES = 512 * limits.KIB
 _MOST_DETAILS = 2000
+# A long report is cut by the size of a sample, so that its values are packed once. Two fill a page.
+_SAMPLE = 256
+_AIMED_BYTES = 384 * limits.KIB
 _ERROR_CHARACTERS = 300
 # What is kept of an item whose output the job does not want.
 _KEPT_OF_SUCCESS = ("files",)
@@ -35,6 +39,11 @@ class Finished:
         seconds = self.seconds * (stop - start) / max(1, len(self.values))
         return Finished(self.first + start, self.values[start:stop], details, seconds, self.peak_memory)
 
+    def pieces(self, step: int) -> Iterator["Finished"]:
+        count = len(self.values)
+        for start in range(0, count, step):
+            yield self if step >= count else self.part(start, min(count, start + step))
+
 
 @dataclass(frozen=True)
 class Packer:
@@ -46,9 +55,21 @@ class Packer:
     described: dict[str, Any] = field(default_factory=dict)
 
     def batches(self, finished: Finished) -> Iterator[ResultBatch]:
+        for piece in finished.pieces(self._items_a_batch(finished)):
+            yield from self._fitted(piece)
+
+    def _items_a_batch(self, finished: Finished) -> int:
         count = len(finished.values)
-        if not count:
-            return
+        if count > 4 * _SAMPLE and self.run.job.results == "all":
+            inputs = (self.inputs or [])[finished.first : finished.first + count : count // _SAMPLE]
+            values = finished.values[:: count // _SAMPLE]
+            with suppress(MeshdError):
+                size = len(codec.pack([inputs, values])) * count // len(values)
+                return -(-count // (1 + size // _AIMED_BYTES))
+        return max(1, count)
+
+    def _fitted(self, finished: Finished) -> Iterator[ResultBatch]:
+        count = len(finished.values)
         try:
             body = self._body(finished).packed()
             if (
@@ -60,14 +81,13 @@ class Packer:
         except (MeshdError, ValueError) as error:
             if count == 1:
                 details = {0: {"error": f"its value cannot be stored: {error}"}}
-                yield from self.batches(replace(finished, values=[None], details=details))
+                yield from self._fitted(replace(finished, values=[None], details=details))
                 return
             body = None
         size = len(body) if body is not None else 0
         if count > 1 and (body is None or size > INLINE_BYTES or len(finished.details) > _MOST_DETAILS):
-            step = -(-count // (2 + size // INLINE_BYTES))
-            for start in range(0, count, step):
-                yield from self.batches(finished.part(start, min(count, start + step)))
+            for piece in finished.pieces(-(-count // (2 + size // INLINE_BYTES))):
+                yield from self._fitted(piece)
         else:
             yield self._batch(finished, body or b"")
 

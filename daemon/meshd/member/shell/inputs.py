@@ -50,4 +50,7 @@ class Inputs:
 
 
 def _picked(values: list[Any], offset: int, items: Ranges) -> list[Any]:
-    return [value for start, stop in items.spans() for value in values[start - offset : stop - offset]]
+    picked: list[Any] = []
+    for start, stop in items.spans():
+        picked += values[start - offset : stop - offset]
+    return picked
