@@ -15,8 +15,8 @@ PIECE_BYTES = 512 * KIB
 ENTRIES = 1000
 # Files, folders and links in one archive.
 ARCHIVE_ENTRIES = 200_000
+DEPTH = 100
 _NAME_BYTES = 255
-_DEPTH = 100
 
 
 def parts_of(path: str) -> tuple[str, ...]:
@@ -26,8 +26,8 @@ def parts_of(path: str) -> tuple[str, ...]:
         raise ValueError(f"{path[:200]!r} leads outside its folder; give a relative path with no ..")
     if "\0" in path:
         raise ValueError(f"{path[:200]!r} holds a NUL character")
-    if len(parts) > _DEPTH:
-        raise ValueError(f"{path[:200]!r} is more than {_DEPTH} folders deep")
+    if len(parts) > DEPTH:
+        raise ValueError(f"{path[:200]!r} is more than {DEPTH} folders deep")
     if any(len(part.encode(errors="surrogateescape")) > _NAME_BYTES for part in parts):
         raise ValueError(f"{path[:200]!r} has a name of more than {_NAME_BYTES} bytes")
     return parts

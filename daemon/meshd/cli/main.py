@@ -10,6 +10,7 @@ from click.shell_completion import shell_complete
 
 from meshd.cli import (
     completion,
+    fetch,
     inspecting,
     jobs,
     members,
@@ -33,6 +34,7 @@ _COMMANDS = [
     submitting.retry,
     jobs.wait,
     jobs.results,
+    fetch.fetch,
     inspecting.status,
     inspecting.logs,
     inspecting.jobs,

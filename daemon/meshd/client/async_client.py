@@ -170,7 +170,9 @@ class AsyncClient:
         return await self.send(draft, attached=attached)
 
     async def _send(self, draft: Draft, *, attached: bool) -> AsyncJob:
-        answer = await self._connection.submit(draft.packed(), or_store=not attached)
+        answer = await draft.parcel.deliver(
+            self._connection, lambda send: self._connection.submit(draft.packed(send), or_store=not attached)
+        )
         job = AsyncJob.accepted(self._connection, validate(Accepted, answer))
         if attached:
             self._attached[job] = None

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, Self
 from uuid import uuid4
 
+from meshd.client import fetching
 from meshd.client.connection import POLL_SECONDS, Connection
 from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.pages import Page, Source, Stretch, stretches_of
@@ -164,6 +165,18 @@ class AsyncJob:
             for record in page.records():
                 yield with_text(record)
 
+    async def fetch(self, folder: fetching.Folder, *, failed: bool = False, follow: bool = True) -> int:
+        """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
+
+        They are those of the items that succeeded, or with `failed` those of the others' last attempts.
+        """
+        pages = self.pages(failed=failed, follow=follow)
+        return sum([await self.save(page, folder, failed=failed) async for page in pages])
+
+    async def save(self, page: Page, folder: fetching.Folder, *, failed: bool = False) -> int:
+        """`fetch` for one page."""
+        return await fetching.save(page, folder, self._download, self._connection.notify, failed=failed)
+
     async def value_lists(self) -> AsyncGenerator[list[Any], None]:
         """Every item's value in order, many at a time. It raises where a value is missing."""
         position = 0
@@ -219,10 +232,12 @@ class AsyncJob:
         pieces = [source.batch.body]
         if stored := source.batch.spilled:
             for chunk in range(stored.chunks):
-                pieces.append(
-                    (await self._call("download", following=True, object=stored.name, chunk=chunk))["data"]
-                )
+                pieces.append(await self._download(stored.name, chunk))
         source.body = Body.unpacked(b"".join(pieces))
+
+    async def _download(self, name: str, chunk: int) -> bytes:
+        data: bytes = (await self._call("download", following=True, object=name, chunk=chunk))["data"]
+        return data
 
     async def _call(self, verb: str, *, following: bool = False, **fields: Any) -> dict[str, Any]:
         try:

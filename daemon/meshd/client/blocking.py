@@ -10,6 +10,7 @@ from meshd.client.async_job import AsyncJob
 from meshd.client.connection import Patience
 from meshd.client.discovery import Address
 from meshd.client.draft import Draft, Function
+from meshd.client.fetching import Folder
 from meshd.client.loop_thread import LoopThread
 from meshd.client.pages import Page
 from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, LogEntry
@@ -94,6 +95,17 @@ class Job:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
         for page in self.pages(failed=failed, follow=follow):
             yield from map(with_text, page.records())
+
+    def fetch(self, folder: Folder, *, failed: bool = False, follow: bool = True) -> int:
+        """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
+
+        They are those of the items that succeeded, or with `failed` those of the others' last attempts.
+        """
+        return self._thread.run(self._job.fetch(folder, failed=failed, follow=follow))
+
+    def save(self, page: Page, folder: Folder, *, failed: bool = False) -> int:
+        """`fetch` for one page."""
+        return self._thread.run(self._job.save(page, folder, failed=failed))
 
     def pages(self, *, failed: bool = False, follow: bool = True) -> Iterator[Page]:
         """The same results as they arrive, with outputs as bytes and the job's status beside them."""

@@ -2,13 +2,14 @@
 
 import getpass
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 from uuid import uuid4
 
 from meshd.client.functions import locate
+from meshd.client.sending import Parcel
 from meshd_protocol import chunks, codec, limits
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import parse_job
@@ -21,7 +22,11 @@ class Draft:
     """Checked as it is made, so a mistake costs no connection and no upload. Inputs are read once, later."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
-        self._fields = _with_defaults({key: value for key, value in fields.items() if value is not None})
+        given = {key: value for key, value in fields.items() if value is not None}
+        self.parcel = Parcel(given.pop("send", ()))
+        if self.parcel.references:
+            given["send"] = self.parcel.references
+        self._fields = _with_defaults(given, sends=bool(self.parcel.paths or self.parcel.references))
         self._inputs = self._fields.get("inputs")
         if self._inputs is not None:
             if isinstance(self._inputs, str | bytes | Mapping) or not isinstance(self._inputs, Iterable):
@@ -30,6 +35,12 @@ class Draft:
         codec.check_nesting(self._fields)
         # Through the codec, so that paths and tuples are judged as the leader will see them.
         self.document = parse_job(codec.unpack(codec.pack(self._fields)))
+        if self.document.model:
+            from meshd.sizing import sized_if_here
+
+            model = sized_if_here(self.document.model)
+            self._fields["model"] = model.model_dump(exclude_defaults=True)
+            self.document = self.document.model_copy(update={"model": model})
 
     @classmethod
     def for_map(cls, function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> "Draft":
@@ -58,8 +69,9 @@ class Draft:
             # The chunk is packed already. It takes the place of the last byte, which is the nil.
             yield codec.pack({"upload": upload, "offset": chunk.start, "inputs": None})[:-1] + chunk.data
 
-    def packed(self) -> bytes:
-        return codec.pack(self._fields)
+    def packed(self, send: Sequence[Any] = ()) -> bytes:
+        """`send` is what the parcel has become."""
+        return codec.pack(self._fields | {"send": send} if send else self._fields)
 
 
 def _items(inputs: Iterable[Any]) -> dict[str, Any]:
@@ -71,12 +83,12 @@ def _items(inputs: Iterable[Any]) -> dict[str, Any]:
     return {"inputs": iter(inputs)}
 
 
-def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:
     if "user" not in fields:
         # A container's user may have no name.
         with suppress(KeyError, OSError):
             fields["user"] = getpass.getuser()
-    if "program" not in fields and "cwd" not in fields:
+    if not sends and not fields.keys() & {"program", "model", "cwd"}:
         try:
             fields["cwd"] = os.getcwd()
         except FileNotFoundError:

@@ -5,6 +5,7 @@ import secrets
 from meshd.bus.link import BusError
 from meshd.bus.store import Store
 from meshd.bus.stream import StoredMessage, StreamFullError
+from meshd.leader.shell.uploads import Uploads
 from meshd_protocol import chunks, codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobDocument, parse_job
@@ -15,11 +16,15 @@ from meshd_protocol.limits import KIB
 _INLINE_BYTES = 4 * KIB
 
 
-async def admission(store: Store, message: StoredMessage) -> Admitted:
+async def admission(store: Store, uploads: Uploads, message: StoredMessage) -> Admitted:
     """Raises BusError when the store is out of reach, which is no fault of the job's."""
     base = Admitted(job=message.seq, token=secrets.token_hex(8), submitted_at=message.time)
     try:
-        document, bounds = await _with_inputs_stored(store, parse_job(codec.load(message.data)))
+        document = parse_job(codec.load(message.data))
+        with uploads.admitting(document):
+            bounds = await uploads.check(document)
+            if len(codec.pack(document.inputs)) > _INLINE_BYTES:
+                document, bounds = await _with_inputs_stored(store, document)
     except MeshdError as error:
         if isinstance(error, BusError) and not isinstance(error, StreamFullError):
             raise
@@ -30,6 +35,7 @@ async def admission(store: Store, message: StoredMessage) -> Admitted:
             "total": bounds[-1] if bounds else document.total,
             "upload": document.upload,
             "chunks": bounds,
+            "sent": sorted({entry.sha256 for entry in document.send}),
             "key": document.idempotency_key,
         }
     )
@@ -41,14 +47,8 @@ async def upload_bounds(store: Store, upload: str) -> list[int]:
 
 
 async def _with_inputs_stored(store: Store, document: JobDocument) -> tuple[JobDocument, list[int]]:
-    if document.upload:
-        return document, await upload_bounds(store, document.upload)
-    if len(codec.pack(document.inputs)) <= _INLINE_BYTES:
-        return document, []
     upload, pieces = secrets.token_hex(8), list(chunks.cut(document.inputs or ()))
     for chunk in pieces:
         await store.put_inputs(upload, chunk)
-    return document.model_copy(update={"inputs": None, "upload": upload}), [
-        0,
-        *(chunk.stop for chunk in pieces),
-    ]
+    bounds = [0, *(chunk.stop for chunk in pieces)]
+    return document.model_copy(update={"inputs": None, "upload": upload}), bounds

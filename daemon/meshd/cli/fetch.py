@@ -1,0 +1,50 @@
+"""`meshd fetch`, and the folder of `meshd run --output`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from meshd.cli.options import connect, fleet_options, job_argument, json_option
+from meshd.cli.progress import ProgressBar
+from meshd_protocol.errors import invalid
+
+
+@click.command()
+@job_argument
+@click.argument("folder", metavar="DIR", type=click.Path())
+@click.option("--failed", is_flag=True, help="Those that the failed items left, in their last attempt.")
+@click.option("--follow", is_flag=True, help="Keep fetching until the job ends.")
+@json_option
+@fleet_options
+def fetch(job: int, folder: str, failed: bool, follow: bool, as_json: bool) -> None:
+    """Write a job's collected files to DIR/INDEX/."""
+    from meshd.cli.outputs import ending
+    from meshd_protocol.codec import to_json
+
+    bar, count = ProgressBar(wanted=follow), 0
+    with connect(bar.say) as client:
+        handle = client.job(job)
+        try:
+            for page in handle.pages(failed=failed, follow=follow):
+                count += handle.save(page, folder, failed=failed)
+                bar.show(page.status)
+        finally:
+            bar.hide()
+    if as_json:
+        print(to_json({"job": page.status.id, "state": page.status.state, "files": count}))
+    elif count:
+        bar.say(f"wrote {count:,} file{'s' * (count != 1)} to {folder}")
+    else:
+        bar.say(f"job {job} has no files{' of failed items' * failed}; --collect says which an item keeps")
+    if page.status.state != "done":
+        bar.say(ending(page.status) + ("" if page.status.state.final else "; --follow waits for the rest"))
+
+
+def output_folder(folder: str, document: Mapping[str, Any]) -> None:
+    """Tells a mistake before the job runs, and not when its first files come."""
+    from meshd.client.fetching import prepare
+
+    if not document.get("collect"):
+        raise invalid("--output needs --collect, to say which files come back")
+    prepare(folder)

@@ -1,0 +1,197 @@
+"""Turns the paths of `send` into uploaded content and the entries that name it."""
+
+import asyncio
+import hashlib
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from heapq import nlargest
+from typing import Any, BinaryIO, TypeVar
+
+from meshd.client.connection import Connection
+from meshd.files import archive
+from meshd.files.listing import Entry, Kind, listing_of
+from meshd.files.tree import Parts, explained
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
+from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, FileProgress, parts_of
+from meshd_protocol.limits import MIB
+from meshd_protocol.models import validate
+
+T = TypeVar("T")
+# More paths than this travel as one archive, which keeps the document small.
+_MOST_APART = 64
+# A large file is an object of its own, so that an edit to its neighbour does not send it again.
+_LARGE_BYTES = MIB
+_MOST_LARGE = 128
+# How often an upload starts anew, as it has to when the leader changes.
+_MOST_STARTS = 5
+
+
+@dataclass(frozen=True)
+class _Content:
+    """One entry of `send`, without its hash. Its pieces can be read any number of times."""
+
+    entry: dict[str, Any]
+    pieces: Callable[[], Iterator[bytes]]
+
+
+class Parcel:
+    """A path that is missing is told at once. What is in the files is read only as they are delivered."""
+
+    def __init__(self, send: object) -> None:
+        if isinstance(send, str | bytes | os.PathLike | Mapping) or not isinstance(send, Iterable):
+            raise invalid("send: should be a list of paths, even of one")
+        # Entries that name content which has been uploaded already.
+        self.references: list[Any] = []
+        self._named: dict[Parts, str] = {}
+        for each in send:
+            if isinstance(each, str | bytes | os.PathLike):
+                self._add(os.fsdecode(each))
+            else:
+                self.references.append(each)
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self._named.values())
+
+    async def deliver(self, connection: Connection, request: Callable[[list[Any]], Awaitable[T]]) -> T:
+        """Uploads what the store lacks, then makes the request that names it."""
+        if not self._named:
+            return await request(self.references)
+        try:
+            return await request(await self._uploaded(connection))
+        except MeshdError as error:
+            if error.code != ErrorCode.UNKNOWN_UPLOAD:
+                raise
+        # The store had it, and then the leader changed and the last job to use it was forgotten.
+        return await request(await self._uploaded(connection))
+
+    def _add(self, path: str) -> None:
+        try:
+            mode = os.stat(path).st_mode
+            place = _place_of(path)
+        except OSError as error:
+            raise invalid(f"send: {path[:200]!r}: {error.strerror}") from None
+        except ValueError as error:
+            raise invalid(f"send: {error}") from None
+        if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+            raise invalid(f"send: {path[:200]!r} is not a file or a folder")
+        source = os.path.realpath(path)
+        if (other := self._named.setdefault(place, source)) != source:
+            raise invalid(f"send: {other!r} and {source!r} would both arrive as {'/'.join(place)!r}")
+
+    async def _uploaded(self, connection: Connection) -> list[Any]:
+        entries, stored = [], set()
+        try:
+            for content in await asyncio.to_thread(self._contents):
+                sha256, size = await _measure(content)
+                if sha256 not in stored:
+                    await _upload(connection, content, sha256, size)
+                    stored.add(sha256)
+                entries.append(content.entry | {"sha256": sha256})
+        except OSError as error:
+            raise invalid(f"send: {explained(error)}") from None
+        return [*self.references, *entries]
+
+    def _contents(self) -> list[_Content]:
+        groups = {place: _entries(place, source) for place, source in self._named.items()}
+        every = _merged(entry for entries in groups.values() for entry in entries)
+        if len(groups) > _MOST_APART:
+            groups = {(): every}
+        large = nlargest(_MOST_LARGE, (e for e in every if e.size >= _LARGE_BYTES), key=lambda e: e.size)
+        apart = {entry.parts: entry for entry in large}
+        contents = []
+        for place, entries in groups.items():
+            if place and entries[0].kind is Kind.FILE:
+                apart[place] = entries[0]
+            else:
+                rest = [entry for entry in entries if entry.parts != place and entry.parts not in apart]
+                contents.append(_archive(place, rest))
+        return [*contents, *map(_file, apart.values())]
+
+
+def _place_of(path: str) -> Parts:
+    """A relative path is kept. One that would lead out of the scratch folder keeps only its last name."""
+    if os.path.isabs(path) or ".." in path.split("/"):
+        return parts_of(os.path.basename(os.path.abspath(path)))
+    return parts_of(path)
+
+
+def _entries(place: Parts, source: str) -> list[Entry]:
+    if not os.path.isdir(source):
+        return [Entry(place, Kind.FILE, source, os.path.getsize(source))]
+    try:
+        found = listing_of(source, keep_links=True)
+    except MeshdError as error:
+        raise over_limit(f"send: in {source!r}, {error}") from None
+    if found.skipped:
+        raise invalid(f"send: in {source!r}, {found.skipped[0]}; send only the paths that the job needs")
+    moved = (replace(e, parts=(*place, *e.parts), target=(*place, *e.target)) for e in found.entries)
+    return [Entry(place, Kind.FOLDER), *moved]
+
+
+def _merged(entries: Iterable[Entry]) -> list[Entry]:
+    """A file can be named twice, by itself and by its folder."""
+    merged: dict[Parts, Entry] = {}
+    for entry in entries:
+        other = merged.setdefault(entry.parts, entry)
+        if other.source != entry.source and Kind.LINK not in (other.kind, entry.kind):
+            raise invalid(f"send: two different files would both arrive as {'/'.join(entry.parts)!r}")
+    if len(merged) > ARCHIVE_ENTRIES:
+        raise over_limit(f"send: there are more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
+    return [merged[parts] for parts in sorted(merged)]
+
+
+def _opened(path: str) -> BinaryIO:
+    return open(path, "rb")
+
+
+def _archive(place: Parts, entries: list[Entry]) -> _Content:
+    inner = [replace(e, parts=e.parts[len(place) :], target=e.target[len(place) :]) for e in entries]
+    return _Content({"path": "/".join(place) or ".", "archive": True}, partial(archive.pack, inner, _opened))
+
+
+def _file(entry: Entry) -> _Content:
+    def pieces() -> Iterator[bytes]:
+        with _opened(entry.source) as file:
+            yield from iter(partial(file.read, PIECE_BYTES), b"")
+
+    executable = bool(os.stat(entry.source).st_mode & stat.S_IXUSR)
+    return _Content({"path": "/".join(entry.parts), "executable": executable}, pieces)
+
+
+async def _measure(content: _Content) -> tuple[str, int]:
+    digest, size, pieces = hashlib.sha256(), 0, content.pieces()
+    while piece := await asyncio.to_thread(next, pieces, b""):
+        digest.update(piece)
+        size += len(piece)
+    return digest.hexdigest(), size
+
+
+async def _upload(connection: Connection, content: _Content, sha256: str, size: int) -> None:
+    """The leader says which byte it wants next. That skips what another client has sent meanwhile."""
+    name = repr(content.entry["path"][:200])
+
+    async def offer(**piece: object) -> FileProgress:
+        try:
+            answer = await connection.call("upload", {"sha256": sha256, "size": size, **piece})
+        except MeshdError as error:
+            cause = "it changed while it was being sent; " * (error.code == ErrorCode.INVALID)
+            raise MeshdError(error.code, f"send: {name}: {cause}{error}") from None
+        return validate(FileProgress, answer)
+
+    progress = await (offer() if size else offer(data=b""))
+    for _ in range(_MOST_STARTS):
+        start, pieces = 0, content.pieces()
+        while not progress.stored and progress.offset >= start:
+            piece = await asyncio.to_thread(next, pieces, b"")
+            if not piece:
+                raise invalid(f"send: {name}: it changed while it was being sent")
+            while not progress.stored and start <= progress.offset < start + len(piece):
+                progress = await offer(offset=progress.offset, data=piece[progress.offset - start :])
+            start += len(piece)
+        if progress.stored:
+            return
+    raise MeshdError(ErrorCode.UNAVAILABLE, f"send: {name}: the upload was cut short {_MOST_STARTS} times")

@@ -1,0 +1,118 @@
+"""Many files as one object: a plain tar, which any client can make and read.
+
+The same files always give the same bytes, since no owner or time goes in. Of a mode, only whether the
+file can be run is kept.
+"""
+
+import io
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
+
+from meshd.files.listing import Entry, Kind
+from meshd.files.tree import Parts, Tree
+from meshd_protocol.errors import invalid, over_limit
+from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, parts_of
+
+_TYPES = {Kind.FILE: tarfile.REGTYPE, Kind.FOLDER: tarfile.DIRTYPE, Kind.LINK: tarfile.SYMTYPE}
+
+
+class ArchiveFile(io.BufferedReader):
+    """tarfile reads a header whole, whatever length it claims to have."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > 2 * PIECE_BYTES:
+            raise tarfile.ReadError("a header is too long")
+        return super().read(size)
+
+
+def pack(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+    """Pieces of `PIECE_BYTES`, and a shorter last one."""
+    held = bytearray()
+    for data in _stream(entries, opened):
+        held += data
+        while len(held) >= PIECE_BYTES:
+            yield bytes(held[:PIECE_BYTES])
+            del held[:PIECE_BYTES]
+    if held:
+        yield bytes(held)
+
+
+def unpack(
+    file: ArchiveFile,
+    tree: Tree,
+    *,
+    links: bool,
+    under: Parts = (),
+    wanted: Callable[[Parts], bool] = lambda _: True,
+) -> Iterator[Parts]:
+    """Yields the place of each entry once it is there."""
+    with tree.below(under, make=True):
+        yield under
+    try:
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+            for member in _members(archive):
+                parts = (*under, *parts_of(member.name))
+                if parts != under and wanted(parts):
+                    _place(archive, member, tree, parts, under if links else None)
+                    yield parts
+    except tarfile.TarError as error:
+        raise invalid(f"it is not a whole, uncompressed tar ({error})") from None
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    for _ in range(ARCHIVE_ENTRIES + 1):
+        if (member := archive.next()) is None:
+            return
+        # It would keep every header that it has read.
+        archive.members.clear()  # type: ignore[attr-defined]
+        yield member
+    raise over_limit(f"it holds more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
+
+
+def _place(
+    archive: tarfile.TarFile, member: tarfile.TarInfo, tree: Tree, parts: Parts, links_under: Parts | None
+) -> None:
+    if member.isdir():
+        with tree.below(parts, make=True):
+            return
+    if member.issym() and links_under is not None:
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(member.name), member.linkname))
+        if target.startswith("/") or target.partition("/")[0] == "..":
+            raise ValueError(f"{member.name[:200]!r} is a link that leads outside its folder")
+        tree.link(parts, (*links_under, *parts_of(target)))
+    elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
+        tree.write(parts, content, executable=bool(member.mode & stat.S_IXUSR))
+    else:
+        raise ValueError(f"{member.name[:200]!r} is not a plain file or a folder")
+
+
+def _stream(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+    for entry in entries:
+        if entry.kind is not Kind.FILE:
+            yield _header(entry, 0, executable=True)
+            continue
+        with opened(entry.source) as file:
+            status = os.fstat(file.fileno())
+            yield _header(entry, status.st_size, executable=bool(status.st_mode & stat.S_IXUSR))
+            left = status.st_size
+            while left:
+                if not (data := file.read(min(left, PIECE_BYTES))):
+                    raise invalid(f"{'/'.join(entry.parts)[:200]!r} changed while it was being read")
+                left -= len(data)
+                yield data
+            yield bytes(-status.st_size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _header(entry: Entry, size: int, *, executable: bool) -> bytes:
+    header = tarfile.TarInfo("/".join(entry.parts))
+    header.type, header.size, header.mode = _TYPES[entry.kind], size, 0o755 if executable else 0o644
+    if entry.kind is Kind.LINK:
+        header.linkname = posixpath.relpath("/" + "/".join(entry.target), "/" + "/".join(entry.parts[:-1]))
+    return header.tobuf(tarfile.PAX_FORMAT, "utf-8")

@@ -1,0 +1,96 @@
+"""The saved checkpoints of items.
+
+A save is an archive under a name of its own, and then a record that points to it, so a torn save is never
+seen. Records are only added. Of those for one item, the latest lease's counts, whichever came last: a
+member that was cut off cannot replace the work of the one that took over.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from meshd.files.archive import ArchiveFile
+from meshd.files.cache import Cache
+from meshd.files.transfers import Transfers
+from meshd.logs import Logger
+from meshd_protocol import codec
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.messages import Holding
+from meshd_protocol.models import Count, Token, Wire
+
+
+class _Save(Wire):
+    v: int = 1
+    age: tuple[Count, Count]
+    object: Token
+    chunks: Count
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """That of one item under one lease. It goes by index, which a retry keeps, and by a gang's rank."""
+
+    transfers: Transfers
+    lease: Holding
+    index: int
+
+    async def latest(self, lineage: Sequence[str], cache: Cache, log: Logger) -> ArchiveFile | None:
+        """The best save that is whole, of this job or else of the nearest one that it retries."""
+        for token in (self.lease.token, *lineage):
+            spoiled: list[_Save] = []
+            # Listed anew each time: a save also goes missing when a better one has just replaced it.
+            while save := next((each for each in await self._saves(token) if each not in spoiled), None):
+                try:
+                    return await cache.spool(self.transfers.get(token, save.object, save.chunks), save.sha256)
+                except MeshdError as error:
+                    log.warning("a checkpoint is not whole", job=self.lease.job, why=error.message)
+                    spoiled.append(save)
+        return None
+
+    async def save(self, pieces: AsyncIterator[bytes]) -> None:
+        transfers, token = self.transfers, self.lease.token
+        name = f"{self.lease.id}-{self.index}-saved"
+        written = await transfers.put(token, name, pieces)
+        save = _Save(age=self.lease.age, object=name, chunks=written.chunks, sha256=written.sha256)
+        record = partial(transfers.store.objects.append, self._subject(token), codec.encode(save))
+        await transfers.repeated(record)
+        listed = await self._listed(token)
+        best = max(listed, key=lambda seq: (listed[seq].age, seq), default=0)
+        for replaced in {each.object for each in listed.values() if each.object != listed[best].object}:
+            await transfers.discard(token, replaced, "*")
+        if best > min(listed, default=0):
+            request = {"filter": self._subject(token), "seq": best}
+            await transfers.repeated(partial(transfers.store.objects.call, "STREAM.PURGE", request))
+
+    async def drop(self) -> None:
+        """The item has succeeded. What an earlier job saved stays with that job."""
+        token = self.lease.token
+        if saves := await self._saves(token):
+            await self.transfers.discard(token, *self._path)
+            for name in {save.object for save in saves}:
+                await self.transfers.discard(token, name, "*")
+
+    @property
+    def _path(self) -> tuple[str, str]:
+        return "checkpoint", f"{self.index}-{self.lease.part.rank if self.lease.part else 0}"
+
+    def _subject(self, token: str) -> str:
+        return self.transfers.store.subjects.object(token, *self._path)
+
+    async def _saves(self, token: str) -> list[_Save]:
+        """The best first."""
+        return sorted((await self._listed(token)).values(), key=lambda save: save.age)[::-1]
+
+    async def _listed(self, token: str) -> dict[int, _Save]:
+        stream, subject, repeated = (
+            self.transfers.store.objects,
+            self._subject(token),
+            self.transfers.repeated,
+        )
+        listed: dict[int, _Save] = {}
+        # Most items have none, and the server finds that out without reading the stream.
+        if await repeated(partial(stream.last_on, subject)):
+            while found := await repeated(partial(stream.first_after, max(listed, default=0), subject)):
+                listed[found.seq] = codec.decode(_Save, found.data)
+        return listed

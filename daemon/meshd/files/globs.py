@@ -1,0 +1,53 @@
+"""Matches `collect` globs one name at a time, so that a folder that cannot match is never listed."""
+
+import glob
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from meshd.runner import template
+
+_ANY_DEPTH = "**"
+
+
+@dataclass(frozen=True)
+class Globs:
+    """What is left of each pattern at some place in a tree. One that is used up takes all that is there."""
+
+    rests: frozenset[tuple[str, ...]] = frozenset({()})
+
+    @classmethod
+    def for_item(cls, patterns: Iterable[str], index: int, value: Any) -> Self:
+        """Placeholders are filled as in a command. What they hold is never read as a wildcard."""
+        filled = (
+            "".join(
+                literal + glob.escape(template.fill([("", name)], index, value))
+                for literal, name in template.parse(pattern)
+            )
+            for pattern in patterns
+        )
+        return cls._of(tuple(part for part in each.split("/") if part not in ("", ".")) for each in filled)
+
+    @classmethod
+    def _of(cls, rests: Iterable[tuple[str, ...]]) -> Self:
+        """`**` may also stand for no folder at all."""
+        every = set()
+        for rest in rests:
+            every.add(rest)
+            while rest[:1] == (_ANY_DEPTH,):
+                every.add(rest := rest[1:])
+        return cls(frozenset(every))
+
+    @property
+    def matched(self) -> bool:
+        return () in self.rests
+
+    def enter(self, name: str) -> Self:
+        if self.matched:
+            return self
+        # As in a shell, a leading dot has to be spelled out.
+        fitting = (rest for rest in self.rests if rest[0].startswith(".") or not name.startswith("."))
+        return self._of(
+            rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in fitting if fnmatchcase(name, rest[0])
+        )

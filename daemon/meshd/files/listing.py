@@ -1,0 +1,85 @@
+"""Lists what is in a folder, as the entries of an archive."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from meshd.files.globs import Globs
+from meshd.files.tree import Parts
+from meshd_protocol.errors import over_limit
+from meshd_protocol.files import ARCHIVE_ENTRIES, DEPTH
+
+_EVERYTHING = Globs()
+
+
+class Kind(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    LINK = auto()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file's content is read from the path `source`. A link's `target` starts where `parts` does."""
+
+    parts: Parts
+    kind: Kind
+    source: str = ""
+    size: int = 0
+    target: Parts = ()
+
+
+@dataclass
+class Listing:
+    entries: list[Entry] = field(default_factory=list)
+    # What cannot travel, each with the reason.
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+
+def listing_of(folder: str, globs: Globs = _EVERYTHING, *, keep_links: bool) -> Listing:
+    """In a fixed order. Without `keep_links`, a link to a file of this folder counts as that file."""
+    root, found = os.path.realpath(folder), Listing()
+    pending: list[tuple[Parts, Globs]] = [((), globs)]
+    while pending:
+        above, outer = pending.pop()
+        for name in sorted(os.listdir(os.path.join(root, *above))):
+            if not (inner := outer.enter(name)).rests:
+                continue
+            parts = (*above, name)
+            entry = _entry(root, parts, keep_links=keep_links)
+            if isinstance(entry, Entry) and entry.kind is Kind.FOLDER:
+                pending.append((parts, inner))
+            if inner.matched and isinstance(entry, Entry):
+                found.entries.append(entry)
+            elif inner.matched:
+                found.skipped.append(f"{'/'.join(parts)[:200]!r} {entry}")
+        if len(found.entries) + len(found.skipped) > ARCHIVE_ENTRIES:
+            raise over_limit(f"there are more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
+    return found
+
+
+def _entry(root: str, parts: Parts, *, keep_links: bool) -> Entry | str:
+    """Text says why there is none."""
+    if len(parts) > DEPTH:
+        return f"is more than {DEPTH} folders deep"
+    path = os.path.join(root, *parts)
+    status = os.lstat(path)
+    if stat.S_ISDIR(status.st_mode):
+        return Entry(parts, Kind.FOLDER)
+    if stat.S_ISLNK(status.st_mode):
+        path = os.path.realpath(path)
+        if os.path.commonpath((root, path)) != root:
+            return "is a link that leads outside the folder"
+        if keep_links:
+            return Entry(parts, Kind.LINK, target=tuple(filter(None, path.removeprefix(root).split("/"))))
+        if not os.path.isfile(path):
+            return "is a link to something other than a file"
+        status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        return "is a pipe, a socket or a device"
+    return Entry(parts, Kind.FILE, path, status.st_size)
