@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from meshd.cli.csv_inputs import read_csv_rows
 from meshd.cli.files import read_job, read_lines
-from meshd.cli.structured_inputs import read_csv_rows, read_json_values
+from meshd.cli.json_inputs import read_json_values
 from meshd.runner.template import has_placeholder
 from meshd_protocol.errors import invalid
 

@@ -16,6 +16,7 @@ from meshd.cli import (
     members,
     owner,
     plan,
+    schema,
     serve,
     services,
     setup,
@@ -53,6 +54,7 @@ _COMMANDS = [
     setup.init,
     setup.install,
     setup.doctor,
+    schema.schema,
     completion.completion,
 ]
 _EXITS: dict[str, Exit] = {

@@ -10,7 +10,7 @@ from meshd.cli.pace import Pace, format_duration, format_rate, seconds_left
 from meshd.cli.terminal import say
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import BarColumn, Progress
 
     from meshd_protocol.api import JobStatus
 
@@ -34,6 +34,7 @@ class ProgressBar:
                 self._bar.add_task("", total=status.total)
             settled, words = status.succeeded + status.failed, _words(status, rate, self._bar.console.width)
             self._bar.update(self._bar.task_ids[0], completed=settled, description=words)
+            self._bar.columns = _columns(self._bar.console.width)
             self._bar.start()
             self._bar.refresh()
 
@@ -75,6 +76,12 @@ def _bar_width(width: int) -> int:
     return min(40, width // 5)
 
 
+def _columns(width: int) -> tuple["BarColumn", str]:
+    from rich.progress import BarColumn
+
+    return BarColumn(_bar_width(width)), "{task.description}"
+
+
 def _new_bar() -> "Progress | None":
     from rich import progress
     from rich.console import Console
@@ -83,8 +90,6 @@ def _new_bar() -> "Progress | None":
     if not console.is_interactive:
         return None
     return progress.Progress(
-        progress.BarColumn(_bar_width(console.width)),
-        "{task.description}",
         console=console,
         auto_refresh=False,
         transient=True,

@@ -9,6 +9,7 @@ import click
 
 from meshd.cli import services
 from meshd.cli.exits import Exit
+from meshd.cli.fetch import output_folder
 from meshd.cli.job_document import document_from, fields_from
 from meshd.cli.job_options import job_options, retry_options
 from meshd.cli.options import (
@@ -33,21 +34,21 @@ _SETTINGS = {"allow_interspersed_args": False}
 
 @click.command(context_settings=_SETTINGS)
 @job_options
+@click.option("--output", metavar="DIR", type=click.Path(), help="Write collected files to DIR/INDEX/.")
 @click.option("--local", is_flag=True, help="Run on a private bus and member, on this machine alone.")
 @click.option("--json", "as_json", is_flag=True, help="Print one result record a line.")
 @fleet_options
-def run(local: bool, as_json: bool, **options: Any) -> Exit:
+def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
     """Run a job and print its outputs in item order.
 
     In COMMAND, {} is the item's input and {index} its index. Ctrl-C cancels the job. For a service it
     prints the URLs.
     """
     from meshd.cli.outputs import Outputs, ending
-    from meshd.client.draft import Draft
 
-    document = document_from(options)
-    # A mistake is told before any fleet is started.
-    service = Draft(document).document.service
+    document, service = _checked(options)
+    if output is not None:
+        output_folder(output, document)
     _leave_cleanly_on(signal.SIGTERM, signal.SIGHUP)
     bar = ProgressBar()
     outputs = Outputs(bar, as_json=as_json)
@@ -55,7 +56,7 @@ def run(local: bool, as_json: bool, **options: Any) -> Exit:
     with client:
         job = client.submit(document, attached=True)
         try:
-            for status in services.watch(job, as_json=as_json) if service else _printed(job, outputs):
+            for status in services.watch(job, as_json=as_json) if service else _printed(job, outputs, output):
                 if private and status.state == "waiting" and status.reason:
                     bar.say("giving up: no other member can join a private fleet")
                     return Exit.JOB_FAILED
@@ -85,12 +86,9 @@ def submit(as_json: bool, **options: Any) -> None:
 
     In COMMAND, {} is the item's input and {index} its index.
     """
-    from meshd.client.draft import Draft
     from meshd_protocol.codec import to_json
 
-    document = document_from(options)
-    # A mistake is told even when the fleet is out of reach.
-    Draft(document)
+    document, _ = _checked(options)
     with connect() as client:
         job = client.submit(document)
         print(to_json({"job": job.id, "reason": job.reason}) if as_json else job.id)
@@ -114,8 +112,22 @@ def retry(job: int, as_json: bool, **options: Any) -> None:
         print(to_json({"job": again.id, "reason": again.reason}) if as_json else again.id)
 
 
-def _printed(job: "Job", outputs: "Outputs") -> Iterator["JobStatus"]:
+def _checked(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The document, and whether it is a service. A mistake is told before any fleet is reached or started."""
+    from meshd.client.draft import Draft
+
+    document = document_from(options)
+    parsed = Draft(document).document
+    if parsed.model:
+        # With its figures, so that its files are read once.
+        document["model"] = parsed.model.model_dump(exclude_defaults=True)
+    return document, parsed.service
+
+
+def _printed(job: "Job", outputs: "Outputs", folder: str | None) -> Iterator["JobStatus"]:
     for page in job.pages():
+        if folder is not None:
+            job.save(page, folder)
         outputs.print(page)
         yield page.status
 

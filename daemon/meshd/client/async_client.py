@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -11,11 +11,12 @@ from meshd.client.connection import Connection, Patience
 from meshd.client.discovery import Address, find_fleet
 from meshd.client.draft import Draft, Function
 from meshd.embedded import LocalFleet
-from meshd_protocol.answers import Accepted, FleetEvent, FleetEvents, JobPage
+from meshd_protocol.answers import Accepted, FleetEvent, FleetEvents, JobPage, SizedModel
 from meshd_protocol.api import PAGE_ROWS, JobStatus
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.models import validate
+from meshd_protocol.placement import ModelSpec
 
 Notify = Callable[[str], None]
 warn: Notify = logging.getLogger("meshd").warning
@@ -122,6 +123,11 @@ class AsyncClient:
 
     async def members(self) -> list[MemberView]:
         return [_member(row) for row in await self._rows("members", "name")]
+
+    async def size(self, model: ModelSpec, members: Sequence[str] | None = None) -> ModelSpec:
+        """The model with its figures, from a member that has its files."""
+        request = {"model": model.model_dump(exclude_defaults=True), "members": members}
+        return validate(SizedModel, await self._connection.call("size", request)).model
 
     async def cordon(self, member: str) -> None:
         """The member finishes what it runs and is given nothing new."""

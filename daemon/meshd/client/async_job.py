@@ -1,8 +1,7 @@
 """A handle on one job."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, Self
 from uuid import uuid4
 
@@ -10,6 +9,8 @@ from meshd.client import fetching
 from meshd.client.connection import POLL_SECONDS, Connection
 from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.pages import Page, Source, Stretch, stretches_of
+from meshd.client.readiness import ready_urls
+from meshd.client.sending import Parcel
 from meshd_protocol.answers import Accepted, Endpoints, ItemStatus, LogEntry, LogPage, Retried
 from meshd_protocol.api import BatchPage, JobStatus, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
@@ -18,9 +19,6 @@ from meshd_protocol.job import JobState
 from meshd_protocol.models import validate
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, with_text
-
-# How long ready replicas wait for one that does not come up.
-_LAGGARD_SECONDS = 30
 
 
 class AsyncJob:
@@ -93,7 +91,12 @@ class AsyncJob:
         """
         # The key makes one job of a request that is repeated.
         options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
-        answer = validate(Retried, await self._call("retry", options=options))
+        parcel = Parcel(options.pop("send", ()))
+
+        def request(send: list[Any]) -> Awaitable[dict[str, Any]]:
+            return self._call("retry", options=options | {"send": send} if send else options)
+
+        answer = validate(Retried, await parcel.deliver(self._connection, request))
         if answer.job == self.id:
             self._connection.notify(f"every item of job {self.id} succeeded, so there is nothing to retry")
             return self
@@ -101,26 +104,14 @@ class AsyncJob:
 
     async def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
         """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
+
+        async def poll() -> Endpoints:
+            later = validate(Endpoints, await self._call("endpoints", following=True, wait=POLL_SECONDS))
+            self._tell(later.state, later.reason)
+            return later
+
         now = validate(Endpoints, await self._call("endpoints"))
-        none_ready_at = time.monotonic()
-        try:
-            async with asyncio.timeout(timeout):
-                while wait and not now.state.final:
-                    if not now.urls:
-                        none_ready_at = time.monotonic()
-                    elif (
-                        len(now.urls) == len(now.endpoints)
-                        or time.monotonic() > none_ready_at + _LAGGARD_SECONDS
-                    ):
-                        break
-                    self._tell(now.state, now.reason)
-                    now = validate(
-                        Endpoints, await self._call("endpoints", following=True, wait=POLL_SECONDS)
-                    )
-        except TimeoutError:
-            if not now.urls:
-                raise TimeoutError(f"no replica of job {self.id} is ready") from None
-        return now.urls
+        return await ready_urls(now, poll, timeout) if wait else now.urls
 
     async def log_pages(
         self,

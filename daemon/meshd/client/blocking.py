@@ -1,7 +1,7 @@
 """`Client` and `Job`: the asyncio classes behind blocking calls. Threads are crossed once a page."""
 
 import atexit
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from meshd.client.pages import Page
 from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, LogEntry
 from meshd_protocol.api import JobStatus
 from meshd_protocol.fleet import MemberView
+from meshd_protocol.placement import ModelSpec
 from meshd_protocol.results import with_text
 
 
@@ -189,6 +190,10 @@ class Client:
 
     def members(self) -> list[MemberView]:
         return self._thread.run(self._client.members())
+
+    def size(self, model: ModelSpec, members: Sequence[str] | None = None) -> ModelSpec:
+        """The model with its figures, from a member that has its files."""
+        return self._thread.run(self._client.size(model, members))
 
     def cordon(self, member: str) -> None:
         """The member finishes what it runs and is given nothing new."""
