@@ -215,6 +215,8 @@ class JobDocument(Written):
             raise ValueError(
                 "gang cannot be combined with model; set model.distributed to use several members"
             )
+        if self.model:
+            self.model.check_arguments(self.args)
         if self.batch and self.command:
             raise ValueError("batch goes with a function")
         if self.batch and (self.service or self.gang != 1):

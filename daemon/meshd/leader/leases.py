@@ -4,9 +4,15 @@ Every unsettled item of an open job is in its queue or in a lease. A lease shrin
 folded or when its holder's heartbeat lists less, and it ends when nothing is left.
 """
 
-from meshd.leader.term import Job, Lease, Member, Slot, Term
+from meshd.leader.books import Gang, Job, Lease, Member, Slot
+from meshd.leader.term import Term
+from meshd.scheduling.room import claim_of
+from meshd_protocol.claims import WHOLE
 from meshd_protocol.messages import Heartbeat, Holding
 from meshd_protocol.ranges import NOTHING, Ranges
+
+# In a user's share of the fleet, a whole device counts as this many CPUs.
+_CPUS_A_DEVICE = 8
 
 
 def hold(term: Term, lease: Lease) -> None:
@@ -16,9 +22,19 @@ def hold(term: Term, lease: Lease) -> None:
     job.leases[lease.id] = member.leases[lease.id] = lease
     job.started = True
     if lease.holding.slot not in member.slots:
-        member.slots[lease.holding.slot] = Slot(job)
-        _claim(term, job, member, 1)
+        slot = member.slots[lease.holding.slot] = Slot(
+            job, lease.holding.claim or claim_of(job.document.needs)
+        )
+        _count(term, slot, lease, 1)
     member.slots[lease.holding.slot].leases.append(lease)
+    lease.since = term.now
+    if part := lease.holding.part:
+        if part.gang not in job.gangs:
+            adopted = lease.listed or lease.presumed
+            job.gangs[part.gang] = Gang(part.gang, lease.items, part.size, adopted=adopted)
+            job.running += 1
+        job.gangs[part.gang].parts[part.rank] = lease
+        _stir_gang(term, lease)
     term.hosting_grew |= member.record.incarnation == term.setting.me and not lease.presumed
     term.touch(job)
 
@@ -53,6 +69,8 @@ def revoke(term: Term, lease: Lease) -> None:
     if not lease.revoked:
         lease.revoked = True
         term.draft(lease.member)
+        term.touch(lease.job)
+        _stir_gang(term, lease)
 
 
 def detach(term: Term, lease: Lease) -> None:
@@ -64,7 +82,10 @@ def detach(term: Term, lease: Lease) -> None:
         slot.leases.remove(lease)
         if not slot.leases:
             del member.slots[lease.holding.slot]
-            _claim(term, lease.job, member, -1)
+            _count(term, slot, lease, -1)
+        else:
+            slot.leases[0].since = term.now
+        term.touch(lease.job)
         term.freed_members.add(member.name)
 
 
@@ -74,8 +95,11 @@ def reconcile(term: Term, member: Member, heartbeat: Heartbeat) -> None:
     for lease in list(member.leases.values()):
         if lease.presumed:
             release(term, lease)
-        elif lease.id in listed:
-            shrink(term, lease, listed[lease.id].items)
+        elif holding := listed.get(lease.id):
+            if holding.claim and holding.claim.port:
+                _hear(term, lease, holding)
+            if holding.items != lease.items:
+                shrink(term, lease, holding.items)
         elif lease.serial <= heartbeat.serial:
             release(term, lease)
     strays, member.strays = member.strays, []
@@ -103,8 +127,10 @@ def _adopt(term: Term, member: Member, holding: Holding) -> None:
     if job is None or not (items := _unreported(job, holding)):
         member.strays.append(holding.id)
         return
-    lease = Lease(holding, job, member, items)
-    rivals = [other for other in job.leases.values() if other.items & items] if items - job.queue else []
+    lease = Lease(holding, job, member, items, listed=True)
+    # A gang's parts share their item. Which of two gangs goes on is settled when they are reviewed.
+    overlaps = items - job.queue and not holding.part
+    rivals = [other for other in job.leases.values() if other.items & items] if overlaps else []
     hold(term, lease)
     for rival in rivals:
         if not rival.presumed and not rival.revoked:
@@ -116,23 +142,48 @@ def _adopt(term: Term, member: Member, holding: Holding) -> None:
         revoke(term, lease)
 
 
+def _hear(term: Term, lease: Lease, holding: Holding) -> None:
+    known = lease.holding
+    # A part that still waits may have missed its start, which the gang's review repeats.
+    if not lease.listed or holding.waiting or known.waiting or holding.ready != known.ready:
+        lease.holding, lease.listed = holding, True
+        term.touch(lease.job)
+        _stir_gang(term, lease)
+
+
+def _stir_gang(term: Term, lease: Lease) -> None:
+    if (part := lease.holding.part) and (gang := lease.job.gangs.get(part.gang)):
+        gang.started |= not lease.holding.waiting
+        lease.job.changed_gangs[gang.token] = gang
+        term.touch(lease.job)
+
+
 def _unreported(job: Job, holding: Holding) -> Ranges:
     # The list can be older than results that are already folded.
-    return (holding.items & job.record.unsettled) - job.record.failed_under(holding.id)
+    record = job.record
+    items = holding.items & Ranges.span(0, record.admitted.total)
+    return items - record.settled - record.failed_under(holding.id)
 
 
 def _end(term: Term, lease: Lease) -> None:
     detach(term, lease)
     lease.job.leases.pop(lease.id, None)
+    if (part := lease.holding.part) and (gang := lease.job.gangs.get(part.gang)):
+        gang.parts.pop(part.rank, None)
+        _stir_gang(term, lease)
     if not lease.job.leases:
         lease.job.contested = NOTHING
 
 
-def _claim(term: Term, job: Job, member: Member, slots: int) -> None:
-    needs = job.document.needs
-    member.used_millicpus += slots * needs.millicpus
-    member.used_memory += slots * needs.memory
-    job.slots[member.name] += slots
+def _count(term: Term, slot: Slot, lease: Lease, sign: int) -> None:
+    job, member, claim = slot.job, lease.member, slot.claim
+    member.room.add(claim) if sign > 0 else member.room.remove(claim)
+    term.slots_held += sign
+    job.running += 0 if lease.holding.part else sign
+    job.slots[member.name] += sign
     if not job.slots[member.name]:
         del job.slots[member.name]
-    term.backlog.charge(job.document.user or "", slots * needs.millicpus, term.now)
+    devices = sum(each.millis or WHOLE // 2 for each in claim.devices)
+    term.backlog.charge(
+        job.document.user or "", sign * (claim.millicpus + _CPUS_A_DEVICE * devices), term.now
+    )

@@ -1,14 +1,15 @@
 """A job from admission to its final state, and on to being forgotten."""
 
-from meshd.leader import leases, marks, selection
-from meshd.leader.events import Purge
+from meshd.leader import dependencies, gangs, leases, marks, models, selection, services, waiting
+from meshd.leader.books import Job
 from meshd.leader.job_record import JobRecord
-from meshd.leader.term import Job, Term, weight
+from meshd.leader.term import Term, weight
 from meshd.leader.timers import Alarm
 from meshd.scheduling.filter import Outlook, outlook
+from meshd.scheduling.gangs import gang_shortfall
 from meshd.scheduling.lease_size import measured
-from meshd.scheduling.picks import shortfall
-from meshd_protocol.job import JobState
+from meshd_protocol import codec, limits
+from meshd_protocol.job import JobDocument, JobState
 from meshd_protocol.journal import Admitted, Aliased, Ended, Forgotten, Stopped
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import format_size
@@ -28,7 +29,7 @@ def admit(term: Term, admitted: Admitted) -> None:
     if first is not None and first != admitted.job:
         term.record(Aliased(alias=admitted.job, job=first))
         return
-    if not admitted.rejected and (refusal := refusal_to_admit(term)):
+    if not admitted.rejected and (refusal := refusal_to_admit(term) or _unknown_dependency(term, admitted)):
         admitted = Admitted(**admitted.model_dump(include={"job", "token", "submitted_at"}), rejected=refusal)
     term.record(admitted)
     if admitted.rejected:
@@ -40,30 +41,40 @@ def admit(term: Term, admitted: Admitted) -> None:
 
 
 def open_job(term: Term, record: JobRecord, *, inherited: bool) -> Job:
-    job = Job(record, record.unsettled, inherited, started=bool(record.size))
-    term.jobs[job.id] = term.repicked_jobs[job.id] = job
+    document = record.document
+    job = Job(record, record.unsettled, selection.shape_for(term, document), inherited, bool(record.size))
+    job.model = document.model if document.model and document.model.sized else None
+    term.jobs[job.id] = job
+    selection.enter(term, job)
     timings = term.setting.timings
     if job.document.deadline is not None:
         due = record.admitted_clock + job.document.deadline
         term.timers.set(due - term.clock_offset, Alarm.DEADLINE, job.id)
+        term.timed_jobs.add(job.id)
+    if document.no_overlap:
+        term.exclusive_jobs[job.id] = job
     if inherited and job.document.no_overlap:
         # A member that this leader cannot hear may still run items under the last leader's answer.
         job.held_back = True
         term.timers.set(term.now + timings.lease + timings.margin, Alarm.OVERLAP_HOLD, job.id)
-    selection.reconsider(term, job, list(term.members.values()))
+    if not job.started and (reason := dependencies.link(term, job)):
+        stop(term, job, JobState.CANCELLED, reason)
     return job
 
 
 def fold(term: Term, seq: int, batch: ResultBatch | None) -> None:
     folded = term.ledger.fold(seq, batch)
-    term.debt += weight(len(batch.body) if batch else 0)
+    term.debt += weight(batch.size if batch else 0)
     if batch is None or folded is None:
         return
     job = term.jobs[batch.job]
     job.queue -= folded.settled
     if lease := job.leases.get(batch.lease):
+        if job.document.service:
+            services.ended(term, job, lease, batch)
         leases.shrink(term, lease, lease.items - batch.items)
-    if batch.items:
+    if batch.items and not (batch.part or job.document.service):
+        marks.weigh(term, job, batch, folded)
         job.paces[batch.member] = measured(
             job.paces.get(batch.member), len(batch.items), batch.seconds, batch.size
         )
@@ -71,7 +82,6 @@ def fold(term: Term, seq: int, batch: ResultBatch | None) -> None:
         index = next(job.document.indexes.of(failed))
         fields = {"job": job.id, "member": batch.member, "index": index, "count": len(failed)}
         term.log("warning", "items failed", **fields, error=batch.error)
-    marks.weigh(term, job, batch, folded)
     if batch.member in term.members:
         term.freed_members.add(batch.member)
     term.touch(job)
@@ -88,7 +98,10 @@ def stop(term: Term, job: Job, state: JobState, reason: str | None = None) -> No
 def review(term: Term, job: Job) -> None:
     """Moves a job on after a change: to its end, or into or out of the backlog."""
     record = job.record
-    if record.outcome is None and not record.unsettled and len(record.failed) <= _tolerated(job):
+    if job.changed_gangs and not term.adopting(job):
+        gangs.review(term, job)
+    complete = record.settled.bounds == (0, record.admitted.total) or not record.admitted.total
+    if record.outcome is None and complete and not job.blockers and len(record.failed) <= _tolerated(job):
         _end(term, job, JobState.DONE_WITH_FAILURES if record.failed else JobState.DONE)
         return
     if record.outcome is None and (reason := _reason_to_fail(term, job)):
@@ -99,33 +112,55 @@ def review(term: Term, job: Job) -> None:
     )
     if record.outcome and not stopping and not term.adopting(job):
         _end(term, job, record.outcome, record.reason)
-    elif record.outcome or job.held_back or term.adopting(job) or not job.queue or not job.eligible:
-        _withdraw(term, job)
-    elif job.id not in term.backlog or record.setbacks or job.document.max_parallel or job.reserved:
-        term.backlog.add(job.id, job.document.priority, job.document.user or "")
-        term.freed_members |= job.eligible
+    elif _may_start(term, job):
+        waiting.enlist(term, job)
+    else:
+        waiting.withdraw(term, job)
+        models.ask_for_size(term, job)
+
+
+def shortfall(term: Term, job: Job) -> str | None:
+    """What the fleet lacks for the job, even if it were empty."""
+    if not job.shape.able:
+        return job.shape.shortfall(job.document)
+    if job.shape.viable and not job.document.slice_type:
+        return None
+    lack = gang_shortfall(job.document, [term.members[name].standing for name in job.eligible])
+    if lack and job.shape.rejected:
+        return f"{lack} {job.shape.shortfall(job.document).removeprefix('no member can run it ')}"
+    return lack
 
 
 def forget(term: Term, record: JobRecord) -> None:
-    token, upload = record.admitted.token, record.admitted.upload
     term.record(Forgotten(job=record.admitted.job))
-    objects = {token, upload} if upload and upload not in term.ledger.uploads else {token}
-    term.emit(Purge(results=frozenset({token}), objects=frozenset(objects)))
+    term.emit(term.ledger.leftovers(record))
 
 
 def expire_finished(term: Term) -> None:
-    quotas, finished = term.setting.quotas, term.ledger.finished
-    while oldest := next(iter(finished.values()), None):
-        due = (oldest.ended_clock or 0) + quotas.retention - term.clock_offset
-        if due > term.now and len(finished) <= quotas.finished_jobs:
+    while oldest := term.ledger.next_to_expire(term.setting.quotas):
+        clock, record = oldest
+        if (due := clock - term.clock_offset) > term.now:
             term.timers.set(due, Alarm.RETENTION)
             return
-        forget(term, oldest)
+        forget(term, record)
+
+
+def _unknown_dependency(term: Term, admitted: Admitted) -> str | None:
+    # Most jobs name no other, and are not worth decoding twice.
+    if b"after" not in admitted.spec:
+        return None
+    return dependencies.unknown(term.ledger, codec.decode(JobDocument, admitted.spec), admitted.job)
+
+
+def _may_start(term: Term, job: Job) -> bool:
+    held = job.record.outcome or job.held_back or job.blockers or term.adopting(job) or job.at_cap
+    unsized = job.document.model and not job.model
+    return bool(job.shape.viable and job.leasable and not held and not unsized)
 
 
 def _tolerated(job: Job) -> int:
     limit = job.document.max_failures
-    return job.record.admitted.total if limit is None else limit
+    return limits.ITEMS if limit is None else limit
 
 
 def _reason_to_fail(term: Term, job: Job) -> str | None:
@@ -134,14 +169,22 @@ def _reason_to_fail(term: Term, job: Job) -> str | None:
         return f"{len(record.failed):,} items failed, more than max_failures ({_tolerated(job):,})"
     if record.size > quota:
         return f"its results are over the quota of {format_size(quota)} a job ([limits] job_bytes)"
-    if job.eligible or not job.queue or term.awaited:
+    if job.document.max_failures is not None and (
+        exits := sum(count for count, _ in record.exits.values())
+    ) > _tolerated(job):
+        return f"its replicas ended {exits:,} times, more than max_failures ({_tolerated(job):,})"
+    if job.shape.viable or not job.queue or term.awaited or term.joining:
         return None
+    return _reason_if_stranded(term, job) if job.refusals or job.document.program_key in term.marked else None
+
+
+def _reason_if_stranded(term: Term, job: Job) -> str | None:
     members = list(term.listening.values())
-    outlooks = [outlook(job.document, member.view, job.refusals.get(member.name)) for member in members]
-    if Outlook.WHEN_FREED in outlooks or any(map(selection.joining, members)):
+    outlooks = [outlook(job.document, member.standing, job.refusals.get(member.name)) for member in members]
+    if outlooks.count(Outlook.WHEN_FREED) >= job.document.gang_size:
         return None
     # A member that has run its items is down. It may come back, where a marked one would burn attempts.
-    if any(name not in term.listening for name in record.by_member):
+    if any(name not in term.listening for name in job.record.by_member):
         return None
     if Outlook.WHEN_UNMARKED in outlooks:
         # Nobody else can, and the cause of the mark may have been mended since.
@@ -149,15 +192,7 @@ def _reason_to_fail(term: Term, job: Job) -> str | None:
             if prospect is Outlook.WHEN_UNMARKED:
                 marks.unmark(term, member, job.document.program_key)
         return None
-    return shortfall(selection.picks_of(term, job)) if job.refusals and not job.leases else None
-
-
-def _withdraw(term: Term, job: Job) -> None:
-    if job.id in term.backlog:
-        term.backlog.discard(job.id)
-        # It may have been keeping later jobs waiting.
-        term.freed_members |= job.eligible
-    job.reserved = None
+    return shortfall(term, job) if job.refusals and not job.leases else None
 
 
 def _end(term: Term, job: Job, state: JobState, reason: str | None = None) -> None:
@@ -167,12 +202,17 @@ def _end(term: Term, job: Job, state: JobState, reason: str | None = None) -> No
             lease.member.strays.append(lease.id)
             term.draft(lease.member)
         leases.release(term, lease)
-    _withdraw(term, job)
+    waiting.withdraw(term, job)
+    selection.leave(term, job)
     del term.jobs[job.id]
-    term.repicked_jobs.pop(job.id, None)
-    term.timers.cancel(Alarm.DEADLINE, job.id)
-    term.timers.cancel(Alarm.OVERLAP_HOLD, job.id)
+    term.exclusive_jobs.pop(job.id, None)
+    term.timed_jobs.discard(job.id)
+    term.touch(job)
+    for alarm in (Alarm.DEADLINE, Alarm.OVERLAP_HOLD, Alarm.SIZING):
+        term.timers.cancel(alarm, job.id)
     failed = len(job.record.failed)
     counts = {"succeeded": len(job.record.settled) - failed, "failed": failed}
     term.log("info", "job ended", job=job.id, state=state.value, **counts, reason=reason)
+    for dependent, why in dependencies.release(term, job):
+        stop(term, dependent, JobState.CANCELLED, why)
     expire_finished(term)

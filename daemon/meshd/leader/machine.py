@@ -5,12 +5,15 @@ answer exactly once, and drop the machine at `StepDown`.
 """
 
 from meshd.effects import Publish
-from meshd.leader import events, leases, lifecycle, marks, selection
+from meshd.leader import events, leases, lifecycle, marks, models, reservation, services
+from meshd.leader.announcer import Announcer
+from meshd.leader.books import Job
 from meshd.leader.compaction import LEAST_DEBT, SURVEY_SECONDS, Compaction
 from meshd.leader.dispatch import dispatch
 from meshd.leader.events import Effect, Event, Tail
 from meshd.leader.ledger import Ledger
 from meshd.leader.orders import renew_exclusive_leases, send_orders
+from meshd.leader.pick_feed import publish_picks
 from meshd.leader.requests import Requests, evict_when_due
 from meshd.leader.roster import Roster
 from meshd.leader.term import Setting, Term, weight
@@ -19,7 +22,7 @@ from meshd.leader.writer import Writer
 from meshd.scheduling.score import natural
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Pulse
-from meshd_protocol.messages import Beacon, Busy, Epoch, Heartbeat, Inventory, Perf
+from meshd_protocol.messages import Beacon, Busy, Epoch, Heartbeat, Inventory, Perf, Sized
 
 _SUCCESSORS = 8
 # The fleet clock reaches the next leader only through a record. This much of it can be lost.
@@ -48,6 +51,7 @@ class Leader:
         self._compaction = Compaction(term, least_debt)
         for record in ledger.open.values():
             lifecycle.open_job(term, record, inherited=True)
+        self._announcer = Announcer(term)
         for member in term.members.values():
             leases.presume(term, member)
             evict_when_due(term, member)
@@ -90,7 +94,7 @@ class Leader:
                 self._roster.heartbeat(event)
             case events.ResultRead():
                 lifecycle.fold(term, event.seq, event.batch)
-                self._roster.believe()
+                self._roster.folded()
             case events.Appended():
                 term.writer.appended(event.stored, term.now)
             case events.Inspected():
@@ -99,6 +103,7 @@ class Leader:
                 self._requests.ask(event)
             case events.Submitted():
                 lifecycle.admit(term, event.admitted)
+                self._announcer.job_changed(event.admitted.job)
                 term.debt += weight(event.size)
             case Beacon() if event.epoch == term.epoch:
                 self._roster.echo(event.sent)
@@ -106,6 +111,15 @@ class Leader:
                 term.writer.confirm()
             case Busy() | Inventory() | Perf():
                 self._roster.report(event)
+            case _:
+                self._react_to_rarer(event)
+
+    def _react_to_rarer(self, event: Event) -> None:
+        match event:
+            case Sized():
+                models.hear_size(self.term, event)
+            case events.SnapshotsLost():
+                self._compaction.snapshots_lost()
             case events.CaughtUp():
                 self._roster.caught_up()
             case events.SnapshotSaved():
@@ -142,6 +156,20 @@ class Leader:
                 term.timers.set(term.now + SURVEY_SECONDS, Alarm.SURVEY)
             case Alarm.WAITER:
                 self._requests.unpark(number)
+            case _:
+                self._ring_for_scheduling(alarm, term.jobs.get(number), name)
+
+    def _ring_for_scheduling(self, alarm: Alarm, job: Job | None, name: str) -> None:
+        term = self.term
+        match alarm:
+            case Alarm.DISPATCH:
+                term.stirred = True
+            case Alarm.RESERVE:
+                term.unreviewed = True
+            case Alarm.REST if job:
+                services.rested(term, job, int(name))
+            case Alarm.SIZING if job:
+                term.touch(job)
 
     def _beat(self) -> None:
         term = self.term
@@ -149,6 +177,7 @@ class Leader:
         term.at_once.append(self.beacon())
         term.timers.set(term.now + term.setting.timings.beacon, Alarm.BEACON)
         renew_exclusive_leases(term)
+        self._announcer.beat()
         unsaved = term.clock - term.ledger.clock
         if unsaved >= _CLOCK_SECONDS or (unsaved >= _CLOCK_SECONDS_WITH_DEADLINES and self._has_deadlines()):
             term.record(Pulse())
@@ -156,19 +185,26 @@ class Leader:
     def _has_deadlines(self) -> bool:
         term = self.term
         draining = any(member.record.evict_at and member.leases for member in term.listening.values())
-        return draining or any(job.document.deadline for job in term.jobs.values())
+        return draining or bool(term.timed_jobs)
 
     def _settle(self) -> None:
         """Works out everything that follows from the event, then says it."""
         term = self.term
-        while term.changed_jobs or term.freed_members:
+        while term.changed_jobs or term.freed_members or term.stirred or term.unreviewed:
             while term.changed_jobs:
                 changed, term.changed_jobs = term.changed_jobs, {}
                 for job_id, job in changed.items():
                     if term.jobs.get(job_id) is job:
                         lifecycle.review(term, job)
                     self._requests.job_changed(job_id)
-            selection.publish_picks(term)
-            dispatch(term)
+                    self._announcer.job_changed(job_id)
+            if term.timers.is_set(Alarm.DISPATCH):
+                break
+            if term.freed_members or term.stirred:
+                dispatch(term)
+            elif term.unreviewed:
+                reservation.review(term)
         send_orders(term)
+        publish_picks(term)
+        self._announcer.announce()
         self._requests.answer()

@@ -1,8 +1,9 @@
 """Tells a broken member from a broken item, and keeps a program away from a member that it fails on."""
 
 from meshd.leader import selection
+from meshd.leader.books import Job, Member, Suspicion
 from meshd.leader.job_record import Folded
-from meshd.leader.term import Job, Member, Suspicion, Term
+from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd_protocol.journal import Marked, Unmarked
 from meshd_protocol.messages import Heartbeat
@@ -39,8 +40,7 @@ def hear_refusals(term: Term, heartbeat: Heartbeat) -> None:
             term.log("warning", "member cannot run the job", job=job.id, member=member.name, why=refusal.why)
             if refusal.kind == "start":
                 _mark(term, member, job, refusal.why)
-            selection.reconsider(term, job, [member])
-            term.repicked_jobs[job.id] = job
+            selection.reshape(term, job)
 
 
 def unmark(term: Term, member: Member, program: str) -> None:
@@ -56,8 +56,7 @@ def expire(term: Term, member: Member, program: str) -> None:
         refusal = job.refusals.get(member.name)
         if refusal and refusal.kind == "start" and job.document.program_key == program:
             del job.refusals[member.name]
-            selection.reconsider(term, job, [member])
-            term.repicked_jobs[job.id] = job
+            selection.reshape(term, job)
 
 
 def set_alarm(term: Term, mark: Marked) -> None:

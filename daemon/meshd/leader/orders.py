@@ -1,22 +1,25 @@
 """Turns the drafts that an event left behind into messages."""
 
 from meshd.effects import Publish
-from meshd.leader.term import Draft, Member, Term
+from meshd.leader.books import Member
+from meshd.leader.term import Draft, Term
 from meshd_protocol import limits
 from meshd_protocol.journal import Hosting, Pulse
 from meshd_protocol.messages import Grant, Orders
+
+_BYTES_A_PEER = 256
 
 
 def renew_exclusive_leases(term: Term) -> None:
     """Answers the holders of `no_overlap` leases, once an append has shown that this leader still leads."""
     renewed = False
-    for member in term.listening.values():
-        if member.reconciled is not None:
-            held = member.leases.values()
-            if ids := [lease.id for lease in held if lease.job.document.no_overlap and not lease.revoked]:
+    for job in term.exclusive_jobs.values():
+        for lease in job.leases.values():
+            member = lease.member
+            if member.reconciled is not None and lease.id in member.leases and not lease.revoked:
                 draft = term.draft(member)
-                draft.answers, draft.renew = member.reconciled, ids
-                renewed = True
+                draft.answers, renewed = member.reconciled, True
+                draft.renew.append(lease.id)
     if renewed:
         term.record(Pulse())
 
@@ -40,10 +43,13 @@ def _fitted(draft: Draft) -> list[list[Grant]]:
     sizes: dict[str, int] = {}
     for grant in draft.grants:
         token = grant.lease.token
-        if token not in sizes and sum(sizes.values()) > limits.SPEC_BYTES:
+        if (grant.peers or token not in sizes) and sum(sizes.values()) > limits.SPEC_BYTES:
             groups.append([])
             sizes = {}
+        # The peers of a large gang, or a wide placement, can outweigh the job.
         sizes[token] = len(draft.specs[token])
+        if grant.peers:
+            sizes[grant.lease.id] = _BYTES_A_PEER * len(grant.peers)
         groups[-1].append(grant)
     return groups
 
@@ -60,6 +66,7 @@ def _send(term: Term, member: Member, draft: Draft, grants: list[Grant]) -> None
         grants=grants,
         specs={grant.lease.token: draft.specs[grant.lease.token] for grant in grants},
         revoke=[*(lease.id for lease in member.leases.values() if lease.revoked), *member.strays],
+        start=draft.start,
         answers=draft.answers,
         renew=draft.renew,
         resend_inventory=draft.resend_inventory,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from meshd.leader.job_record import CRASH_LIMIT, Setback
-from meshd.leader.term import Job, Member
+from meshd.leader.books import Job, Member
+from meshd.leader.setbacks import CRASH_LIMIT, Setback
 from meshd_protocol.ranges import Ranges
 
 # A member that fails fast could otherwise spend an attempt of every item before one retry has finished.
@@ -16,6 +16,8 @@ class Work:
     attempt: int = 1
     start: int = 1
     crashes: int = 0
+    # Members that it has failed on. A gang or a replica goes there last.
+    shunned: frozenset[str] = frozenset()
 
     @property
     def isolated(self) -> bool:
@@ -25,6 +27,8 @@ class Work:
 
 def next_work(job: Job, member: Member) -> Work | None:
     setbacks = job.record.setbacks
+    if not setbacks:
+        return Work(job.queue) if job.queue else None
     for setback in setbacks:
         if (items := setback.items & job.queue) and _suits(job, member, setback):
             work = Work(items, setback.charged + 1, setback.starts + 1, setback.crashes)
@@ -34,6 +38,18 @@ def next_work(job: Job, member: Member) -> Work | None:
         return None
     fresh = job.queue - Ranges.union(setback.items for setback in setbacks)
     return Work(fresh) if fresh else None
+
+
+def first_item(job: Job) -> Work:
+    """For a gang or a service, whose leases have one item each."""
+    item = job.leasable.first
+    items, attempt = Ranges.span(item, item + 1), job.record.next_attempt(item)
+    setback = next((each for each in job.record.setbacks if item in each.items), Setback(items=items))
+    if not job.document.service:
+        return Work(items, attempt, setback.starts + 1, shunned=setback.failed_on)
+    relapse = job.relapses.get(item)
+    shunned = frozenset([relapse.member] if relapse and relapse.streak else [])
+    return Work(items, attempt, attempt + setback.starts, shunned=shunned)
 
 
 def suspect(job: Job, name: str) -> bool:

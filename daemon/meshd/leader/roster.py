@@ -1,16 +1,17 @@
 """Who is in the fleet: heartbeats, restarts, rivals for a name, and loss."""
 
 import math
+from heapq import heappop, heappush
 
 from meshd.effects import Publish
-from meshd.leader import leases, selection
+from meshd.leader import gangs, leases, selection
+from meshd.leader.books import Member
 from meshd.leader.events import CatchUp, StepDown
-from meshd.leader.term import Member, Term
+from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
-from meshd_protocol.fleet import MemberView
 from meshd_protocol.journal import Evicted, Hosting, Joined, Lost
 from meshd_protocol.messages import Availability, Busy, Heartbeat, Incarnation, Inventory, Orders, Perf
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import NOTHING, Ranges
 
 
 class Roster:
@@ -22,8 +23,10 @@ class Roster:
         self._catch_ups = 0
         self._caught_up = 0
         self._deferring: dict[str, Member] = {}
+        # A heap of the results sequence that each of them waits for.
+        self._awaiting: list[tuple[int, str]] = []
         for name, record in sorted(term.ledger.members.items(), key=lambda each: each[1].hosting is None):
-            member = term.members[name] = Member(record, MemberView(name=name), heard=term.now)
+            member = term.members[name] = Member(record, heard=term.now)
             if record.up:
                 term.listening[name] = member
                 if record.hosting is None or record.incarnation == term.setting.me:
@@ -40,6 +43,8 @@ class Roster:
         member = self._sender(heartbeat)
         if member is None:
             return
+        if member.heartbeat and _others_let_go(member.heartbeat, heartbeat):
+            term.freed_members.add(member.name)
         member.heard, member.heartbeat, member.availability = term.now, heartbeat, heartbeat.availability
         term.listening[member.name] = member
         term.listening.move_to_end(member.name)
@@ -53,8 +58,8 @@ class Roster:
         # The oldest is kept, so that a leader that lags still gets to believe one of them.
         member.deferred[1:] = []
         member.deferred.append((heartbeat, self._catch_ups + 1))
-        self._deferring[member.name] = member
-        self.believe()
+        self._believe(member)
+        self._catch_up()
         selection.refresh(term, member)
 
     def report(self, message: Busy | Inventory | Perf) -> None:
@@ -71,25 +76,15 @@ class Roster:
 
     def caught_up(self) -> None:
         self._caught_up = self._catch_ups
-        self.believe()
+        deferring, self._awaiting = list(self._deferring.values()), []
+        for member in deferring:
+            self._believe(member)
+        self._catch_up()
 
-    def believe(self) -> None:
-        """Reconciles the heartbeats whose results have been folded."""
-        for member in list(self._deferring.values()):
-            while member.deferred:
-                heartbeat, catch_up = member.deferred[0]
-                folded = heartbeat.results_seq <= self._term.ledger.results_seq
-                # That sequence never comes if it was purged, or belongs to a store that was wiped.
-                if not (folded or catch_up <= self._caught_up or heartbeat.results_seq == member.checked_seq):
-                    break
-                del member.deferred[0]
-                member.checked_seq = heartbeat.results_seq
-                self._reconcile(member, heartbeat)
-            if not member.deferred:
-                del self._deferring[member.name]
-        if self._deferring and self._caught_up == self._catch_ups:
-            self._catch_ups += 1
-            self._term.at_once.append(CatchUp())
+    def folded(self) -> None:
+        while self._awaiting and self._awaiting[0][0] <= self._term.ledger.results_seq:
+            if member := self._deferring.get(heappop(self._awaiting)[1]):
+                self._believe(member)
 
     def echo(self, sent: float) -> None:
         """The bus returned a beacon, so it would have delivered any heartbeat sent before that."""
@@ -106,11 +101,33 @@ class Roster:
             if not member.deferred:
                 self._lose(member, "member lost")
 
+    def _believe(self, member: Member) -> None:
+        """Reconciles the heartbeats whose results have been folded."""
+        while member.deferred:
+            heartbeat, catch_up = member.deferred[0]
+            folded = heartbeat.results_seq <= self._term.ledger.results_seq
+            # That sequence never comes if it was purged, or belongs to a store that was wiped.
+            if not (folded or catch_up <= self._caught_up or heartbeat.results_seq == member.checked_seq):
+                self._deferring[member.name] = member
+                heappush(self._awaiting, (heartbeat.results_seq, member.name))
+                return
+            del member.deferred[0]
+            member.checked_seq = heartbeat.results_seq
+            self._reconcile(member, heartbeat)
+        self._deferring.pop(member.name, None)
+
+    def _catch_up(self) -> None:
+        if self._deferring and self._caught_up == self._catch_ups:
+            self._catch_ups += 1
+            self._term.at_once.append(CatchUp())
+
     def _count_evictions(self, heartbeat: Heartbeat) -> None:
         """Before the heartbeat gives the items back, so that their next grant has the new count."""
         for eviction in heartbeat.evictions:
             job = self._term.open_job(eviction.job, eviction.token)
-            if job and not job.record.outcome and (items := eviction.items & job.record.unsettled):
+            if job and eviction.gang:
+                gangs.hear_eviction(self._term, job, eviction.gang, heartbeat.member.name)
+            elif job and not job.record.outcome and (items := eviction.items & job.record.unsettled):
                 self._term.record(Evicted(job=job.id, member=heartbeat.member.name, items=items))
 
     def _introduce(self, heartbeat: Heartbeat) -> None:
@@ -160,7 +177,8 @@ class Roster:
         term, name = self._term, incarnation.name
         member = term.members.get(name)
         if member and member.record.incarnation != incarnation:
-            for lease in [each for job in term.jobs.values() for each in job.leases.values()]:
+            member.kept = [lease for lease in member.kept if lease.items]
+            for lease in member.kept:
                 # A daemon gets its state directory only when the last one's items are dead.
                 if lease.holder.id == incarnation.id and lease.holder.start < incarnation.start:
                     leases.release(term, lease)
@@ -168,7 +186,7 @@ class Roster:
         term.record(Joined(member=incarnation))
         term.log("info", "member joined", member=name)
         if member is None:
-            member = term.members[name] = Member(term.ledger.members[name], MemberView(name=name), term.now)
+            member = term.members[name] = Member(term.ledger.members[name], term.now)
         return member
 
     def _reconcile(self, member: Member, heartbeat: Heartbeat) -> None:
@@ -191,9 +209,13 @@ class Roster:
         running = {} if clean else _running(member)
         term.record(Lost(member=member.name, running=running))
         term.log("info" if clean else "warning", event, member=member.name)
+        member.kept = [lease for lease in member.kept if lease.items]
         for lease in list(member.leases.values()):
+            if part := lease.holding.part:
+                gangs.excuse(term, lease.job, lease.job.gangs[part.gang])
             if lease.job.document.no_overlap and not clean:
                 leases.detach(term, lease)
+                member.kept.append(lease)
                 # The last heartbeat that was answered was sent no later than it was heard.
                 until = term.now if lease.presumed else member.heard
                 term.timers.set(
@@ -206,6 +228,7 @@ class Roster:
             term.touch(term.jobs[job_id])
         member.reconciled, member.rival, member.availability = None, None, Availability()
         member.deferred, member.strays = [], []
+        self._deferring.pop(member.name, None)
         del term.listening[member.name]
         term.drafts.pop(member.name, None)
         selection.refresh(term, member)
@@ -219,11 +242,26 @@ class Roster:
                 term.changed_jobs |= term.jobs
 
 
+def _others_let_go(before: Heartbeat, now: Heartbeat) -> bool:
+    """Whether other people's processes have given up memory on a device."""
+    return any(
+        (load.others_memory or 0) < (before.device_loads.get(key, load).others_memory or 0)
+        for key, load in now.device_loads.items()
+    )
+
+
 def _running(member: Member) -> dict[int, Ranges]:
     """By job, the items at the head of each slot."""
     running: dict[int, Ranges] = {}
     for slot in member.slots.values():
         lease = slot.leases[0]
-        if not lease.revoked and (items := leases.uncontested(lease, lease.items)):
+        if part := lease.holding.part:
+            gang = slot.job.gangs[part.gang]
+            # A peer may have failed for want of it, before the loss was noticed.
+            items = gang.items if gang.started and not gang.interrupted else NOTHING
+            gang.interrupted = True
+        else:
+            items = NOTHING if lease.revoked else leases.uncontested(lease, lease.items)
+        if items:
             running[slot.job.id] = running.get(slot.job.id, Ranges()) | items
     return running

@@ -1,86 +1,109 @@
-"""Keeps each open job's eligible members up to date, and publishes picks when they change."""
+"""Keeps each shape's eligible members up to date, and each job in the shape that it belongs to."""
 
-from meshd.effects import Publish
-from meshd.leader.term import Job, Member, Term
-from meshd.scheduling.filter import rejections
-from meshd.scheduling.picks import pick
-from meshd_protocol.fleet import MemberView, Pick
-from meshd_protocol.job import KNOWN_FIELDS
-from meshd_protocol.messages import Picks
+from meshd.leader import views
+from meshd.leader.books import Job, Member
+from meshd.leader.pick_feed import MOST_PICKS, picks_of  # noqa: F401
+from meshd.leader.term import Term
+from meshd.scheduling.shape import Shape, shape_key
+from meshd_protocol.job import JobDocument
 
-# Each is about 300 bytes, and they go out in one message.
-MOST_PICKS = 2000
-_JOINING = "joining: the leader has not heard all of its report yet"
-_MEASUREMENTS = {"memory_available", "others_cpu", "cpu_pressure", "memory_pressure", "warm", "item_seconds"}
+_SPARE_SHAPES = 16
 
 
 def refresh(term: Term, member: Member) -> None:
-    """Call it after any change to a member. Only a change that can affect eligibility visits the jobs."""
-    before, member.view = member.view, _view(term, member)
-    if before.model_dump(exclude=_MEASUREMENTS) != member.view.model_dump(exclude=_MEASUREMENTS):
+    """Call it after any change to a member. Only a change that can affect eligibility visits the shapes."""
+    member.measured = None
+    if (signature := views.signature(member)) == member.signature:
+        return
+    before, was_joining = member.standing, member.name in term.joining
+    member.signature = signature
+    member.standing = standing = views.standing(member, leader=member.record.incarnation == term.setting.me)
+    member.room.resize(standing.cpus or 0, standing.memory or 0)
+    if views.joining(member):
+        term.joining.add(member.name)
+    else:
+        term.joining.discard(member.name)
+    if not (was_joining and member.name in term.joining):
         term.freed_members.add(member.name)
+        for shape in term.shapes.values():
+            _reconsider(term, shape, member)
+    for program in before.failed.keys() - standing.failed.keys():
+        term.marked[program].remove(member.name)
+        if not term.marked[program]:
+            del term.marked[program]
+    for program in sorted(standing.failed.keys() - before.failed.keys()):
+        term.marked.setdefault(program, set()).add(member.name)
         for job in term.jobs.values():
-            eligible = set(job.eligible)
-            reconsider(term, job, [member])
-            if eligible == job.eligible and _standing(job, before) == _standing(job, member.view):
-                continue
-            term.repicked_jobs[job.id] = job
+            if not job.shape.marked and job.document.program_key == program:
+                reshape(term, job)
 
 
-def reconsider(term: Term, job: Job, members: list[Member]) -> None:
-    for member in members:
-        if any(rejections(job.document, member.view, job.refusals.get(member.name))):
-            job.able.discard(member.name)
-        else:
-            job.able.add(member.name)
-    eligible = {name for name in job.able if not term.members[name].view.busy} or set(job.able)
-    if eligible != job.eligible:
-        term.freed_members |= eligible | job.eligible
-        job.eligible = eligible
-    if job.reserved not in eligible:
-        job.reserved = None
+def shape_for(term: Term, document: JobDocument) -> Shape:
+    """For a job that no member has refused yet. The caller puts the job in it with `enter`."""
+    marked = _marked(term, document)
+    key = shape_key(document, {}, marked=marked)
+    if key not in term.shapes:
+        shape = term.shapes[key] = Shape(key, document, marked)
+        for member in term.members.values():
+            shape.consider(member.standing)
+    return term.shapes[key]
+
+
+def enter(term: Term, job: Job) -> None:
+    job.shape.jobs[job.id] = None
+    term.spare_shapes.pop(job.shape.key, None)
+    term.repicked_jobs[job.id] = job
     term.touch(job)
 
 
-def picks_of(term: Term, job: Job) -> list[Pick]:
-    return pick(job.document, (member.view for member in term.members.values()), job.refusals)[:MOST_PICKS]
+def leave(term: Term, job: Job) -> None:
+    shape = job.shape
+    del shape.jobs[job.id]
+    term.repicked_jobs.pop(job.id, None)
+    if not shape.jobs:
+        term.repicked_shapes.pop(shape, None)
+        term.spare_shapes[shape.key] = None
+        if len(term.spare_shapes) > _SPARE_SHAPES:
+            oldest = next(iter(term.spare_shapes))
+            del term.spare_shapes[oldest], term.shapes[oldest]
 
 
-def publish_picks(term: Term) -> None:
-    for job_id, job in list(term.repicked_jobs.items()):
-        # During adoption every member is still joining, which says nothing about the job.
-        if not term.adopting(job):
-            del term.repicked_jobs[job_id]
-            picks = Picks(job=job_id, epoch=term.epoch, picks=picks_of(term, job))
-            term.emit(Publish(term.setting.subjects.picks(job_id), picks))
+def reshape(term: Term, job: Job) -> None:
+    """Call it when the job's refusals have changed, or its program is first marked."""
+    document, old = job.document, job.shape
+    marked = _marked(term, document)
+    key = shape_key(document, job.refusals, marked=marked)
+    if key not in term.shapes:
+        shape = term.shapes[key] = old.variant(key, document, job.refusals, marked=marked)
+        names = {
+            name
+            for name in {*old.refusals, *job.refusals}
+            if old.refusals.get(name) is not job.refusals.get(name)
+        }
+        for name in names | term.marked.get(document.program_key, set()):
+            shape.consider(term.members[name].standing)
+    shape = term.shapes[key]
+    if shape is not old:
+        term.spare_shapes.pop(key, None)
+        leave(term, job)
+        job.shape = shape
+        enter(term, job)
+        term.stirred = True
 
 
-def _standing(job: Job, view: MemberView) -> object:
-    return next(rejections(job.document, view, job.refusals.get(view.name)), None) or bool(view.busy)
+def _marked(term: Term, document: JobDocument) -> bool:
+    return bool(document.program) or document.program_key in term.marked
 
 
-def _view(term: Term, member: Member) -> MemberView:
-    record, heartbeat, inventory = member.record, member.heartbeat, member.inventory
-    fields = {
-        "name": member.name,
-        "up": record.up,
-        "leader": record.incarnation == term.setting.me,
-        "cordoned": record.cordoned,
-        "failed": {program: mark.why for program, mark in record.marks.items()},
-        "item_seconds": member.item_seconds,
-        "busy": member.availability.busy,
-        "unavailable": member.availability.unavailable,
-    }
-    if inventory:
-        fields |= inventory.offer.model_dump(exclude={"job_fields", "electable", "ports"})
-        fields["unknown_fields"] = sorted(set(KNOWN_FIELDS) - set(inventory.offer.job_fields))
-    if heartbeat:
-        fields |= {**dict(heartbeat.load), "warm": heartbeat.warm}
-    complete = heartbeat and inventory and heartbeat.inventory == inventory.digest
-    if record.up and not (complete and member.reconciled is not None):
-        fields["unavailable"] = _JOINING
-    return MemberView.model_validate(fields)
-
-
-def joining(member: Member) -> bool:
-    return member.view.unavailable == _JOINING
+def _reconsider(term: Term, shape: Shape, member: Member) -> None:
+    viable, served = shape.viable, shape.eligible
+    changed = shape.consider(member.standing)
+    if not shape.jobs:
+        return
+    if changed:
+        term.repicked_shapes[shape] = None
+    term.stirred |= served is not shape.eligible
+    # With nowhere to run, a job that was refused or marked may have to fail, or to be given another chance.
+    stranded = not viable and (shape.refusals or shape.document.program_key in term.marked)
+    if viable != shape.viable or stranded:
+        term.changed_jobs |= {job: term.jobs[job] for job in shape.jobs}

@@ -1,9 +1,9 @@
 """A job's state in the words of the API."""
 
-from meshd.leader import selection
+from meshd.leader import dependencies, lifecycle, models, services
+from meshd.leader.books import Job
 from meshd.leader.job_record import JobRecord
-from meshd.leader.term import Job, Term
-from meshd.scheduling.picks import shortfall
+from meshd.leader.term import Term
 from meshd_protocol.api import JobStatus
 from meshd_protocol.job import JobState
 from meshd_protocol.ranges import Ranges
@@ -13,12 +13,12 @@ def status_of(term: Term, record: JobRecord) -> JobStatus:
     admitted = record.admitted
     job = term.jobs.get(admitted.job)
     document = record.document if admitted.spec else None
-    unsettled = len(record.unsettled)
+    unsettled = admitted.total - len(record.settled)
     # A slot runs one item at a time; the rest of its leases are queued like any other items.
-    running = min(job.slots.total(), unsettled) if job else 0
+    running = min(job.running, unsettled) if job else 0
     return JobStatus(
         id=admitted.job,
-        state=_state(record, job),
+        state=state_of(record, job),
         reason=record.reason or (_obstacle(term, job) if job else None),
         name=document.name if document else None,
         user=document.user if document else None,
@@ -30,7 +30,11 @@ def status_of(term: Term, record: JobRecord) -> JobStatus:
         failed=len(record.failed),
         running=running,
         queued=0 if record.outcome else unsettled - running,
-        by_member=dict(record.by_member),
+        by_member=record.credits,
+        retry_of=admitted.retry_of,
+        inherited=sum(record.inherited.values()),
+        service=bool(document and document.service),
+        seconds=(term.clock if record.ended_clock is None else record.ended_clock) - record.admitted_clock,
     )
 
 
@@ -42,16 +46,21 @@ def why_waiting(term: Term, job: Job) -> str | None:
         return obstacle
     if term.adopting(job):
         return "a new leader is waiting for the members to report their leases"
-    if job.slots.total() >= (job.document.max_parallel or float("inf")):
+    if job.at_cap:
         return f"max_parallel allows {job.document.max_parallel} at a time"
-    if job.reserved:
-        return f"it has reserved {job.reserved}, and starts there when enough is free"
-    if not job.queue - Ranges.union(setback.items for setback in job.record.setbacks):
+    if job.wait and (names := [member.name for member in job.wait.reserved]):
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return f"it has reserved {', '.join(names[:3])}{more}, and starts there when enough is free"
+    if job.document.gang_size > 1:
+        return f"it needs room on {job.document.gang_size} members at once"
+    if not job.document.service and not job.queue - Ranges.union(
+        setback.items for setback in job.record.setbacks
+    ):
         return "its retries wait for a member that has not failed them"
     return "every eligible member is full"
 
 
-def _state(record: JobRecord, job: Job | None) -> JobState:
+def state_of(record: JobRecord, job: Job | None) -> JobState:
     if job is None:
         return record.outcome or JobState.FAILED
     if record.outcome:
@@ -64,6 +73,9 @@ def _obstacle(term: Term, job: Job) -> str | None:
         return None
     if job.held_back and job.queue:
         return "no_overlap: the leases of the last leader have to run out first"
-    if job.eligible or not term.members or any(map(selection.joining, term.listening.values())):
+    if reason := dependencies.obstacle(job) or services.obstacle(job):
+        return reason
+    if not term.members or term.joining:
         return None
-    return shortfall(selection.picks_of(term, job))
+    lack = lifecycle.shortfall(term, job)
+    return lack or (models.obstacle(term, job) if job.document.model and job.queue else None)

@@ -15,6 +15,11 @@ class Alarm(IntEnum):
     RETENTION = auto()
     SURVEY = auto()
     WAITER = auto()
+    DISPATCH = auto()
+    RESERVE = auto()
+    PICKS = auto()
+    REST = auto()
+    SIZING = auto()
 
 
 # What an alarm is about: a job id or ticket, and up to two names.
@@ -35,6 +40,9 @@ class Timers:
 
     def cancel(self, alarm: Alarm, number: int = 0) -> None:
         self._due.pop((alarm, number, "", ""), None)
+
+    def is_set(self, alarm: Alarm, number: int = 0) -> bool:
+        return (alarm, number, "", "") in self._due
 
     @property
     def next(self) -> float:

@@ -1,9 +1,19 @@
-"""The order among jobs: higher priority, then the user with less recent use, then the older job."""
+"""The order among jobs: higher priority, then the user with less recent use, then the older job.
+
+Within a priority, a job that is `overdue` goes before every other.
+"""
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from heapq import heapify, heappop, heapreplace
+from typing import Generic, TypeVar
+
+Kind = TypeVar("Kind", bound=Hashable)
+# Lower goes first.
+Turn = tuple[int, float, int]
 
 _MEMORY_SECONDS = 30.0
 
@@ -18,43 +28,89 @@ class _Use:
         return self.held + (self.average - self.held) * math.exp((self.since - now) / _MEMORY_SECONDS)
 
 
-class Backlog:
-    """The jobs that have items to lease."""
+class Backlog(Generic[Kind]):
+    """The jobs that have items to lease. Those of one kind can be passed over in one step."""
 
     def __init__(self) -> None:
-        self._queues: dict[tuple[int, str], list[int]] = {}
-        self._places: dict[int, tuple[int, str]] = {}
+        self.kinds: Counter[Kind] = Counter()
+        self._priorities: list[int] = []
+        # By priority, account and kind. The overdue jobs are the account None.
+        self._lanes: dict[int, dict[str | None, dict[Kind, list[int]]]] = {}
+        self._places: dict[int, tuple[int, str | None, Kind]] = {}
         self._use: dict[str, _Use] = {}
+        self._use_limit = 16
 
     def __contains__(self, job: int) -> bool:
         return job in self._places
 
-    def add(self, job: int, priority: int, user: str) -> None:
-        if job not in self._places:
-            self._places[job] = priority, user
-            insort(self._queues.setdefault((priority, user), []), job)
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def add(self, job: int, priority: int, user: str, kind: Kind, *, overdue: bool = False) -> None:
+        """A job that is there already is moved."""
+        place = priority, None if overdue else user, kind
+        if self._places.get(job) != place:
+            self.discard(job)
+            self._places[job] = place
+            self.kinds[kind] += 1
+            if priority not in self._lanes:
+                insort(self._priorities, priority)
+            insort(self._lanes.setdefault(priority, {}).setdefault(place[1], {}).setdefault(kind, []), job)
 
     def discard(self, job: int) -> None:
-        if place := self._places.pop(job, None):
-            queue = self._queues[place]
-            del queue[bisect_left(queue, job)]
-            if not queue:
-                del self._queues[place]
+        if not (place := self._places.pop(job, None)):
+            return
+        priority, account, kind = place
+        self.kinds[kind] -= 1
+        if not self.kinds[kind]:
+            del self.kinds[kind]
+        accounts = self._lanes[priority]
+        lane = accounts[account][kind]
+        del lane[bisect_left(lane, job)]
+        if not lane:
+            del accounts[account][kind]
+        if not accounts[account]:
+            del accounts[account]
+        if not accounts:
+            del self._lanes[priority], self._priorities[bisect_left(self._priorities, priority)]
 
-    def charge(self, user: str, millicpus: int, now: float) -> None:
-        """The user took CPUs, or gave them back."""
-        if user not in self._use:
+    def charge(self, user: str, weight: int, now: float) -> None:
+        """The user took that much of the fleet, or gave it back."""
+        if len(self._use) > self._use_limit:
             self._use = {name: use for name, use in self._use.items() if use.held or use.average_at(now) >= 1}
+            self._use_limit = 16 + 2 * len(self._use)
         use = self._use.setdefault(user, _Use(since=now))
         use.average, use.since = use.average_at(now), now
-        use.held += millicpus
+        use.held += weight
 
-    def in_order(self, now: float) -> Iterator[int]:
-        """The backlog must not change while this is being read."""
+    def turn(self, job: int, priority: int, user: str, now: float) -> Turn:
+        """Where the job stands, or would stand if it were there."""
+        return -priority, self._recent(self._places[job][1] if job in self._places else user, now), job
 
-        def turn(place: tuple[int, str]) -> tuple[int, float, int]:
-            use = self._use.get(place[1])
-            return -place[0], use.held + use.average_at(now) if use else 0, self._queues[place][0]
+    def in_order(self, now: float, wanted: Callable[[Kind], object] = lambda _: True) -> Iterator[int]:
+        """A kind is left out once it is not `wanted`. The backlog must not change meanwhile."""
+        for priority in reversed(self._priorities):
+            heads = [
+                (use, lane[0], 0, lane, kind)
+                for account, lanes in self._lanes[priority].items()
+                for use in [self._recent(account, now)]
+                for kind, lane in lanes.items()
+                if wanted(kind)
+            ]
+            heapify(heads)
+            while heads:
+                use, job, at, lane, kind = heads[0]
+                if not wanted(kind):
+                    heappop(heads)
+                    continue
+                yield job
+                if at + 1 < len(lane):
+                    heapreplace(heads, (use, lane[at + 1], at + 1, lane, kind))
+                else:
+                    heappop(heads)
 
-        for place in sorted(self._queues, key=turn):
-            yield from self._queues[place]
+    def _recent(self, account: str | None, now: float) -> float:
+        if account is None:
+            return -1
+        use = self._use.get(account)
+        return use.held + use.average_at(now) if use else 0

@@ -1,12 +1,16 @@
 """Whether a member can run a job. The first failure is its reason; the checks run in `Cause` order."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import islice
 
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument, Needs, capability
 from meshd_protocol.messages import Refusal
+from meshd_protocol.tpu import CHIP_REQUESTS, TYPE_LABEL
 from meshd_protocol.units import format_size
 
 # Each of these makes a named program load code of the submitter's choosing.
@@ -30,6 +34,7 @@ class Cause(Enum):
     MEMORY = "memory {wanted}: it has {actual}"
     CAPABILITY = "compute capability {wanted}: it has {actual}"
     DEVICES = "devices {wanted}: it has {actual}"
+    DEVICES_OUT = "devices {wanted}: for now it has {actual}"
     PATH = "path {actual}"
     VERSION = "version that knows {wanted}: it has {actual}"
     FAILED = "{wanted} failed there: {actual}"
@@ -76,46 +81,58 @@ def rejections(job: JobDocument, member: MemberView, refusal: Refusal | None = N
 
 def outlook(job: JobDocument, member: MemberView, refusal: Refusal | None) -> Outlook:
     causes = {rejection.cause for rejection in rejections(job, member, refusal)}
-    if refusal or causes - {Cause.CORDONED, Cause.UNAVAILABLE, Cause.FAILED}:
+    if refusal or causes - {Cause.CORDONED, Cause.UNAVAILABLE, Cause.DEVICES_OUT, Cause.FAILED}:
         return Outlook.NEVER
     return Outlook.WHEN_UNMARKED if causes == {Cause.FAILED} else Outlook.WHEN_FREED
 
 
 def usable_devices(needs: Needs, member: MemberView) -> list[Device]:
-    least = capability(needs.compute_capability)
-    return [
-        device
-        for device in member.devices
-        if device.healthy
-        and (not needs.backends or device.backend in needs.backends)
-        and (least is None or (capability(device.compute_capability) or (-1, 0)) >= least)
-        and (device.memory is None or device.memory >= needs.vram)
-        and (not needs.devices or f"{member.name}:{device.backend}:{device.index}" in needs.devices)
-    ]
+    return [each for each in _suitable_devices(needs, member) if each.healthy and not each.unavailable]
+
+
+def devices_wanted(needs: Needs, member: str) -> int:
+    """How many devices one slot takes there. With no count, it takes all that are named on that member."""
+    return math.ceil(needs.gpus) or len(_named(needs, member)) or 1
+
+
+def loader_variable(job: JobDocument) -> str | None:
+    return next(
+        (name for name in job.env if name in _LOADER_NAMES or name.startswith(_LOADER_PREFIXES)), None
+    )
 
 
 def _not_offered(job: JobDocument, member: MemberView) -> str | None:
     if job.program is not None and job.program not in member.programs:
         return ""
+    if (model := job.model) and member.engines is not None and model.engine not in member.engines:
+        subordinate = model.engine == "llama.cpp" and member.rpc and (model.distributed or job.needs.devices)
+        if not subordinate:
+            return f": it has no {model.engine} in [engines]"
     if member.allow_adhoc:
         return None
-    if job.program is None:
+    if job.model:
+        # An engine has flags and variables that load code.
+        act = "giving an engine args or env" if job.args or job.env else None
+    elif job.program:
+        act = (name := loader_variable(job)) and f"setting {name}"
+    else:
         return ": it does not allow ad-hoc work (allow_adhoc)"
-    for name in job.env:
-        if name in _LOADER_NAMES or name.startswith(_LOADER_PREFIXES):
-            return f": setting {name} is ad-hoc work, which it does not allow (allow_adhoc)"
-    return None
+    return act and f": {act} is ad-hoc work, which it does not allow (allow_adhoc)"
 
 
 def _unmet_needs(job: JobDocument, member: MemberView) -> Iterator[Rejection]:
-    needs = job.needs
+    needs = job.slot_needs
     backends = sorted({device.backend for device in member.devices})
     if needs.backends and not {*backends, "cpu"}.intersection(needs.backends):
-        yield Rejection(Cause.BACKENDS, ", ".join(needs.backends), ", ".join(backends) or "cpu")
+        yield Rejection(
+            Cause.BACKENDS, ", ".join(needs.backends), (", ".join(backends) or "cpu") + _probe_errors(member)
+        )
     if needs.arch and member.arch and needs.arch != member.arch:
         yield Rejection(Cause.ARCH, needs.arch, member.arch)
     if not needs.labels.items() <= member.labels.items():
         yield Rejection(Cause.LABELS, _pairs(needs.labels), _pairs(member.labels))
+    if job.slice_type and member.labels.get(TYPE_LABEL) != str(job.slice_type):
+        yield Rejection(Cause.LABELS, f"{TYPE_LABEL}={job.slice_type}", _pairs(member.labels))
     if job.avoid.items() & member.labels.items():
         yield Rejection(Cause.AVOID, _pairs(job.avoid), _pairs(member.labels))
     if member.cpus is not None and needs.millicpus > round(member.cpus * 1000):
@@ -123,20 +140,75 @@ def _unmet_needs(job: JobDocument, member: MemberView) -> Iterator[Rejection]:
     if member.memory is not None and needs.memory > member.memory:
         yield Rejection(Cause.MEMORY, format_size(needs.memory), format_size(member.memory))
     if needs.device_count:
-        yield from _unmet_devices(needs, member)
+        yield from _unmet_capability(needs, member)
+        # How many devices a model takes, and how large, is for its placement to say.
+        if not job.model:
+            yield from _unmet_devices(needs, member)
+        elif needs.devices and not _named(needs, member.name):
+            yield Rejection(Cause.DEVICES, ", ".join(needs.devices), "none of them")
 
 
-def _unmet_devices(needs: Needs, member: MemberView) -> Iterator[Rejection]:
+def _unmet_capability(needs: Needs, member: MemberView) -> Iterator[Rejection]:
     if needs.compute_capability:
         found = [capability(device.compute_capability) for device in member.devices]
         best = max(filter(None, found), default=None)
         if best is None or best < (capability(needs.compute_capability) or best):
             actual = f"{best[0]}.{best[1]}" if best else "none"
             yield Rejection(Cause.CAPABILITY, needs.compute_capability, actual)
-    if (count := len(usable_devices(needs, member))) < needs.device_count:
-        wanted = ", ".join(needs.devices) or f"{needs.device_count:g}"
-        with_vram = f" with {format_size(needs.vram)}" if needs.vram else ""
-        yield Rejection(Cause.DEVICES, wanted + with_vram, str(count))
+
+
+def _unmet_devices(needs: Needs, member: MemberView) -> Iterator[Rejection]:
+    count = devices_wanted(needs, member.name)
+    if (usable := _most_of_a_backend(usable_devices(needs, member))) >= count:
+        return
+    wanted = ", ".join(needs.devices) or f"{needs.device_count:g}"
+    wanted += f" with {format_size(needs.vram)}" if needs.vram else ""
+    suitable = _suitable_devices(needs, member)
+    if _most_of_a_backend(suitable) >= count:
+        out = (each for each in suitable if each.unavailable or not each.healthy)
+        why = "; ".join(
+            f"{each.key}: {each.unavailable if each.healthy else each.problem or 'unhealthy'}"
+            for each in islice(out, 2)
+        )
+        yield Rejection(Cause.DEVICES_OUT, wanted, f"{usable} ({why})")
+        return
+    largest = max((_size(each) or 0 for each in member.devices), default=0)
+    note = f" (the largest has {format_size(largest)})" if 0 < largest < needs.vram else _probe_errors(member)
+    if any(each.backend == "tpu" for each in member.devices) and needs.gpus not in (0, *CHIP_REQUESTS):
+        note = " (TPU chips go by 1, 2, 4 or 8)"
+    yield Rejection(Cause.DEVICES, wanted, f"{usable}{note}")
+
+
+def _suitable_devices(needs: Needs, member: MemberView) -> list[Device]:
+    least = capability(needs.compute_capability)
+    named = _named(needs, member.name)
+    return [
+        device
+        for device in member.devices
+        if (not needs.backends or device.backend in needs.backends)
+        and (least is None or (capability(device.compute_capability) or (-1, 0)) >= least)
+        and (not needs.vram or (size := _size(device)) is None or size >= needs.vram)
+        and (not needs.devices or device.key in named)
+        and (device.backend != "tpu" or needs.gpus in (0, *CHIP_REQUESTS))
+    ]
+
+
+def _named(needs: Needs, member: str) -> set[str]:
+    """The keys of the devices that `needs.devices` names on this member."""
+    parts = (each.rsplit(":", 2) for each in needs.devices)
+    return {f"{backend}:{index}" for name, backend, index in parts if name == member}
+
+
+def _size(device: Device) -> int | None:
+    return device.memory and max(0, device.memory - device.reserved)
+
+
+def _most_of_a_backend(devices: list[Device]) -> int:
+    return max(Counter(device.backend for device in devices).values(), default=0)
+
+
+def _probe_errors(member: MemberView) -> str:
+    return "".join(f" ({backend} probe: {why})" for backend, why in member.device_errors.items())
 
 
 def _pairs(labels: Mapping[str, str]) -> str:

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from meshd.scheduling.filter import Cause, Rejection, rejections
 from meshd.scheduling.score import Score, natural, ranked
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Refusal
+
+Reason = TypeVar("Reason")
 
 
 def pick(
@@ -20,7 +23,7 @@ def pick(
             rejected[member.name] = rejection
         else:
             able.append(member)
-    if idle := [member for member in able if not member.busy]:
+    if len(idle := [member for member in able if not member.busy]) >= job.gang_size:
         rejected |= {member.name: Rejection(Cause.BUSY, actual=member.busy) for member in able if member.busy}
         able = idle
     return [
@@ -31,15 +34,20 @@ def pick(
 
 def shortfall(picks: Sequence[Pick]) -> str:
     """Why no member is eligible, with like reasons grouped."""
-    if not picks:
-        return "the fleet has no members"
-    counts = Counter(each.reason for each in picks)
-    first = {each.reason: each.member for each in reversed(picks)}
-    groups = [
-        f"{first[reason]}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
-        for reason, count in sorted(counts.items(), key=lambda group: group[0] == Cause.DOWN.value)[:5]
-    ]
-    return f"no member can run it ({'; '.join(groups)})"
+    return shortfall_of(grouped({each.member: each.reason for each in picks}))
+
+
+def grouped(reasons: Mapping[str, Reason]) -> list[tuple[Reason, str, int]]:
+    """The first few reasons, each with its first member and how many have it. `down` comes last."""
+    counts = Counter(reasons.values())
+    first = {reasons[name]: name for name in sorted(reasons, key=natural, reverse=True)}
+    order = sorted(first, key=lambda reason: (str(reason) == Cause.DOWN.value, natural(first[reason])))
+    return [(reason, first[reason], counts[reason]) for reason in order[:5]]
+
+
+def shortfall_of(groups: Iterable[tuple[object, str, int]]) -> str:
+    told = [f"{name}{f' and {count - 1} more' if count > 1 else ''}: {why}" for why, name, count in groups]
+    return f"no member can run it ({'; '.join(told)})" if told else "the fleet has no members"
 
 
 def _eligible(score: Score) -> Pick:

@@ -55,8 +55,8 @@ def _score(job: JobDocument, member: MemberView, best_time: float) -> Score:
 
 
 def _share(job: JobDocument, member: MemberView) -> float:
-    if job.needs.device_count:
-        shares = (device.share for device in usable_devices(job.needs, member))
+    if job.slot_needs.device_count:
+        shares = (device.share for device in usable_devices(job.slot_needs, member))
         return max((_UNKNOWN_SHARE if share is None else share for share in shares), default=_UNKNOWN_SHARE)
     return _UNKNOWN_SHARE if member.others_cpu is None else 1 - member.others_cpu
 

@@ -100,7 +100,7 @@ def test_the_first_failure_is_the_reason():
         ({"cpus": 4}, "cpus 8: it has 4"),
         ({"memory": 500 * MIB}, "memory 1000 MiB: it has 500 MiB"),
         ({"devices": [CUDA | {"compute_capability": "7.5"}]}, "compute capability 8.0: it has 7.5"),
-        ({"devices": [CUDA, CUDA | {"healthy": False}]}, "devices 2: it has 1"),
+        ({"devices": [CUDA, CUDA | {"healthy": False}]}, "devices 2: for now it has 1 (cuda:0: unhealthy)"),
         ({"unknown_fields": ["avoid"], "version": "0.0.1"}, "version that knows avoid: it has 0.0.1"),
         ({"failed": {"p": "trap"}}, "p failed there: trap"),
         ({"labels": {"room": "a"}, "devices": [CUDA, CUDA]}, None),

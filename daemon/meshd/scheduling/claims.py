@@ -1,0 +1,76 @@
+"""Which of a member's devices a slot gets, and how much of each."""
+
+from collections.abc import Iterator, Sequence
+
+from meshd.scheduling.filter import devices_wanted, usable_devices
+from meshd.scheduling.room import Room
+from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
+from meshd_protocol.fleet import Device, MemberView
+from meshd_protocol.job import JobDocument, Needs
+
+
+def claim_for(job: JobDocument, member: MemberView, room: Room) -> Claim | None:
+    """None when one more slot of the job does not fit there now."""
+    needs = job.slot_needs
+    if not room.has(needs.millicpus, needs.memory):
+        return None
+    for devices in _choices(job, member, room) if needs.device_count else [[]]:
+        # Unified memory is RAM too.
+        memory = needs.memory + sum(needs.vram for device in devices if device.unified)
+        if room.has(needs.millicpus, memory):
+            parts = [_part_of(device, needs) for device in sorted(devices, key=lambda each: each.index)]
+            return Claim(millicpus=needs.millicpus, memory=memory, devices=parts)
+    return None
+
+
+def _choices(job: JobDocument, member: MemberView, room: Room) -> Iterator[list[Device]]:
+    """The best set of devices of each backend. A slot never mixes backends."""
+    needs = job.slot_needs
+    count = devices_wanted(needs, member.name)
+    free = [device for device in usable_devices(needs, member) if _has_room(device, needs, room)]
+    sign = -1 if job.strategy == "binpack" else 1
+    # Rounded, so that a flicker in others' use does not reorder idle devices.
+    free.sort(key=lambda each: (sign * _fullness(each, room), -round(_share(each), 1), each.index))
+    for backend in dict.fromkeys(device.backend for device in free):
+        devices = [device for device in free if device.backend == backend]
+        chosen = _neighbours(devices, count) if backend == "tpu" else devices[:count]
+        if len(chosen) == count:
+            yield chosen
+
+
+def _part_of(device: Device, needs: Needs) -> DeviceClaim:
+    size = max(0, (device.memory or 0) - device.reserved)
+    if 0 < needs.gpus < 1:
+        millis, memory = max(1, int(needs.gpus * WHOLE + 1e-6)), max(int(size * needs.gpus), needs.vram)
+    elif needs.vram and not needs.gpus and size and device.backend != "tpu":
+        millis, memory = 0, needs.vram
+    else:
+        millis, memory = WHOLE, size
+    return DeviceClaim(backend=device.backend, index=device.index, millis=millis, memory=memory)
+
+
+def _has_room(device: Device, needs: Needs, room: Room) -> bool:
+    if room.millis[device.key] >= WHOLE or not room.holds(_part_of(device, needs), device):
+        return False
+    if not needs.vram or device.memory is None:
+        return True
+    # Only stated bytes are checked against others' use. Otherwise any desktop would bar its own card.
+    taken = room.vram[device.key] + device.reserved + (device.others_memory or 0)
+    return needs.vram <= device.memory - taken
+
+
+def _fullness(device: Device, room: Room) -> float:
+    return max(room.millis[device.key] / WHOLE, room.vram[device.key] / device.memory if device.memory else 0)
+
+
+def _share(device: Device) -> float:
+    return 1 if device.share is None else device.share
+
+
+def _neighbours(chips: Sequence[Device], count: int) -> list[Device]:
+    """TPU chips work together only in aligned blocks."""
+    for first in chips:
+        block = [chip for chip in chips if chip.index // count == first.index // count]
+        if len(block) == count:
+            return block
+    return []

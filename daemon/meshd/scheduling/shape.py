@@ -1,0 +1,91 @@
+"""Jobs that the filter cannot tell apart share one shape, so a change in a member costs a visit to each
+shape and not to each job.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from meshd.scheduling.filter import Cause, Rejection, loader_variable, rejections
+from meshd.scheduling.picks import grouped, shortfall_of
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.job import JobDocument
+from meshd_protocol.messages import Refusal
+
+
+def shape_key(job: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
+    """`marked` says that the job's program has failed on some member."""
+    needs = [value for name, value in job.needs if name != "paths"]
+    placing = (needs, job.members, job.avoid, job.gang, job.strategy, job.model)
+    refused = frozenset((name, each.kind, each.why) for name, each in refusals.items())
+    program = job.program_key if marked or job.program else None
+    return program, loader_variable(job), job.fields_used, repr(placing), refused
+
+
+@dataclass(eq=False)
+class Shape:
+    key: Hashable
+    # Any one of its jobs. Unless `marked`, what has failed under that job's name is not the shape's affair.
+    document: JobDocument
+    marked: bool
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+    jobs: dict[int, None] = field(default_factory=dict)
+    rejected: dict[str, Rejection] = field(default_factory=dict)
+    able: set[str] = field(default_factory=set)
+    idle: set[str] = field(default_factory=set)
+    # Eligible members that have not been found too full since they last changed.
+    hopeful: set[str] = field(default_factory=set)
+    _groups: list[tuple[Rejection, str, int]] | None = None
+    # When its next costly search may run.
+    search_at: float = 0
+    reserve_at: float = 0
+
+    @property
+    def eligible(self) -> set[str]:
+        """Busy members are served only when the idle ones are too few."""
+        return self.idle if len(self.idle) >= self.document.gang_size else self.able
+
+    @property
+    def viable(self) -> bool:
+        return len(self.able) >= self.document.gang_size
+
+    def consider(self, member: MemberView) -> bool:
+        """Returns whether the member's standing has changed."""
+        name, served = member.name, self.eligible
+        before = self.rejected.get(name), name in self.able, name in self.idle
+        rejection = next(rejections(self.document, member, self.refusals.get(name)), None)
+        if rejection and rejection.cause is Cause.FAILED and not (self.marked or name in self.refusals):
+            rejection = None
+        for names in (self.able, self.idle, self.hopeful):
+            names.discard(name)
+        if rejection:
+            self.rejected[name] = rejection
+        else:
+            self.rejected.pop(name, None)
+            self.able.add(name)
+            if not member.busy:
+                self.idle.add(name)
+        self._groups = None
+        if self.eligible is not served:
+            self.hopeful = set(self.eligible)
+        elif name in served:
+            self.hopeful.add(name)
+        return before != (rejection, name in self.able, name in self.idle)
+
+    def shortfall(self, job: JobDocument) -> str:
+        """Why no member is able. The groups are kept, since every job of the shape may be asked about."""
+        if self._groups is None:
+            self._groups = grouped(self.rejected)
+        named = (Cause.NOT_OFFERED, Cause.FAILED)
+        return shortfall_of(
+            (replace(why, wanted=job.label) if why.cause in named else why, name, count)
+            for why, name, count in self._groups
+        )
+
+    def variant(
+        self, key: Hashable, document: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool
+    ) -> "Shape":
+        """The caller must `consider` the members whose refusals or marks differ."""
+        sets = {name: getattr(self, name).copy() for name in ("rejected", "able", "idle", "hopeful")}
+        return replace(
+            self, key=key, document=document, marked=marked, refusals=dict(refusals), jobs={}, **sets
+        )
