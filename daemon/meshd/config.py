@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from meshd.bus.settings import BusSettings
 from meshd.devices.settings import DeviceSettings
+from meshd.engines.settings import EngineSettings
 from meshd.files.settings import FileSettings
 from meshd.owner.settings import OwnerSettings
 from meshd.quotas import Quotas
@@ -101,6 +102,7 @@ class Config(BaseSettings):
     files: FileSettings = Field(default_factory=FileSettings)
     timings: Timings = Field(default_factory=Timings)
     limits: Quotas = Field(default_factory=Quotas)
+    engines: EngineSettings = Field(default_factory=dict)
     programs: dict[Name, ProgramSettings] = Field(default_factory=dict)
 
     # The folder of the file that was read. Named functions are imported from it too.

@@ -45,15 +45,19 @@ async def _run(
     config: Config, bus: BusSettings, me: Incarnation, lock: int, log: Logger, embedded: EmbeddedBus | None
 ) -> None:
     link, guard = Link(bus), GuardLink(config, me.id, lock)
+    daemon = None
     try:
         with Scope(link, log) as scope:
             scope.start(guard.run())
-            scope.start(_Daemon(scope, config, bus, me, guard, embedded).run())
+            daemon = _Daemon(scope, config, bus, me, guard, embedded)
+            scope.start(daemon.run())
             await scope.over
         log.info("stopped")
     finally:
         guard.close()
         await link.close()
+        if daemon:
+            await daemon.close()
 
 
 class _Daemon:
@@ -94,6 +98,9 @@ class _Daemon:
         await self._candidate.resign()
         scope.end()
 
+    async def close(self) -> None:
+        await self._member.close()
+
     async def _join(self) -> None:
         link, log, said = self._scope.link, self._scope.log, None
         while not link.connected:
@@ -104,6 +111,7 @@ class _Daemon:
                     log.error("the bus is out of reach; trying until it answers", why=error.message)
                 said = error.message
                 await asyncio.sleep(_CONNECT_RETRY_SECONDS)
+        self._member.connected()
         log.info("started", member=self._config.name, start=self._member.machine.me.start, bus=self._servers)
         self._scope.watch_link(self._link_changed)
         if self._config.election.eligible:
@@ -135,3 +143,4 @@ class _Daemon:
             self._scope.log.warning("lost the bus", why=cause)
         else:
             self._scope.log.info("the bus is back")
+            self._member.connected()

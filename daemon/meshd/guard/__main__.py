@@ -66,7 +66,7 @@ class Guard:
                 self._cgroup.remove()
 
     def _receive(self) -> tuple[dict[str, Any], list[int]]:
-        header, descriptors, _, _ = socket.recv_fds(self._channel, HEADER_BYTES, 3)
+        header, descriptors, _, _ = socket.recv_fds(self._channel, HEADER_BYTES, 4)
         size = int.from_bytes(header, "big")
         payload = b""
         while header and len(payload) < size and (part := self._channel.recv(size - len(payload))):
@@ -98,13 +98,15 @@ class Guard:
         cgroup, idle, user = None, self._settings["idle"], self._settings["user"]
         try:
             cgroup = self._cgroup and self._cgroup.child(f"slot-{order['id']}")
-            self._cells[order["id"]] = Cell(order, descriptors, cgroup, idle=idle, user=user)
+            cell = self._cells[order["id"]] = Cell(order, descriptors, cgroup, idle=idle, user=user)
         except (OSError, subprocess.SubprocessError, KeyError) as error:
             if cgroup:
                 cgroup.remove()
             confining = f"it cannot be started{f' as {user}' if user else ' in its cgroup'}"
             why = error.strerror if isinstance(error, OSError) else confining
             self._tell(id=order["id"], error=f"{order['argv'][0]}: {why}")
+        else:
+            self._tell(id=order["id"], pid=cell.process.pid)
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -117,7 +119,9 @@ class Guard:
         tree.kill_children({cell.process.pid for cell in self._cells.values()})
         for key, cell in ended.items():
             cell.remove()
-            self._tell(id=key, code=cell.process.returncode, verdict=cell.verdict)
+            self._tell(
+                id=key, code=cell.process.returncode, verdict=cell.verdict, peak_memory=cell.peak_memory
+            )
 
     def _enforce(self) -> None:
         # A machine that slept has a daemon that slept too, so this clock leaves sleep out.

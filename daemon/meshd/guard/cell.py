@@ -28,9 +28,11 @@ class Cell:
         self.verdict: str | None = None
         # A memory limit that no cgroup enforces, so the guard has to watch it.
         self.watched_memory: int | None = None
+        # Read before each signal, since a process that is killed cannot say.
+        self.peak_memory: int | None = None
         self._cgroup = cgroup
         account = pwd.getpwnam(user) if user else None
-        channel, board, log = descriptors
+        channel, board, stdout, stderr = descriptors
 
         def confine() -> None:
             if cgroup and not cgroup.set("cgroup.procs", 0):
@@ -46,8 +48,8 @@ class Cell:
             env=order["env"],
             cwd="/",
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=stdout,
+            stderr=stderr,
             pass_fds=(channel, board),
             start_new_session=True,
             preexec_fn=confine,
@@ -59,8 +61,10 @@ class Cell:
 
     def signal(self, number: int, *, runner: bool) -> None:
         """The runner first, so that it knows why its item ends."""
+        pids = self.pids
+        self.peak_memory = max(self.peak_memory or 0, tree.peak_memory(pids) or 0) or None
         if not (runner and number == signal.SIGKILL and self._cgroup and self._cgroup.set("cgroup.kill", 1)):
-            tree.send(self.pids[0 if runner else 1 :], number)
+            tree.send(pids[0 if runner else 1 :], number)
 
     def kill(self, verdict: str) -> None:
         self.verdict = verdict

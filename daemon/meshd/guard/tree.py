@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from meshd.runner.memory import peak_of
+
 _SET_CHILD_SUBREAPER = 36
 # Where the kernel lists children, finding them does not cost a pass over every process on the machine.
 _LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
@@ -63,6 +65,11 @@ def cpu_seconds(pids: list[int]) -> float:
             times = psutil.Process(pid).cpu_times()
             total += times.user + times.system + times.children_user + times.children_system
     return total
+
+
+def peak_memory(pids: list[int]) -> int | None:
+    """The most that any one of them has held."""
+    return max(filter(None, map(peak_of, pids)), default=None)
 
 
 def memory_over(pids: list[int], limit: int) -> bool:

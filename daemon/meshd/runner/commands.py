@@ -5,56 +5,60 @@ from __future__ import annotations
 import errno
 import os
 import select
-import signal
 
 from . import template
 from .channel import OFFSET, stamp
-from .programs import CannotStartError, Program, encoded, ending, executable, exit_code, spawn
+from .memory import RUSAGE_UNIT
+from .programs import CannotStartError, Spawner, encoded, ending, executable, exit_code, spawn
+from .rings import CHUNK_BYTES, STDERR, STDOUT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from .batch import Batch
+    from .rings import Rings
 
 _POLL_MILLISECONDS = 200
 # The kernel refuses a longer variable. A long input can still reach the command by its fields.
 _LONGEST_VARIABLE = 120_000
 
 
-class Commands(Program):
-    def __init__(self, board: memoryview) -> None:
+class Commands(Spawner):
+    def __init__(self, board: memoryview, rings: Rings) -> None:
         super().__init__(board)
-        self._stopping = False
-        # The daemon's TERM is meant for the item. The runner stays, to report the output so far.
-        signal.signal(signal.SIGTERM, self._stop)
+        self._rings = rings
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._launch = launch
-        self._argv = [template.parse(argument) for argument in launch["argv"]]
+        literal = launch["kind"] == "engine"
+        self._argv: list[template.Pieces] = [
+            [(each, None)] if literal else template.parse(each) for each in launch["argv"]
+        ]
         self._env = encoded(launch["env"])
         self._paths: dict[str, str] = {}
+
+    def peak_memory(self) -> None:
+        """Each item has its own."""
 
     def run(self, batch: Batch) -> None:
         self._env[b"MESHD_ATTEMPT"] = b"%d" % batch.order["attempt"]
         self._env[b"MESHD_START"] = b"%d" % batch.order["start"]
         for index, (offset, value) in zip(batch.indexes(), batch.todo):
-            if self._stopping:
+            if self.stopping:
                 batch.retire = True
                 break
             stamp(self.board)
+            self._rings.clear()
             self.board[OFFSET] = offset
             details = self._item(index, value)
-            if self._stopping:
+            if self.stopping:
                 batch.interrupted = offset
             # Only the guard can find every process that an item left behind. It does so as the runner goes.
-            batch.retire = _children_remain(wait=self._stopping) or self._stopping
+            batch.retire = _children_remain(wait=self.stopping) or self.stopping
             batch.finish(**details)
             if batch.retire:
                 break
-
-    def _stop(self, *_: object) -> None:
-        self._stopping = True
 
     def _item(self, index: int, value: Any) -> dict[str, Any]:
         stdout, stdout_end = os.pipe()
@@ -65,7 +69,7 @@ class Commands(Program):
             finally:
                 os.close(stdout_end)
                 os.close(stderr_end)
-            return _outcome(pid, stdout, stderr, self._launch["output_limit"])
+            return _outcome(pid, stdout, stderr, self._launch["output_limit"], self._rings)
         except (OSError, ValueError, TypeError) as error:
             return {"error": f"the command cannot be started with this input: {error}"}
         finally:
@@ -87,46 +91,50 @@ class Commands(Program):
             raise OSError(f"{argv[0][:200]}: {error.strerror}") from None
 
 
-def _outcome(pid: int, stdout: int, stderr: int, limit: int) -> dict[str, Any]:
+def _outcome(pid: int, stdout: int, stderr: int, limit: int, rings: Rings) -> dict[str, Any]:
     outputs = {stdout: bytearray(), stderr: bytearray()}
     details: dict[str, Any] = {}
     poller = select.poll()
     for descriptor in outputs:
         poller.register(descriptor, select.POLLIN)
-    open_pipes, status = len(outputs), None
+    open_pipes, ended = len(outputs), None
     while open_pipes:
         ready = poller.poll(_POLL_MILLISECONDS)
         for descriptor, _ in ready:
-            data = os.read(descriptor, 1 << 16)
+            data = os.read(descriptor, CHUNK_BYTES)
             if not data:
                 poller.unregister(descriptor)
                 open_pipes -= 1
+                continue
+            rings.write(STDOUT if descriptor == stdout else STDERR, data)
             room = limit - len(outputs[descriptor])
             outputs[descriptor] += data[:room]
             if len(data) > room:
                 details["truncated"] = True
-        if status is None:
-            status = _status_of(pid, wait=False)
+        if ended is None:
+            ended = _end_of(pid, wait=not open_pipes)
         elif not ready or "truncated" in details:
             # A background process holds the pipe. The item has ended all the same.
             break
-    code = exit_code((_status_of(pid, wait=True) or 0) if status is None else status)
+    assert ended is not None
+    code, peak_memory = ended
     if code:
         details["error"] = ending(code)
     return {
         "exit_code": code,
         "stdout": bytes(outputs.pop(stdout)),
         "stderr": bytes(outputs.pop(stderr)),
+        "peak_memory": peak_memory,
         **details,
     }
 
 
-def _status_of(pid: int, *, wait: bool) -> int | None:
-    """Reaps the item's orphans on the way, or a long item would fill the process table with them."""
+def _end_of(pid: int, *, wait: bool) -> tuple[int, int] | None:
+    """Its exit code and peak memory. Reaps its orphans on the way, or they could fill the process table."""
     while True:
-        exited, status = os.waitpid(-1, 0 if wait else os.WNOHANG)
+        exited, status, usage = os.wait4(-1, 0 if wait else os.WNOHANG)
         if exited in (0, pid):
-            return status if exited else None
+            return (exit_code(status), usage.ru_maxrss * RUSAGE_UNIT) if exited else None
 
 
 def _children_remain(*, wait: bool) -> bool:

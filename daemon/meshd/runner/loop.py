@@ -11,28 +11,36 @@ from .batch import Batch, send
 from .channel import HEADER_BYTES, IDLE, OFFSET, SETTING_UP, frame, open_board, unframe
 from .commands import Commands
 from .functions import Functions
+from .printing import mark_prints
 from .programs import CannotStartError, Program, die_with_family
 from .residents import Resident
+from .rings import Rings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_KINDS = {"command": Commands, "function": Functions, "resident": Resident}
 _GUARD = os.getppid()
 
 
 def serve(channel: int, board_descriptor: int) -> None:
-    board = open_board(board_descriptor)
+    board, rings = open_board(board_descriptor), Rings(board_descriptor)
     os.close(board_descriptor)
     os.set_inheritable(channel, False)
     program: Program | None = None
+    launch: dict[str, Any] = {}
     with open(channel, "rb", closefd=False) as orders:
         while header := orders.read(HEADER_BYTES):
             order = unframe(orders.read(int.from_bytes(header, "big")))
             board[OFFSET] = SETTING_UP
             try:
-                program = _prepared(program, order["launch"], board)
+                launch = order["launch"] or launch
+                program = program or _program(launch["kind"], board, rings)
+                # An item that has a scratch folder to itself may find it made anew.
+                if order["launch"] or order["one_report"]:
+                    _enter(launch)
+                if order["launch"]:
+                    program.prepare(launch)
                 board[OFFSET] = IDLE
                 _run(program, Batch(channel, order))
             except CannotStartError as error:
@@ -40,20 +48,21 @@ def serve(channel: int, board_descriptor: int) -> None:
                 return
 
 
-def _prepared(program: Program | None, launch: dict[str, Any] | None, board: memoryview) -> Program:
-    if launch is None:
-        assert program is not None, "the first lease brings a launch"
-        return program
+def _program(kind: str, board: memoryview, rings: Rings) -> Program:
+    if kind == "function":
+        mark_prints(board)
+        return Functions(board)
+    return Resident(board) if kind == "resident" else Commands(board, rings)
+
+
+def _enter(launch: dict[str, Any]) -> None:
     try:
         os.chdir(launch["cwd"])
     except OSError as error:
         raise CannotStartError(f"{launch['cwd']}: {error.strerror} (the job's cwd)", "path") from None
-    for path in launch["paths"]:
+    for path, field in launch["paths"]:
         if not os.path.exists(path):
-            raise CannotStartError(f"{path}: it is not there (needs.paths)", "path")
-    program = program or _KINDS[launch["kind"]](board)
-    program.prepare(launch)
-    return program
+            raise CannotStartError(f"{path}: it is not there ({field})", "path")
 
 
 def _run(program: Program, batch: Batch) -> None:
@@ -62,9 +71,11 @@ def _run(program: Program, batch: Batch) -> None:
 
     def watch() -> None:
         if not finished.acquire(timeout=batch.order["overrun"]):
-            batch.start_no_more()
-            with suppress(OSError):
-                batch.report(done=False)
+            if not batch.order["one_report"]:
+                batch.start_no_more()
+                batch.peak_memory = program.peak_memory()
+                with suppress(OSError):
+                    batch.report(done=False)
             while not finished.acquire(timeout=1):
                 if os.getppid() != _GUARD:
                     die_with_family()
@@ -74,5 +85,6 @@ def _run(program: Program, batch: Batch) -> None:
     program.run(batch)
     finished.release()
     sys.stdout.flush()
+    batch.peak_memory = program.peak_memory()
     program.board[OFFSET] = IDLE
     batch.report(done=True)

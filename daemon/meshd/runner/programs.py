@@ -7,6 +7,8 @@ import os
 import signal
 from contextlib import suppress
 
+from .memory import own_peak
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -38,12 +40,28 @@ class Program:
     def run(self, batch: Batch) -> None:
         raise NotImplementedError
 
+    def peak_memory(self) -> int | None:
+        """Of the process that serves all of its items."""
+        return own_peak()
+
     def reap_orphans(self, spared: int = 0) -> None:
         """Only once they pile up: a few dead children may be ones that the program has yet to wait for."""
         if len(children := _children(os.getpid())) > _MOST_CHILDREN:
             for pid in set(children) - {spared}:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, os.WNOHANG)
+
+
+class Spawner(Program):
+    """The program is another process. The daemon's TERM is meant for that: the runner stays, to report."""
+
+    def __init__(self, board: memoryview) -> None:
+        super().__init__(board)
+        self.stopping = False
+        signal.signal(signal.SIGTERM, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        self.stopping = True
 
 
 def executable(name: str, env: dict[str, str]) -> str:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+import select
 
 from .channel import OFFSET, stamp
-from .programs import CannotStartError, Program, encoded, ending, executable, exit_code, spawn
+from .memory import peak_of
+from .printing import emit
+from .programs import CannotStartError, Spawner, encoded, ending, executable, exit_code, spawn
+from .rings import CHUNK_BYTES
 from .template import as_text
 
 TYPE_CHECKING = False
@@ -15,32 +19,47 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 
-class Resident(Program):
+class Resident(Spawner):
     def prepare(self, launch: dict[str, Any]) -> None:
         self._limit = launch["output_limit"]
         self._name = launch["argv"][0]
-        their_input, self._input = os.pipe()
-        output, their_output = os.pipe()
+        theirs = {}
+        theirs[0], self._input = os.pipe()
+        self._output, theirs[1] = os.pipe()
+        # Passed on by the runner, which knows the item that each line belongs to.
+        self._errors, theirs[2] = os.pipe()
         try:
             path = executable(self._name, launch["env"])
-            self._pid = spawn(path, launch["argv"], encoded(launch["env"]), {0: their_input, 1: their_output})
+            self._pid = spawn(path, launch["argv"], encoded(launch["env"]), theirs)
         except OSError as error:
             raise CannotStartError(f"{self._name}: {error.strerror}") from None
-        os.close(their_input)
-        os.close(their_output)
-        self._output = os.fdopen(output, "rb")
+        for descriptor in theirs.values():
+            os.close(descriptor)
+        os.set_blocking(self._input, False)
+        self._poller = select.poll()
+        self._poller.register(self._output, select.POLLIN)
+        self._poller.register(self._errors, select.POLLIN)
+        self._unsent, self._unread = bytearray(), bytearray()
         self._write({"setup": launch["setup"]})
+
+    def peak_memory(self) -> int | None:
+        return peak_of(self._pid)
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans(spared=self._pid)
         for index, (offset, value) in zip(batch.indexes(), batch.todo):
+            if self.stopping:
+                batch.retire = True
+                break
             stamp(self.board)
             self.board[OFFSET] = offset
             self._write({"index": index, "input": value})
             answer = self._answer(index)
-            batch.retire = answer is None or "truncated" in answer
+            batch.retire = answer is None or "truncated" in answer or self.stopping
             if answer is None:
                 answer = {"error": f"{self._name} ended: {ending(exit_code(os.waitpid(self._pid, 0)[1]))}"}
+            if self.stopping:
+                batch.interrupted = offset
             if answer.get("error") is None:
                 batch.finish(answer.get("value"))
             else:
@@ -51,19 +70,27 @@ class Resident(Program):
     def _write(self, message: dict[str, Any]) -> None:
         import json
 
-        data = memoryview(json.dumps(message, default=as_text).encode() + b"\n")
+        self._unsent += json.dumps(message, default=as_text).encode() + b"\n"
+        self._send()
+
+    def _send(self) -> None:
+        """It never blocks: the program may be printing, and read nothing until that has been taken."""
         try:
-            while data:
-                data = data[os.write(self._input, data) :]
+            del self._unsent[: os.write(self._input, self._unsent)]
+        except BlockingIOError:
+            pass
         except BrokenPipeError:
             # Its end of file comes next, and says more.
-            pass
+            self._unsent.clear()
+        self._poller.register(self._input, select.POLLOUT)
+        if not self._unsent:
+            self._poller.unregister(self._input)
 
     def _answer(self, index: int) -> dict[str, Any] | None:
         import json
 
-        while line := self._output.readline(self._limit):
-            if len(line) == self._limit:
+        while line := self._line():
+            if len(line) >= self._limit:
                 return {"error": f"its answer is over the limit of {self._limit:,} bytes", "truncated": True}
             try:
                 answer = json.loads(line)
@@ -75,5 +102,32 @@ class Resident(Program):
                 and answer.keys() & {"value", "error"}
             ):
                 return {key: answer.get(key) for key in ("value", "error")}
-            os.write(2, line)
+            emit(1, self.board[OFFSET], line)
         return None
+
+    def _line(self) -> bytes:
+        """Empty once the program has closed its output."""
+        searched = 0
+        while not (size := self._unread.find(b"\n", searched) + 1):
+            size = searched = len(self._unread)
+            if size >= self._limit or not self._exchange():
+                break
+        line = bytes(self._unread[:size])
+        del self._unread[:size]
+        return line
+
+    def _exchange(self) -> bool:
+        """Waits for any of the three pipes. Returns whether the output is still open."""
+        ready = dict(self._poller.poll())
+        if self._input in ready:
+            self._send()
+        if self._errors in ready:
+            if said := os.read(self._errors, CHUNK_BYTES):
+                emit(2, self.board[OFFSET], said)
+            else:
+                self._poller.unregister(self._errors)
+        if self._output not in ready:
+            return True
+        data = os.read(self._output, CHUNK_BYTES)
+        self._unread += data
+        return bool(data)

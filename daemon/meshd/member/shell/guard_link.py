@@ -30,6 +30,7 @@ class Death:
     code: int = 0
     verdict: Literal["expired", "memory"] | None = None
     error: str | None = None
+    peak_memory: int | None = None
 
 
 class GuardLink:
@@ -60,6 +61,7 @@ class GuardLink:
             )
         self._ids = itertools.count(1)
         self._deaths: dict[int, asyncio.Future[Death]] = {}
+        self._pids: dict[int, int] = {}
         self._cgroup: Cgroup | None = None
         self._cpu_seconds = 0.0
 
@@ -79,11 +81,21 @@ class GuardLink:
                 break
             *lines, unread = (unread + data).split(b"\n")
             for news in map(json.loads, lines):
-                if "id" in news:
+                if "pid" in news:
+                    self._pids[news["id"]] = news["pid"]
+                elif "id" in news:
+                    self._pids.pop(news["id"], None)
                     self._deaths.pop(news.pop("id")).set_result(Death(**news))
                 elif news["cgroup"]:
                     self._cgroup = Cgroup(Path(news["cgroup"]))
         raise MeshdError(ErrorCode.INTERNAL, "the guard process died")
+
+    def items_pids(self) -> list[int]:
+        """Every runner, and every process of an item."""
+        return tree.family(self._process.pid)[1:]
+
+    def peak_memory(self, runner: int) -> int | None:
+        return tree.peak_memory(tree.family(self._pids[runner])) if runner in self._pids else None
 
     def items_cpu(self) -> float:
         """The CPU seconds of the guard, and of every runner and item so far."""

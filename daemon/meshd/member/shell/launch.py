@@ -1,16 +1,25 @@
-"""What a runner has to be told to run a job on this machine."""
+"""What a runner has to be told to run a lease on this machine."""
 
 import os
 import pwd
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from meshd import engines
 from meshd.config import Config, ProgramSettings
+from meshd.devices import visibility
+from meshd.files.scratch import Scratch
+from meshd.files.workspace import wants_scratch
+from meshd.member.events import Run
+from meshd.member.shell import gang_variables
+from meshd.scheduling.room import claim_of
 from meshd_protocol import codec, limits
-from meshd_protocol.job import JobDocument
-from meshd_protocol.messages import Holding
+from meshd_protocol.claims import Claim
+from meshd_protocol.errors import invalid
+
+Kind = Literal["command", "engine", "function", "resident"]
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ", "TMPDIR")
 # A runner sets these too late for its own interpreter, so a job that has any gets a runner started with them.
@@ -25,61 +34,152 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class Launch:
+    job: int
     token: str
     program: str
-    # A runner that has served a launch can serve any other with the same key.
-    key: bytes
+    kind: Kind
+    # A runner that has served a launch can serve any other with the same key. None serves one lease only.
+    key: bytes | None
     interpreter: Interpreter
-    memory: int
+    memory_limit: int
+    claim: Claim
+    # How long its devices stay busy after its processes are killed.
+    release_seconds: float
     order: dict[str, Any]
+    # For `meshd status JOB INDEX`. A command's still have their placeholders.
+    arguments: list[str]
+
+    @property
+    def loaded(self) -> bool:
+        """Whether the program stays in memory, a device's too, between items."""
+        return self.kind in ("function", "resident")
+
+    @property
+    def devices(self) -> list[str]:
+        return [each.key for each in self.claim.devices]
 
 
-def clean_environment(user: str | None) -> dict[str, str]:
+class Launcher:
+    def __init__(self, config: Config) -> None:
+        self.address = config.address
+        self.environment = _clean_environment(config.run.user)
+        self._config = config
+        self._directory = os.getcwd()
+        self._python_path = [*map(os.path.abspath, _python_path(os.environ))]
+
+    def launch(self, run: Run, scratch: Scratch | None = None) -> Launch:
+        job, lease, config = run.job, run.grant.lease, self._config
+        claim = lease.claim or claim_of(job.needs)
+        engine = self._engine(run, claim)
+        program = self._program(run, engine)
+        kind = _kind(program, engine)
+        if job.batch and kind != "function":
+            raise invalid(f"batch goes with a function, and {job.program} is a {kind}")
+        # The member's own folder, never the job's: a submitter must not choose which `./solver` a name means.
+        home = os.path.join(config.folder or self._directory, program.cwd) if program.cwd else self._directory
+        cwd = home if program.cwd else (scratch and scratch.folder) or job.cwd or home
+        argv = [*(program.command or program.resident or ()), *(() if engine else job.args)]
+        if (job.program or engine) and argv and kind != "function" and _relative(argv[0]):
+            argv[0] = os.path.join(home, argv[0])
+        own_paths = [home, str(config.folder or home)] if job.program else [cwd, job.cwd or cwd]
+        added = (engine.env if engine else gang_variables.defaults(run)) | job.env | program.env
+        order = {
+            "kind": kind,
+            "argv": argv,
+            "function": program.function,
+            "import_paths": [*dict.fromkeys(own_paths), *_python_path(added), *self._python_path],
+            "setup": job.setup,
+            "batch": job.batch,
+            "cwd": cwd,
+            "paths": [
+                *((path, "needs.paths") for path in job.needs.paths),
+                *((path, "model.path") for path in (engine.paths if engine else ())),
+            ],
+            "timed": job.timeout is not None,
+            # A replica's output has no end, and the daemon takes the latest part of it.
+            "output_limit": 0 if job.service and program.command else limits.OUTPUT_BYTES,
+        }
+        # These win over the job's `env`, which could otherwise widen its claim.
+        visible = visibility.variables(run.devices, run.present, config.devices)
+        key = _key(run, kind, [order, added], visible, claim)
+        own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **gang_variables.fixed(run)}
+        env = {**self.environment, **added, **visible, **own, **(scratch.env if scratch else {})}
+        order["env"] = {name: value for name, value in env.items() if value is not None}
+        early = tuple((k, v) for k, v in added.items() if k.startswith(_READ_AT_START) and k != "PYTHONPATH")
+        return Launch(
+            job=lease.job,
+            token=lease.token,
+            program=job.program_key,
+            kind=kind,
+            key=key,
+            interpreter=Interpreter(program.python or sys.executable, early)
+            if program.function
+            else Interpreter(),
+            memory_limit=job.needs.memory,
+            claim=claim,
+            release_seconds=visibility.release_seconds(run.devices),
+            order=order,
+            arguments=[program.function, *argv] if program.function else argv,
+        )
+
+    def _program(self, run: Run, engine: engines.Command | None) -> ProgramSettings:
+        job = run.job
+        if job.program:
+            return self._config.programs[job.program]
+        command = engine.argv if engine else job.command
+        return ProgramSettings.model_construct(
+            command=command, function=job.function, python=job.python, env={}
+        )
+
+    def _engine(self, run: Run, claim: Claim) -> engines.Command | None:
+        grant, part = run.grant, run.grant.lease.part
+        if run.job.model is None:
+            return None
+        if grant.model is None or grant.placement is None or claim.port is None:
+            raise invalid("the leader gave the model no placement; upgrade the leader")
+        return engines.launch(
+            grant.model,
+            grant.placement,
+            part.rank if part else 0,
+            grant.peers,
+            claim.port,
+            self.address,
+            run.job.args,
+            self._config.engines,
+            claim.millicpus / 1000,
+        )
+
+
+def _kind(program: ProgramSettings, engine: engines.Command | None) -> Kind:
+    if engine:
+        return "engine"
+    return "command" if program.command else "function" if program.function else "resident"
+
+
+def _key(run: Run, kind: Kind, program: object, visible: visibility.Variables, claim: Claim) -> bytes | None:
+    if claim.port is not None:
+        return None
+    scratch = wants_scratch(run.job)
+    if kind == "command":
+        return run.grant.lease.token.encode() if scratch else b""
+    # An ad-hoc function may have been edited since the last job, and a resident was told its job at start.
+    across_jobs = run.job.program and kind == "function" and not scratch
+    devices = [(each.key, each.millis, each.memory) for each in claim.devices]
+    return codec.pack(
+        [[run.job.program, program] if across_jobs else run.grant.lease.token, visible, devices]
+    )
+
+
+def _relative(executable: str) -> bool:
+    return "/" in executable and not executable.startswith("{")
+
+
+def _clean_environment(user: str | None) -> dict[str, str]:
     account = {"HOME": pwd.getpwnam(user).pw_dir, "USER": user, "LOGNAME": user} if user else {}
     inherited = {
         name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")
     }
     return inherited | account
-
-
-def launch_of(job: JobDocument, lease: Holding, config: Config) -> Launch:
-    if job.program:
-        program = config.programs[job.program]
-    else:
-        program = ProgramSettings(command=job.command, function=job.function, python=job.python)
-    # The member's own folder, never the job's: a submitter must not choose which `./solver` a name means.
-    home = os.path.join(config.folder or os.getcwd(), program.cwd) if program.cwd else os.getcwd()
-    cwd = home if program.cwd else job.cwd or home
-    added = job.env | program.env
-    argv = [*(program.command or program.resident or ()), *job.args]
-    if job.program and not program.function and "/" in argv[0] and not argv[0].startswith("{"):
-        argv[0] = os.path.join(home, argv[0])
-    own_paths = [home, str(config.folder or home)] if job.program else [cwd]
-    order = {
-        "kind": "command" if program.command else "function" if program.function else "resident",
-        "argv": argv,
-        "function": program.function,
-        "import_paths": [*own_paths, *_python_path(added), *map(os.path.abspath, _python_path(os.environ))],
-        "setup": job.setup,
-        "cwd": cwd,
-        "paths": job.needs.paths,
-        "timed": job.timeout is not None,
-        "output_limit": limits.OUTPUT_BYTES,
-    }
-    # An ad-hoc function may have been edited since the last job, and a resident was told its job at start.
-    shared = (
-        codec.pack([job.program, order, added]) if job.program and program.function else lease.token.encode()
-    )
-    order["env"] = (
-        clean_environment(config.run.user)
-        | added
-        | {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name}
-    )
-    early = tuple((k, v) for k, v in added.items() if k.startswith(_READ_AT_START) and k != "PYTHONPATH")
-    interpreter = Interpreter(program.python or sys.executable, early) if program.function else Interpreter()
-    return Launch(
-        lease.token, job.program_key, b"" if program.command else shared, interpreter, job.needs.memory, order
-    )
 
 
 def _python_path(env: Mapping[str, str]) -> list[str]:

@@ -8,49 +8,78 @@ from importlib.metadata import version
 
 import psutil
 
-from meshd.bus.link import BusError
+from meshd.bus.link import BusError, Message
 from meshd.bus.store import Store, write_chunks
 from meshd.bus.stream import StreamFullError
 from meshd.config import Config
+from meshd.devices.survey import Survey
+from meshd.devices.watch import DeviceWatch
 from meshd.driver import Driver, Scope
+from meshd.engines.settings import offered, serves_rpc
+from meshd.files.workspace import Workspace
 from meshd.member import events
 from meshd.member.machine import Member
 from meshd.member.shell.batches import INLINE_BYTES
-from meshd.member.shell.execution import Execution
+from meshd.member.shell.execution import Execution, Machine
 from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.inputs import Inputs
-from meshd.member.shell.launch import clean_environment, launch_of
-from meshd.member.shell.runners import Pool
+from meshd.member.shell.launch import Launcher
+from meshd.member.shell.pool import Pool
+from meshd.member.shell.tails import tail
 from meshd.owner.policy import Verdict
 from meshd.owner.watch import OwnerWatch
+from meshd.sizing import service as sizing
 from meshd_protocol import codec
-from meshd_protocol.errors import invalid
+from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.job import KNOWN_FIELDS
 from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders
 from meshd_protocol.results import ResultBatch, StoredObject
+from meshd_protocol.runs import TailRequest
+from meshd_protocol.subjects import is_inbox
 
 
 class MemberService:
     def __init__(self, scope: Scope, store: Store, config: Config, me: Incarnation, guard: GuardLink) -> None:
-        self.machine = Member(me, _offer(config), store.subjects, config.timings)
+        offer = _offer(config)
+        self.machine = Member(me, offer, store.subjects, config.timings)
         self.left = asyncio.Event()
         self._scope = scope
         self._store = store
         self._config = config
         self._guard = guard
         self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
-        self._pool = Pool(guard, math.ceil(config.cpus), clean_environment(config.run.user), scope.log)
-        self._inputs = Inputs(store)
+        self._launcher = Launcher(config)
+        self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
+        self._workspace = Workspace(config, store, scope.log, me.id)
+        self._shared = Machine(
+            config.name,
+            self._launcher,
+            self._pool,
+            Inputs(store),
+            self._workspace,
+            scope.log,
+            self._driver.feed,
+        )
+        self._owner = OwnerWatch(config, scope.log, guard.items_cpu, self._sensed)
+        self._surveyed = asyncio.Event()
+        # The latest of each kind of event that came before the first survey.
+        self._early: dict[type, events.Event] = {}
         self._recent_jobs: deque[str] = deque(maxlen=256)
         self._executions: dict[str, Execution] = {}
 
     async def run(self) -> None:
-        subjects, feed = self._store.subjects, self._driver.feed
-        self._scope.listen(subjects.leader, Beacon, feed)
-        self._scope.listen(subjects.member("lease", self._config.name), Orders, feed)
-        self._scope.start(
-            OwnerWatch(self._config, self._scope.log, self._guard.items_cpu, self._sensed).run()
+        scope, config, subjects = self._scope, self._config, self._store.subjects
+        devices = DeviceWatch(
+            config.devices, config.host_root, scope.log, self._guard.items_pids, self._probed
         )
+        scope.start(devices.run())
+        scope.start(self._owner.run())
+        # The member keeps quiet until then, so that nobody takes it for a machine without devices.
+        await self._surveyed.wait()
+        scope.listen(subjects.leader, Beacon, self._driver.feed)
+        scope.listen(subjects.member("lease", config.name), Orders, self._driver.feed)
+        scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
+        scope.start(sizing.serve(scope, subjects, self.machine.me))
         while True:
             self._guard.tell("alive")
             self._pool.tend()
@@ -63,10 +92,41 @@ class MemberService:
     def leave(self) -> None:
         self._driver.feed(events.Leave())
 
+    async def close(self) -> None:
+        """Call it once the runners are dead."""
+        await self._workspace.close()
+
+    def connected(self) -> None:
+        if address := self._config.address or self._scope.link.local_address:
+            self._launcher.address = address
+            self._observe(events.Addressed(address))
+
+    def _probed(self, survey: Survey) -> None:
+        self._driver.feed(events.Probed(survey))
+        self._surveyed.set()
+        while self._early:
+            self._driver.feed(self._early.popitem()[1])
+        self._owner.observe_devices(survey.devices)
+
     def _sensed(self, verdict: Verdict, load: Load) -> None:
-        self._driver.feed(
+        self._observe(
             events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
         )
+
+    def _observe(self, event: events.Event) -> None:
+        if self._surveyed.is_set():
+            self._driver.feed(event)
+        else:
+            self._early[type(event)] = event
+
+    def _answer_tail(self, message: Message) -> None:
+        turns = (each.turn for each in self._executions.values() if each.turn)
+        try:
+            if is_inbox(message.reply):
+                answer = tail(codec.decode(TailRequest, message.data), turns)
+                self._scope.link.publish(message.reply, codec.encode(answer))
+        except MeshdError as error:
+            self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
 
     def _perform(self, effect: events.Effect) -> None:
         match effect:
@@ -75,31 +135,32 @@ class MemberService:
                 if lease.token not in self._recent_jobs:
                     self._recent_jobs.append(lease.token)
                     self._scope.log.info("running a job's items", job=lease.job, program=effect.job.label)
-                launch = launch_of(effect.job, lease, self._config)
-                self._executions[lease.id] = Execution(effect, launch, self._config.name, self._driver.feed)
+                self._executions[lease.id] = Execution(effect, self._shared)
                 self._scope.start(self._execute(lease.id))
             case events.Store():
                 self._scope.start(self._store_batch(effect.batch))
             case events.Stop():
-                self._executions[effect.lease].stop(effect.grace)
+                self._executions[effect.lease].supervision.stop(effect.grace)
             case events.Freeze():
-                self._executions[effect.lease].freeze(effect.frozen)
+                self._executions[effect.lease].supervision.freeze(effect.frozen)
             case events.Extend() if effect.lease in self._executions:
-                self._executions[effect.lease].extend(effect.expires)
+                self._executions[effect.lease].supervision.extend(effect.expires)
+            case events.Vacate():
+                self._pool.vacate(effect.devices)
             case events.Exit(error=str(error)):
                 self._scope.end(invalid(error))
             case events.Exit():
                 self.left.set()
 
     async def _execute(self, lease: str) -> None:
-        last = await self._executions[lease].run(self._inputs, self._pool)
+        last = await self._executions[lease].run()
         del self._executions[lease]
         self._driver.feed(last)
 
     async def _store_batch(self, batch: ResultBatch) -> None:
         store = self._store
         # Named by lease, so that a duplicate run cannot overwrite the one that counts.
-        name = f"{batch.lease}-{batch.items.first}"
+        name = f"{batch.lease}-{(batch.items or batch.stopped).first}"
         try:
             if len(batch.body) > INLINE_BYTES:
                 seqs = await write_chunks(store.objects, store.subjects.object(batch.token, name), batch.body)
@@ -126,5 +187,8 @@ def _offer(config: Config) -> Offer:
         labels=config.labels,
         allow_adhoc=not config.bus.servers if config.allow_adhoc is None else config.allow_adhoc,
         programs=sorted(config.programs),
+        engines=offered(config.engines),
+        rpc=serves_rpc(config.engines),
+        ports=(config.ports[0], config.ports[1]),
         electable=config.election.eligible,
     )

@@ -1,0 +1,139 @@
+"""Stops, freezes and times one lease, whether or not it has a runner yet."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator, Callable
+
+from meshd.member.events import Run
+from meshd.member.shell.runners import Runner
+from meshd.runner.channel import BEGAN, MATES, OFFSET, SETTING_UP, now
+
+# After its items are killed, a runner gets this long to report what they had printed.
+_REPORT_SECONDS = 0.5
+
+
+class StoppedError(Exception):
+    """The lease was stopped while the daemon was working for it."""
+
+
+class Supervision:
+    def __init__(self, run: Run) -> None:
+        # Whether its processes have been told to end, from outside or for a time-out.
+        self.stopping = False
+        # The offsets of the items that were running then.
+        self.caught = range(0)
+        self.timed_out: int | None = None
+        self._job = run.job
+        self._expires = run.expires
+        self._runner: Runner | None = None
+        self._frozen_at: float | None = None
+        self._alarms: set[asyncio.TimerHandle] = set()
+        # By the loop's clock, when the grace of a stop from outside ends.
+        self._grace_ends: float | None = None
+        self._chore: tuple[asyncio.Timeout, bool] | None = None
+
+    def attach(self, runner: Runner) -> None:
+        self._runner = runner
+        if self._frozen_at is not None:
+            runner.freeze(True)
+        if self._expires is not None:
+            runner.expire_at(self._expires)
+        if timeout := self._job.timeout:
+            self.after(timeout, lambda: self._check_time(runner, timeout))
+
+    def detach(self) -> None:
+        runner, self._runner = self._runner, None
+        for alarm in self._alarms:
+            alarm.cancel()
+        if runner and self._expires is not None:
+            runner.expire_at(None)
+        if runner and self._frozen_at is not None:
+            runner.freeze(False)
+
+    def stop(self, grace: float) -> None:
+        """Called again, it can only shorten the grace."""
+        self._grace_ends = asyncio.get_running_loop().time() + grace
+        self._limit_chore()
+        self._terminate(grace)
+
+    def freeze(self, frozen: bool) -> None:
+        since = self._frozen_at
+        if frozen == (since is not None) or (frozen and self.stopping):
+            return
+        self._frozen_at = now() if frozen else None
+        if runner := self._runner:
+            if since is not None:
+                # The item's time-out stood still. The runner is frozen, so it cannot be writing here.
+                runner.board[BEGAN] = int(min(now(), runner.board[BEGAN] / 1e6 + now() - since) * 1e6)
+            runner.freeze(frozen)
+
+    def extend(self, expires: float) -> None:
+        self._expires = expires
+        if self._runner:
+            self._runner.expire_at(expires)
+
+    @contextlib.asynccontextmanager
+    async def chore(self, *, through_grace: bool = False) -> AsyncIterator[None]:
+        """For what the daemon does for the lease, which may wait for the bus. A stop cuts it short."""
+        if self.stopping and not through_grace:
+            raise StoppedError
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._chore = limit, through_grace
+                self._limit_chore()
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise StoppedError from None
+        finally:
+            self._chore = None
+        if self.stopping and not through_grace:
+            raise StoppedError
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        """Unless the lease has ended by then."""
+
+        def ring() -> None:
+            self._alarms.remove(alarm)
+            action()
+
+        self._alarms.add(alarm := asyncio.get_running_loop().call_later(seconds, ring))
+
+    def _limit_chore(self) -> None:
+        if self._chore and self._grace_ends is not None:
+            limit, through_grace = self._chore
+            if not limit.expired():
+                limit.reschedule(self._grace_ends if through_grace else 0)
+
+    def _terminate(self, grace: float) -> None:
+        first, self.stopping = not self.stopping, True
+        if runner := self._runner:
+            if first:
+                self.caught = running(runner)
+                runner.signal(signal.SIGTERM, runner=True)
+            self.freeze(False)
+            self.after(grace, lambda: runner.signal(signal.SIGKILL, runner=False))
+            self.after(grace + _REPORT_SECONDS, lambda: runner.signal(signal.SIGKILL, runner=True))
+
+    def _check_time(self, runner: Runner, timeout: float) -> None:
+        offset = runner.board[OFFSET]
+        left = runner.board[BEGAN] / 1e6 + timeout - now() if offset >= 0 else timeout
+        if self._frozen_at is not None:
+            left = min(timeout, _REPORT_SECONDS)
+        if left > 0:
+            self.after(left, lambda: self._check_time(runner, timeout))
+        elif not self.stopping:
+            # A call of several items is nobody's fault yet. They are handed back, to run in smaller calls.
+            self.timed_out = None if runner.board[MATES] else offset
+            self._terminate(self._job.grace)
+
+
+def running(runner: Runner) -> range:
+    """The offsets of the items that the runner is on. A set-up counts as the first item's."""
+    offset = runner.board[OFFSET]
+    if offset < 0:
+        return range(offset == SETTING_UP)
+    return range(offset, offset + 1 + runner.board[MATES])

@@ -1,0 +1,190 @@
+"""One order to a runner, and what its reports, or its death, mean for the items.
+
+An item is charged only for what it did itself. One that is stopped from outside is handed back,
+whatever its exit code.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from meshd.member.events import Progress, Run
+from meshd.member.shell.batches import Finished, Packer
+from meshd.member.shell.guard_link import Death
+from meshd.member.shell.launch import Launch
+from meshd.member.shell.printed import STREAMS
+from meshd.member.shell.runners import Runner
+from meshd.member.shell.supervision import Supervision, running
+from meshd.runner.channel import BEGAN, OFFSET, SETTING_UP, now
+from meshd.runner.programs import ending
+from meshd.runner.rings import KEPT_BYTES
+from meshd.scheduling.lease_size import OVERRUN_SECONDS
+from meshd_protocol.messages import Holding, Refusal
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.units import format_size
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finished: Finished = field(default_factory=lambda: Finished(0, [], {}, 0))
+    unstarted: Ranges = NOTHING
+    # The offsets of the items that had started and are handed back.
+    stopped: range = range(0)
+    refusal: Refusal | None = None
+    done: bool = True
+
+
+def refusal(lease: Holding, kind: Literal["path", "start"], why: str) -> Refusal:
+    return Refusal(job=lease.job, token=lease.token, kind=kind, why=why[:500])
+
+
+class Turn:
+    """The items of `run` are the lease's, or the part of them that the runner is given at one time."""
+
+    def __init__(
+        self,
+        run: Run,
+        inputs: list[Any] | None,
+        launch: Launch,
+        runner: Runner,
+        supervision: Supervision,
+        member: str,
+    ) -> None:
+        self.run = run
+        self.launch = launch
+        self.runner = runner
+        self._inputs = inputs
+        self._supervision = supervision
+        self._began = now()
+        self._reported = 0
+        self._peak_memory: int | None = None
+        described = {
+            "argv": launch.arguments,
+            "kind": launch.kind,
+            "cwd": launch.order["cwd"],
+            "start": run.grant.start,
+            "devices": launch.devices,
+        }
+        self._packer = Packer(run, member, inputs, launch.loaded, described)
+
+    @property
+    def items(self) -> Ranges:
+        return self.run.grant.lease.items
+
+    @property
+    def seconds(self) -> float:
+        """How long the current item has run. A function without a time-out does not stamp its items."""
+        return max(0, now() - max(self._began, self.runner.board[BEGAN] / 1e6))
+
+    def index(self, offset: int) -> int:
+        return next(self.run.job.indexes.of(self.items.slice(offset, offset + 1)))
+
+    def input(self, offset: int) -> Any:
+        return self.index(offset) if self._inputs is None else self._inputs[offset]
+
+    async def send(self, *, one_report: bool) -> None:
+        grant = self.run.grant
+        order = {
+            "indexes": [(run.start, run.stop, run.step) for run in self.run.job.indexes.runs(self.items)],
+            "inputs": self._inputs,
+            "attempt": grant.attempt,
+            "start": grant.start,
+            "overrun": grant.overrun or OVERRUN_SECONDS,
+            "one_report": one_report,
+        }
+        self._began = now()
+        await self.runner.send(self.launch, order)
+
+    def reported(self, report: dict[str, Any]) -> Outcome:
+        self._peak_memory = report["peak_memory"] or self._peak_memory
+        finished = Finished(
+            report["first"], report["values"], report["details"], report["seconds"], self._peak_memory
+        )
+        if stopped := self._interrupted(report):
+            at = stopped.start - finished.first
+            self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
+            finished = finished.part(0, max(0, at))
+        count, timed_out = len(finished.values), self._supervision.timed_out
+        if timed_out is not None and 0 <= (at := timed_out - finished.first) < count:
+            finished.values[at] = None
+            finished.details.setdefault(at, {})["error"] = self._timeout_error()
+        self._reported += count
+        if self.launch.loaded or self.run.job.service:
+            for at, printed in self._printed(finished.first, finished.first + count).items():
+                finished.details.setdefault(at, {}).update(printed)
+        unstarted = self.items.slice(report["kept"], len(self.items))
+        return Outcome(finished, unstarted, stopped if report["done"] else range(0), done=report["done"])
+
+    def died(self, death: Death) -> Outcome:
+        supervision, lease = self._supervision, self.run.grant.lease
+        self._peak_memory = death.peak_memory or self._peak_memory
+        setting_up = self.runner.board[OFFSET] == SETTING_UP
+        on = range(0) if setting_up else running(self.runner)
+        if supervision.timed_out is not None:
+            on, error = range(supervision.timed_out, supervision.timed_out + 1), self._timeout_error()
+        elif supervision.stopping or death.verdict == "expired" or len(on) > 1:
+            if on and self.launch.kind == "function":
+                on = supervision.caught or on
+            return Outcome(stopped=range(max(on.start, self._reported), on.stop))
+        elif death.verdict == "memory":
+            error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
+            if setting_up:
+                return Outcome(refusal=refusal(lease, "start", f"while it was set up, {error}"))
+        elif setting_up:
+            said = (f"its runner died while starting, {ending(death.code)}", self.runner.printed.last_line)
+            return Outcome(refusal=refusal(lease, "start", death.error or ": ".join(filter(None, said))))
+        else:
+            error = f"its runner died: {ending(death.code)}"
+        if not on or on.start < self._reported:
+            return Outcome()
+        details = self._printed(on.start, on.stop).get(0, {}) | {"error": error}
+        # Its last words stand in for a traceback.
+        details.setdefault("stderr", details.pop("log_stderr", b""))
+        seconds = max(self.seconds, OVERRUN_SECONDS)
+        return Outcome(Finished(on.start, [None], {0: details}, seconds, self._peak_memory))
+
+    def progress(self, outcome: Outcome) -> Progress:
+        batches, stopped = list(self._packer.batches(outcome.finished)), outcome.stopped
+        if stopped:
+            details = self._printed(stopped.start, stopped.start + 1).get(0, {})
+            batch = self._packer.stopped(stopped.start, details | {"peak_memory": self._peak_memory})
+            batches.append(batch.model_copy(update={"seconds": self.seconds}))
+        return Progress(
+            self.run.grant.lease.id,
+            tuple(batches),
+            unstarted=outcome.unstarted,
+            evicted=self.items.slice(stopped.start, stopped.stop) if stopped else NOTHING,
+            refusal=outcome.refusal,
+            overran=not outcome.done,
+            ended=outcome.done,
+        )
+
+    def _interrupted(self, report: dict[str, Any]) -> range:
+        supervision = self._supervision
+        if not supervision.stopping or supervision.timed_out is not None:
+            return range(0)
+        if self.launch.kind == "function":
+            # It may handle TERM, and then return or raise as if its work were done.
+            return supervision.caught
+        offset = report["interrupted"]
+        return range(0) if offset is None else range(offset, offset + 1)
+
+    def _printed(self, first: int, stop: int) -> dict[int, dict[str, Any]]:
+        """By offset from `first`. Of commands, only the last one's output is still to be had."""
+        if self.launch.loaded:
+            self.runner.printed.drain()
+            return self.runner.printed.take(first, stop)
+        if stop <= first:
+            return {}
+        ends = {name: self.runner.rings.read(stream, 0, KEPT_BYTES) for stream, name in STREAMS.items()}
+        skipped = {name: at for name, (at, _) in ends.items() if at}
+        details: dict[str, Any] = {name: data for name, (_, data) in ends.items()}
+        return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}
+
+    def _timeout_error(self) -> str:
+        return f"timed out after {self.run.job.timeout:g} s (timeout)"
+
+
+def part_of(run: Run, start: int, stop: int) -> Run:
+    lease = run.grant.lease
+    part = lease.model_copy(update={"items": lease.items.slice(start, stop)})
+    return replace(run, grant=run.grant.model_copy(update={"lease": part}))

@@ -1,0 +1,60 @@
+"""Marks what a function or a resident prints with the item that printed it.
+
+The daemon reads a runner's output later than it is written, when the runner may be many items further.
+Each marked piece is one atomic write, so pieces from several threads or processes never interleave.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import select
+import sys
+
+from .channel import OFFSET
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# A piece is the mark, the item's offset in four bytes, its own size in two, and then what was printed.
+MARK = b"\0\xffmeshd"
+HEADER_BYTES = len(MARK) + 6
+_PIECE_BYTES = select.PIPE_BUF - HEADER_BYTES
+
+
+def emit(descriptor: int, offset: int, data: bytes) -> None:
+    head = MARK + offset.to_bytes(4, "big", signed=True)
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = data[start : start + _PIECE_BYTES]
+        os.write(descriptor, head + len(piece).to_bytes(2, "big") + piece)
+
+
+def header(data: bytes, at: int) -> tuple[int, int]:
+    """The offset and the size of the piece whose mark begins there."""
+    fields = data[at + len(MARK) : at + HEADER_BYTES]
+    return int.from_bytes(fields[:4], "big", signed=True), int.from_bytes(fields[4:], "big")
+
+
+class _Marking(io.FileIO):
+    def __init__(self, descriptor: int, board: memoryview) -> None:
+        super().__init__(descriptor, "wb", closefd=False)
+        self._board = board
+        self._pipe = os.fstat(descriptor)
+
+    def write(self, data: Any, /) -> int:
+        descriptor = self.fileno()
+        if not os.path.samestat(os.fstat(descriptor), self._pipe):
+            # The program has pointed it at a file of its own, where marks do not belong.
+            return super().write(data)
+        data = bytes(data)
+        emit(descriptor, self._board[OFFSET], data)
+        return len(data)
+
+
+def mark_prints(board: memoryview) -> None:
+    """Unbuffered, or a line that has not ended would go to a later item."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        usual = getattr(sys, name)
+        marking = _Marking(descriptor, board)
+        setattr(sys, name, io.TextIOWrapper(marking, usual.encoding, usual.errors, write_through=True))
