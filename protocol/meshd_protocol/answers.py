@@ -1,15 +1,19 @@
 """What the leader answers, beside a job's status, and what it announces on `<fleet>.events.<job>`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import WithJsonSchema
 
 from meshd_protocol.api import JobStatus
 from meshd_protocol.errors import ErrorCode
+from meshd_protocol.files import Collected
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.models import Wire
 from meshd_protocol.placement import Candidate, ModelSpec
 
 Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
+Printed = Annotated[bytes, WithJsonSchema({"type": "string"})]
 
 
 class Cause(Wire):
@@ -39,6 +43,14 @@ class Retried(Accepted):
 
 class Forgot(Wire):
     job: int
+
+
+class Uploaded(Wire):
+    upload: str
+
+
+class Downloaded(Wire):
+    data: bytes
 
 
 class ItemRun(Wire):
@@ -75,8 +87,8 @@ class LogEntry(Wire):
     attempt: int
     member: str
     rank: int | None = None
-    stdout: bytes = b""
-    stderr: bytes = b""
+    stdout: Printed = b""
+    stderr: Printed = b""
     # Bytes before these that were not kept.
     skipped: int = 0
     # On the last entry of a run that failed.
@@ -108,6 +120,7 @@ class ResultRecord(Wire):
     stderr_base64: str | None = None
     truncated: bool = False
     error: str | None = None
+    files: Collected | None = None
     # It was cut to fit a message, and the `record` request gives the whole of it.
     partial: bool = False
 

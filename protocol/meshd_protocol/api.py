@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 
 from meshd_protocol import limits
 from meshd_protocol.job import JobState
@@ -32,8 +32,13 @@ def _cursor(value: object) -> Ranges:
         raise ValueError("is not one that an earlier page gave") from None
 
 
+Cursor = Annotated[Ranges, BeforeValidator(_cursor), WithJsonSchema({"type": ["string", "null"]})]
 # `true` waits as long as the leader allows.
-Wait = Annotated[Duration, BeforeValidator(lambda v: v * LONGEST_WAIT if isinstance(v, bool) else v)]
+Wait = Annotated[
+    Duration,
+    BeforeValidator(lambda v: v * LONGEST_WAIT if isinstance(v, bool) else v),
+    WithJsonSchema({"type": ["number", "string", "boolean"]}),
+]
 
 
 class Request(Written):
@@ -53,7 +58,7 @@ class WaitRequest(JobRequest):
 
 
 class ResultsRequest(JobRequest):
-    cursor: Annotated[Ranges, BeforeValidator(_cursor)] = Ranges()
+    cursor: Cursor = Field(Ranges(), json_schema_extra={"default": None})
     wait: Wait = 0
     # Stop at the first unfinished item, rather than pass over it.
     in_order: StrictBool = False

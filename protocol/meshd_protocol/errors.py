@@ -15,6 +15,19 @@ class ErrorCode(StrEnum):
     INTERNAL = "internal"
 
 
+MEANINGS = {
+    ErrorCode.INVALID: "The request or document is wrong. The message names the field.",
+    ErrorCode.LIMIT: "It is over a limit or a quota.",
+    ErrorCode.UNKNOWN_JOB: "There is no job with that id, or it was forgotten.",
+    ErrorCode.UNKNOWN_MEMBER: "The fleet has no member of that name.",
+    ErrorCode.UNKNOWN_UPLOAD: "The store lacks content that the document names. Upload it again.",
+    ErrorCode.NOT_FINAL: "The job or item has to end first.",
+    ErrorCode.RESULTS_LOST: "The store no longer holds the results.",
+    ErrorCode.UNAVAILABLE: "The leader is changing or the store is out of reach. Try again.",
+    ErrorCode.INTERNAL: "A fault in the leader, which has logged it.",
+}
+
+
 class MeshdError(Exception):
     """A request was refused or could not be served. `code` says which way."""
 

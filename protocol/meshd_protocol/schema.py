@@ -1,0 +1,120 @@
+"""The JSON Schema of every message, for clients in other languages."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
+
+from meshd_protocol import answers, api, messages, runs
+from meshd_protocol.errors import MEANINGS
+from meshd_protocol.files import FileProgress, FileUpload
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.job import JobDocument
+from meshd_protocol.models import Written
+from meshd_protocol.results import ResultBatch
+
+Models = tuple[type[BaseModel], ...]
+
+_REQUESTS: dict[str, Models] = {
+    "submit": (JobDocument,),
+    **{verb: (model,) for verb, model in api.REQUESTS.items()},
+    "upload": (api.UploadRequest, FileUpload),
+}
+_ANSWERS: dict[str, Models] = {
+    "submit": (answers.Accepted,),
+    "status": (api.JobStatus, answers.ItemStatus),
+    "wait": (api.JobStatus,),
+    "results": (answers.RecordPage, api.BatchPage),
+    "record": (answers.RecordPiece,),
+    "logs": (answers.LogPage,),
+    "endpoints": (answers.Endpoints,),
+    "retry": (answers.Retried,),
+    "explain": (answers.Explanation,),
+    "cancel": (api.JobStatus,),
+    "forget": (answers.Forgot,),
+    "download": (answers.Downloaded,),
+    "upload": (answers.Uploaded, FileProgress),
+    "jobs": (answers.JobPage,),
+    "events": (answers.FleetEvents,),
+    "size": (answers.SizedModel,),
+    "members": (answers.MemberPage,),
+    "cordon": (MemberView,),
+    "uncordon": (MemberView,),
+    "drain": (MemberView,),
+}
+_SUBJECTS: dict[str, Models] = {
+    "submit": (JobDocument,),
+    "events.<job>": (answers.JobEvent,),
+    "heartbeat.<member>": (messages.Heartbeat,),
+    "busy.<member>": (messages.Busy,),
+    "inventory.<member>": (messages.Inventory,),
+    "perf.<member>": (messages.Perf,),
+    "sized.<member>": (messages.Sized,),
+    "leader": (messages.Beacon,),
+    "picks.<job>": (messages.Picks,),
+    "lease.<member>": (messages.Orders,),
+    "size.<member>": (messages.SizeRequest,),
+    "tail.<member>": (runs.TailRequest, runs.Tail),
+    "store.results.<token>": (ResultBatch,),
+}
+
+
+class _Generator(GenerateJsonSchema):
+    """Describes what the validators accept, where that is more or less than the field's type."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        # pydantic leaves its own name on a bound that wraps a validator.
+        described = super().generate_inner(schema)
+        return {"exclusiveMinimum" if key == "gt" else key: value for key, value in described.items()}
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        described = super().model_schema(schema)
+        return (
+            described | {"additionalProperties": False} if issubclass(schema["cls"], Written) else described
+        )
+
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
+        described = super().function_before_schema(schema)
+        if described.get("type") in ("number", "integer"):
+            return {"anyOf": [described, {"type": "string", "description": "With a unit: 1h30m, or 512MiB."}]}
+        return described
+
+    def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> JsonSchemaValue:
+        text = "Positions, as half-open spans: start, stop, start, stop, ..."
+        return {"type": "array", "items": {"type": "integer", "minimum": 0}, "description": text}
+
+    def bytes_schema(self, schema: core_schema.BytesSchema) -> JsonSchemaValue:
+        return {"type": "string", "description": "Bytes in msgpack, and base64 in JSON."}
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    ignored_warning_kinds = {"non-serializable-default"}
+
+
+def schema() -> dict[str, Any]:
+    """It is itself the schema of a job document. Subjects are given without the fleet's name."""
+    every = [model for table in (_REQUESTS, _ANSWERS, _SUBJECTS) for each in table.values() for model in each]
+    references, definitions = models_json_schema(
+        [(model, "validation") for model in dict.fromkeys([*every, answers.Failure])],
+        schema_generator=_Generator,
+    )
+
+    def one_of(*models: type[BaseModel]) -> JsonSchemaValue:
+        choices = [references[model, "validation"] for model in models]
+        return choices[0] if len(choices) == 1 else {"anyOf": choices}
+
+    return {
+        "$schema": _Generator.schema_dialect,
+        "title": "meshd",
+        **one_of(JobDocument),
+        "version": messages.WIRE_VERSION,
+        "requests": {
+            f"api.{verb}": {"request": one_of(*models), "answer": one_of(*_ANSWERS[verb], answers.Failure)}
+            for verb, models in _REQUESTS.items()
+        },
+        "messages": {subject: one_of(*models) for subject, models in _SUBJECTS.items()},
+        "errors": {code.value: meaning for code, meaning in MEANINGS.items()},
+        **definitions,
+    }
