@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Callable
 
-from nats.aio.client import Client
-
+from meshd.bus.direct import DirectClient, Message
 from meshd.bus.settings import BusSettings
 
 _CONNECT_SECONDS = 2
@@ -13,8 +13,8 @@ _HUNG_UP_AT_LOGIN = "it hung up at login, as it does for an Authorization Violat
 
 
 class Connection:
-    def __init__(self) -> None:
-        self.client = Client()
+    def __init__(self, deliver: Callable[[int, Message], None]) -> None:
+        self.client = DirectClient(deliver)
         self.error: Exception | None = None
 
     async def open(self, url: str, settings: BusSettings) -> None:
@@ -56,26 +56,21 @@ class Connection:
 
     @property
     def local_address(self) -> str | None:
-        name = self._writer.get_extra_info("sockname") if self._writer else None
+        name = self.client.socket.get_extra_info("sockname") if self.client.socket else None
         return str(name[0]) if name else None
-
-    @property
-    def _writer(self) -> asyncio.StreamWriter | None:
-        return getattr(getattr(self.client, "_transport", None), "_io_writer", None)
 
     async def drop(self) -> None:
         # On a frozen link, `close` waits for ever to send what is buffered. So cut the socket first.
-        if writer := self._writer:
-            writer.transport.abort()
+        if socket := self.client.socket:
+            socket.abort()
         with contextlib.suppress(Exception):
             async with asyncio.timeout(1):
                 await self.client.close()
 
     def _hung_up_at_login(self) -> bool:
         """A server that refuses a login closes at once. nats-py's next write can fail before it reads why."""
-        greeting = getattr(self.client, "_server_info", {})
         hung_up = isinstance(self.error, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError)
-        return hung_up and bool(greeting.get("auth_required"))
+        return hung_up and self.client.asks_for_login
 
     async def _note(self, error: Exception) -> None:
         self.error = error

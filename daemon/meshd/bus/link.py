@@ -8,15 +8,10 @@ import contextlib
 import itertools
 import random
 import secrets
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
-
-from nats.aio.client import Client
-from nats.aio.msg import Msg as Message
-from nats.aio.subscription import Subscription
+from collections.abc import Callable
 
 from meshd.bus.connection import Connection
+from meshd.bus.direct import Message
 from meshd.bus.settings import BusSettings, shown
 from meshd_protocol.errors import ErrorCode, MeshdError, over_limit
 from meshd_protocol.units import format_size
@@ -24,22 +19,13 @@ from meshd_protocol.units import format_size
 __all__ = ["BusError", "Link", "Message"]
 
 _HEADER_ROOM = 1024
-_MOST_UNSENT = 20_000
 _RECONNECT_SECONDS = 0.25
-_WATCH_SECONDS = 0.25
 
 
 class BusError(MeshdError):
     def __init__(self, message: str, *, no_responders: bool = False) -> None:
         super().__init__(ErrorCode.UNAVAILABLE, message)
         self.no_responders = no_responders
-
-
-@dataclass(eq=False)
-class _Interest:
-    subject: str
-    handler: Callable[[Message], None]
-    subscription: Subscription | None = None
 
 
 class Link:
@@ -49,12 +35,12 @@ class Link:
         self._settings = settings
         self._servers = random.sample(settings.servers, len(settings.servers))
         self._connection: Connection | None = None
-        self._outgoing: asyncio.Queue[Callable[[Client], Awaitable[None]]] = asyncio.Queue()
         self._inbox = f"_INBOX.{secrets.token_hex(12)}"
-        self._interests = [_Interest(f"{self._inbox}.*", self._answered)]
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
+        self._interests: dict[int, tuple[str, Callable[[Message], None]]] = {}
         self._waiting: dict[str, asyncio.Future[Message]] = {}
         self._keeper: asyncio.Task[None] | None = None
+        self.subscribe(f"{self._inbox}.*", self._answered)
 
     @property
     def connected(self) -> bool:
@@ -86,30 +72,28 @@ class Link:
 
     def subscribe(self, subject: str, handler: Callable[[Message], None]) -> Callable[[], None]:
         """Returns what ends the subscription. It holds before anything that is published after this call."""
-        interest = _Interest(subject, handler)
-        self._interests.append(interest)
-        self._send(partial(self._register, interest))
-
-        async def unregister(_: Client) -> None:
-            if interest.subscription:
-                await interest.subscription.unsubscribe()
+        number = next(self._numbers)
+        if self._connection:
+            self._connection.client.listen(number, subject)
+        self._interests[number] = subject, handler
 
         def end() -> None:
-            self._interests.remove(interest)
-            interest.handler = lambda _: None
-            self._send(unregister)
+            del self._interests[number]
+            if self._connection:
+                self._connection.client.stop_listening(number)
 
         return end
 
     def publish(
         self, subject: str, data: bytes, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
-        if self._connection and len(data) > (most := self._connection.client.max_payload - _HEADER_ROOM):
+        if not self._connection:
+            return
+        if len(data) > (most := self._connection.client.max_payload - _HEADER_ROOM):
             raise over_limit(
                 f"a message of {format_size(len(data))} is over the bus's limit of {format_size(most)}"
             )
-        if self._outgoing.qsize() < _MOST_UNSENT:
-            self._send(lambda client: client.publish(subject, data, reply, headers))
+        self._connection.client.send(subject, data, reply, headers)
 
     async def request(
         self, subject: str, data: bytes, *, timeout: float = 2, headers: dict[str, str] | None = None
@@ -117,16 +101,16 @@ class Link:
         if not self._connection:
             raise BusError("the bus is out of reach")
         reply = f"{self._inbox}.{next(self._numbers)}"
+        self.publish(subject, data, reply, headers)
+        loop = asyncio.get_running_loop()
         answer = self._waiting[reply] = asyncio.Future[Message]()
+        alarm = loop.call_later(timeout, _time_out, answer, subject, timeout)
         try:
-            self.publish(subject, data, reply, headers)
-            async with asyncio.timeout(timeout):
-                message = await answer
-        except TimeoutError:
-            raise BusError(f"no answer on {subject} in {timeout:g} s") from None
+            message = await answer
         finally:
+            alarm.cancel()
             del self._waiting[reply]
-        if not message.data and (message.headers or {}).get("Status") == "503":
+        if not message.data and message.headers.get("Status") == "503":
             raise BusError(f"nothing answers on {subject}", no_responders=True)
         return message.data
 
@@ -134,42 +118,30 @@ class Link:
         if (answer := self._waiting.get(message.subject)) and not answer.done():
             answer.set_result(message)
 
-    def _send(self, action: Callable[[Client], Awaitable[None]]) -> None:
-        if self._connection:
-            self._outgoing.put_nowait(action)
-
-    async def _register(self, interest: _Interest, client: Client) -> None:
-        async def deliver(message: Message) -> None:
-            interest.handler(message)
-
-        interest.subscription = await client.subscribe(interest.subject, cb=deliver)
+    def _deliver(self, number: int, message: Message) -> None:
+        if interest := self._interests.get(number):
+            interest[1](message)
 
     async def _connect(self) -> None:
         causes = []
         for url in list(self._servers):
             # To the back, so that a server that has just failed is tried last.
             self._servers.append(self._servers.pop(0))
-            connection = Connection()
+            connection = Connection(self._deliver)
             try:
                 await connection.open(url, self._settings)
             except ConnectionError as error:
                 causes.append(f"{shown(url)}: {error}")
                 continue
-            self._connection, self._outgoing = connection, asyncio.Queue()
-            for interest in self._interests:
-                self._send(partial(self._register, interest))
+            self._connection = connection
+            for number, (subject, _) in self._interests.items():
+                connection.client.listen(number, subject)
             return
         raise BusError(f"cannot reach the bus at {'; '.join(sorted(causes))}")
 
     async def _keep(self) -> None:
         while connection := self._connection:
-            pump = asyncio.create_task(_pump(connection, self._outgoing))
-            try:
-                # nats-py calls nobody back when it stalls while closing, but its status does change.
-                while connection.client.is_connected and not pump.done():
-                    await asyncio.wait([pump], timeout=_WATCH_SECONDS)
-            finally:
-                pump.cancel()
+            await connection.client.closing.wait()
             await self._lose(connection)
             while not self._connection:
                 try:
@@ -192,10 +164,6 @@ class Link:
         await connection.drop()
 
 
-async def _pump(connection: Connection, outgoing: asyncio.Queue[Callable[[Client], Awaitable[None]]]) -> None:
-    """The only caller of nats-py's sends, which can block, and can swallow a cancellation."""
-    try:
-        while connection.client.is_connected:
-            await (await outgoing.get())(connection.client)
-    except Exception as error:
-        connection.error = connection.error or error
+def _time_out(answer: asyncio.Future[Message], subject: str, seconds: float) -> None:
+    if not answer.done():
+        answer.set_exception(BusError(f"no answer on {subject} in {seconds:g} s"))

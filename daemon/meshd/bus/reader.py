@@ -9,6 +9,7 @@ import contextlib
 import json
 import math
 import secrets
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 from meshd.bus.link import BusError, Message
@@ -36,7 +37,7 @@ class Reader:
         while True:
             try:
                 await self._consume()
-            except (BusError, TimeoutError) as error:
+            except BusError as error:
                 if isinstance(error, JetStreamError) and error.number == STREAM_NOT_FOUND:
                     raise BusError(f"the {self._stream.role} stream was deleted") from None
             await asyncio.sleep(_RETRY_SECONDS)
@@ -78,25 +79,25 @@ class Reader:
         await stream.call(
             "CONSUMER.CREATE", {"stream_name": stream.name, "config": config}, suffix=f".{name}"
         )
-        inbox, arrivals, delivered = link.new_inbox(), asyncio.Queue[Message](), 0
-        unsubscribe = link.subscribe(inbox, arrivals.put_nowait)
+        inbox, arrivals, delivered = link.new_inbox(), _Arrivals(), 0
+        unsubscribe = link.subscribe(inbox, arrivals.add)
         try:
             while True:
                 link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream.name}.{name}", _PULL, inbox)
                 for _ in range(_PULL_MESSAGES):
-                    async with asyncio.timeout(_PULL_SECONDS + 0.5):
-                        message = await arrivals.get()
+                    if not (message := await arrivals.next_within(_PULL_SECONDS + 0.5)):
+                        return
                     if not message.reply:
-                        headers = message.headers or {}
+                        headers = message.headers
                         quiet = headers.get("Status") == "408"
                         if not _only_the_pull_is_over(headers) or (quiet and await self._skipped(math.inf)):
                             return
                         break
                     delivered += 1
-                    sequence = message.metadata.sequence
-                    if sequence.consumer != delivered or await self._skipped(sequence.stream):
+                    number, stored = _as_stored(message)
+                    if number != delivered or await self._skipped(stored.seq):
                         return
-                    await self._deliver(message)
+                    await self._deliver(stored)
         finally:
             unsubscribe()
             link.publish(f"$JS.API.CONSUMER.DELETE.{stream.name}.{name}", b"", link.new_inbox())
@@ -108,12 +109,44 @@ class Reader:
         following = await self._stream.first_after(self.position)
         return following is not None and following.seq < before
 
-    async def _deliver(self, message: Message) -> None:
-        seq, time = message.metadata.sequence.stream, message.metadata.timestamp.timestamp()
-        if seq > self.position:
-            await self._handle(StoredMessage(seq, message.data, message.headers or {}, time))
-            self.position = seq
+    async def _deliver(self, message: StoredMessage) -> None:
+        if message.seq > self.position:
+            await self._handle(message)
+            self.position = message.seq
             self._moved.set()
+
+
+class _Arrivals:
+    """What one pull has brought. It costs far less for each message than a queue under a time-out."""
+
+    def __init__(self) -> None:
+        self._messages: deque[Message] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def add(self, message: Message) -> None:
+        self._messages.append(message)
+        self._wake()
+
+    async def next_within(self, seconds: float) -> Message | None:
+        if not self._messages:
+            loop = asyncio.get_running_loop()
+            self._waiter, alarm = loop.create_future(), loop.call_later(seconds, self._wake)
+            try:
+                await self._waiter
+            finally:
+                alarm.cancel()
+        return self._messages.popleft() if self._messages else None
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def _as_stored(message: Message) -> tuple[int, StoredMessage]:
+    """With the number of its delivery. The newer form of the reply subject has two more tokens in front."""
+    tokens = message.reply.split(".")
+    seq, number, nanoseconds = map(int, tokens[5:8] if len(tokens) == 9 else tokens[7:10])
+    return number, StoredMessage(seq, message.data, message.headers, nanoseconds / 1e9)
 
 
 def _only_the_pull_is_over(headers: dict[str, str]) -> bool:

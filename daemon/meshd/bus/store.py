@@ -28,7 +28,7 @@ class Store:
         self.results = Stream(link, subjects.fleet, "results", subjects.results("*"))
         self.objects = Stream(link, subjects.fleet, "objects", subjects.object(">"))
 
-    async def ensure(self, settings: BusSettings) -> dict[str, int]:
+    async def ensure(self, settings: BusSettings, *, only: Stream | None = None) -> dict[str, int]:
         """Makes what is missing. Returns the room of each stream that got less than was asked."""
         sizes = {
             self.journal: GIB // 2,
@@ -38,7 +38,8 @@ class Store:
             self.results: settings.results_bytes,
         }
         shrunk = {}
-        for stream, size in sizes.items():
+        for stream in [only] if only else sizes:
+            size = sizes[stream]
             chosen = f"{stream.role}_bytes" in settings.model_fields_set
             if (granted := await _ensure(stream, size, settings.replicas, chosen=chosen)) < size:
                 shrunk[stream.role] = granted

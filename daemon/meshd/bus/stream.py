@@ -53,13 +53,19 @@ class Stream:
         return _checked(await self.link.request(f"$JS.API.{verb}.{self.name}{suffix}", data, timeout=timeout))
 
     async def append(
-        self, subject: str, data: bytes, *, id: str | None = None, after: int | None = None
+        self,
+        subject: str,
+        data: bytes,
+        *,
+        id: str | None = None,
+        after: int | None = None,
+        headers: dict[str, str] | None = None,
     ) -> Ack:
-        headers = {
+        headers = (headers or {}) | {
             name: str(value) for name, value in ((MESSAGE_ID, id), (FENCE, after)) if value is not None
         }
         try:
-            ack = _checked(await self.link.request(subject, data, headers=headers or None))
+            ack = _checked(await self.link.request(subject, data, headers=headers))
         except JetStreamError as error:
             if error.number == _STORE_FAILED and "maximum" in error.message:
                 raise StreamFullError(self.role) from None
@@ -92,8 +98,11 @@ class Stream:
         if seq > 1:
             await self.call("STREAM.PURGE", {"seq": seq}, timeout=10)
 
-    async def purge_subject(self, pattern: str) -> None:
-        await self.call("STREAM.PURGE", {"filter": pattern}, timeout=10)
+    async def purge_subject(self, pattern: str, below: int | None = None) -> None:
+        if below is None:
+            await self.call("STREAM.PURGE", {"filter": pattern}, timeout=10)
+        elif below > 1:
+            await self.call("STREAM.PURGE", {"filter": pattern, "seq": below}, timeout=10)
 
     async def _info(self, body: object = None) -> Any:
         info = await self.call("STREAM.INFO", body)

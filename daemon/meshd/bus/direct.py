@@ -1,0 +1,86 @@
+"""nats-py's client, with its queues taken out of the path of a message.
+
+nats-py still connects, logs in, parses and pings. Its own publish and subscribe pass each message through
+two queues and their tasks, which cost a fifth of the time of a short job, can block on a frozen link, and
+drop what a subscriber is slow to take. This is the only module that touches its private names.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nats.aio.client import Client
+from nats.protocol import command
+
+from meshd_protocol.errors import invalid
+from meshd_protocol.limits import MIB
+
+_MOST_UNSENT_BYTES = 64 * MIB
+_BLANK = re.compile(r"[ \t\r\n]")
+_ON_ONE_LINE = str.maketrans("\r\n", "  ")
+
+
+class Message(NamedTuple):
+    subject: str
+    reply: str
+    data: bytes
+    headers: dict[str, str]
+
+
+class DirectClient(Client):
+    """Handlers are called in the order in which their messages arrive, across all subscriptions."""
+
+    def __init__(self, deliver: Callable[[int, Message], None]) -> None:
+        super().__init__()
+        self.closing = asyncio.Event()
+        self._deliver = deliver
+
+    @property
+    def socket(self) -> asyncio.WriteTransport | None:
+        writer: asyncio.StreamWriter | None = getattr(self._transport, "_io_writer", None)
+        return writer.transport if writer else None
+
+    @property
+    def asks_for_login(self) -> bool:
+        return bool(self._server_info.get("auth_required"))
+
+    def send(self, subject: str, data: bytes, reply: str, headers: dict[str, str] | None) -> None:
+        """Dropped when too much waits to be sent already."""
+        _check(subject + reply)
+        if self.socket and self.socket.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+            return
+        if headers:
+            lines = "".join(f"{name}: {text.translate(_ON_ONE_LINE)}\r\n" for name, text in headers.items())
+            self._write(command.hpub_cmd(subject, reply, f"NATS/1.0\r\n{lines}\r\n".encode(), data))
+        else:
+            self._write(command.pub_cmd(subject, reply, data))
+
+    def listen(self, number: int, subject: str) -> None:
+        _check(subject)
+        self._write(command.sub_cmd(subject, "", number))
+
+    def stop_listening(self, number: int) -> None:
+        self._write(command.unsub_cmd(number, 0))
+
+    def _write(self, data: bytes) -> None:
+        if (socket := self.socket) and not socket.is_closing():
+            socket.write(data)
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        try:
+            parsed = await self._process_headers(headers) if headers else None
+            self._deliver(sid, Message(subject.decode(), reply.decode(), data, parsed or {}))
+        except Exception as error:
+            # Left to rise, it would end the reading of every subscription.
+            await self._error_cb(error)
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        # On a frozen link nats-py stalls in here, before it calls anybody back.
+        self.closing.set()
+        await super()._close(status, do_cbs)
+
+
+def _check(subject: str) -> None:
+    if _BLANK.search(subject):
+        raise invalid(f"the subject {subject[:80]!r} holds a blank")
