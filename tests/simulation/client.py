@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from meshd.leader.events import Asked, PagePlan, Reply
 from meshd_protocol import api
@@ -42,6 +42,18 @@ class Client:
     @property
     def satisfied(self) -> bool:
         return not self._unacknowledged and all(each.last_page for each in self.submissions)
+
+    def submit_after_others(self, script: Script) -> None:
+        """An id means another job once the store has gone back, so those seeds follow no job."""
+        world, name = self._world, script.document.name
+        follows = "after" in world.faults.kinds and "rollback" not in world.faults.kinds
+        if name in self.scripts:
+            script = self.scripts[name]
+        elif follows and self.submissions:
+            earlier = {each.id for each in world.random.choices(self.submissions, k=2)}
+            after = {world.random.choice(("after", "after_any")): sorted(earlier)}
+            script = replace(script, document=script.document.model_copy(update=after))
+        self.submit(script)
 
     def submit(self, script: Script) -> None:
         world, era = self._world, self._world.era

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from meshd.devices.survey import Survey
 from meshd.effects import Publish
 from meshd.leader.election import Election
 from meshd.member import events
 from meshd.member.machine import Member
+from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Availability, Beacon, Incarnation, Load, Offer
 from tests.simulation.leadership import Leadership
 from tests.simulation.slots import Slots
@@ -23,11 +25,16 @@ class Host:
     name: str
     id: str
     offer: Offer
+    devices: list[Device]
     # No two monotonic clocks agree on the time, or quite on its rate.
     clock_offset: float
     clock_rate: float
     # By program: "fails" its items, or "cannot start" it.
     defects: dict[str, str] = field(default_factory=dict)
+    # By device key: "unhealthy" or "vanished".
+    broken: dict[str, str] = field(default_factory=dict)
+    # Other programs listen on these.
+    taken_ports: range = range(0)
     starts: int = 0
     cuts: int = 0
     lag: float = 0
@@ -45,7 +52,9 @@ class Daemon:
         self.election = Election(self.me, world.timings, self.now)
         self.slots = Slots(self)
         self.leadership: Leadership | None = None
-        self.sensed, self.sensed_at = events.Sensed(Availability(), Load(), []), self.now
+        self.sensed, self.sensed_at = events.Sensed(Availability(), Load(), [], grace=0.5), self.now
+        self.probed: dict[str, Device] = {}
+        self.probed_at = self.now
         self.alive = True
         self.paused = False
         self._waiting: list[tuple[Callable, tuple]] = []
@@ -82,6 +91,21 @@ class Daemon:
             self.leadership.tick()
         elif self.election.tick(self.now):
             self.world.bus.send(self, self, self._hear_echo)
+
+    def probe(self) -> None:
+        broken = self.host.broken
+        devices = [
+            each.model_copy(update={"healthy": each.key not in broken})
+            for each in self.host.devices
+            if broken.get(each.key) != "vanished"
+        ]
+        self.probed, self.probed_at = {each.key: each for each in devices}, self.now
+        self.tell_member(events.Probed(Survey(devices)))
+
+    def sense(self, availability: dict, action: str | None = None) -> None:
+        """The owner's use of the machine and of its devices change apart."""
+        changed = self.sensed.availability.model_copy(update=availability)
+        self.tell_member(replace(self.sensed, availability=changed, action=action or self.sensed.action))
 
     def tell_member(self, event: events.Event) -> None:
         if not self.alive:

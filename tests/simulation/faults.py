@@ -1,15 +1,19 @@
 """What goes wrong. Each seed draws a few kinds, so that one kind's damage does not hide another's."""
 
-from meshd.member.events import Leave, Sensed
+from collections.abc import Callable
+
+from meshd.member.events import Leave
 from meshd_protocol import api
-from meshd_protocol.messages import Availability, Load
-from tests.simulation.daemon import Host
+from tests.simulation.daemon import Daemon, Host
 from tests.simulation.store import Store
 
 _LOSSY = ("drops", "delays")
 _WEATHER = (*_LOSSY, "duplicates", "unknown outcomes", "store outage")
 # These are part of the fleet and its jobs, rather than something that strikes.
 _STANDING = ("poison", "defects", "tight quotas", "no_overlap")
+# Each is in about a third of the seeds, whatever their faults.
+_WORKLOADS = ("devices", "gangs", "services", "after")
+_OF_DEVICES = ("device fault", "owner's device")
 # These can also strike a leader in the instant after it was elected or wrote.
 _SUDDEN = ("crash", "disconnection", "partition", "pause")
 
@@ -27,8 +31,10 @@ class Faults:
             "pause": self._pause,
             "crash": lambda: world.crash(self._victim()),
             "crash of all": lambda: [world.crash(host) for host in world.hosts],
-            "leave": lambda: self._tell(self._victim(), Leave()),
+            "leave": lambda: self._tell(self._victim(), Daemon.tell_member, Leave()),
             "owner": self._owner,
+            "device fault": self._device_fault,
+            "owner's device": self._owners_device,
             "drain": self._drain,
             "cancel": world.client.cancel,
             "full stream": self._fill,
@@ -40,6 +46,9 @@ class Faults:
         )
         if "no_overlap" in self.kinds:
             self.kinds.add(self._random.choice(("partition", "partition", "pause")))
+        self.kinds.update(each for each in _WORKLOADS if self._random.random() < 0.3)
+        if self.kinds.intersection(_OF_DEVICES) or "devices" in self.kinds:
+            self.kinds |= {"devices", self._random.choice(_OF_DEVICES)}
         self._backups = [Store().backup()]
         # When the last fault is over.
         self.calm_at = 0.0
@@ -49,7 +58,7 @@ class Faults:
     def schedule(self, seconds: float) -> None:
         clock, random = self._world.clock, self._random
         self.calm_at = seconds
-        if kinds := sorted(self.kinds - set(_STANDING)):
+        if kinds := sorted(self.kinds & self.strikes.keys()):
             for _ in range(random.randint(2, 4 + len(kinds))):
                 clock.after(random.uniform(1, seconds), self._strike, random.choice(kinds))
         if "rollback" in self.kinds:
@@ -92,9 +101,9 @@ class Faults:
         self._world.trace(None, f"  on {host.name}")
         return host
 
-    def _tell(self, host: Host, event: object) -> None:
+    def _tell(self, host: Host, action: Callable, *args: object) -> None:
         if host.daemon:
-            host.daemon.step(host.daemon.tell_member, event)
+            host.daemon.step(action, host.daemon, *args)
 
     def _disconnect(self, hosts: list[Host]) -> None:
         for daemon in filter(None, (host.daemon for host in hosts)):
@@ -138,9 +147,31 @@ class Faults:
         host = self._victim()
         action = self._random.choice(("run", "run", "freeze", "evict"))
         busy = action == "run" and self._random.random() < 0.5
-        state = Availability(busy="typing") if busy else Availability(unavailable="paused by its owner")
-        self._tell(host, Sensed(state, Load(), [], action, grace=0.5))
-        self._for_a_while(lambda: self._tell(host, Sensed(Availability(), Load(), [])))
+        calm = {"busy": None, "unavailable": None}
+        state = calm | ({"busy": "typing"} if busy else {"unavailable": "paused by its owner"})
+        self._tell(host, Daemon.sense, state, action)
+        self._for_a_while(lambda: self._tell(host, Daemon.sense, calm, "run"))
+
+    def _device(self) -> tuple[Host, str]:
+        host = self._victim()
+        host = host if host.devices else self._world.hosts[0]
+        return host, self._random.choice(host.devices).key
+
+    def _device_fault(self) -> None:
+        host, key = self._device()
+
+        def mend() -> None:
+            host.broken.pop(key, None)
+            self._tell(host, Daemon.probe)
+
+        host.broken[key] = self._random.choice(("unhealthy", "vanished"))
+        self._tell(host, Daemon.probe)
+        self._for_a_while(mend)
+
+    def _owners_device(self) -> None:
+        host, key = self._device()
+        self._tell(host, Daemon.sense, {"devices": {key: "in use by its owner"}})
+        self._for_a_while(lambda: self._tell(host, Daemon.sense, {"devices": {}}))
 
     def _drain(self) -> None:
         name, client = self._victim().name, self._world.client
@@ -167,7 +198,7 @@ class Faults:
     def _namesake(self) -> None:
         world = self._world
         first = self._victim()
-        host = world.add_host(first.name, first.offer)
+        host = world.add_host(first.name, first.offer, first.devices)
 
         def remove() -> None:
             world.retired.add(host)

@@ -9,6 +9,7 @@ from meshd_protocol import codec, journal
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Beacon, Holding, Incarnation, Orders
 from meshd_protocol.ranges import NOTHING, Ranges
+from tests.simulation import claims
 from tests.simulation.violation import require
 
 
@@ -17,6 +18,7 @@ class _Granted:
     member: str
     era: int
     journal_seq: int
+    gang: str | None
     holder: object = None
     succeeded: Ranges = NOTHING
 
@@ -33,7 +35,8 @@ class Invariants:
         """The store was replaced, and what its journal said no longer binds."""
         self._epoch = None
         self._elected: set[int] = set()
-        self._ended: set[int] = set()
+        self._ended: dict[int, JobState] = {}
+        self._aliases: dict[int, int] = {}
         self._lost_at: dict[str, int] = {}
         self._up: dict[str, set[str]] = {}
         self._wronged: set[tuple[str, str]] = set()
@@ -65,7 +68,16 @@ class Invariants:
                 self._joined.append(change.member)
             elif isinstance(change, journal.Ended):
                 require(world.torn or change.job not in self._ended, 1, f"job {change.job} ended twice")
-                self._ended.add(change.job)
+                self._ended[change.job] = change.state
+            elif isinstance(change, journal.Admitted) and change.rejected:
+                self._ended[change.job] = JobState.REJECTED
+            elif isinstance(change, journal.Aliased):
+                self._aliases[change.alias] = change.job
+            elif isinstance(change, journal.Judged):
+                world.gangs.check_judged(change)
+
+    def ending(self, job: int) -> JobState | None:
+        return self._ended.get(self._aliases.get(job, job))
 
     def compacting(self, compact: Compact) -> None:
         snapshot = Replay(self._world.store.journal.messages.values()).snapshot
@@ -76,7 +88,8 @@ class Invariants:
         self._submitted_at.setdefault(name, self._world.clock.now)
 
     def stored(self, batch) -> None:
-        self._granted[batch.token][batch.lease].succeeded |= batch.items - batch.failed
+        if not batch.part:
+            self._granted[batch.token][batch.lease].succeeded |= batch.items - batch.failed
 
     def refused(self, daemon) -> None:
         self._world.seen["names refused"] += 1
@@ -85,26 +98,37 @@ class Invariants:
 
     def item_started(self, daemon, running) -> None:
         self._world.seen["items run"] += 1
-        if running.run.job.no_overlap:
+        job, part = running.run.job, running.lease.part
+        endings = [self.ending(each) for each in job.after], [self.ending(each) for each in job.after_any]
+        require(
+            set(endings[0]) <= {JobState.DONE} and all(endings[1]), 20, f"{job.name} started at {endings}"
+        )
+        if job.no_overlap:
             for other in (each for peer in self._world.daemons for each in peer.slots.running.values()):
                 same = (other.lease.token, other.item) == (running.lease.token, running.item)
-                require(other is running or not same, 10, f"item {running.item} of job {running.lease.job}")
+                peer = part and other.lease.part and other.lease.part.gang == part.gang
+                require(
+                    other is running or peer or not same,
+                    10,
+                    f"item {running.item} of job {running.lease.job}",
+                )
 
     def after_member_event(self, daemon, event: object) -> None:
         held, offer = daemon.member.holdings.leases, daemon.host.offer
         if isinstance(event, Orders):
-            for lease in (grant.lease for grant in event.grants if grant.lease.id in held):
+            for grant in (grant for grant in event.grants if grant.lease.id in held):
+                lease, job = grant.lease, held[grant.lease.id].job
                 granted = self._granted[lease.token][lease.id]
                 if granted.holder is None:
                     require(not daemon.member.availability.unavailable, 6, "it took a lease while paused")
-                    require(held[lease.id].job.program in offer.programs, 6, "it does not offer the program")
+                    require(job.model or job.program in offer.programs, 6, "it does not offer the program")
                     require(lease.epoch == daemon.member.epoch, 4, "a member obeyed an old epoch")
                     granted.holder = daemon
+                    if lease.part:
+                        self._world.gangs.held(grant, daemon.me.name)
         if running := daemon.slots.running:
             require(running.keys() <= held.keys(), 11, "a slot runs a lease that is not held")
-            require(
-                sum(each.run.job.needs.cpus for each in running.values()) <= offer.cpus, 6, "too many CPUs"
-            )
+            claims.check_slots(daemon)
             for each in running.values():
                 self._check_owner_is_obeyed(daemon, each)
 
@@ -125,6 +149,7 @@ class Invariants:
             if isinstance(effect, Publish) and isinstance(effect.message, Orders):
                 for grant in effect.message.grants:
                     self._check_grant(leadership, grant.lease, effect.message.to.name)
+                    claims.check_grant(self._world, term, effect.message.to.name, grant.lease)
 
     def check_replay(self, leadership) -> bool:
         """Whether it could be checked: the journal must hold all that the leader has decided, and no more."""
@@ -150,13 +175,14 @@ class Invariants:
     def check_at_rest(self, leadership) -> None:
         term = leadership.leader.term
         for member in term.members.values():
-            books = member.leases, member.slots, member.used_millicpus, member.strays
+            books = member.leases, member.slots, member.room.used_millicpus, member.strays
             require(not any(books), 13, f"the leader still counts {books} against {member.name}")
         for daemon in self._world.daemons:
             require(not daemon.member.holdings.leases, 13, f"{daemon.me.name} still holds leases")
 
     def _check_owner_is_obeyed(self, daemon, running) -> None:
-        action, exclusive = daemon.sensed.action, running.run.job.no_overlap
+        job = running.run.job
+        action, exclusive = daemon.sensed.action, job.no_overlap or job.service or running.lease.part
         if action == "evict" or (action == "freeze" and exclusive):
             require(
                 running.killed_at <= daemon.sensed_at + daemon.sensed.grace + 1e-6,
@@ -181,7 +207,10 @@ class Invariants:
         """Items are leased twice only after their holder's loss is in the journal."""
         earlier = self._granted.setdefault(lease.token, {})
         tail = leadership.leader.term.writer.tail.seq
+        gang = lease.part and lease.part.gang
         for other_id, other in earlier.items():
+            if gang and gang == other.gang:
+                continue
             if other.era != self._world.era or self._lost_at.get(other.member, -1) >= other.journal_seq:
                 continue
             # A deposed leader's last orders are harmless until a member that has not heard of it obeys.
@@ -191,7 +220,7 @@ class Invariants:
             require(not lease.items & other.succeeded, 3, f"{what} after they succeeded on {other.member}")
             held = other.holder and other.holder.alive and other.holder.member.holdings.leases.get(other_id)
             require(not (held and held.pending & lease.items), 5, f"{what} while {other.member} holds them")
-        earlier[lease.id] = _Granted(member, leadership.era, tail)
+        earlier[lease.id] = _Granted(member, leadership.era, tail, gang)
 
 
 def _difference(live: object, replayed: object, path: str = "") -> str:

@@ -25,7 +25,7 @@ class Records:
     def check_page(self, submission: Submission, page: PagePlan) -> None:
         document = submission.script.document
         if page.status.state is JobState.REJECTED:
-            require(self._tight, 1, f"job {submission.id} was rejected")
+            require(self._tight or self._orphaned(document), 1, f"job {submission.id} was rejected")
             return
         if page.token in self.purged:
             # It was forgotten while the page was on its way.
@@ -67,15 +67,36 @@ class Records:
         earlier = [
             each for at, each in results.items() if at < seq and each.token == token and item in each.items
         ]
+        if batch.part:
+            self._check_gang(document, batch, what)
+            return
         require(all(item in each.failed for each in earlier), 2, f"{what} had an earlier success")
         if item in batch.failed:
             failures = len({each.lease for each in (*earlier, batch)})
             require(failures >= document.attempts, 9, f"{what} was given up after {failures} failures")
 
+    def _check_gang(self, document, batch, what: str) -> None:
+        results = self._world.store.results.messages.values()
+        parts = [each for each in results if (each.token, each.items) == (batch.token, batch.items)]
+        if batch.failed:
+            failures = len({each.part.gang for each in parts if each.failed})
+            require(failures >= document.attempts, 9, f"{what} was given up after {failures} failures")
+        else:
+            ranks = {
+                each.part.rank for each in parts if each.part.gang == batch.part.gang and not each.failed
+            }
+            require(len(ranks) == batch.part.size, 2, f"{what} succeeded with ranks {ranks} alone")
+
+    def _orphaned(self, document) -> bool:
+        """Whether a job that it follows has ended otherwise than it had to, or may be forgotten."""
+        world, earlier = self._world, document.after + document.after_any
+        undone = any(world.invariants.ending(each) not in (None, JobState.DONE) for each in document.after)
+        return undone or bool(earlier and (self._tight or world.client.forgotten))
+
     def _check_crashed(self, submission: Submission, job: int, item: int) -> None:
         losses = sum(item in loss.running.get(job, ()) for loss in self.losses)
         require(losses >= CRASH_LIMIT, 9, f"item {item} of job {job} was given up after {losses} losses")
-        if not self._world.faults.kinds - {"poison"}:
+        if not self._world.faults.kinds - {"poison", "services", "after"}:
             require(
                 submission.script.poison == item, 9, f"item {item} of job {job} paid for another's crashes"
             )
@@ -90,7 +111,7 @@ class Records:
         justified = {
             JobState.DONE: complete and not status.failed,
             JobState.DONE_WITH_FAILURES: complete and status.failed and not too_many,
-            JobState.CANCELLED: {document.name, "any"} & world.client.cancelled,
+            JobState.CANCELLED: {document.name, "any"} & world.client.cancelled or self._orphaned(document),
             JobState.EXPIRED: document.deadline,
             JobState.FAILED: too_many or cannot_start or (self._tight and "quota" in str(status.reason)),
         }

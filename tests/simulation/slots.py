@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from meshd.member.events import Extend, Freeze, Progress, Run, Stop
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Refusal
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
 
 _FLUSH_SECONDS = 0.1
@@ -21,6 +21,7 @@ class Running:
     item: int | None = None
     stopping: bool = False
     frozen: bool = False
+    ready: bool = False
     killed_at: float = math.inf
     finished: dict[int, bool] = field(default_factory=dict)
 
@@ -50,13 +51,29 @@ class Slots:
                 self._clock.after(self._world.random.choice((0.01, effect.grace)), self._end, running)
 
     def kill_all(self) -> None:
+        for running in self.running.values():
+            if running.lease.part:
+                self._world.gangs.broke(running)
         self.running.clear()
+
+    def lose_peer(self, running: Running) -> None:
+        """It fails as a program does whose connection is reset, unless it is being stopped anyway."""
+        if running.lease.id in self.running and running.item is not None and not running.stopping:
+            self._world.seen["peers lost"] += 1
+            running.finished[running.item], running.item = False, None
+            self._end(running)
 
     def _start(self, run: Run) -> None:
         lease = run.grant.lease
         running = self.running[lease.id] = Running(
             run, list(lease.items), run.expires or math.inf, self._clock.now
         )
+        if lease.part:
+            self._world.gangs.started(self, running)
+        if lease.claim and lease.claim.port in self._daemon.host.taken_ports:
+            self._world.seen["ports taken"] += 1
+            self._clock.after(0.01, self._end, running)
+            return
         if self._daemon.host.defects.get(run.job.program) == "cannot start":
             refusal = Refusal(job=lease.job, token=lease.token, kind="start", why="no such file")
             self._clock.after(0.01, self._end, running, refusal)
@@ -75,11 +92,16 @@ class Slots:
             return
         script = self._world.client.scripts[running.run.job.name]
         if running.item is not None:
-            broken = running.run.job.program in self._daemon.host.defects
-            running.finished[running.item] = not broken and script.succeeds(
-                running.item, running.run.grant.start
-            )
-            running.item = None
+            succeeds = self._succeeds(running, script)
+            if succeeds and running.run.job.service:
+                self._serve(running)
+                return
+            if succeeds and running.lease.part and not self._world.gangs.can_finish(running):
+                self._clock.after(0.5, self._next_item, running)
+                return
+            if running.lease.part and not succeeds:
+                self._world.gangs.broke(running, guilty=True)
+            running.finished[running.item], running.item = succeeds, None
         if running.stopping or not running.unstarted:
             self._end(running)
             return
@@ -91,6 +113,19 @@ class Slots:
             self._clock.after(script.seconds / 2, self._take_host_down, running)
         else:
             self._clock.after(script.seconds * self._world.random.uniform(0.5, 1.5), self._next_item, running)
+
+    def _succeeds(self, running: Running, script) -> bool:
+        item, part = running.item, running.lease.part
+        if running.run.job.program in self._daemon.host.defects:
+            return False
+        # Only one part of a gang has the item's fault.
+        spared = part and part.rank != item % part.size
+        return bool(spared) or script.succeeds(item, running.run.grant.start)
+
+    def _serve(self, running: Running) -> None:
+        if not (running.lease.part and running.lease.part.rank):
+            running.ready = True
+            self._report(running, ready=True)
 
     def _take_host_down(self, running: Running) -> None:
         if running.lease.id in self.running:
@@ -110,11 +145,16 @@ class Slots:
 
     def _end(self, running: Running, refusal: Refusal | None = None) -> None:
         if self.running.pop(running.lease.id, None):
+            if running.lease.part and not any(running.finished.values()):
+                self._world.gangs.broke(running)
             evicted = Ranges.of([] if running.item is None else [running.item])
             self._report(running, ended=True, refusal=refusal, evicted=evicted)
 
     def _report(self, running: Running, **news) -> None:
         batches = (self._batch(running),) if running.finished else ()
+        if (stopped := news.get("evicted")) and self._world.random.random() < 0.3:
+            output = {"items": NOTHING, "failed": NOTHING, "stopped": stopped, "error": None}
+            batches += (self._batch(running).model_copy(update=output),)
         running.finished, running.flushed_at = {}, self._clock.now
         self._daemon.step(self._daemon.tell_member, Progress(running.lease.id, batches, **news))
 
@@ -128,6 +168,7 @@ class Slots:
             attempt=running.run.grant.attempt,
             items=Ranges.of(running.finished),
             failed=failed,
+            part=lease.part,
             error="exit code 1" if failed else None,
             seconds=self._clock.now - running.flushed_at,
             # A reader can then tell whose results it was given.

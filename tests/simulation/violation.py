@@ -16,7 +16,11 @@ INVARIANTS = {
     13: "nothing grows without bound",
     14: "a snapshot and a replay give the live ledger",
     15: "a new job never inherits an old job's results",
-    16: "once the faults stop, every job ends",
+    16: "once the faults stop, every job ends and every service is whole again",
+    17: "claims cover an item's needs, and never exceed a member or a device",
+    18: "a gang's parts start once, apart, and only when all have held their claims",
+    19: "a replica has one endpoint",
+    20: "a job starts only after the jobs that it follows",
 }
 
 

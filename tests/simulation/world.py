@@ -11,7 +11,8 @@ from meshd.leader.term import weight
 from meshd.quotas import Quotas
 from meshd.timings import Timings
 from meshd_protocol import api
-from meshd_protocol.job import KNOWN_FIELDS, JobDocument
+from meshd_protocol.fleet import Device
+from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Beacon, FromMember, Message, Offer, Orders
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
@@ -20,9 +21,12 @@ from tests.simulation.client import Client
 from tests.simulation.clock import Clock
 from tests.simulation.daemon import Daemon, Host
 from tests.simulation.faults import Faults
+from tests.simulation.gangs import Gangs
+from tests.simulation.hardware import PORTS, PROGRAMS, random_devices, random_offer
 from tests.simulation.invariants import Invariants
 from tests.simulation.records import Records
-from tests.simulation.scripts import PROGRAMS, random_script
+from tests.simulation.scripts import Script, random_script, random_service
+from tests.simulation.services import cancel_restored
 from tests.simulation.store import Store, Stream
 from tests.simulation.violation import require
 
@@ -44,6 +48,7 @@ class World:
         self.timings = Timings(lease=random.choice((6, 6, 15)), journal_patience=random.choice((3, 10, 10)))
         self.least_debt = random.choice((5, 20, 500)) * weight(0)
         self.hosts: list[Host] = []
+        self._founders: list[Host] = []
         self.retired: set[Host] = set()
         # How often the store has been replaced, and whether its streams then disagreed.
         self.era, self.torn = 0, False
@@ -51,6 +56,7 @@ class World:
         self.client = Client(self)
         self.records = Records(self)
         self.invariants = Invariants(self)
+        self.gangs = Gangs(self)
         self.faults = Faults(self)
         self.quotas = _TIGHT_QUOTAS if "tight quotas" in self.faults.kinds else Quotas()
         self._tracer = tracer
@@ -85,8 +91,10 @@ class World:
         if self._tracer:
             self._tracer(self.clock.now, daemon.me.name if daemon else "*", *what)
 
-    def add_host(self, name: str, offer: Offer) -> Host:
-        host = Host(name, self.token(), offer, self.random.uniform(1, 1e6), self.random.uniform(0.999, 1.001))
+    def add_host(self, name: str, offer: Offer, devices: list[Device]) -> Host:
+        host = Host(
+            name, self.token(), offer, devices, self.random.uniform(1, 1e6), self.random.uniform(0.999, 1.001)
+        )
         self.hosts.append(host)
         self._boot(host)
         return host
@@ -154,32 +162,33 @@ class World:
     def _boot(self, host: Host) -> None:
         if host not in self.retired:
             host.daemon, host.troubled_until = Daemon(self, host), self.clock.now
+            self.clock.after(self.random.choice((0, 0.5)), host.daemon.step, host.daemon.probe)
             self.clock.after(0, host.daemon.step, host.daemon.tick)
 
     def _populate(self) -> None:
         random, kinds = self.random, self.faults.kinds
         for number in range(random.choice((1, 2, 3, 3, 3, 4, 5))):
-            # The first can run any job.
-            cpus, programs = (
-                (random.randint(1, 3), random.choice((PROGRAMS, PROGRAMS[:1]))) if number else (2, PROGRAMS)
-            )
-            offer = Offer(
-                version="1", job_fields=KNOWN_FIELDS, arch="x86_64", cpus=cpus, memory=1, programs=programs
-            )
-            self.add_host(f"m{number}", offer)
+            devices = random_devices(random, number) if "devices" in kinds else []
+            host = self.add_host(f"m{number}", random_offer(random, number), devices)
+            host.taken_ports = range(PORTS[0], PORTS[0] + random.choice((0, 0, 0, 2)))
         if "defects" in kinds:
             for host in random.choices(self.hosts, k=2):
                 host.defects[random.choice(PROGRAMS)] = random.choice(("fails", "cannot start"))
+        self._founders = list(self.hosts)
+        if "services" in kinds:
+            self._plan(random_service(random, "service", self.hosts, kinds), _STORM_SECONDS / 2)
         for number in range(random.randint(2, 4)):
             self._plan_job(_STORM_SECONDS - 4, poisoned="poison" in kinds and not number)
 
     def _plan_job(self, within: float, *, poisoned: bool = False) -> None:
         name = f"job{next(self._job_numbers)}"
-        script = random_script(
-            self.random, name, poisoned=poisoned, exclusive="no_overlap" in self.faults.kinds
+        self._plan(
+            random_script(self.random, name, self._founders, self.faults.kinds, poisoned=poisoned), within
         )
+
+    def _plan(self, script: Script, within: float) -> None:
         for _ in range(2 if script.document.idempotency_key else 1):
-            self.clock.after(self.random.uniform(0, within), self.client.submit, script)
+            self.clock.after(self.random.uniform(0, within), self.client.submit_after_others, script)
         self.faults.calm_at = max(self.faults.calm_at, self.clock.now + within)
 
     def _run_until_at_rest(self) -> None:
@@ -188,6 +197,8 @@ class World:
             for daemon in self.leaders:
                 if self.random.random() < 0.15:
                     self.invariants.check_replay(daemon.leadership)
+                if self.clock.now > self.faults.calm_at:
+                    cancel_restored(self, daemon.leadership.leader.term)
             overdue = self.clock.now > self.faults.calm_at + _PATIENCE
             require(
                 not overdue, 16, f"open: {[list(each.leadership.leader.term.jobs) for each in self.leaders]}"
