@@ -7,8 +7,10 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any
 
-from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol import limits
+from meshd_protocol.errors import MeshdError, invalid, over_limit
 
+BYTE_ORDER_MARK = "\ufeff"
 _BLOCK = 1 << 16
 
 
@@ -35,7 +37,7 @@ def read_data(path: str, *, toml: bool = True) -> Any:
 
 def read_text(path: str) -> str:
     try:
-        with _text(_open(path), errors="strict") as file:
+        with open_text(path, errors="strict") as file:
             return file.read()
     except UnicodeError as error:
         raise invalid(f"{path}: not UTF-8 text ({error})") from None
@@ -43,8 +45,17 @@ def read_text(path: str) -> str:
 
 def read_lines(path: str, *, null: bool) -> Iterator[str]:
     """Opens the file now and reads it as it is used. Bytes that are not UTF-8 reach the command unchanged."""
+    if null:
+        file = io.TextIOWrapper(_open(path), "utf-8", "surrogateescape", newline="")
+        return filter(None, _split(path, file, "\0"))
+    return _lines(path, open_text(path))
+
+
+def open_text(path: str, *, errors: str = "surrogateescape", newline: str | None = "\n") -> io.TextIOWrapper:
     file = _open(path)
-    return _null_separated(file) if null else _lines(path, file)
+    # Excel's "Unicode text" is UTF-16, and so is what Windows PowerShell's `>` writes.
+    wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors, newline)
 
 
 def _open(path: str) -> io.BufferedReader:
@@ -54,31 +65,34 @@ def _open(path: str) -> io.BufferedReader:
         raise invalid(f"{path}: {error.strerror}") from None
 
 
-def _text(file: io.BufferedReader, *, errors: str) -> io.TextIOWrapper:
-    # Windows PowerShell's `>` writes UTF-16.
-    wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors, newline="\n")
+def _lines(path: str, file: io.TextIOWrapper) -> Iterator[str]:
+    for line in _split(path, file, None):
+        # Files that were joined with `cat` keep the mark that each began with.
+        if (line := line.removeprefix(BYTE_ORDER_MARK)).strip(" \t\r"):
+            yield line.removesuffix("\r")
 
 
-def _lines(path: str, file: io.BufferedReader) -> Iterator[str]:
+def _split(path: str, file: io.TextIOWrapper, end: str | None) -> Iterator[str]:
+    number, rest = 1, ""
     try:
-        with _text(file, errors="surrogateescape") as text:
-            for number, line in enumerate(text, 1):
-                if "\0" in line:
-                    raise invalid(f"{path}: line {number} holds a NUL; for `find -print0`, add -0")
+        with file:
+            while block := file.read(_BLOCK):
                 # A lone CR ends lines only in a file that has no LF. Elsewhere it is part of a name.
-                for part in line.split("\r") if number == 1 and "\n" not in line else [line]:
-                    if part.strip(" \t\r\n"):
-                        yield part.removesuffix("\n").removesuffix("\r")
+                end = end or ("\r" if "\r" in block[:-1] and "\n" not in block else "\n")
+                *lines, rest = (rest + block).split(end)
+                if end != "\0" and "\0" in block:
+                    number += next(at for at, line in enumerate([*lines, rest]) if "\0" in line)
+                    raise invalid(f"{path}: line {number} holds a NUL; for `find -print0`, add -0")
+                yield from lines
+                number += len(lines)
+                if len(rest) > limits.INPUT_BYTES:
+                    raise too_long(path, number)
     except UnicodeError as error:
         raise invalid(f"{path}: {error}") from None
+    yield rest
 
 
-def _null_separated(file: io.BufferedReader) -> Iterator[str]:
-    with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as text:
-        rest = ""
-        while block := text.read(_BLOCK):
-            *whole, rest = (rest + block).split("\0")
-            yield from filter(None, whole)
-        if rest:
-            yield rest
+def too_long(path: str, line: int) -> MeshdError:
+    return over_limit(
+        f"{path}: line {line} is over the limit of {limits.INPUT_BYTES // limits.KIB} KiB an input"
+    )
