@@ -96,8 +96,9 @@ class _Generator(GenerateJsonSchema):
 def schema() -> dict[str, Any]:
     """It is itself the schema of a job document. Subjects are given without the fleet's name."""
     every = [model for table in (_REQUESTS, _ANSWERS, _SUBJECTS) for each in table.values() for model in each]
+    every.append(answers.Failure)
     references, definitions = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys([*every, answers.Failure])],
+        [(model, "validation") for model in dict.fromkeys(every)],
         schema_generator=_Generator,
     )
 

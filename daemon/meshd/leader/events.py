@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshd.effects import Log, Publish
+from meshd.leader.plans import PagePlan, RunsPlan
 from meshd_protocol.answers import JobEvent
-from meshd_protocol.api import JobStatus, Request
+from meshd_protocol.api import Request
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.journal import Admitted
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
-from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
 
 
@@ -167,28 +167,7 @@ class Announce:
     event: JobEvent
 
 
-@dataclass(frozen=True)
-class Source:
-    """Where some items' records are: at a results sequence, or in a batch that no member wrote."""
-
-    items: Ranges
-    place: int | ResultBatch
-
-
-@dataclass(frozen=True)
-class PagePlan:
-    """A page of results, for the shell to read. It may send fewer items than are named here."""
-
-    token: str
-    array: str | None
-    sources: list[Source]
-    delivered: Ranges
-    # Whether these are the last records that the job will ever have.
-    final: bool
-    status: JobStatus
-
-
-Answer = dict[str, Any] | PagePlan | MeshdError
+Answer = dict[str, Any] | PagePlan | RunsPlan | MeshdError
 
 
 @dataclass(frozen=True)

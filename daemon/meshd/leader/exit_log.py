@@ -19,7 +19,7 @@ class Exit(NamedTuple):
 def surplus(exits: list[Exit], replicas: int, through_seq: int) -> list[Exit]:
     """The oldest exits, which are to go. A replay needs those after a snapshot's `through_seq`."""
     count, size = len(exits) - _LEAST_EXITS - _EXITS_A_REPLICA * replicas, sum(each.size for each in exits)
-    going = []
+    going: list[Exit] = []
     for each in exits[:-1]:
         if each.seq > through_seq or (len(going) >= count and size <= _MOST_BYTES):
             break

@@ -89,10 +89,6 @@ class Ledger:
     def jobs(self) -> Iterator[JobRecord]:
         return chain(self.rejected.values(), self.finished.values(), self.open.values())
 
-    @property
-    def uploads(self) -> Counter[str]:
-        return self._owners
-
     def owned(self, token: str) -> bool:
         return token in self._owners
 

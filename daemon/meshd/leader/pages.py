@@ -2,10 +2,13 @@
 
 from itertools import islice
 
-from meshd.leader.events import PagePlan, Source
+from meshd.leader.items import position_of
 from meshd.leader.job_record import JobRecord
+from meshd.leader.plans import PagePlan, Source
 from meshd.leader.setbacks import Setback
 from meshd_protocol.api import JobStatus, ResultsRequest
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.indexes import Indexes
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch
 
@@ -42,12 +45,24 @@ def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> 
     skipped &= Ranges.span(0, planned.first if planned else record.admitted.total)
     return PagePlan(
         token=record.admitted.token,
+        lineage=record.admitted.lineage,
         array=record.document.array if record.admitted.spec else None,
+        indexes=record.document.indexes if record.admitted.spec else Indexes(()),
         sources=sources,
         delivered=request.cursor | skipped,
         final=record.final and planned == ready,
         status=status,
     )
+
+
+def plan_record(record: JobRecord, index: int, status: JobStatus) -> PagePlan:
+    """A page of one item."""
+    position = position_of(record, index)
+    if position not in record.settled:
+        why = f"item {index} of job {status.id} has no record"
+        raise invalid(why) if record.final else MeshdError(ErrorCode.NOT_FINAL, f"{why} yet")
+    others = Ranges.span(0, record.admitted.total) - Ranges.span(position, position + 1)
+    return plan_page(record, ResultsRequest(job=status.id, cursor=others), status)
 
 
 def _crash_batch(record: JobRecord, setback: Setback) -> ResultBatch:

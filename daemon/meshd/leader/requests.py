@@ -1,23 +1,21 @@
 """Answers the API. A request that waits is parked until its job changes or its time is up."""
 
-from heapq import nsmallest
-from typing import Any
-
-from meshd.leader import leases, lifecycle, selection
+from meshd.leader import leases, lifecycle, listings, models, pick_feed, selection, services
+from meshd.leader.books import Member
 from meshd.leader.events import Answer, Asked, Reply
+from meshd.leader.items import plan_runs
 from meshd.leader.job_record import JobRecord
-from meshd.leader.pages import plan_page, undelivered
+from meshd.leader.ledger import Ledger
+from meshd.leader.pages import plan_page, plan_record, undelivered
 from meshd.leader.status import status_of, why_waiting
-from meshd.leader.term import Member, Term
+from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.picks import pick
-from meshd.scheduling.score import natural
 from meshd_protocol import api
+from meshd_protocol.answers import Endpoint, Endpoints, Explanation, Forgot
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Cordoned
-
-_PAGE_ROWS = 200
 
 
 class Requests:
@@ -68,11 +66,14 @@ class Requests:
 
     def _wait_of(self, request: api.JobRequest) -> float:
         """How long the request would wait for its job as it is now."""
-        if not isinstance(request, api.WaitRequest | api.ResultsRequest):
+        if not isinstance(request, api.WaitRequest | api.ResultsRequest | api.EndpointsRequest):
             return 0
         record = self._record(request.job)
         if isinstance(request, api.WaitRequest):
             return 0 if record.final else request.timeout
+        if isinstance(request, api.EndpointsRequest):
+            placed = self._placed(record)
+            return 0 if record.final or (placed and all(each.ready for each in placed)) else request.wait
         return 0 if record.final or undelivered(record, request) else request.wait
 
     def _act(self, request: api.Request) -> None:
@@ -92,39 +93,65 @@ class Requests:
         term = self._term
         match request:
             case api.ForgetRequest():
-                return {"job": request.job}
-            case api.ResultsRequest():
-                record = self._record(request.job)
-                return plan_page(record, request, status_of(term, record))
-            case api.ExplainRequest():
-                return self._explain(self._record(request.job))
+                return Forgot(job=request.job).model_dump()
             case api.JobRequest():
-                return status_of(term, self._record(request.job)).model_dump()
+                return self._about(self._record(request.job), request)
             case api.MemberRequest():
-                return _described(self._member(request.member))
+                return listings.described(self._member(request.member)).model_dump()
             case api.MembersRequest():
-                later = (name for name in term.members if natural(name) > natural(request.after))
-                names = nsmallest(_PAGE_ROWS + 1, later, key=natural)
-                rows = [_described(term.members[name]) for name in names[:_PAGE_ROWS]]
-                return {"members": rows, "more": len(names) > _PAGE_ROWS}
+                return listings.members(term, request).model_dump()
             case api.JobsRequest():
-                every = term.ledger.ids
-                ids = nsmallest(_PAGE_ROWS + 1, (each for each in every if each > request.after))
-                rows = [status_of(term, self._record(each)).model_dump() for each in ids[:_PAGE_ROWS]]
-                return {"jobs": rows, "more": len(ids) > _PAGE_ROWS}
+                return listings.jobs(term, request).model_dump()
+            case api.EventsRequest():
+                return listings.events(term).model_dump()
         raise invalid("this leader does not know that request")
 
-    def _explain(self, record: JobRecord) -> dict[str, Any]:
+    def _about(self, record: JobRecord, request: api.JobRequest) -> Answer:
+        term = self._term
+        match request:
+            case api.ResultsRequest():
+                return plan_page(record, request, status_of(term, record))
+            case api.RecordRequest():
+                return plan_record(record, request.index, status_of(term, record))
+            case api.LogsRequest() | api.StatusRequest(index=int()):
+                return plan_runs(term, record, request.index)
+            case api.ExplainRequest():
+                return self._explain(record).model_dump()
+            case api.EndpointsRequest():
+                return self._endpoints(record).model_dump()
+        return status_of(term, record).model_dump()
+
+    def _explain(self, record: JobRecord) -> Explanation:
         term = self._term
         status = status_of(term, record)
+        picks, reason, candidates = [], status.reason, []
         if job := term.jobs.get(status.id):
-            picks, reason = selection.picks_of(term, job), why_waiting(term, job) or status.reason
-        else:
-            views = (member.view for member in term.members.values())
-            picks = pick(record.document, views)[: selection.MOST_PICKS] if record.admitted.spec else []
-            reason = status.reason
-        rows = [each.model_dump() for each in picks]
-        return {"job": status.id, "state": status.state, "reason": reason, "picks": rows}
+            picks, reason = pick_feed.picks_of(term, job), why_waiting(term, job) or status.reason
+            candidates = models.candidates_of(term, job) if job.document.model else []
+        elif record.admitted.spec:
+            picks = pick(record.document, (each.view for each in term.members.values()))[
+                : pick_feed.MOST_PICKS
+            ]
+        return Explanation(
+            job=status.id, state=status.state, reason=reason, picks=picks, candidates=candidates
+        )
+
+    def _endpoints(self, record: JobRecord) -> Endpoints:
+        status, placed = status_of(self._term, record), self._placed(record)
+        return Endpoints(
+            job=status.id,
+            state=status.state,
+            reason=status.reason,
+            replicas=status.total,
+            urls=[each.url for each in placed if each.ready],
+            endpoints=placed,
+        )
+
+    def _placed(self, record: JobRecord) -> list[Endpoint]:
+        if record.admitted.spec and not record.document.service:
+            raise invalid(f"job {record.admitted.job} is no service: it has neither replicas nor a model")
+        job = self._term.jobs.get(record.admitted.job)
+        return services.endpoints(self._term, job) if job else []
 
     def _cordon(self, member: Member, request: api.MemberRequest) -> None:
         term = self._term
@@ -135,18 +162,24 @@ class Requests:
         term.record(Cordoned(member=member.name, cordoned=cordoned, evict_at=evict_at))
         term.log("info", "member cordoned" if cordoned else "member uncordoned", member=member.name)
         selection.refresh(term, member)
+        if isinstance(request, api.DrainRequest):
+            services.evict(term, member)
         evict_when_due(term, member)
 
     def _record(self, job_id: int) -> JobRecord:
-        if record := self._term.ledger.job(job_id):
-            return record
-        gone = 0 < job_id <= self._term.ledger.submissions_seq
-        raise MeshdError(ErrorCode.UNKNOWN_JOB, f"there is no job {job_id}{': it was forgotten' * gone}")
+        return record_of(self._term.ledger, job_id)
 
     def _member(self, name: str) -> Member:
         if member := self._term.members.get(name):
             return member
         raise MeshdError(ErrorCode.UNKNOWN_MEMBER, f"the fleet has no member named {name!r}")
+
+
+def record_of(ledger: Ledger, job_id: int) -> JobRecord:
+    if record := ledger.job(job_id):
+        return record
+    gone = 0 < job_id <= ledger.submissions_seq
+    raise MeshdError(ErrorCode.UNKNOWN_JOB, f"there is no job {job_id}{': it was forgotten' * gone}")
 
 
 def evict_when_due(term: Term, member: Member) -> None:
@@ -157,8 +190,3 @@ def evict_when_due(term: Term, member: Member) -> None:
         else:
             for lease in member.leases.values():
                 leases.revoke(term, lease)
-
-
-def _described(member: Member) -> dict[str, Any]:
-    known = member.reconciled is not None or not member.record.up
-    return member.view.model_dump() | {"slots": len(member.slots) + len(member.strays) if known else None}

@@ -1,23 +1,26 @@
 """Serves `<fleet>.api.<verb>`: bytes in, a request to the state machine, bytes out."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from meshd.bus.link import Message
 from meshd.bus.reader import Reader
-from meshd.bus.store import Store, read_chunk
+from meshd.bus.store import Store
 from meshd.bus.stream import MESSAGE_ID
 from meshd.driver import Scope
-from meshd.leader.events import Answer, PagePlan
-from meshd.leader.lifecycle import refusal_to_admit
-from meshd.leader.shell.intake import upload_bounds
+from meshd.leader.events import Answer
+from meshd.leader.plans import PagePlan, RunsPlan
+from meshd.leader.requests import record_of
+from meshd.leader.shell.inspection import Inspector
 from meshd.leader.shell.paging import Pager
+from meshd.leader.shell.shelf import Shelf
+from meshd.leader.shell.sizing import Sizer
+from meshd.leader.shell.submitting import Submitter
+from meshd.leader.shell.uploads import Uploads
 from meshd.leader.term import Term
-from meshd_protocol import api, chunks, codec
-from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
-from meshd_protocol.job import JobState, parse_job
+from meshd_protocol import api, codec, limits
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.models import validate
 from meshd_protocol.subjects import is_inbox
 
@@ -31,15 +34,18 @@ class Api:
         store: Store,
         term: Term,
         submissions: Reader,
-        pager: Pager,
         ask: Callable[[api.Request], Awaitable[Answer]],
     ) -> None:
+        self.shelf = Shelf(store)
+        self.sizer = Sizer(store, term)
+        self.uploads = Uploads(store, term, submissions, lambda: ask(api.EventsRequest()))
         self._scope = scope
-        self._store = store
         self._term = term
         self._submissions = submissions
-        self._pager = pager
         self._ask = ask
+        self._pager = Pager(store, self.shelf)
+        self._inspector = Inspector(store, self.shelf)
+        self._submitter = Submitter(store, term, submissions, self.uploads, ask)
         self._open = 0
 
     def receive(self, message: Message) -> None:
@@ -72,59 +78,71 @@ class Api:
 
     def _reply(self, message: Message, answer: dict[str, Any]) -> None:
         if message.reply:
-            self._scope.link.publish(message.reply, codec.dump(answer, codec.format_of(message.data)))
+            self._scope.link.publish(message.reply, fitted(answer, codec.format_of(message.data)))
 
     async def _answer(self, message: Message) -> dict[str, Any]:
         verb = message.subject.rpartition(".")[2]
+        # Only this header is passed on. Some others can disable a replicated stream.
+        message_id = (message.headers or {}).get(MESSAGE_ID, "")[:200] or None
         if verb == "submit":
-            return await self._submit(message)
+            return (await self._submitter.submit(message.data, message_id)).model_dump()
         if verb not in api.REQUESTS:
             raise invalid(f"unknown request {verb[:40]!r}; choose from submit, {', '.join(api.REQUESTS)}")
-        request = validate(api.REQUESTS[verb], codec.load(message.data or b"{}"))
-        if isinstance(request, api.UploadRequest):
-            return await self._upload(request)
+        fields = codec.load(message.data or b"{}")
+        if verb == "upload":
+            return await self.uploads.receive(fields)
+        request = validate(api.REQUESTS[verb], fields)
         # The stream can acknowledge a job to its submitter before this leader has read it.
         if isinstance(request, api.JobRequest) and request.job > self._submissions.position:
             await self._submissions.catch_up()
+        if isinstance(request, api.RetryRequest):
+            return (await self._submitter.retry(request, message_id)).model_dump()
+        if isinstance(request, api.SizeModelRequest):
+            return (await self.sizer.size(request)).model_dump(exclude_none=True)
+        return await self._completed(request, await self._decided(request), codec.format_of(message.data))
+
+    async def _decided(self, request: api.Request) -> dict[str, Any] | PagePlan | RunsPlan:
         answer = await self._ask(request)
-        if isinstance(answer, PagePlan):
-            if isinstance(request, api.ResultsRequest) and request.batches:
-                return await self._pager.batches(answer)
-            return await self._pager.records(answer, codec.format_of(message.data))
         if isinstance(answer, MeshdError):
             raise answer
-        if isinstance(request, api.DownloadRequest) and (record := self._term.ledger.job(request.job)):
-            subject = self._store.subjects.object(record.admitted.token, request.object, str(request.chunk))
-            return {"data": await read_chunk(self._store.objects, subject)}
         return answer
 
-    async def _submit(self, message: Message) -> dict[str, Any]:
-        document = parse_job(codec.load(message.data))
-        job = self._term.ledger.keys.get(document.idempotency_key or "")
-        if job is None:
-            if refusal := refusal_to_admit(self._term):
-                raise over_limit(refusal)
-            if document.upload:
-                await upload_bounds(self._store, document.upload)
-            elif document.inputs:
-                list(chunks.cut(document.inputs))
-            # Only this header is passed on. Some others can disable a replicated stream.
-            retry_id = (message.headers or {}).get(MESSAGE_ID, "")[:200] or None
-            job = (
-                await self._store.submissions.append(self._store.subjects.submit, message.data, id=retry_id)
-            ).seq
-            await self._submissions.reach(job)
-        status = await self._ask(api.StatusRequest(job=job))
-        if not isinstance(status, dict):
-            return {"job": job}
-        if status["state"] == JobState.REJECTED:
-            raise over_limit(status["reason"])
-        return {"job": status["id"], "state": status["state"], "reason": status["reason"]}
+    async def _completed(
+        self, request: api.Request, answer: dict[str, Any] | PagePlan | RunsPlan, form: codec.Format
+    ) -> dict[str, Any]:
+        async def replan() -> RunsPlan:
+            plan = await self._decided(request)
+            assert isinstance(plan, RunsPlan)
+            return plan
 
-    async def _upload(self, request: api.UploadRequest) -> dict[str, Any]:
-        upload = request.upload or secrets.token_hex(8)
-        if upload in self._term.ledger.uploads:
-            raise invalid("upload: a job uses these inputs already, so they cannot change")
-        for chunk in list(chunks.fitted(request.inputs, request.offset)):
-            await self._store.put_inputs(upload, chunk)
-        return {"upload": upload}
+        match request, answer:
+            case api.RecordRequest() as record, PagePlan() as page:
+                return (await self._pager.piece(page, record.offset)).model_dump()
+            case api.ResultsRequest(batches=True), PagePlan() as page:
+                return await self._pager.batches(page)
+            case _, PagePlan() as page:
+                return await self._pager.records(page, form)
+            case api.LogsRequest() as logs, RunsPlan() as runs:
+                return await self._inspector.logs(runs, logs, form, replan)
+            case _, RunsPlan(item=item) as runs if item:
+                return (await self._inspector.status(runs, item)).model_dump()
+            case api.DownloadRequest() as download, _:
+                tokens = record_of(self._term.ledger, download.job).tokens
+                return {"data": await self._pager.chunk(tokens, download.object, download.chunk)}
+        assert isinstance(answer, dict)
+        return answer
+
+
+def fitted(answer: dict[str, Any], form: codec.Format) -> bytes:
+    """Rows have no fixed size, so a list of them is halved until the answer fits a message."""
+    while len(data := codec.dump(answer, form)) > limits.MESSAGE_BYTES:
+        name = next(
+            (name for name in ("jobs", "members", "picks", "endpoints", "runs") if name in answer), ""
+        )
+        if not (half := len(answer.get(name, ())) // 2):
+            break
+        if name == "runs":
+            answer = answer | {name: answer[name][half:], "earlier_runs": answer["earlier_runs"] + half}
+        else:
+            answer = answer | {name: answer[name][:half]} | ({"more": True} if "more" in answer else {})
+    return data

@@ -12,7 +12,7 @@ from meshd.leader.election import Election
 from meshd.leader.replay import UnreadableStoreError
 from meshd.leader.shell.campaign import campaign
 from meshd.leader.shell.office import Office
-from meshd.leader.term import Setting
+from meshd.leader.term import Setting, Term
 from meshd.runner.channel import now
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Beacon
@@ -59,6 +59,10 @@ class Candidate:
     def leading(self) -> bool:
         return self._office is not None
 
+    @property
+    def term(self) -> Term | None:
+        return self._office.term if self._office else None
+
     async def resign(self) -> None:
         if self._office:
             await self._office.resign()
@@ -83,7 +87,7 @@ class Candidate:
         log.info("elected leader", epoch=leader.term.epoch.number)
         try:
             with Scope(self._scope.link, log) as scope:
-                self._office = Office(scope, self._store, leader)
+                self._office = Office(scope, self._store, self._bus, leader)
                 ending = await self._office.run()
         finally:
             self._office = None

@@ -6,38 +6,44 @@ import itertools
 
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
+from meshd.bus.settings import BusSettings
 from meshd.bus.store import Store, write_chunks
 from meshd.bus.stream import StoredMessage
 from meshd.driver import Driver, Scope
-from meshd.leader import events
+from meshd.leader import events, retrying
 from meshd.leader.machine import Leader
 from meshd.leader.shell.api import Api
 from meshd.leader.shell.campaign import append, batch_in, inspect
 from meshd.leader.shell.intake import admission
-from meshd.leader.shell.paging import Pager
+from meshd.leader.shell.submitting import RETRIES
+from meshd.leader.shell.tidying import Tidier
+from meshd.leader.term import Term
+from meshd_protocol import codec
 from meshd_protocol.api import MembersRequest, Request
-from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf
+from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 
 _RETRY_SECONDS = 0.1
 _RESIGN_SECONDS = 1.0
 
 
 class Office:
-    def __init__(self, scope: Scope, store: Store, leader: Leader) -> None:
+    def __init__(self, scope: Scope, store: Store, bus: BusSettings, leader: Leader) -> None:
         self._scope = scope
         self._store = store
         self._leader = leader
         self._driver = Driver[events.Event](leader, events.Tick(), scope, self._perform)
-        self._pager = Pager(store)
         ledger = leader.term.ledger
         self._results = Reader(store.results, ledger.results_seq, self._result)
         self._submissions = Reader(store.submissions, ledger.submissions_seq, self._submission)
-        self._api = Api(scope, store, leader.term, self._submissions, self._pager, self._ask)
+        self._api = Api(scope, store, leader.term, self._submissions, self._ask)
+        self._tidier = Tidier(scope, store, bus, self._api.uploads, self._driver.feed)
         self._tickets = itertools.count()
         self._asked: dict[int, asyncio.Future[events.Answer]] = {}
-        # Purges go one at a time, so that forgetting many jobs does not crowd out the journal.
-        self._purging = asyncio.Lock()
         self._ending: events.StepDown | None = None
+
+    @property
+    def term(self) -> Term:
+        return self._leader.term
 
     async def run(self) -> events.StepDown | None:
         """Returns why the term ended, or None if the leader resigned."""
@@ -49,6 +55,8 @@ class Office:
         scope.listen(subjects.every_member(Busy.topic), Busy, feed)
         scope.listen(subjects.every_member(Inventory.topic), Inventory, feed)
         scope.listen(subjects.every_member(Perf.topic), Perf, feed)
+        scope.listen(subjects.every_member(Sized.topic), Sized, self._sized)
+        self._tidier.watch_streams()
         scope.subscribe(subjects.api("*"), self._api.receive)
         scope.start(self._read(self._results))
         scope.start(self._read(self._submissions))
@@ -86,16 +94,26 @@ class Office:
     async def _result(self, message: StoredMessage) -> None:
         batch = batch_in(message)
         if batch:
-            self._pager.remember(message.seq, batch)
+            self._api.shelf.remember(message.seq, batch)
         self._driver.feed(events.ResultRead(message.seq, batch))
 
     async def _submission(self, message: StoredMessage) -> None:
-        self._driver.feed(events.Submitted(await admission(self._store, message), len(message.data)))
+        admitted = await admission(self._store, self._api.uploads, message)
+        if earlier := message.headers.get(RETRIES):
+            admitted = retrying.linked(self._leader.term.ledger, admitted, earlier)
+        self._driver.feed(events.Submitted(admitted, len(message.data)))
+
+    def _sized(self, sized: Sized) -> None:
+        if not self._api.sizer.take(sized):
+            self._driver.feed(sized)
 
     def _perform(self, effect: events.Effect) -> None:
         if isinstance(effect, events.Reply):
             if (answer := self._asked.get(effect.ticket)) and not answer.done():
                 answer.set_result(effect.answer)
+        elif isinstance(effect, events.Announce):
+            data = codec.dump(effect.event.model_dump(), codec.Format.JSON)
+            self._scope.link.publish(self._store.subjects.events(effect.event.job), data)
         elif isinstance(effect, events.StepDown):
             self._ending = effect
             self._scope.end()
@@ -115,13 +133,7 @@ class Office:
             case events.SaveSnapshot():
                 feed(await self._save(effect))
             case _:
-                try:
-                    async with self._purging:
-                        await self._tidy(effect)
-                except BusError as error:
-                    self._scope.log.warning(
-                        "could not tidy the store; it is tried again later", why=error.message
-                    )
+                await self._tidier.tidy(effect)
 
     async def _catch_up(self) -> None:
         while True:
@@ -138,25 +150,3 @@ class Office:
             self._scope.log.warning("could not save a snapshot", why=error.message)
             return events.SnapshotSaved(None)
         return events.SnapshotSaved(len(seqs), seqs[0])
-
-    async def _tidy(self, effect: events.Effect) -> None:
-        store, subjects = self._store, self._store.subjects
-        match effect:
-            case events.Compact():
-                await store.journal.purge_below(effect.journal)
-                await store.submissions.purge_below(effect.submissions)
-                await store.snapshots.purge_below(effect.snapshots)
-            case events.Purge():
-                for token in effect.results:
-                    await store.results.purge_subject(subjects.results(token))
-                for token in effect.objects:
-                    await store.objects.purge_subject(subjects.object(token, ">"))
-            case events.Survey():
-                results = await store.results.subjects(store.results.subject)
-                objects = await store.objects.subjects(store.objects.subject)
-                self._driver.feed(events.Surveyed(_owners(results), _owners(objects)))
-
-
-def _owners(subjects: list[str]) -> frozenset[str]:
-    """The token after `<fleet>.store.<kind>`. A stored wildcard would purge everyone's."""
-    return frozenset(subject.split(".")[3] for subject in subjects) - {"*", ">"}

@@ -1,49 +1,39 @@
 """Reads the batches that a page plan names, and fills one message with them."""
 
-from collections import OrderedDict
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from meshd.bus.store import Store, read_chunks
-from meshd.leader.events import PagePlan, Source
-from meshd.leader.shell.campaign import batch_in
+from meshd.bus.store import Store
+from meshd.leader.plans import PagePlan, Source
+from meshd.leader.shell.shelf import BATCH_OVERHEAD, Large, Shelf
 from meshd_protocol import codec, limits
+from meshd_protocol.answers import RecordPiece
 from meshd_protocol.api import BatchPage, PagePart, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
-from meshd_protocol.indexes import Indexes
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import Body, ResultBatch, records, with_text
+from meshd_protocol.results import ResultBatch, records, with_text
 
-_CACHE_BYTES = 16 * limits.MIB
-_CACHE_BATCHES = 256
-_BATCH_OVERHEAD = 2 * limits.KIB
 _PAGE_BYTES = 800 * limits.KIB
 # Records are built one by one, and the leader does nothing else meanwhile.
 _PAGE_RECORDS = 5000
-_CUT_OUTPUT_BYTES = 48 * limits.KIB
+_CUT_OUTPUT_BYTES = 32 * limits.KIB
+# Of JSON text, which at most doubles when it is quoted again.
+_PIECE_CHARACTERS = 480 * limits.KIB
 
 
 class Pager:
-    """It keeps the newest batches, which a client that follows a job is about to ask for."""
-
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, shelf: Shelf) -> None:
         self._store = store
-        self._recent: OrderedDict[int, ResultBatch] = OrderedDict()
-        self._recent_bytes = 0
-
-    def remember(self, seq: int, batch: ResultBatch) -> None:
-        if seq not in self._recent:
-            self._recent[seq] = batch
-            self._recent_bytes += len(batch.body) + _BATCH_OVERHEAD
-        while self._recent_bytes > _CACHE_BYTES or len(self._recent) > _CACHE_BATCHES:
-            self._recent_bytes -= len(self._recent.popitem(last=False)[1].body) + _BATCH_OVERHEAD
+        self._shelf = shelf
+        self._texts = Large[str]()
 
     async def batches(self, plan: PagePlan) -> dict[str, Any]:
         parts: list[PagePart] = []
         size = len(plan.array or "")
         for source in plan.sources:
             batch = await self._batch(plan, source)
-            size += len(batch.body) + _BATCH_OVERHEAD + 9 * len(source.items.bounds + batch.failed.bounds)
+            size += len(batch.body) + BATCH_OVERHEAD + 9 * len(source.items.bounds + batch.failed.bounds)
             if parts and size > _PAGE_BYTES:
                 break
             parts.append(PagePart(batch=batch, items=source.items))
@@ -61,11 +51,10 @@ class Pager:
         ).model_dump()
 
     async def records(self, plan: PagePlan, form: codec.Format) -> dict[str, Any]:
-        indexes = Indexes.of_job(plan.array)
         planned = Ranges.union(source.items for source in plan.sources)
         wanted = planned.slice(0, _PAGE_RECORDS)
         owner = {position: source for source in plan.sources for position in source.items & wanted}
-        opened: dict[int, tuple[ResultBatch, Iterator[dict[str, Any]]]] = {}
+        opened: dict[int, Iterator[dict[str, Any]]] = {}
         page: list[dict[str, Any]] = []
         size = 0
         for position in wanted:
@@ -74,13 +63,12 @@ class Pager:
                 batch = await self._batch(plan, source)
                 if batch.spilled and page:
                     break
-                opened[id(source)] = batch, records(batch, await self._body(batch), source.items, indexes)
-            batch, remaining = opened[id(source)]
-            record = next(remaining)
+                opened[id(source)] = records(batch, await self._shelf.body(batch), source.items, plan.indexes)
+            record = next(opened[id(source)])
             shown = with_text(record)
-            size += len(codec.dump(shown, form)) + 2
+            size += len(codec.dump(shown, form)) + 2 if _within(record, _PAGE_BYTES) else _PAGE_BYTES + 1
             if size > _PAGE_BYTES:
-                page = page or [_cut(record, batch)]
+                page = page or [_cut(record)]
                 break
             page.append(shown)
         sent = wanted.slice(0, len(page))
@@ -90,33 +78,47 @@ class Pager:
             "final": plan.final and sent == planned,
         }
 
+    async def piece(self, plan: PagePlan, offset: int) -> RecordPiece:
+        (source,) = plan.sources
+
+        async def render() -> str:
+            batch = await self._batch(plan, source)
+            record = next(records(batch, await self._shelf.body(batch), source.items, plan.indexes))
+            # It can be tens of megabytes, and beacons have to go on meanwhile.
+            return await asyncio.to_thread(codec.to_json, with_text(record))
+
+        text = await self._texts.get((plan.token, source.items), render)
+        stop = offset + _PIECE_CHARACTERS
+        return RecordPiece(text=text[offset:stop], next=stop if stop < len(text) else None)
+
+    async def chunk(self, tokens: Iterable[str], name: str, number: int) -> bytes:
+        """An object's name is its lease's, so at most one job of a lineage has it."""
+        for token in tokens:
+            if found := await self._store.objects.last_on(
+                self._store.subjects.object(token, name, str(number))
+            ):
+                return found.data
+        raise MeshdError(ErrorCode.RESULTS_LOST, f"the store holds no chunk {number} of the object {name}")
+
     async def _batch(self, plan: PagePlan, source: Source) -> ResultBatch:
         if not isinstance(source.place, int):
             return source.place
-        batch = self._recent.get(source.place)
-        if batch is None and (message := await self._store.results.at(source.place)):
-            batch = batch_in(message)
-        if batch is None or batch.token != plan.token or source.items - batch.items:
+        batch = await self._shelf.batch(source.place, (plan.token, *plan.lineage))
+        if batch is None or source.items - batch.items:
             raise MeshdError(
                 ErrorCode.RESULTS_LOST, f"the store no longer holds the results of job {plan.status.id}"
             )
-        self.remember(source.place, batch)
         return batch
 
-    async def _body(self, batch: ResultBatch) -> Body:
-        if spilled := batch.spilled:
-            prefix = self._store.subjects.object(batch.token, spilled.name)
-            return Body.unpacked(await read_chunks(self._store.objects, prefix, spilled.chunks))
-        return Body.unpacked(batch.body)
+
+def _within(record: dict[str, Any], room: int) -> bool:
+    """False for a record that is plainly too large, which saves encoding megabytes to learn so."""
+    return sum(len(each) for each in record.values() if isinstance(each, str | bytes | list | dict)) <= room
 
 
-def _cut(record: dict[str, Any], batch: ResultBatch) -> dict[str, Any]:
-    """A record that is too large for one message. The whole of it is in the batch's object, if it has one."""
+def _cut(record: dict[str, Any]) -> dict[str, Any]:
+    """What can be sent of a record that is too large for one message."""
     cut = {key: value for key, value in record.items() if key not in ("input", "value")}
-    for stream in cut.keys() & {"stdout", "stderr"}:
-        cut[stream] = cut[stream][:_CUT_OUTPUT_BYTES]
-    return (
-        with_text(cut)
-        | {"truncated": True}
-        | ({"object": batch.spilled.model_dump()} if batch.spilled else {})
-    )
+    for key in cut.keys() & {"stdout", "stderr", "error"}:
+        cut[key] = cut[key][:_CUT_OUTPUT_BYTES]
+    return with_text(cut) | {"truncated": True, "partial": True}

@@ -1,0 +1,168 @@
+"""Answers `logs` and an item's status, from the store and from the members that run the job."""
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from meshd.bus.store import Store
+from meshd.leader import items
+from meshd.leader.history import Kind, Trace
+from meshd.leader.plans import ItemPlan, RunsPlan
+from meshd.leader.shell.shelf import Shelf
+from meshd.leader.transcript import Cursor, Transcript, cursor_of
+from meshd.runner.channel import now
+from meshd_protocol import codec
+from meshd_protocol.answers import ItemRun, ItemStatus, LogPage
+from meshd_protocol.api import LONGEST_WAIT, LogsRequest
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.limits import KIB, MIB
+from meshd_protocol.results import Body, ResultBatch, with_text
+from meshd_protocol.runs import TAIL_BYTES, LiveRun, Tail, TailRequest
+
+_POLL_SECONDS = 0.2
+_TAIL_SECONDS = 0.75
+# Other members' items are shown once they end.
+_MOST_MEMBERS_ASKED = 128
+# A page of logs stops here, even if the batches that it has read held no output.
+_READING_SECONDS = 0.25
+# JSON can take six bytes for one.
+_ROOM = {codec.Format.MSGPACK: TAIL_BYTES, codec.Format.JSON: 128 * KIB}
+_MOST_RUNS = 200
+# Of an item's older runs, only what the batch's header says is shown once this much has been read.
+_STATUS_BYTES = 40 * MIB
+_LONGEST_INPUT = 32 * KIB
+
+
+class Inspector:
+    def __init__(self, store: Store, shelf: Shelf) -> None:
+        self._store = store
+        self._shelf = shelf
+
+    async def status(self, plan: RunsPlan, item: ItemPlan) -> ItemStatus:
+        live, value = await self._details_of_live(plan), await self._input(plan, item)
+        found: list[tuple[Trace, ItemRun | None]] = []
+        leases, budget = set(), _STATUS_BYTES
+        for trace in reversed(item.traces[-_MOST_RUNS:]):
+            if trace.kind is not Kind.STORED:
+                found.append((trace, None))
+            # A lease runs an item once, so a second batch under it is a copy.
+            elif (batch := await self._shelf.batch(trace.seq, plan.tokens)) and batch.lease not in leases:
+                leases.add(batch.lease)
+                budget -= batch.size
+                body = await self._body(batch) if budget >= 0 or not found else Body()
+                found.append((trace, items.stored_run(plan, item, value, batch, body)))
+        running = [items.live_run(member, run) for member, run in live if run.lease not in leases]
+        has_input = plan.admitted.upload or plan.document.inputs is not None
+        text = codec.to_json(value)
+        return ItemStatus(
+            job=plan.admitted.job,
+            index=item.index,
+            state="running" if running and item.state == "queued" else item.state,
+            input=None if not has_input else value if len(text) <= _LONGEST_INPUT else items.clipped(text),
+            runs=items.with_interruptions(found[::-1]) + running,
+            earlier_runs=max(0, len(item.traces) - _MOST_RUNS),
+        )
+
+    async def logs(
+        self,
+        plan: RunsPlan,
+        request: LogsRequest,
+        form: codec.Format,
+        replan: Callable[[], Awaitable[RunsPlan]],
+    ) -> dict[str, Any]:
+        deadline = now() + min(request.wait, LONGEST_WAIT)
+        cursor = (
+            cursor_of(request.cursor, plan) if request.cursor else await self._first_cursor(plan, request)
+        )
+        while True:
+            page = await self._page(plan, Transcript(plan, request, cursor, _ROOM[form]))
+            if page.entries or page.more or page.final or now() >= deadline:
+                break
+            await asyncio.sleep(min(_POLL_SECONDS, deadline - now()))
+            plan = await replan()
+            cursor = cursor_of(page.cursor, plan)
+        answer = page.model_dump()
+        return (
+            answer | {"entries": list(map(with_text, answer["entries"]))}
+            if form is codec.Format.JSON
+            else answer
+        )
+
+    async def _first_cursor(self, plan: RunsPlan, request: LogsRequest) -> Cursor:
+        if (item := plan.item) is None:
+            return Cursor(token=plan.admitted.token)
+        stored = [each.seq for each in item.traces if each.kind is Kind.STORED]
+        last = await self._shelf.batch(stored[-1], plan.tokens) if stored else None
+        attempts = [run.attempt for _, run in await self._details_of_live(plan)]
+        latest = max([last.attempt if last else 0, *attempts])
+        if request.attempt is None:
+            return Cursor(token=plan.admitted.token, least_attempt=latest)
+        if request.attempt > max(latest, item.attempt - 1) and (plan.final or not request.wait):
+            had = f"its latest is {latest}" if latest else "it has not run"
+            raise invalid(
+                f"item {item.index} of job {request.job} has had no attempt {request.attempt}; {had}"
+            )
+        return Cursor(token=plan.admitted.token)
+
+    async def _page(self, plan: RunsPlan, transcript: Transcript) -> LogPage:
+        deadline, seqs = now() + _READING_SECONDS, iter(transcript.seqs_of_item())
+        while found := await self._next(plan, transcript.seq, next(seqs, None)):
+            seq, batch = found
+            if batch is None or not transcript.wants(batch.attempt, batch.part.rank if batch.part else None):
+                transcript.passed(seq)
+            elif not transcript.stored(seq, batch, await self._body(batch)):
+                return transcript.page()
+            if now() > deadline:
+                return transcript.page()
+        transcript.caught_up()
+        if members := plan.holders[:_MOST_MEMBERS_ASKED]:
+            for member, run in await self._live(members, transcript.tail_request(len(members))):
+                transcript.live(member, run)
+        return transcript.page()
+
+    async def _next(
+        self, plan: RunsPlan, after: int, of_item: int | None
+    ) -> tuple[int, ResultBatch | None] | None:
+        if plan.item:
+            return None if of_item is None else (of_item, await self._shelf.batch(of_item, plan.tokens))
+        found = await self._shelf.following(after, plan.admitted.token) if after < plan.last_seq else None
+        return found if found and found[0] <= plan.last_seq else None
+
+    async def _body(self, batch: ResultBatch) -> Body:
+        try:
+            return await self._shelf.body(batch)
+        except MeshdError as error:
+            # A service's old output is trimmed. What is left of a damaged store is still worth showing.
+            if error.code != ErrorCode.RESULTS_LOST:
+                raise
+            return Body()
+
+    async def _details_of_live(self, plan: RunsPlan) -> list[tuple[str, LiveRun]]:
+        position = plan.item.position if plan.item else None
+        request = TailRequest(token=plan.admitted.token, item=position, most_bytes=0)
+        return await self._live(plan.holders[:_MOST_MEMBERS_ASKED], request)
+
+    async def _live(self, members: list[str], request: TailRequest) -> list[tuple[str, LiveRun]]:
+        data = codec.encode(request)
+
+        async def ask(member: str) -> list[tuple[str, LiveRun]]:
+            subject = self._store.subjects.member("tail", member)
+            try:
+                tail = codec.decode(
+                    Tail, await self._store.link.request(subject, data, timeout=_TAIL_SECONDS)
+                )
+            except MeshdError:
+                return []
+            return [(member, run) for run in tail.runs]
+
+        runs = [run for runs in await asyncio.gather(*map(ask, members)) for run in runs]
+        return sorted(runs, key=lambda each: (each[1].item, each[1].rank or 0))
+
+    async def _input(self, plan: RunsPlan, item: ItemPlan) -> Any:
+        """What `{}` stands for."""
+        if upload := plan.admitted.upload:
+            at = bisect_right(plan.admitted.chunks, item.position)
+            start, stop = plan.admitted.chunks[at - 1 : at + 1]
+            return codec.unpack(await self._store.inputs(upload, start, stop))[item.position - start]
+        return item.index if plan.document.inputs is None else plan.document.inputs[item.position]

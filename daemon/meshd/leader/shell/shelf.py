@@ -1,0 +1,89 @@
+"""Reads stored batches, and keeps those that a client is about to ask for again."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Collection, Hashable
+from typing import Generic, TypeVar
+
+from meshd.bus.store import Store, read_chunks
+from meshd.leader.shell.campaign import batch_in
+from meshd_protocol import limits
+from meshd_protocol.results import Body, ResultBatch
+
+T = TypeVar("T")
+
+BATCH_OVERHEAD = 2 * limits.KIB
+_CACHE_BYTES = 16 * limits.MIB
+_CACHE_BATCHES = 256
+_LARGE_KEPT = 2
+_LARGE_SECONDS = 10
+
+
+class Large(Generic[T]):
+    """Values that take many pages to send. Each is made once, and dropped soon after its last use."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Hashable, tuple[asyncio.Future[T], asyncio.TimerHandle]] = OrderedDict()
+
+    async def get(self, key: Hashable, make: Callable[[], Awaitable[T]]) -> T:
+        making = self._drop(key) or asyncio.ensure_future(make())
+        self._kept[key] = making, asyncio.get_running_loop().call_later(_LARGE_SECONDS, self._drop, key)
+        if len(self._kept) > _LARGE_KEPT:
+            self._drop(next(iter(self._kept)))
+        try:
+            return await making
+        except Exception:
+            self._drop(key)
+            raise
+
+    def _drop(self, key: Hashable) -> asyncio.Future[T] | None:
+        if key not in self._kept:
+            return None
+        making, expiry = self._kept.pop(key)
+        expiry.cancel()
+        return making
+
+
+class Shelf:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._recent: OrderedDict[int, ResultBatch] = OrderedDict()
+        self._recent_bytes = 0
+        self._spilled = Large[Body]()
+
+    def remember(self, seq: int, batch: ResultBatch) -> None:
+        if seq not in self._recent:
+            self._recent[seq] = batch
+            self._recent_bytes += len(batch.body) + BATCH_OVERHEAD
+        while self._recent_bytes > _CACHE_BYTES or len(self._recent) > _CACHE_BATCHES:
+            self._recent_bytes -= len(self._recent.popitem(last=False)[1].body) + BATCH_OVERHEAD
+
+    async def batch(self, seq: int, tokens: Collection[str]) -> ResultBatch | None:
+        """None when the store has lost it, or has given its sequence to another job's."""
+        batch = self._recent.get(seq)
+        if batch is None and (message := await self._store.results.at(seq)):
+            batch = batch_in(message)
+        if batch is None or batch.token not in tokens:
+            return None
+        self.remember(seq, batch)
+        return batch
+
+    async def following(self, seq: int, token: str) -> tuple[int, ResultBatch | None] | None:
+        """A job's next message after `seq`, if there is one."""
+        if (cached := self._recent.get(seq + 1)) and cached.token == token:
+            return seq + 1, cached
+        message = await self._store.results.first_after(seq, self._store.subjects.results(token))
+        if message is None:
+            return None
+        batch = batch_in(message)
+        return message.seq, batch if batch and batch.token == token else None
+
+    async def body(self, batch: ResultBatch) -> Body:
+        if not (spilled := batch.spilled):
+            return Body.unpacked(batch.body)
+        prefix = self._store.subjects.object(batch.token, spilled.name)
+
+        async def read() -> Body:
+            return Body.unpacked(await read_chunks(self._store.objects, prefix, spilled.chunks))
+
+        return await self._spilled.get(prefix, read)

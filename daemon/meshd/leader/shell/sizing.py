@@ -1,0 +1,54 @@
+"""Has a member size a model for `plan`, which has no job to do it for."""
+
+import asyncio
+import contextlib
+import secrets
+
+from meshd.bus.store import Store
+from meshd.leader.term import Term
+from meshd_protocol import codec
+from meshd_protocol.answers import SizedModel
+from meshd_protocol.api import SizeModelRequest
+from meshd_protocol.errors import invalid
+from meshd_protocol.messages import Sized, SizeRequest
+
+_PATIENCE_SECONDS = 8
+
+
+class Sizer:
+    def __init__(self, store: Store, term: Term) -> None:
+        self._store = store
+        self._term = term
+        self._answers: dict[str, asyncio.Queue[Sized]] = {}
+
+    def take(self, sized: Sized) -> bool:
+        """Returns whether it answers a request of ours, and not one for a job."""
+        if answers := self._answers.get(sized.token):
+            answers.put_nowait(sized)
+        return answers is not None
+
+    async def size(self, request: SizeModelRequest) -> SizedModel:
+        members = [
+            name for name in self._term.listening if request.members is None or name in request.members
+        ]
+        token, refusals = secrets.token_hex(8), dict.fromkeys(sorted(members), "")
+        answers = self._answers[token] = asyncio.Queue()
+        try:
+            data = codec.encode(SizeRequest(token=token, job=0, model=request.model))
+            for name in members:
+                self._store.link.publish(self._store.subjects.member("size", name), data)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    while not all(refusals.values()):
+                        sized = await answers.get()
+                        if sized.model:
+                            return SizedModel(member=sized.member.name, model=sized.model)
+                        refusals[sized.member.name] = sized.refusal.why if sized.refusal else "it refused"
+        finally:
+            del self._answers[token]
+        # Members that agree are named together.
+        causes: dict[str, list[str]] = {}
+        for name, why in refusals.items():
+            causes.setdefault(why or "no answer", []).append(name)
+        said = "; ".join(f"{', '.join(names[:5])}: {why}" for why, names in causes.items())
+        raise invalid(f"no member can size the model ({said or 'none is up'})")

@@ -1,0 +1,90 @@
+"""Keeps the store in order during a term: purges, surveys, and streams that somebody deleted."""
+
+import asyncio
+from collections.abc import Callable
+
+from meshd.bus.link import BusError
+from meshd.bus.settings import BusSettings
+from meshd.bus.store import Store
+from meshd.bus.stream import Stream
+from meshd.driver import Scope
+from meshd.leader import events
+from meshd.leader.shell.uploads import Uploads
+
+_RETRY_SECONDS = 0.5
+
+
+class Tidier:
+    def __init__(
+        self,
+        scope: Scope,
+        store: Store,
+        bus: BusSettings,
+        uploads: Uploads,
+        feed: Callable[[events.Event], None],
+    ) -> None:
+        self._scope = scope
+        self._store = store
+        self._bus = bus
+        self._uploads = uploads
+        self._feed = feed
+        # Purges go one at a time, so that forgetting many jobs does not crowd out the journal.
+        self._purging = asyncio.Lock()
+
+    def watch_streams(self) -> None:
+        """The other three streams are being read or fenced, and their loss ends the term."""
+        for stream in (self._store.objects, self._store.snapshots):
+            self._watch(stream)
+
+    async def tidy(self, effect: events.Effect) -> None:
+        try:
+            async with self._purging:
+                await self._tidy(effect)
+        except BusError as error:
+            self._scope.log.warning("could not tidy the store; it is tried again later", why=error.message)
+
+    def _watch(self, stream: Stream) -> None:
+        def deleted(_: object) -> None:
+            self._scope.start(self._remake(stream))
+
+        self._scope.subscribe(f"$JS.EVENT.ADVISORY.STREAM.DELETED.{stream.name}", deleted)
+
+    async def _remake(self, stream: Stream) -> None:
+        self._scope.log.error(
+            "a stream was deleted, with all that it held; making it anew", stream=stream.role
+        )
+        while True:
+            try:
+                await self._store.ensure(self._bus, only=stream)
+                break
+            except BusError:
+                await asyncio.sleep(_RETRY_SECONDS)
+        if stream is self._store.snapshots:
+            self._feed(events.SnapshotsLost())
+
+    async def _tidy(self, effect: events.Effect) -> None:
+        store, subjects = self._store, self._store.subjects
+        match effect:
+            case events.Compact():
+                await store.journal.purge_below(effect.journal)
+                await store.submissions.purge_below(effect.submissions)
+                await store.snapshots.purge_below(effect.snapshots)
+            case events.Purge():
+                for token in effect.results:
+                    await store.results.purge_subject(subjects.results(token))
+                await self._uploads.purge(effect.objects)
+            case events.Trim():
+                await store.results.purge_subject(
+                    subjects.results(effect.token), below=effect.through_seq + 1
+                )
+                for name in effect.objects:
+                    await store.objects.purge_subject(subjects.object(effect.token, name, ">"))
+            case events.Survey():
+                results = await store.results.subjects(store.results.subject)
+                objects = await store.objects.subjects(store.objects.subject)
+                self._feed(events.Surveyed(_owners(results), _owners(objects)))
+
+
+def _owners(subjects: list[str]) -> frozenset[str]:
+    """The token after `<fleet>.store.<kind>`. A stored wildcard would purge everyone's."""
+    return frozenset(subject.split(".")[3] for subject in subjects) - {"*", ">"}
