@@ -25,7 +25,7 @@ class Functions(Program):
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._timed = launch["timed"]
-        self._width = launch.get("batch")
+        self._width = launch["batch"]
         if self._function is not None:
             os.environ["MESHD_JOB"] = launch["env"]["MESHD_JOB"]
             return
@@ -43,6 +43,8 @@ class Functions(Program):
                 raise TypeError(f"{launch['function']} is not callable")
             if callable(setup := getattr(module, "setup", None)):
                 setup(launch["setup"])
+            elif launch["setup"] is not None:
+                raise TypeError(f"the job gives setup, but {module_name} defines no setup(value)")
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
             raise CannotStartError(_summary(error)) from None

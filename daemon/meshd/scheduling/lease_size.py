@@ -31,11 +31,6 @@ class Pace:
     # The most items that came back in one batch. Growth from here bounds the cost of a wrong guess.
     proven: int
 
-    @property
-    def short(self) -> bool:
-        """Whether a second lease should wait behind the first. Behind long items it would be hoarded."""
-        return self.item_seconds < TARGET_SECONDS
-
 
 def target_seconds(fleet_slots: int) -> float:
     """Leases lengthen as the fleet fills, which bounds the leader's message rate."""

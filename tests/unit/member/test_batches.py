@@ -44,3 +44,10 @@ def test_results_chooses_the_outputs_kept_and_every_completion_is_recorded(keep,
     _, (good, bad) = packed([5, None], {1: {"error": "no", "stderr": b"why"}}, results=keep)
     assert (good["ok"], good.get("value")) == (True, value)
     assert (bad["ok"], bad["error"], bad.get("stderr")) == (False, "no", stderr)
+
+
+def test_a_long_report_whose_large_values_escape_the_sample_still_fits_messages():
+    values = [bytes(200_000) if at % 500 == 1 else at for at in range(5000)]
+    batches, rows = packed(values)
+    assert all(len(codec.encode(batch)) < limits.MESSAGE_BYTES for batch in batches)
+    assert [(row["input"], row["value"]) for row in rows] == list(enumerate(values))

@@ -1,6 +1,7 @@
 import pytest
 
-from meshd.scheduling.lease_size import Pace, lease_size, measured
+from meshd.scheduling.lease_size import Pace, lease_size, measured, within_chunks, worth_queueing
+from meshd_protocol.ranges import Ranges
 
 PLENTY = 10**9
 
@@ -35,3 +36,31 @@ def test_a_full_lease_is_believed_when_faster_and_averaged_when_slower():
 
 def test_an_item_too_quick_to_time_still_gives_a_size():
     assert lease_size(measured(None, items=1, seconds=0, size=0), queued=PLENTY, members=1, slots=1) == 8
+
+
+@pytest.mark.parametrize(
+    ("pace", "queued", "size"),
+    [(None, PLENTY, 64), (Pace(0.001, 0, proven=64), PLENTY, 192), (Pace(0.1, 0, proven=64), 70, 64)],
+)
+def test_a_lease_holds_whole_batches(pace, queued, size):
+    assert lease_size(pace, queued=queued, members=3, slots=3, batch=64) == size
+
+
+def test_no_lease_is_queued_behind_a_long_batch_of_short_items():
+    pace = Pace(0.01, 0, proven=100)
+    assert worth_queueing(pace)
+    assert not worth_queueing(pace, batch=100)
+
+
+@pytest.mark.parametrize(
+    ("batch", "stop", "last_bound"),
+    [
+        pytest.param(1, 40, 40, id="four chunks"),
+        pytest.param(16, 37, 40, id="cut to whole batches"),
+        pytest.param(100, 105, 110, id="more chunks to fill one batch"),
+        pytest.param(5000, 2560, 2560, id="but not without end"),
+    ],
+)
+def test_a_lease_needs_only_a_few_chunks_of_inputs(batch, stop, last_bound):
+    items, bounds = within_chunks(Ranges.span(5, 9000), list(range(0, 10_001, 10)), batch)
+    assert (items, bounds) == (Ranges.span(5, stop), list(range(0, last_bound + 1, 10)))
