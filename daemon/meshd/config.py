@@ -15,6 +15,7 @@ from meshd.bus.settings import BusSettings
 from meshd.devices.settings import DeviceSettings
 from meshd.engines.settings import EngineSettings
 from meshd.files.settings import FileSettings
+from meshd.metrics.settings import MetricsSettings
 from meshd.owner.settings import OwnerSettings
 from meshd.quotas import Quotas
 from meshd.timings import Timings
@@ -100,6 +101,7 @@ class Config(BaseSettings):
     owner: OwnerSettings = Field(default_factory=OwnerSettings)
     devices: DeviceSettings = Field(default_factory=DeviceSettings)
     files: FileSettings = Field(default_factory=FileSettings)
+    metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     timings: Timings = Field(default_factory=Timings)
     limits: Quotas = Field(default_factory=Quotas)
     engines: EngineSettings = Field(default_factory=dict)

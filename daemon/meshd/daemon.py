@@ -88,6 +88,8 @@ class _Daemon:
         scope.start(self._member.run())
         scope.start(self._join())
         scope.start(self._keep_watch())
+        if self._config.metrics.port:
+            scope.start(self._export_metrics(self._config.metrics.port))
         self._notifier.ready()
         await stop.wait()
         self._notifier.stopping()
@@ -116,6 +118,15 @@ class _Daemon:
         self._scope.watch_link(self._link_changed)
         if self._config.election.eligible:
             await self._candidate.run()
+
+    async def _export_metrics(self, port: int) -> None:
+        from meshd.metrics.endpoint import serve_metrics
+        from meshd.metrics.figures import Standing
+
+        def standing() -> Standing:
+            return Standing(self._scope.link.connected, self._member.slots_in_use, self._candidate.term)
+
+        await serve_metrics(self._config.metrics.address, port, standing)
 
     async def _keep_watch(self) -> None:
         while not self._embedded or self._embedded.running:

@@ -22,6 +22,11 @@ def path(tmp_path):
         ("[timings]\nheartbeat = 2", "timings: timings must agree"),
         ("[programs.p]", "programs.p: a program is exactly one of"),
         ('[programs.p]\ncommand = "ls -l"', "programs.p.command: should be a list of arguments"),
+        ('address = "ws1:8000"', "address: 'ws1:8000' is not a host name or an IP address"),
+        ('address = "0.0.0.0"', "address: other machines cannot connect to 0.0.0.0"),
+        ("ports = [3000, 2000]", "ports: should be the first and the last port"),
+        ("ports = [2000, 70000]", "ports.1: should be less than or equal to 65535"),
+        ('[engines]\nllamacpp = ["x"]', "engines: unknown field 'llamacpp'; did you mean 'llama.cpp'?"),
         ("name = ws1", "line 1"),
     ],
 )
@@ -33,6 +38,12 @@ def test_a_mistake_is_one_line_that_names_the_file_and_the_cause(path, text, cau
     assert refusal.value.code == ErrorCode.INVALID
     assert line.startswith(f"{path}: ")
     assert cause in line
+
+
+@pytest.mark.parametrize("address", ["10.0.0.5", "ws1.lab.example", "fd00::5", "fe80::1%eth0"])
+def test_an_address_is_a_name_or_an_ip_address_of_either_kind(path, address):
+    path.write_text(f'address = "{address}"')
+    assert load_config(path).address == address
 
 
 def test_a_missing_file_is_an_error_and_not_the_defaults(path):

@@ -22,6 +22,9 @@ from meshd.runner.channel import now
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.errors import MeshdError
 
+# Before a lease is handed back for its port. In a small range, the next grant may name the same one.
+_TAKEN_PORT_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -67,6 +70,7 @@ class Execution:
         except ports.PortTakenError:
             port = self._lease.claim and self._lease.claim.port
             self._machine.log.warning("another program has a lease's port", job=self._lease.job, port=port)
+            await asyncio.sleep(_TAKEN_PORT_SECONDS)
             return last
         except (MeshdError, OSError) as error:
             return replace(last, refusal=refusal(self._lease, "start", str(error)))
@@ -84,8 +88,8 @@ class Execution:
             await machine.pool.released(launch)
         if launch.claim.port is not None:
             port = await ports.free_port(machine.launcher.address, launch.claim.port)
-            # A model's subordinates are not asked: llama.cpp's serve one connection at a time.
-            if run.job.service and not (run.job.model and self._lease.part and self._lease.part.rank):
+            # Only a gang's first part is an endpoint. The others' ports are for their peers alone.
+            if run.job.service and not (self._lease.part and self._lease.part.rank):
                 self._readiness = asyncio.create_task(self._await_answer(port))
         return launch, runner
 
