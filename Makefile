@@ -4,7 +4,7 @@ READY := .venv/.ready
 # Most tests wait on other processes, so more workers than cores still pays.
 WORKERS ?= 4
 
-.PHONY: setup demo test test-systemd lint bench simulate
+.PHONY: setup demo test test-systemd test-llama lint bench simulate
 
 setup: $(READY)
 
@@ -21,6 +21,10 @@ test: $(READY)
 # Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
 test-systemd: $(READY)
 	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py
+
+# Needs llama.cpp's llama-server on PATH, or LLAMA_SERVER=/path/to/it.
+test-llama: $(READY)
+	$(BIN)/python -m pytest --verbose --timeout 300 tests/engines/checks.py
 
 lint: $(READY)
 	$(BIN)/ruff check

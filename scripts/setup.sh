@@ -46,3 +46,8 @@ if ! PATH="$PATH:/usr/sbin:.venv/bin" command -v "${NATS_SERVER_BIN:-nats-server
     unpack nats-server
     cp "$work/root/usr/sbin/nats-server" .venv/bin/
 fi
+
+# The example client is tested where there is a Node to run it.
+if command -v npm >/dev/null; then
+    npm install --silent --no-package-lock --no-audit --no-fund --prefix examples/node
+fi

@@ -187,6 +187,8 @@ class Job:
     changed_gangs: dict[str, Gang] = field(default_factory=dict)
     refusals: dict[str, Refusal] = field(default_factory=dict)
     paces: dict[str, Pace] = field(default_factory=dict)
+    # The last pace measured on any member.
+    pace: Pace | None = None
     suspicions: dict[str, Suspicion] = field(default_factory=dict)
     relapses: dict[int, Relapse] = field(default_factory=dict)
     # Replicas in the queue whose back-off has not passed.

@@ -16,6 +16,8 @@ from meshd.scheduling.shape import Shape
 
 # Filling a large fleet takes several events, so that beacons and heartbeats get their turn.
 _MOST_SLOTS_AN_EVENT = 200
+# Behind a longer lease, the wait for the leader is too small a part to be worth hiding.
+_LONGEST_QUEUED_SECONDS = 1.0
 
 
 def dispatch(term: Term) -> None:
@@ -45,9 +47,9 @@ def dispatch(term: Term) -> None:
 
 
 def _queue_second_leases(term: Term, member: Member) -> None:
-    if member.standing.busy or member.strays:
-        return
     target = target_seconds(term.slots_held)
+    if member.standing.busy or member.strays or target > _LONGEST_QUEUED_SECONDS:
+        return
     for slot in [each for each in member.slots.values() if len(each.leases) == 1]:
         job, batch = slot.job, slot.job.document.batch or 1
         if slot.leases[0].revoked or not worth_queueing(job.paces.get(member.name), batch, target):

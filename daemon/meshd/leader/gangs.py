@@ -12,7 +12,7 @@ from meshd_protocol.journal import Evicted, Judged
 
 def review(term: Term, job: Job) -> None:
     changed, job.changed_gangs = job.changed_gangs, {}
-    for gang in changed.values():
+    for gang in [each for each in changed.values() if job.gangs.get(each.token) is each]:
         if not gang.broken and not _whole(job, gang):
             if gang.adopted:
                 # What became of the missing parts was known only to an earlier leader.
@@ -72,6 +72,6 @@ def _close(term: Term, job: Job, gang: Gang) -> None:
     del job.gangs[gang.token]
     job.running -= 1
     run = job.record.gangs.get(gang.token)
-    if run and run.failure and not run.judged and not job.record.outcome:
+    if run and run.failure and not run.judged and not job.record.outcome and gang.items - job.record.settled:
         term.record(Judged(job=job.id, gang=gang.token, items=gang.items, charged=True))
         job.queue -= job.record.settled

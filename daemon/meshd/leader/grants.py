@@ -18,6 +18,7 @@ from meshd.scheduling.lease_size import (
 )
 from meshd_protocol.claims import Claim, Part, Peer
 from meshd_protocol.journal import Pulse
+from meshd_protocol.limits import ITEMS
 from meshd_protocol.messages import Grant, Holding
 from meshd_protocol.ranges import Ranges
 
@@ -114,17 +115,24 @@ def _items(term: Term, job: Job, member: Member, work: Work) -> Ranges:
     elif member.standing.busy or (suspect(job, member.name) and job.record.by_member):
         size = batch
     else:
-        size = lease_size(
-            job.paces.get(member.name),
-            queued=len(job.queue),
-            members=len(job.eligible),
-            slots=job.running,
-            batch=batch,
-            target=target_seconds(term.slots_held),
-        )
-    return work.items.first_spans(_MOST_SPANS).slice(
-        0, max(1, size // _SUSPECT_DIVISOR) if work.crashes else size
+        size = _size(job, member, target_seconds(term.slots_held))
+    size = max(1, size // _SUSPECT_DIVISOR) if work.crashes else size
+    return work.items.first_spans(_MOST_SPANS).slice(0, size)
+
+
+def _size(job: Job, member: Member, target: float) -> int:
+    pace, batch = job.paces.get(member.name), job.document.batch or 1
+    size = lease_size(
+        pace, queued=len(job.queue), members=len(job.eligible), slots=job.running, batch=batch, target=target
     )
+    if target > TARGET_SECONDS:
+        # In a large fleet the leader's message rate comes before a short tail, and before a fresh start
+        # on each member. The floor rises from nothing as the fleet grows.
+        floor = (target - TARGET_SECONDS) / 2
+        size = max(
+            size, lease_size(pace or job.pace, queued=ITEMS, members=1, slots=1, batch=batch, target=floor)
+        )
+    return size
 
 
 def _port(member: Member, seed: str) -> int:

@@ -75,7 +75,7 @@ def fold(term: Term, seq: int, batch: ResultBatch | None) -> None:
         leases.shrink(term, lease, lease.items - batch.items)
     if batch.items and not (batch.part or job.document.service):
         marks.weigh(term, job, batch, folded)
-        job.paces[batch.member] = measured(
+        job.pace = job.paces[batch.member] = measured(
             job.paces.get(batch.member), len(batch.items), batch.seconds, batch.size
         )
     if failed := folded.settled & batch.failed:

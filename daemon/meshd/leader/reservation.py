@@ -105,7 +105,6 @@ def _targets(term: Term, job: Job) -> list[_Target]:
         ]
     if all(target.all_suffice for target in some):
         return []
-    some.sort(key=lambda target: not target.some_suffice)
     return some[:count]
 
 

@@ -258,7 +258,7 @@ def _running(member: Member) -> dict[int, Ranges]:
         if part := lease.holding.part:
             gang = slot.job.gangs[part.gang]
             # A peer may have failed for want of it, before the loss was noticed.
-            items = gang.items if gang.started and not gang.interrupted else NOTHING
+            items = gang.items if (gang.started or lease.presumed) and not gang.interrupted else NOTHING
             gang.interrupted = True
         else:
             items = NOTHING if lease.revoked else leases.uncontested(lease, lease.items)

@@ -2,7 +2,6 @@
 
 from meshd.leader import views
 from meshd.leader.books import Job, Member
-from meshd.leader.pick_feed import MOST_PICKS, picks_of  # noqa: F401
 from meshd.leader.term import Term
 from meshd.scheduling.shape import Shape, shape_key
 from meshd_protocol.job import JobDocument

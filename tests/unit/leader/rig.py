@@ -3,6 +3,7 @@
 from collections import deque
 from itertools import count
 
+from meshd.devices.survey import Survey
 from meshd.effects import Publish
 from meshd.leader import events
 from meshd.leader.machine import Leader
@@ -14,10 +15,21 @@ from meshd.quotas import Quotas
 from meshd.timings import Timings
 from meshd_protocol import api
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.fleet import Device
 from meshd_protocol.job import KNOWN_FIELDS, parse_job
 from meshd_protocol.journal import Admitted
 from meshd_protocol.limits import GIB
-from meshd_protocol.messages import Availability, Beacon, Incarnation, Load, Offer, Orders, Picks, Refusal
+from meshd_protocol.messages import (
+    Availability,
+    Beacon,
+    Incarnation,
+    Load,
+    Offer,
+    Orders,
+    Picks,
+    Refusal,
+    SizeRequest,
+)
 from meshd_protocol.models import validate
 from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
@@ -38,6 +50,7 @@ class Rig:
         self.now = 0.0
         self.members, self.runs, self.stops, self.replies = {}, {}, set(), {}
         self.journal, self.results, self.picks, self.purges = [], [], [], []
+        self.size_requests = []
         # Members that are cut off from the bus, and whether the leader is.
         self.silent, self.leader_deaf = set(), False
         self._setting = Setting(
@@ -71,7 +84,10 @@ class Rig:
         self.send(name, slot.Tick())
 
     def submit(self, key=None, **fields):
-        document, job = parse_job({"program": "p"} | fields), next(self._ids)
+        document, job = (
+            parse_job(({} if {"command", "model"} & fields.keys() else {"program": "p"}) | fields),
+            next(self._ids),
+        )
         admitted = Admitted(
             job=job, token=f"t{job}", submitted_at=0, spec=document.packed(), total=document.total, key=key
         )
@@ -116,6 +132,7 @@ class Rig:
             failed=NOTHING if ok else lease.items,
             error=None if ok else "exit code 1",
             seconds=item_seconds * len(lease.items),
+            part=lease.part,
         )
         self._end(lease.id, batches=(batch,))
         return lease
@@ -124,12 +141,24 @@ class Rig:
         lease = self.grants(name)[0].lease
         self._end(lease.id, refusal=Refusal(job=lease.job, token=lease.token, kind=kind, why=why))
 
+    def probe(self, name, devices, labels=None):
+        survey = Survey([Device(**each) for each in devices], labels or {}, {})
+        self.send(name, slot.Probed(survey))
+
+    def claims(self, name):
+        """The device keys of each lease that runs there, oldest first."""
+        claims = (grant.lease.claim for grant in self.grants(name))
+        return [[each.key for each in claim.devices] if claim else [] for claim in claims]
+
     def obey_stops(self):
         for lease in sorted(self.stops & self.runs.keys()):
             self._end(lease)
 
     def sense(self, name, **availability):
         self.send(name, slot.Sensed(Availability(**availability), Load(), []))
+
+    def pause(self, name):
+        self.send(name, slot.Sensed(Availability(unavailable="paused by its owner"), Load(), [], "evict"))
 
     def advance(self, seconds):
         end = self.now + seconds
@@ -189,6 +218,9 @@ class Rig:
         match message:
             case Picks():
                 self.picks.append(message)
+                return []
+            case SizeRequest():
+                self.size_requests.append(message)
                 return []
             case Beacon():
                 return [None, *(name for name in self.members if name not in self.silent)]

@@ -1,0 +1,88 @@
+"""Shapes: what is kept incrementally has to equal a selection made from nothing."""
+
+import random
+
+import pytest
+
+from meshd.leader.pick_feed import picks_of
+from meshd_protocol.job import KNOWN_FIELDS
+from tests.unit.leader.rig import Rig
+
+JOBS = [
+    {},
+    {"program": "q"},
+    {"command": ["one"]},
+    {"command": ["two"]},
+    {"needs": {"cpus": 2}},
+    {"needs": {"gpus": 1}},
+    {"members": ["a", "b"]},
+    {"gang": 2},
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_jobs_eligible_members_are_those_of_its_picks(seed):
+    chance, rig = random.Random(seed), Rig({})
+    for cpus, name in enumerate("abcd", 1):
+        rig.join(name, cpus, allow_adhoc=True)
+    for _ in range(80):
+        name = chance.choice("abcd")
+        match chance.randrange(7):
+            case 0 | 1:
+                rig.submit(count=3, **chance.choice(JOBS))
+            case 2:
+                rig.ask(chance.choice(["cordon", "uncordon", "uncordon"]), member=name)
+            case 3:
+                rig.sense(name, busy=chance.choice([None, "typing"]))
+            case 4:
+                rig.probe(name, [{"backend": "cuda", "healthy": chance.random() < 0.7}])
+            case 5 if rig.grants(name):
+                rig.refuse(name, chance.choice(["path", "start"]), "no")
+            case 6 if rig.grants(name):
+                rig.finish(name)
+        rig.obey_stops()
+        rig.advance(chance.choice([0, 0, 1]))
+        term = rig.leader.term
+        for job in term.jobs.values():
+            assert job.eligible == {each.member for each in picks_of(term, job) if each.eligible}
+
+
+def test_one_users_broken_command_bars_no_other_command_of_the_same_shape():
+    rig = Rig({})
+    rig.join("a", allow_adhoc=True)
+    rig.join("b", allow_adhoc=True)
+    rig.submit(command=["broken"], count=9)
+    other = rig.submit(command=["sound"], count=9)
+    rig.refuse("a", "start", "not found")
+    assert rig.running("a") == [(other, 0)]
+    assert "failed there" in rig.reasons(rig.submit(command=["broken"]))["a"]
+
+
+def test_an_older_member_gets_no_job_that_uses_a_field_it_lacks():
+    rig = Rig({})
+    rig.join("old", 4, job_fields=[name for name in KNOWN_FIELDS if name != "replicas"])
+    plain, _ = rig.submit(), rig.submit(replicas=1)
+    assert rig.running("old") == [(plain, 0)]
+
+
+def test_a_large_fleet_serves_the_preferred_member_first_and_fills_every_slot():
+    rig = Rig({f"m{at}": 8 for at in range(40)})
+    rig.join("z", 8, labels={"ssd": "yes"})
+    job = rig.submit(prefer={"ssd": "yes"})
+    assert rig.running("z") == [(job, 0)]
+    rig.submit(count=10**6)
+    rig.advance(0.01)
+    assert len(rig.runs) == 41 * 8
+
+
+def test_leases_lengthen_as_the_fleet_fills_so_the_leader_hears_no_more_often():
+    def lease_seconds(cpus):
+        rig = Rig({"a": cpus})
+        rig.submit(count=10**9)
+        rig.advance(0.01)
+        for _ in range(6):
+            grant = rig.finish("a", item_seconds=0.01, which=-1)
+        return len(grant.items) * 0.01
+
+    assert lease_seconds(1) == 0.25
+    assert lease_seconds(500) >= 1
