@@ -12,9 +12,10 @@ from meshd.client.functions import locate
 from meshd.client.sending import Parcel
 from meshd_protocol import chunks, codec, limits
 from meshd_protocol.errors import invalid
-from meshd_protocol.job import parse_job
+from meshd_protocol.job import JobDocument, parse_job
 
 Function = str | Callable[[Any], Any]
+_SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".js", ".pl", ".rb")
 _LARGEST_INDEX = 10**15 - 1
 
 
@@ -35,6 +36,8 @@ class Draft:
         codec.check_nesting(self._fields)
         # Through the codec, so that paths and tuples are judged as the leader will see them.
         self.document = parse_job(codec.unpack(codec.pack(self._fields)))
+        if self.document.collect and not self.parcel.paths and not self.parcel.references:
+            self.parcel = Parcel(_scripts(self.document))
         if self.document.model:
             from meshd.sizing import sized_if_here
 
@@ -81,6 +84,22 @@ def _items(inputs: Iterable[Any]) -> dict[str, Any]:
             return {"count": inputs.stop}
         return {"array": f"{inputs.start}-{inputs[-1]}:{min(inputs.step, inputs.stop)}"}
     return {"inputs": iter(inputs)}
+
+
+def _scripts(document: JobDocument) -> list[str]:
+    """`collect` moves an item to a scratch folder, where `./run.sh` and `python run.py` should still work."""
+    if not document.command or not document.cwd or os.path.realpath(document.cwd) != os.getcwd():
+        return []
+    program, *arguments = document.command
+    words = [program] if "/" in program and not os.path.isabs(program) else arguments[:1]
+    return [
+        word
+        for word in words
+        if not os.path.isabs(word)
+        and ".." not in word.split("/")
+        and os.path.isfile(word)
+        and (word == program or word.endswith(_SCRIPT_SUFFIXES))
+    ]
 
 
 def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:

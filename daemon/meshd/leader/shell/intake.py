@@ -41,11 +41,6 @@ async def admission(store: Store, uploads: Uploads, message: StoredMessage) -> A
     )
 
 
-async def upload_bounds(store: Store, upload: str) -> list[int]:
-    subjects = await store.objects.subjects(store.subjects.object(upload, "*"))
-    return chunks.bounds_of(subject.rpartition(".")[2] for subject in subjects)
-
-
 async def _with_inputs_stored(store: Store, document: JobDocument) -> tuple[JobDocument, list[int]]:
     upload, pieces = secrets.token_hex(8), list(chunks.cut(document.inputs or ()))
     for chunk in pieces:
