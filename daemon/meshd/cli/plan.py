@@ -1,6 +1,7 @@
-"""`meshd plan`: selection without running anything."""
+"""`meshd plan`: selection and placement without running anything."""
 
 import json
+import sys
 from typing import TYPE_CHECKING
 
 import click
@@ -11,7 +12,9 @@ from meshd.cli.terminal import printable, say
 from meshd_protocol.errors import MeshdError, invalid
 
 if TYPE_CHECKING:
-    from meshd_protocol.fleet import MemberView
+    from meshd.scheduling.placement.preview import Preview
+    from meshd_protocol.fleet import MemberView, Pick
+    from meshd_protocol.job import JobDocument
 
 
 @click.command()
@@ -20,24 +23,67 @@ if TYPE_CHECKING:
 @json_option
 @fleet_options
 def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
-    """Show which members would run a job, and why, without running it."""
+    """Show which members and devices a job would get, and why, without running it."""
     from meshd.client.draft import Draft
-    from meshd.scheduling.picks import pick, shortfall
+    from meshd.scheduling.picks import pick
+    from meshd.scheduling.placement.preview import preview
 
-    document = Draft(read_job(jobfile)).document
+    job = Draft(read_job(jobfile)).document
     if fleet_file is None:
-        with connect() as client:
-            members = client.members()
+        job, members = _ask_fleet(job)
     else:
         members = _read_fleet(fleet_file)
-    picks = pick(document, members)
+        if job.model and not job.model.sized:
+            raise invalid(
+                f"model {job.model.path}: it cannot be read on this machine; "
+                "give its figures, or leave out --fleet so that a member sizes it"
+            )
+    picks = pick(job, members)
+    found = preview(job, members, picks)
     if as_json:
-        print(json.dumps({"picks": [each.model_dump() for each in picks], "candidates": []}))
-        return
+        _print_json(job, picks, found)
+    else:
+        _print_text(job, members, picks, found)
+    if found.shortfall:
+        sys.stdout.flush()
+        say(found.shortfall)
+
+
+def _ask_fleet(job: "JobDocument") -> tuple["JobDocument", list["MemberView"]]:
+    from meshd.scheduling.filter import rejections
+
+    with connect() as client:
+        members = client.members()
+        if job.model and not job.model.sized:
+            able = [member.name for member in members if not any(rejections(job, member))]
+            job = job.model_copy(update={"model": client.size(job.model, able)}) if able else job
+    return job, members
+
+
+def _print_json(job: "JobDocument", picks: list["Pick"], found: "Preview") -> None:
+    answer: dict[str, object] = {
+        "picks": [each.model_dump() for each in picks],
+        "candidates": [each.model_dump() for each in found.candidates],
+    }
+    if job.model:
+        answer["model"] = job.model.model_dump(exclude_defaults=True)
+    if found.shortfall:
+        answer["shortfall"] = found.shortfall
+    print(json.dumps(answer))
+
+
+def _print_text(
+    job: "JobDocument", members: list["MemberView"], picks: list["Pick"], found: "Preview"
+) -> None:
+    from meshd.cli.plan_table import model_line, print_candidates
+
     for each in picks:
-        print(printable(each.line), flush=True)
-    if not any(each.eligible for each in picks):
-        say(shortfall(picks))
+        print(printable(each.line))
+    if job.model and job.model.sized:
+        print(f"\n{model_line(job, job.model)}")
+    if found.candidates:
+        print()
+        print_candidates(found.candidates, {member.name: member for member in members})
 
 
 def _read_fleet(path: str) -> list["MemberView"]:
@@ -53,6 +99,8 @@ def _read_fleet(path: str) -> list["MemberView"]:
             member = validate(MemberView, row)
         except MeshdError as error:
             raise invalid(f"{path}: member {number}: {error}") from None
+        if len({device.key for device in member.devices}) < len(member.devices):
+            raise invalid(f"{path}: member {number}: two devices have the same backend and index")
         if members.setdefault(member.name, member) is not member:
             raise invalid(f"{path}: two members are named {member.name!r}")
     return list(members.values())

@@ -42,13 +42,18 @@ def _offload(order: Order) -> list[str]:
     ]
     remote, local = range(len(held) - len(main.gpu_indexes)), range(len(main.gpu_indexes))
     names = [*(f"RPC{n}" for n in remote), *(f"{_DEVICE_NAMES[main.backend]}{n}" for n in local)]
-    # The output goes to the last device. Names depend on the build, so they are given only when they must be.
+    # The output goes to the last device.
     sequence = sorted(range(len(held)), key=lambda at: held[at][1])
-    if sequence != sorted(sequence):
+    # Beside any other device, it passes over an integrated one that is not named. Metal's does not count.
+    overlooked = bool(remote) and main.unified and main.backend != "mps"
+    # Names depend on the build, so they are given only when they must be.
+    if overlooked or sequence != sorted(sequence):
         flags += ["--device", ",".join(names[at] for at in sequence)]
     if len(held) > 1:
         flags += ["--split-mode", "layer", "--tensor-split", ",".join(str(held[at][0]) for at in sequence)]
     if not any(output for _, output in held):
         # Newer builds offload the output first. A tied output is a second copy of the embedding.
         flags += ["--override-tensor", r"^(output|token_embd)\.weight$=CPU"]
+        # Otherwise it copies weights from RAM into the device's compute buffer, for each long prompt.
+        flags.append("--no-op-offload")
     return flags

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
 from gguf import GGUFReader, GGUFValueType, Keys, ReaderTensor
 
 from meshd_protocol.errors import invalid
@@ -22,10 +23,10 @@ class _Reader(GGUFReader):
     """The package's reader trusts every length, and makes arrays of each token: a gigabyte for Llama 3."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        values = super()._get(offset, "u1", int(count) * dtype(0).itemsize)
-        if len(values) < int(count) * dtype(0).itemsize:
+        kind = numpy.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        if not 0 <= int(count) * kind.itemsize <= len(self.data) - offset:
             raise EOFError
-        return super()._get(offset, dtype, count, override_order)
+        return numpy.frombuffer(self.data.data, kind, int(count), offset)
 
     def _get_str(self, offset: int) -> Any:
         _bounded(self._number(offset, "Q"), _LONGEST_STRING, "bytes in a string")

@@ -29,7 +29,7 @@ class Shape:
             self._heaviest = [max(map(sub, self.first[n:], self.first)) for n in range(self.blocks + 1)]
 
     def overhead(self, card: Card) -> int:
-        return self._unified_overhead if card.device.unified else self._overhead
+        return self._unified_overhead if card.unified else self._overhead
 
     def vram(self, card: Card, blocks: int, output: bool) -> int:
         return self.overhead(card) + self._heaviest[blocks] + self.output * output

@@ -4,15 +4,16 @@ A freer device holds whatever a fuller one does, so each rung sorts and takes fr
 combinations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from meshd.scheduling.placement.layers import Shape, Team, deal, deal_all
-from meshd.scheduling.placement.supply import Card, Host, Layout, Share, base_ram
+from meshd.scheduling.placement.supply import Card, Host, Layout, Share, base_ram, usable, within_ram
 from meshd_protocol.job import JobDocument
 from meshd_protocol.placement import ModelSpec
 
 Pool = tuple[Host, list[Card]]
+_OTHER_MAINS = 2
 
 
 class Ladder:
@@ -43,11 +44,12 @@ class Ladder:
 
     def _one_device(self) -> list[Layout]:
         shape, found = self._shape, []
+        layers = (shape.blocks + 1,)
         for host, cards in self._pools:
             for card in cards:
                 vram = shape.vram(card, shape.blocks, output=True)
-                if vram <= card.free and self._ram + vram * card.device.unified <= host.ram:
-                    found.append([Share(host, [card], [vram], self._ram, [shape.blocks + 1], card)])
+                if vram <= card.free and self._ram + vram * card.unified <= host.ram:
+                    found.append([Share(host, (card,), (vram,), self._ram, layers, card)])
         return found
 
     def _several_devices(self) -> list[Layout]:
@@ -81,20 +83,30 @@ class Ladder:
     def _several_members(self) -> list[Layout]:
         by_backend: dict[str, list[Pool]] = {}
         for host, cards in self._all_pools:
-            if useful := [card for card in cards if self._shape.holds_a_layer(card)]:
-                by_backend.setdefault(cards[0].device.backend, []).append((host, useful))
+            by_backend.setdefault(cards[0].device.backend, []).append((host, cards))
         return list(filter(None, map(self._gather, by_backend.values())))
 
     def _gather(self, pools: list[Pool]) -> Layout | None:
-        pools.sort(key=lambda pool: -sum([card.usable - self._shape.overhead(card) for card in pool[1]]))
-        helpers = [pool for pool in pools if self._may_help(pool[0])]
-        mains = [pool for pool in pools if self._may_lead(pool[0])]
-        # A member that cannot be a subordinate adds its devices only by being the main.
-        aloof = [pool for pool in mains if not self._may_help(pool[0])]
-        aloof.sort(key=lambda pool: -sum(map(self._shape.capacity, pool[1])))
-        return next(
-            filter(None, (self._recruit(main, helpers) for main in chain(mains[:1], aloof[:1]))), None
-        )
+        mains = self._largest_first(pool for pool in pools if self._may_lead(pool[0]))
+        helpers = self._largest_first(self._as_helper(pool) for pool in pools if self._may_help(pool[0]))
+        if mains and (layout := self._recruit(mains[0], helpers)):
+            return layout
+        # Another main may do: one that cannot be a subordinate, or that has more RAM to spare for being one.
+        lent = {host.order: self._blocks(cards) for host, cards in helpers}
+        others = sorted(mains[1:], key=lambda pool: lent.get(pool[0].order, 0) - self._blocks(pool[1]))
+        return next(filter(None, (self._recruit(main, helpers) for main in others[:_OTHER_MAINS])), None)
+
+    def _largest_first(self, pools: Iterable[Pool]) -> list[Pool]:
+        useful = ((host, list(filter(self._shape.holds_a_layer, cards))) for host, cards in pools)
+        return sorted((pool for pool in useful if pool[1]), key=lambda pool: -usable(pool[1]))
+
+    def _blocks(self, cards: list[Card]) -> int:
+        return sum(map(self._shape.capacity, cards))
+
+    def _as_helper(self, pool: Pool) -> Pool:
+        """A subordinate needs none of the main's RAM, which leaves more to a unified device."""
+        host, cards = pool
+        return host, within_ram(cards, host.ram - self._job.needs.memory)
 
     def _may_lead(self, host: Host) -> bool:
         return host.has_engine and self._ram <= host.ram
@@ -104,7 +116,7 @@ class Ladder:
 
     def _recruit(self, main: Pool, helpers: list[Pool]) -> Layout | None:
         team, taken = Team(self._shape), list[Pool]()
-        for host, cards in chain([main], (pool for pool in helpers if pool is not main)):
+        for host, cards in chain([main], (pool for pool in helpers if pool[0] is not main[0])):
             before = len(team.cards)
             team.recruit(cards)
             if joined := team.cards[before:]:
@@ -114,13 +126,15 @@ class Ladder:
         return None
 
     def _chosen_members(self) -> list[Layout]:
-        pools = sorted(self._all_pools, key=lambda pool: -sum(card.usable for card in pool[1]))
+        pools = sorted(self._all_pools, key=lambda pool: -usable(pool[1]))
         backends = {cards[0].device.backend for _, cards in pools}
         if len(backends) > 1 or sum(len(cards) for _, cards in pools) < self._count:
             return []
         pools.sort(key=lambda pool: (self._may_help(pool[0]), not self._may_lead(pool[0])))
         able = self._may_lead(pools[0][0]) and all(self._may_help(host) for host, _ in pools[1:])
-        return [layout] if able and (layout := self._whole(pools)) else []
+        return (
+            [layout] if able and (layout := self._whole([pools[0], *map(self._as_helper, pools[1:])])) else []
+        )
 
     def _whole(self, pools: Sequence[Pool]) -> Layout | None:
         """Every layer, on exactly these devices. The first member is the main."""
@@ -141,13 +155,10 @@ class Ladder:
     def _share(
         self, host: Host, cards: list[Card], blocks: list[int], output: Card | None, ram: int
     ) -> Share:
-        share = Share(host, cards, [], ram)
-        for card, count in zip(cards, blocks, strict=True):
-            share.vram.append(self._shape.vram(card, count, card is output))
-            share.layers.append(count + (card is output))
-            if card is output:
-                share.output = card
-        return share
+        held = [(card, count, card is output) for card, count in zip(cards, blocks, strict=True)]
+        vram = [self._shape.vram(*each) for each in held]
+        layers = [count + is_output for _, count, is_output in held]
+        return Share(host, cards, vram, ram, layers, output if any(each[2] for each in held) else None)
 
     def _partial(self) -> list[Layout]:
         options = [
@@ -167,7 +178,7 @@ class Ladder:
             if (capacity := shape.capacity(card)) < 1 or count > shape.blocks:
                 break
             held = min(shape.blocks, held + capacity)
-            unified += card.device.unified
+            unified += card.unified
             if count < self._count or (best and held == best[0]):
                 continue
             ram = self._offload(host, cards[:count], held).ram_claim if unified else self._ram_beside(held)

@@ -8,20 +8,29 @@ from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.placement import Candidate, ModelSpec
 
+MOST_CANDIDATES = 1000
+
 
 def candidates(
     job: JobDocument,
     model: ModelSpec,
     members: Sequence[MemberView],
     own: scores.Own | None = None,
-    limit: int | None = None,
+    limit: int = MOST_CANDIDATES,
 ) -> list[Candidate]:
-    """Best first. Equal scores keep the members' order, and on one member the freest device comes first."""
+    """Best first. Among equal scores, each member's freest device comes before any member's second."""
+    if job.prefer:
+        members = sorted(members, key=lambda member: -len(job.prefer.items() & member.labels.items()))
     ladder = vllm.Ladder if model.engine == "vllm" else llama.Ladder
     layouts = ladder(job, model, hosts(job, model, members)).layouts()
     values = scores.binpack(layouts) if job.strategy == "binpack" else scores.spread(layouts, own or {})
-    # Rounded, so that the order in which floats were added cannot break a tie.
-    ranks = sorted([(-round(value, 6), layouts[at][0].host.order, at) for at, value in enumerate(values)])
+    ranks, turns = [], [0] * len(members)
+    for at, value in enumerate(values):
+        order = layouts[at][0].host.order
+        turns[order] += 1
+        # Rounded, so that the order in which floats were added cannot break a tie.
+        ranks.append((-round(value, 6), turns[order] * len(members) + order, at))
+    ranks.sort()
     return [_candidate(model, layouts[at], -score) for score, _, at in ranks[:limit]]
 
 

@@ -34,7 +34,8 @@ def spread(layouts: Sequence[Layout], own: Own) -> list[float]:
     weights = _weights(ours, others)
     on_devices = {name: Counter(key for keys in own[name] for key in keys) for name in own.keys() & members}
     scores = []
-    for main, *_ in layouts:
+    for layout in layouts:
+        main = layout[0]
         name = main.host.member.name
         counts, room = on_devices.get(name), 0.0
         for card in main.cards:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from meshd.scheduling.placement import llama, vllm
 from meshd.scheduling.placement.layers import Shape
-from meshd.scheduling.placement.supply import Card, Host, base_ram, has_cpus, hosts
+from meshd.scheduling.placement.supply import Card, Host, base_ram, has_cpus, hosts, usable
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.placement import ModelSpec
@@ -40,13 +40,13 @@ def _llama(job: JobDocument, model: ModelSpec, able: Sequence[Host]) -> Iterator
         yield f"needs {format_size(ram)} of RAM beside its VRAM, and {has_ram}"
         return
     if pools := [(host, cards) for host in able for cards in host.pools.values()]:
-        host, cards = max(pools, key=lambda pool: _usable(pool[1]))
+        host, cards = max(pools, key=lambda pool: usable(pool[1]))
         need = shape.vram(cards[0], shape.blocks, output=True)
         yield (
             f"needs {format_size(need)} of VRAM for its {shape.blocks + 1} layers, and "
             f"{format_size(shape.overhead(cards[0]))} more for each further device"
         )
-        yield f"the most on one member is {_amount(_usable(cards), cards, host)}"
+        yield f"the most on one member is {_amount(usable(cards), cards, host)}"
         if host.ram < ram or any(card.usable < card.free for card in cards):
             yield f"that member has only {format_size(host.ram)} of RAM free"
         if model.distributed or (job.needs.devices and len(pools) > 1):
@@ -63,7 +63,7 @@ def _llama_together(pools: Sequence[tuple[Host, list[Card]]]) -> Iterator[str]:
     by_backend: dict[str, int] = {}
     for _, cards in pools:
         backend = cards[0].device.backend
-        by_backend[backend] = by_backend.get(backend, 0) + _usable(cards)
+        by_backend[backend] = by_backend.get(backend, 0) + usable(cards)
     backend = max(by_backend, key=by_backend.__getitem__)
     yield f"all {backend} devices together have {format_size(by_backend[backend])}"
     if aloof := {host.member.name for host, _ in pools if host.member.rpc is False}:
@@ -86,9 +86,9 @@ def _vllm(job: JobDocument, model: ModelSpec, able: Sequence[Host]) -> Iterator[
     if not ladder.pools:
         return
     host, cards = max(ladder.pools, key=lambda pool: sum(map(ladder.claim, pool[1])))
-    usable = sum(map(ladder.claim, cards))
-    yield f"the most on one member is {_amount(usable, cards, host)} at utilization {model.utilization:g}"
-    if usable < ladder.need:
+    most = sum(map(ladder.claim, cards))
+    yield f"the most on one member is {_amount(most, cards, host)} at utilization {model.utilization:g}"
+    if most < ladder.need:
         if model.distributed or job.needs.devices:
             yield "no set of members with equal devices has enough, in a count that divides its heads"
     elif cards[0].device.unified:
@@ -118,12 +118,8 @@ def _remedies(job: JobDocument, model: ModelSpec, able: Sequence[Host]) -> Itera
             yield f"it would fit with model.{option}"
 
 
-def _usable(cards: Sequence[Card]) -> int:
-    return sum([card.usable for card in cards])
-
-
-def _amount(usable: int, cards: Sequence[Card], host: Host) -> str:
-    return f"{format_size(usable)} usable ({host.member.name}, {_devices(len(cards))})"
+def _amount(size: int, cards: Sequence[Card], host: Host) -> str:
+    return f"{format_size(size)} usable ({host.member.name}, {_devices(len(cards))})"
 
 
 def _devices(count: int) -> str:

@@ -1,7 +1,8 @@
 """What each member has left to give a model: total, less claims, others' use and the reserve."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from meshd_protocol.claims import WHOLE
 from meshd_protocol.fleet import Device, MemberView
@@ -15,6 +16,7 @@ UNKNOWN = 2**61
 @dataclass(slots=True)
 class Card:
     device: Device
+    unified: bool
     total: int
     free: int
     # Less than `free` where memory is unified and RAM is the tighter of the two.
@@ -38,18 +40,18 @@ class Share:
     """One member's part of a placement. The lists follow `cards`."""
 
     host: Host
-    cards: list[Card]
-    vram: list[int]
+    cards: Sequence[Card]
+    vram: Sequence[int]
     # Without the VRAM that unified memory adds to it.
     ram: int
-    layers: list[int] = field(default_factory=list)
+    layers: Sequence[int] = ()
     output: Card | None = None
 
     @property
     def ram_claim(self) -> int:
         claim = self.ram
         for card, vram in zip(self.cards, self.vram, strict=True):
-            if card.device.unified:
+            if card.unified:
                 claim += vram
         return claim
 
@@ -81,9 +83,9 @@ def hosts(job: JobDocument, model: ModelSpec, members: Iterable[MemberView]) -> 
                 and (not chosen or f"{member.name}:{device.key}" in chosen)
             ):
                 host.pools.setdefault(device.backend, []).append(card_of(device, member))
-        for cards in host.pools.values():
-            cards.sort(key=lambda card: -card.free)
-            _share_ram(cards, host.ram - own_ram)
+        for backend, cards in host.pools.items():
+            cards.sort(key=attrgetter("free"), reverse=True)
+            host.pools[backend] = within_ram(cards, host.ram - own_ram)
         found.append(host)
     return found
 
@@ -102,13 +104,13 @@ def card_of(device: Device, member: MemberView) -> Card:
     if total is None:
         # Nothing can be counted against it, so it goes to one model at a time.
         free = 0 if device.claimed or device.claimed_millis else UNKNOWN
-        return Card(device, UNKNOWN, free, free)
+        return Card(device, device.unified, UNKNOWN, free, free)
     claimed = max(device.claimed, total * device.claimed_millis // WHOLE)
     others = device.others_memory
     if others is None:
         others = max(0, (device.memory_used or 0) - claimed)
     free = max(0, total - claimed - others - device.reserved)
-    return Card(device, total, free, free)
+    return Card(device, device.unified, total, free, free)
 
 
 def free_ram(member: MemberView) -> int:
@@ -120,8 +122,16 @@ def free_ram(member: MemberView) -> int:
     return max(0, min(free, member.memory - max(member.memory_claimed, unified)))
 
 
-def _share_ram(cards: Iterable[Card], spare: int) -> None:
+def within_ram(cards: Iterable[Card], spare: int) -> list[Card]:
+    """The same devices, with the unified ones sharing `spare` bytes of RAM."""
+    limited = []
     for card in cards:
-        if card.device.unified:
-            card.usable = max(0, min(card.free, spare))
+        if card.unified:
+            card = replace(card, usable=max(0, min(card.free, spare)))
             spare -= card.usable
+        limited.append(card)
+    return limited
+
+
+def usable(cards: Iterable[Card]) -> int:
+    return sum([card.usable for card in cards])
