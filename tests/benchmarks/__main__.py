@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 
-from tests.benchmarks import owner, recovery, scale, throughput
+from tests.benchmarks import balance, footprint, growth, owner, recovery, scale, throughput
 from tests.fleet.harness import find_server
 
 BENCHMARKS = {
@@ -15,6 +15,12 @@ BENCHMARKS = {
     for each in (
         throughput.calls,
         throughput.commands,
+        throughput.latency,
+        balance.uneven,
+        balance.tail,
+        footprint.idle,
+        footprint.startup,
+        growth.tenfold,
         recovery.leader,
         recovery.member,
         scale.billion,
@@ -39,7 +45,7 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         print(f"\n{name} (CPUs {psutil.cpu_percent(1):.0f}% busy beforehand, load {os.getloadavg()[0]:.1f})")
         for figure, value in BENCHMARKS[name](args.rounds):
-            print(f"  {figure:58} {value}", flush=True)
+            print(f"  {figure:66} {value}", flush=True)
 
 
 if __name__ == "__main__":

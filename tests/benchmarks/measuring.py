@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tests.fleet.harness import Daemon, Fleet
+from tests.fleet.harness import Daemon, Fleet, merged
 from tests.fleet.programs import PROGRAMS
 
+SLOTS = 2
 # A name and what was measured.
 Figures = Iterator[tuple[str, str]]
 
@@ -18,7 +19,8 @@ Figures = Iterator[tuple[str, str]]
 @contextmanager
 def running_fleet(*members: str, **config: Any) -> Iterator[Fleet]:
     """With default timings."""
-    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), programs=PROGRAMS, **config) as fleet:
+    config = merged({"programs": PROGRAMS}, config)
+    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), **config) as fleet:
         fleet.start(*members)
         yield fleet
 

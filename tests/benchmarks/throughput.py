@@ -1,71 +1,79 @@
-"""meshd against one machine's own tools. Each side has two slots, and start-up is not timed."""
+"""meshd against its peers. Start-up is not timed; submitting the job and reading every result are.
 
-import multiprocessing
-import shutil
+In each round every side is started afresh, timed and stopped, in an order that rotates. So no side runs
+beside another's idle processes, and a change in the machine's load falls on all of them.
+"""
+
+import json
+import os
+import statistics
 import subprocess
-from collections.abc import Callable
+import sys
 
-from meshd import Client
-from tests.benchmarks.measuring import Figures, memory_mib, running_fleet, spread, timed
-from tests.fleet.workloads.calls import square
+from tests.benchmarks.measuring import Figures, spread
+from tests.benchmarks.sides import SIDES
 
-SLOTS = 2
-Side = Callable[[int], None]
-
-
-def calls(rounds: int) -> Figures:
-    items = 1_000_000
-    expected = list(map(square, range(items)))
-
-    def check(values: list[int], count: int) -> None:
-        if len(values) != count or values != expected[:count]:
-            raise AssertionError("the results are wrong or out of order")
-
-    with (
-        multiprocessing.Pool(SLOTS) as pool,
-        running_fleet("only", cpus=SLOTS) as fleet,
-        Client(fleet.url) as client,
-    ):
-        yield from _race(
-            ("Client.map", lambda count: check(list(client.map(square, range(count))), count)),
-            (
-                "Pool, chunks of 1,000",
-                lambda count: check(list(pool.imap(square, range(count), 1000)), count),
-            ),
-            items,
-            rounds,
-        )
-        yield "daemon's peak memory, MiB", f"{memory_mib(fleet.daemons['only'], 'VmHWM'):.0f}"
+_LOOPBACK_ONLY = [
+    *("unshare", "--net", "--uts", *(["--map-root-user"] if os.geteuid() else [])),
+    *("sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && hostname localhost && exec "$@"', "sh"),
+]
 
 
 def commands(rounds: int) -> Figures:
-    true = shutil.which("true") or "/bin/true"
-
-    def xargs(count: int) -> None:
-        subprocess.run(["xargs", f"-P{SLOTS}", "-n1", true], input=b"item\n" * count, check=True)
-
-    with running_fleet("only", cpus=SLOTS) as fleet, Client(fleet.url) as client:
-
-        def meshd(count: int) -> None:
-            job = client.submit(command=[true, "{}"], inputs=["item"] * count)
-            if sum(record["ok"] for record in job.results()) != count:
-                raise AssertionError("an item failed")
-
-        yield from _race(("meshd", meshd), (f"xargs -P{SLOTS} -n1", xargs), 5000, rounds)
-        yield (
-            "one command, submit to result, ms",
-            spread([timed(lambda: meshd(1)) * 1000 for _ in range(50)], ".1f"),
-        )
+    sides = ("xargs", "meshd, a command", "HyperQueue", "Dask, a command", "GNU parallel")
+    yield from _rates(dict.fromkeys(sides, 2000), rounds)
 
 
-def _race(ours: tuple[str, Side], theirs: tuple[str, Side], items: int, rounds: int) -> Figures:
-    """The sides take turns at going first, so that a change in the machine's load falls on both."""
-    rates: dict[str, list[float]] = {ours[0]: [], theirs[0]: []}
-    for _, side in (ours, theirs):
-        side(10 * SLOTS)
-    for turn in range(rounds):
-        for name, side in (theirs, ours) if turn % 2 else (ours, theirs):
-            rates[name].append(items / timed(lambda side=side: side(items)))
-    for name, samples in rates.items():
-        yield f"{name}, items a second", spread(samples, ",.0f")
-    yield "ratio of rates", spread([a / b for a, b in zip(*rates.values(), strict=True)])
+def calls(rounds: int) -> Figures:
+    sides = (
+        "Pool, chunks of 1,000",
+        "meshd, map of a range",
+        "meshd, map of any iterable",
+        "Dask, chunks of 1,000",
+    )
+    # With a task for each call, Dask would take more than an hour over two million.
+    yield from _rates(dict.fromkeys(sides, 2_000_000) | {"Dask": 2000}, rounds)
+
+
+def latency(rounds: int) -> Figures:
+    sides = ("Dask", "meshd, a command", "meshd, a member's function", "meshd, map of a range", "HyperQueue")
+    seconds, missing = _race(dict.fromkeys(sides, 1), rounds, runs=30)
+    yield from missing.items()
+    milliseconds = {name: [1000 * each for each in samples] for name, samples in seconds.items()}
+    yield from _compared(milliseconds, sides[0], "ms", ".1f")
+
+
+def _rates(items: dict[str, int], rounds: int) -> Figures:
+    seconds, missing = _race(items, rounds, runs=1)
+    yield from missing.items()
+    rates = {name: [items[name] / each for each in samples] for name, samples in seconds.items()}
+    yield from _compared(rates, next(iter(items)), "items a second", ",.0f")
+
+
+def _compared(samples: dict[str, list[float]], base: str, unit: str, form: str) -> Figures:
+    for name, own in samples.items():
+        yield f"{name}: {unit}", spread(own, form)
+        if name != base and base in samples:
+            ratios = [ours / theirs for ours, theirs in zip(own, samples[base], strict=True)]
+            yield f"{name}: ratio to {base}", spread(ratios, ".2f" if max(ratios) > 0.01 else ".4f")
+
+
+def _race(items: dict[str, int], rounds: int, runs: int) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """Each side's seconds, round by round; and the sides that cannot run here, with the reason."""
+    missing = {name: f"missing: {why}" for name in items if (why := _obstacle(name))}
+    seconds: dict[str, list[float]] = {name: [] for name in items if name not in missing}
+    order = list(seconds)
+    for _ in range(rounds):
+        for name in order:
+            argv = [sys.executable, "-m", "tests.benchmarks.sides", name, str(items[name]), str(runs)]
+            printed = subprocess.check_output([*_LOOPBACK_ONLY, *argv] if SIDES[name].listens else argv)
+            seconds[name].append(statistics.median(json.loads(printed.splitlines()[-1])))
+        order.append(order.pop(0))
+    return seconds, missing
+
+
+def _obstacle(name: str) -> str | None:
+    side = SIDES[name]
+    if not side.missing and side.listens and subprocess.run([*_LOOPBACK_ONLY, "true"]).returncode:
+        return "it runs only in a network namespace, and `unshare` could not make one"
+    return side.missing

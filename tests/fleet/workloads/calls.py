@@ -43,3 +43,16 @@ def paced(number):
 def chatty(number):
     print("this is log, and no result")
     return number
+
+
+def slept(units):
+    """How long it really slept. A unit is a second, unless the member's own configuration says otherwise."""
+    start = time.perf_counter()
+    time.sleep(units * float(os.environ.get("PACE", 1)))
+    return time.perf_counter() - start
+
+
+def refuse_odd(number):
+    if number % 2:
+        raise ValueError("it is odd")
+    return number

@@ -1,0 +1,49 @@
+"""Time and memory at the usual size, and at ten times that."""
+
+from collections import deque
+from collections.abc import Callable
+
+from meshd import Client
+from tests.benchmarks.measuring import SLOTS, Figures, memory_mib, running_fleet, spread, timed
+from tests.fleet.programs import function
+
+
+def _calls(client: Client, count: int) -> None:
+    deque(client.map(inputs=range(count), **function("calls:square")), maxlen=0)
+
+
+def _texts(client: Client, count: int) -> None:
+    texts = (f"sample-{number:09}.png" for number in range(count))
+    deque(client.map(inputs=texts, **function("calls:same")), maxlen=0)
+
+
+def _commands(client: Client, count: int) -> None:
+    deque(client.submit(command=["/bin/true", "{}"], count=count).results(), maxlen=0)
+
+
+def _failures(client: Client, count: int) -> None:
+    job = client.submit(count=count, attempts=2, **function("calls:refuse_odd"))
+    if sum(not record["ok"] for record in job.results()) != count // 2:
+        raise AssertionError("the wrong items failed")
+
+
+_WORK: dict[str, tuple[Callable[[Client, int], None], int]] = {
+    "calls": (_calls, 2_000_000),
+    "uploaded inputs": (_texts, 1_000_000),
+    "commands": (_commands, 2000),
+    "calls, every other one failing twice": (_failures, 10_000),
+}
+
+
+def tenfold(rounds: int) -> Figures:
+    """At most three rounds, each on a new fleet, whose one daemon both leads and runs the items."""
+    for name, (work, usual) in _WORK.items():
+        for count in (usual, 10 * usual):
+            seconds, peaks = zip(*(_once(work, count) for _ in range(min(3, rounds))), strict=True)
+            yield f"{count:,} {name}: s", spread(seconds)
+            yield f"{count:,} {name}: daemon's peak, MiB", spread(peaks, ".0f")
+
+
+def _once(work: Callable[[Client, int], None], count: int) -> tuple[float, float]:
+    with running_fleet("only", cpus=SLOTS) as fleet, Client(fleet.url) as client:
+        return timed(lambda: work(client, count)), memory_mib(fleet.daemons["only"], "VmHWM")

@@ -1,0 +1,225 @@
+"""The sides of a race: meshd and its peers, each with two slots, behind one interface.
+
+A side is a context manager. It starts what it needs, and gives a function that runs so many items to the
+end and checks their results. `python -m tests.benchmarks.sides NAME ITEMS RUNS` times one of them.
+"""
+
+import json
+import logging
+import multiprocessing
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain
+from shutil import which
+from typing import Any
+
+from tests.benchmarks.measuring import SLOTS, running_fleet, timed
+from tests.fleet.programs import function
+from tests.fleet.workloads.calls import square
+
+TRUE = "/bin/true"
+CHUNK = 1000
+# Before each run, so that it finds everything idle.
+_REST_SECONDS = 0.1
+
+Work = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Side:
+    start: Callable[[], AbstractContextManager[Work]]
+    program: str | None = None
+    module: str | None = None
+
+    @property
+    def missing(self) -> str | None:
+        if self.program and not which(self.program):
+            return f"{self.program} is not installed"
+        if self.module and not find_spec(self.module):
+            return f"{self.module} is not installed; pip install '.[bench]'"
+        return None
+
+    @property
+    def listens(self) -> bool:
+        """Dask and HyperQueue open ports, so they are given a network that has only loopback."""
+        return self.module is not None
+
+
+def _check(values: Iterable[int], count: int) -> None:
+    values = list(values)
+    squares = count * (count - 1) * (2 * count - 1) // 6
+    if len(values) != count or sum(values) != squares or values[-1] != square(count - 1):
+        raise AssertionError("the results are wrong")
+
+
+@contextmanager
+def _meshd_client() -> Iterator[Any]:
+    from meshd import Client
+
+    with running_fleet("only", cpus=SLOTS) as fleet, Client(fleet.url) as client:
+        yield client
+
+
+@contextmanager
+def _meshd_commands() -> Iterator[Work]:
+    def work(count: int) -> None:
+        if (
+            sum(record["ok"] for record in client.submit(command=[TRUE, "{}"], count=count).results())
+            != count
+        ):
+            raise AssertionError("an item failed")
+
+    with _meshd_client() as client:
+        yield work
+
+
+@contextmanager
+def _meshd_map(items: Callable[[int], Iterable[int]]) -> Iterator[Work]:
+    with _meshd_client() as client:
+        yield lambda count: _check(client.map(inputs=items(count), **function("calls:square")), count)
+
+
+@contextmanager
+def _meshd_program() -> Iterator[Work]:
+    def work(count: int) -> None:
+        _check((each["value"] for each in client.submit(program="square", count=count).results()), count)
+
+    with _meshd_client() as client:
+        yield work
+
+
+@contextmanager
+def _piped(*argv: str) -> Iterator[Work]:
+    def work(count: int) -> None:
+        subprocess.run([*argv, TRUE], input=b"".join(b"%d\n" % n for n in range(count)), check=True)
+
+    yield work
+
+
+@contextmanager
+def _pool() -> Iterator[Work]:
+    with multiprocessing.Pool(SLOTS) as pool:
+        yield lambda count: _check(pool.imap(square, range(count), CHUNK), count)
+
+
+def _run_true(_: int) -> None:
+    subprocess.run([TRUE], capture_output=True, check=True)
+
+
+def _pickled_squares(numbers: range) -> bytes:
+    # Dask would look into a list, value by value, and that would be most of its time.
+    return pickle.dumps(list(map(square, numbers)))
+
+
+@contextmanager
+def _dask(work: Callable[[Callable[..., list[Any]], int], object]) -> Iterator[Work]:
+    from distributed import Client, LocalCluster
+
+    anywhere = "127.0.0.1:0"
+    cluster = LocalCluster(
+        host="127.0.0.1",
+        protocol="tcp://",
+        n_workers=SLOTS,
+        threads_per_worker=1,
+        dashboard_address=anywhere,
+        worker_dashboard_address=anywhere,
+        silence_logs=logging.CRITICAL,
+    )
+    with cluster, Client(cluster) as client:
+        yield partial(work, lambda call, inputs: client.gather(client.map(call, inputs, pure=False)))
+
+
+def _dask_in_chunks(run: Callable[..., list[bytes]], count: int) -> None:
+    chunks = [range(count)[start : start + CHUNK] for start in range(0, count, CHUNK)]
+    _check(chain.from_iterable(map(pickle.loads, run(_pickled_squares, chunks))), count)
+
+
+def _host_hyperqueue(folder: str, control: Any) -> None:
+    from hyperqueue.cluster import LocalCluster, WorkerConfig
+
+    with LocalCluster(folder, WorkerConfig(cores=SLOTS)):
+        control.send(None)
+        control.recv()
+
+
+class _PendingError(Exception):
+    pass
+
+
+def _await_hyperqueue(client: Any, job: int) -> None:
+    """Its own wait sleeps for a second between looks. An exception from the callback cuts that short."""
+
+    def look(jobs: dict[int, dict[str, int]]) -> None:
+        if not jobs[job]["completed"]:
+            raise _PendingError
+
+    began = time.perf_counter()
+    while True:
+        try:
+            failed = client.connection.wait_for_jobs([job], look)
+        except _PendingError:
+            time.sleep(0.0002 + (time.perf_counter() - began) / 100)
+        else:
+            if failed:
+                raise AssertionError("a task failed")
+            return
+
+
+@contextmanager
+def _hyperqueue() -> Iterator[Work]:
+    from hyperqueue import Client, Job
+
+    def work(count: int) -> None:
+        job = Job(default_workdir=folder)
+        for number in range(count):
+            job.program([TRUE, str(number)], stdout=None, stderr=None)
+        _await_hyperqueue(client, client.submit(job).id)
+
+    # Its worker forks for each task, so it is kept out of this process, whose heap grows with the job.
+    ours, theirs = multiprocessing.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        host = multiprocessing.Process(target=_host_hyperqueue, args=(folder, theirs), daemon=True)
+        host.start()
+        theirs.close()
+        ours.recv()
+        client = Client(folder)
+        yield work
+        ours.send(None)
+        host.join()
+
+
+SIDES = {
+    "meshd, a command": Side(_meshd_commands),
+    "meshd, map of a range": Side(partial(_meshd_map, range)),
+    "meshd, map of any iterable": Side(partial(_meshd_map, lambda count: iter(range(count)))),
+    "meshd, a member's function": Side(_meshd_program),
+    "xargs": Side(partial(_piped, "xargs", f"-P{SLOTS}", "-n1"), program="xargs"),
+    "GNU parallel": Side(partial(_piped, "parallel", f"-j{SLOTS}"), program="parallel"),
+    "Pool, chunks of 1,000": Side(_pool),
+    "HyperQueue": Side(_hyperqueue, module="hyperqueue"),
+    "Dask, a command": Side(partial(_dask, lambda run, n: run(_run_true, range(n))), module="distributed"),
+    "Dask": Side(partial(_dask, lambda run, n: _check(run(square, range(n)), n)), module="distributed"),
+    "Dask, chunks of 1,000": Side(partial(_dask, _dask_in_chunks), module="distributed"),
+}
+
+
+def _main(name: str, items: str, runs: str) -> None:
+    seconds = []
+    with SIDES[name].start() as work:
+        work(10 * SLOTS)
+        for _ in range(int(runs)):
+            time.sleep(_REST_SECONDS)
+            seconds.append(timed(lambda: work(int(items))))
+    print(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
