@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import signal
 from collections.abc import Callable
 
@@ -24,6 +25,8 @@ from meshd_protocol.messages import Incarnation
 from meshd_protocol.subjects import Subjects
 
 _CONNECT_RETRY_SECONDS = 0.5
+# A CPU can hold ten slots.
+_FILES_A_CPU = 50
 
 
 def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None = None) -> None:
@@ -45,6 +48,7 @@ async def _run(
     config: Config, bus: BusSettings, me: Incarnation, lock: int, log: Logger, embedded: EmbeddedBus | None
 ) -> None:
     link, guard = Link(bus), GuardLink(config, me.id, lock)
+    _allow_more_files(config)
     daemon = None
     try:
         with Scope(link, log) as scope:
@@ -58,6 +62,15 @@ async def _run(
         await link.close()
         if daemon:
             await daemon.close()
+
+
+def _allow_more_files(config: Config) -> None:
+    """Each runner takes a few descriptors. The guard has been started, so items keep the usual limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + round(config.cpus * _FILES_A_CPU)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard >= 0 else wanted, hard))
 
 
 class _Daemon:

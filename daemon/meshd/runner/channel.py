@@ -6,7 +6,6 @@ The board says which item the runner is on. It survives the runner, so a crash i
 from __future__ import annotations
 
 import io
-import mmap
 import pickle
 import time
 
@@ -27,10 +26,6 @@ _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 def now() -> float:
     """Monotonic, the same in every process, and counting the time that the machine slept."""
     return time.clock_gettime(_CLOCK)
-
-
-def open_board(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
 
 
 def stamp(board: memoryview) -> None:

@@ -8,13 +8,13 @@ import sys
 from contextlib import suppress
 
 from .batch import Batch, send
-from .channel import HEADER_BYTES, IDLE, OFFSET, SETTING_UP, frame, open_board, unframe
+from .channel import HEADER_BYTES, IDLE, OFFSET, SETTING_UP, frame, unframe
 from .commands import Commands
 from .functions import Functions
 from .printing import mark_prints
 from .programs import CannotStartError, Program, die_with_family
 from .residents import Resident
-from .rings import Rings
+from .rings import Rings, open_shared
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _GUARD = os.getppid()
 
 
 def serve(channel: int, board_descriptor: int) -> None:
-    board, rings = open_board(board_descriptor), Rings(board_descriptor)
+    board, rings = open_shared(board_descriptor)
     os.close(board_descriptor)
     os.set_inheritable(channel, False)
     program: Program | None = None

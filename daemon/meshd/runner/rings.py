@@ -8,21 +8,27 @@ from __future__ import annotations
 
 import mmap
 
+from .channel import BOARD_BYTES
+
 CHUNK_BYTES = 1 << 16
 KEPT_BYTES = 1 << 20
 # The extra chunk is the one that may be half written.
 _RING_BYTES = KEPT_BYTES + CHUNK_BYTES
-# They lie in the board's file, after its words.
-_ENDS_AT, _RINGS_AT = 256, 272
+# The shared memory holds the board, the two streams' ends, and their rings.
+_RINGS_AT = BOARD_BYTES + 16
 SHARED_BYTES = _RINGS_AT + 2 * _RING_BYTES
 STDOUT, STDERR = 0, 1
 
 
+def open_shared(descriptor: int) -> tuple[memoryview, Rings]:
+    shared = memoryview(mmap.mmap(descriptor, SHARED_BYTES))
+    return shared[:BOARD_BYTES].cast("q"), Rings(shared)
+
+
 class Rings:
-    def __init__(self, descriptor: int) -> None:
-        shared = memoryview(mmap.mmap(descriptor, SHARED_BYTES))
+    def __init__(self, shared: memoryview) -> None:
         # By stream, how many bytes have been printed.
-        self.ends = shared[_ENDS_AT:_RINGS_AT].cast("q")
+        self.ends = shared[BOARD_BYTES:_RINGS_AT].cast("q")
         self._rings = [
             shared[_RINGS_AT + stream * _RING_BYTES :][:_RING_BYTES] for stream in (STDOUT, STDERR)
         ]

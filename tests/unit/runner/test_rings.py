@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, SHARED_BYTES, STDERR, STDOUT, Rings
+from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, SHARED_BYTES, STDERR, STDOUT, open_shared
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def ends():
     """The runner's and the daemon's."""
     with tempfile.TemporaryFile() as shared:
         shared.truncate(SHARED_BYTES)
-        return Rings(shared.fileno()), Rings(shared.fileno())
+        return open_shared(shared.fileno())[1], open_shared(shared.fileno())[1]
 
 
 def test_a_reader_gets_the_latest_bytes_at_their_true_offsets(ends):

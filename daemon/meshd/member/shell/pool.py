@@ -48,7 +48,7 @@ class Pool:
             for each in (*self._busy.values(), *self._idle.values())
         )
         runner = self._reusable(launch) or self._fresh(launch)
-        runner.launch = self._busy[runner] = launch
+        self._busy[runner] = launch
         if launch.claim.devices or launch.claim.memory:
             self._make_room(launch, present, newcomer=newcomer)
         return runner
@@ -71,9 +71,10 @@ class Pool:
             # Not at once: the job's last results come first.
             loop.call_later(0.02, self.tend)
 
-    def vacate(self, devices: Collection[str]) -> None:
+    def vacate(self, devices: Collection[str] | None = None) -> None:
+        """Ends the idle runners that have a program loaded on any of these devices, or anywhere."""
         for runner, launch in list(self._idle.items()):
-            if launch.loaded and _share(launch, devices):
+            if launch.loaded and (devices is None or _share(launch, devices)):
                 self._retire(runner)
 
     def tend(self) -> None:

@@ -7,9 +7,10 @@ or a child process writes, goes to the item that is running when it is read.
 import asyncio
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from meshd.logs import Logger
 from meshd.runner.channel import IDLE, OFFSET, now
 from meshd.runner.printing import HEADER_BYTES, MARK, header
 from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, STDERR, STDOUT
@@ -67,10 +68,11 @@ class _End:
 
 
 class Printed:
-    def __init__(self, board: memoryview, log: Callable[[str], None]) -> None:
+    def __init__(self, board: memoryview, log: Logger) -> None:
         self.last_line = ""
         self._board = board
         self._log = log
+        self._job: int | None = None
         self._logged = (0, 0)
         self._items: OrderedDict[int, tuple[_End, _End]] = OrderedDict()
         self._bytes = 0
@@ -80,9 +82,10 @@ class Printed:
         # For the runner. The caller closes them.
         self.their_ends = [self._open(stream) for stream in STREAMS]
 
-    def clear(self) -> None:
+    def begin(self, job: int) -> None:
+        """Offsets start again with each order."""
         self._items.clear()
-        self._bytes, self.last_line = 0, ""
+        self._job, self._bytes, self.last_line = job, 0, ""
 
     def drain(self) -> None:
         for stream in list(self._pipes):
@@ -169,4 +172,4 @@ class Printed:
         logged = self._logged[1] if self._logged[0] == second else 0
         self._logged = second, logged + len(ended)
         for line in ended[: max(0, _LOG_BYTES_A_SECOND - logged)].decode(errors="replace").splitlines():
-            self._log(line)
+            self._log.info("program output", job=self._job, line=line)

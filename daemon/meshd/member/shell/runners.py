@@ -5,9 +5,10 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from meshd.files.scratch import Scratch
 from meshd.logs import Logger
@@ -25,20 +26,16 @@ _RUNNER_BYTES = 16 * MIB
 
 class Runner:
     def __init__(self, guard: GuardLink, interpreter: Interpreter, env: dict[str, str], log: Logger) -> None:
-        # The latest lease's.
-        self.launch: Launch | None = None
         self.scratch: Scratch | None = None
         self._told: Launch | None = None
         self._guard = guard
-        self._log = log
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
-        with theirs, tempfile.TemporaryFile() as shared:
+        with theirs, _memory_file() as shared:
             shared.truncate(rings.SHARED_BYTES)
-            self.board = channel.open_board(shared.fileno())
+            self.board, self.rings = rings.open_shared(shared.fileno())
             self.board[channel.OFFSET] = channel.SETTING_UP
-            self.rings = rings.Rings(shared.fileno())
-            self.printed = Printed(self.board, self._log_line)
+            self.printed = Printed(self.board, log)
             descriptors = [theirs.fileno(), shared.fileno(), *self.printed.their_ends]
             self._id, self.death = guard.spawn(
                 [interpreter.path, _START], env | dict(interpreter.env), descriptors
@@ -54,7 +51,7 @@ class Runner:
             limit = launch.memory_limit + _RUNNER_BYTES if launch.memory_limit else None
             self._guard.tell("limit", id=self._id, memory=limit)
         known = told and told.token == launch.token and told.order["env"] == launch.order["env"]
-        self.printed.clear()
+        self.printed.begin(launch.job)
         data = channel.frame(order | {"launch": None if known else launch.order})
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().sock_sendall(self._socket, data)
@@ -96,5 +93,7 @@ class Runner:
             view = view[count:]
         return data
 
-    def _log_line(self, line: str) -> None:
-        self._log.info("program output", job=self.launch and self.launch.job, line=line)
+
+def _memory_file() -> BinaryIO:
+    """Off the disk where that is possible: on a full one, writing to a mapped file kills the writer."""
+    return open(os.memfd_create("meshd"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()

@@ -109,6 +109,9 @@ class MemberService:
         self._owner.observe_devices(survey.devices)
 
     def _sensed(self, verdict: Verdict, load: Load) -> None:
+        if verdict.action == "evict":
+            # The owner may want the memory that a loaded program holds.
+            self._pool.vacate()
         self._observe(
             events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
         )
