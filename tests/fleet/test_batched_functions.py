@@ -56,6 +56,7 @@ def test_an_answer_of_the_wrong_shape_fails_its_batch_and_says_so(team, name, ca
     [
         (function("calls:square") | {"setup": 1}, "calls defines no setup(value)"),
         (function("calls:square") | {"python": "/no/such/python"}, "/no/such/python"),
+        (function("scaled:scale") | {"setup": {}}, "KeyError: 'factor' (scaled.py:7 in setup)"),
         ({"program": "greet", "batch": 2}, "batch goes with a function"),
     ],
 )

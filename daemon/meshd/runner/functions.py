@@ -47,7 +47,7 @@ class Functions(Program):
                 raise TypeError(f"the job gives setup, but {module_name} defines no setup(value)")
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
-            raise CannotStartError(_summary(error)) from None
+            raise CannotStartError(_summary(error)[:300] + _place(error)) from None
         self._function = function
 
     def run(self, batch: Batch) -> None:
@@ -130,6 +130,15 @@ def _wrong_answer(answer: Any, values: list[Any] | None, expected: int) -> str:
 
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:2000]
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's module that ran. Frames below it are a library's, or the importer's."""
+    import traceback
+
+    frames = [each for each in traceback.extract_tb(error.__traceback__)[1:] if "<" not in each.filename]
+    own = [each for each in frames if each.filename == frames[0].filename]
+    return f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno} in {own[-1].name})" if own else ""
 
 
 def _traceback(error: BaseException) -> bytes:
