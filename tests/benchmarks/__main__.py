@@ -7,7 +7,7 @@ import subprocess
 
 import psutil
 
-from tests.benchmarks import balance, footprint, growth, owner, recovery, scale, throughput
+from tests.benchmarks import balance, footprint, growth, owner, placement, recovery, scale, throughput
 from tests.fleet.harness import find_server
 
 BENCHMARKS = {
@@ -25,6 +25,7 @@ BENCHMARKS = {
         recovery.member,
         scale.billion,
         scale.history,
+        placement.models,
         owner.slowdown,
         owner.notice,
         owner.pause,
