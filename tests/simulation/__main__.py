@@ -1,6 +1,7 @@
-"""`python -m tests.simulation --seeds N [--first K] [--jobs J] [--trace]`"""
+"""`python -m tests.simulation --seeds N [--first K] [--having KIND] [--jobs J] [--trace]`"""
 
 import argparse
+import itertools
 import sys
 import time
 import traceback
@@ -46,10 +47,17 @@ def main() -> int:
     )
     parser.add_argument("--seeds", type=int, default=100, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    kinds = World(0).faults.possible
+    parser.add_argument(
+        "--having", choices=kinds, metavar="KIND", help="only seeds with this fault or workload"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--trace", action="store_true", help="print every event and its effects")
     options = parser.parse_args()
-    seeds = range(options.first, options.first + options.seeds)
+    wanted = (
+        seed for seed in itertools.count(options.first) if options.having in (None, *World(seed).faults.kinds)
+    )
+    seeds = list(itertools.islice(wanted, options.seeds))
     began, seen, failures = time.monotonic(), Counter(), 0
     with Pool(options.jobs) as pool:
         outcomes = (

@@ -55,6 +55,10 @@ class Faults:
         self._ambushes = self._random.choice((0, 2, 5))
         self._ambushing = False
 
+    @property
+    def possible(self) -> list[str]:
+        return [*self.strikes, *_STANDING, *_WORKLOADS]
+
     def schedule(self, seconds: float) -> None:
         clock, random = self._world.clock, self._random
         self.calm_at = seconds

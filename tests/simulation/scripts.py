@@ -62,7 +62,7 @@ def random_script(
         fields["needs"] = {"cpus": 0.5} | random.choice(_DEVICE_NEEDS)
     if "gangs" in kinds and random.random() < 0.6:
         able = _able(hosts, fields["program"], fields["needs"] or {})
-        count = min(count, 3)
+        count, seconds = min(count, 4), max(seconds, 1.5)
         fields |= {"gang": random.randint(min(2, able), able), "count": count}
     document = JobDocument.model_validate({key: value for key, value in fields.items() if value is not None})
     hopeless, flaky = (

@@ -167,7 +167,7 @@ class World:
 
     def _populate(self) -> None:
         random, kinds = self.random, self.faults.kinds
-        for number in range(random.choice((1, 2, 3, 3, 3, 4, 5))):
+        for number in range(random.choice((2, 3, 3, 4, 5) if "gangs" in kinds else (1, 2, 3, 3, 3, 4, 5))):
             devices = random_devices(random, number) if "devices" in kinds else []
             host = self.add_host(f"m{number}", random_offer(random, number), devices)
             host.taken_ports = range(PORTS[0], PORTS[0] + random.choice((0, 0, 0, 2)))
