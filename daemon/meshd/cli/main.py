@@ -3,60 +3,36 @@
 import io
 import os
 import sys
-from typing import NoReturn
+from collections import UserDict
+from importlib import import_module
+from typing import Any, NoReturn
 
 import click
 from click.shell_completion import shell_complete
 
-from meshd.cli import (
-    completion,
-    fetch,
-    inspecting,
-    jobs,
-    members,
-    owner,
-    plan,
-    schema,
-    serve,
-    services,
-    setup,
-    submitting,
-    top,
-)
+from meshd.cli import completion
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
 from meshd.cli.terminal import say
 from meshd_protocol.errors import ErrorCode, MeshdError
 
-_COMMANDS = [
-    serve.serve,
-    submitting.run,
-    submitting.submit,
-    submitting.retry,
-    jobs.wait,
-    jobs.results,
-    fetch.fetch,
-    inspecting.status,
-    inspecting.logs,
-    inspecting.jobs,
-    inspecting.explain,
-    services.endpoints,
-    jobs.cancel,
-    jobs.forget,
-    plan.plan,
-    top.top,
-    members.members,
-    members.cordon,
-    members.uncordon,
-    members.drain,
-    owner.pause,
-    owner.resume,
-    setup.init,
-    setup.install,
-    setup.doctor,
-    schema.schema,
-    completion.completion,
-]
+# By the module that defines them.
+_COMMANDS = {
+    "completion": ("completion",),
+    "devices": ("devices",),
+    "fetch": ("fetch",),
+    "inspecting": ("status", "logs", "jobs", "explain"),
+    "jobs": ("wait", "results", "cancel", "forget"),
+    "members": ("members", "cordon", "uncordon", "drain"),
+    "owner": ("pause", "resume"),
+    "plan": ("plan",),
+    "schema": ("schema",),
+    "serve": ("serve",),
+    "services": ("endpoints",),
+    "setup": ("init", "install", "doctor"),
+    "submitting": ("run", "submit", "retry"),
+    "top": ("top",),
+}
 _EXITS: dict[str, Exit] = {
     ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,
     ErrorCode.RESULTS_LOST: Exit.JOB_FAILED,
@@ -64,8 +40,16 @@ _EXITS: dict[str, Exit] = {
 }
 
 
+class _LazyCommands(UserDict[str, Any]):
+    """Holds each command's module by name, and imports only the one that is asked for."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(import_module(f"meshd.cli.{self.data[name]}"), name)
+
+
 @click.group(
-    commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    commands=_LazyCommands({name: module for module, names in _COMMANDS.items() for name in names}),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="meshd", message="meshd %(version)s")
 @fleet_options

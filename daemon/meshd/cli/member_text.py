@@ -21,7 +21,7 @@ def devices(member: MemberView) -> str | None:
 def faults(member: MemberView) -> list[str]:
     return [
         *(f"{device.key} is {device_note(device)}" for device in member.devices if not device.healthy),
-        *(f"the {backend} probe failed: {why}" for backend, why in member.device_errors.items()),
+        *(f"{backend} probe: {why}" for backend, why in member.device_errors.items()),
         *(f"{program} failed here: {why}" for program, why in member.failed.items()),
     ]
 

@@ -1,11 +1,14 @@
 """The command as a process, in the cases that need no fleet."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 
 import pytest
+
+from meshd.cli.main import meshd
 
 
 @pytest.fixture
@@ -18,7 +21,11 @@ def planning(sandbox):
 
 @pytest.mark.parametrize(
     ("module", "heavy"),
-    [("meshd", {"asyncio", "click", "typing"}), ("meshd.cli.main", {"nats", "pydantic", "rich"})],
+    [
+        ("meshd", {"asyncio", "click", "typing"}),
+        ("meshd.cli.main", {"nats", "pydantic", "rich", "meshd.cli.submitting"}),
+        ("meshd.client.blocking", {"rich", "numpy", "psutil", "pydantic_settings", "structlog"}),
+    ],
 )
 def test_heavy_libraries_load_only_when_used(module, heavy):
     script = f"import sys; known = set(sys.modules); import {module}; print(*set(sys.modules) - known)"
@@ -27,10 +34,17 @@ def test_heavy_libraries_load_only_when_used(module, heavy):
     assert not heavy.intersection(loaded)
 
 
-def test_every_exported_name_loads():
-    import meshd
+@pytest.mark.parametrize(
+    ("shell", "marker"), [("bash", "complete -o"), ("zsh", "compdef"), ("fish", "--command")]
+)
+def test_each_shell_has_a_completion_script(capfd, shell, marker):
+    assert meshd.main(["completion", shell], standalone_mode=False) == 0
+    assert marker in capfd.readouterr().out
 
-    assert [getattr(meshd, name).__name__ for name in meshd.__all__] == meshd.__all__
+
+def test_every_exported_name_loads():
+    package = importlib.import_module("meshd")
+    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
 
 
 def test_plan_ranks_a_fleet_file_with_no_bus(sandbox, planning):
