@@ -9,6 +9,13 @@ WORKER_LABEL = "tpu-worker"
 CHIP_REQUESTS = (1, 2, 4, 8)
 
 _CORES_A_CHIP = {"v2": 2, "v3": 2, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1, "v7x": 2}
+_TYPE = re.compile(r"(?:v|tpu)([0-9]{1,3}[a-z]{0,20})-([0-9]{1,6})")
+
+
+def generation_of(text: str) -> str | None:
+    """`v7x` for `tpu7x-16`, even of a generation that is not known here. None for what is no type."""
+    match = _TYPE.fullmatch(text.strip().lower())
+    return f"v{match[1]}" if match else None
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class SliceType:
 
     @classmethod
     def parse(cls, text: str) -> "SliceType":
-        match = re.fullmatch(r"(?:v|tpu)([0-9]{1,3}[a-z]*)-([0-9]{1,6})", text.strip().lower())
+        match = _TYPE.fullmatch(text.strip().lower())
         if not match or not int(match[2]):
             raise ValueError(f"{text[:40]!r} is not a TPU slice's type such as v4-16")
         if (generation := f"v{match[1]}") not in _CORES_A_CHIP:
@@ -27,6 +34,11 @@ class SliceType:
 
     def __str__(self) -> str:
         return f"{self.generation}-{self.cores}"
+
+    @property
+    def head_label(self) -> str:
+        """Only worker 0 carries it."""
+        return f"TPU-{self}-head"
 
     @property
     def chips(self) -> int:

@@ -77,7 +77,7 @@ def _tpu(devices: Sequence[Device], chips: int) -> Variables:
 
 
 def _ordinal(device: Device) -> int:
-    return device.index
+    return device.index if device.ordinal is None else device.ordinal
 
 
 def _listed(numbers: Sequence[int]) -> str:

@@ -1,0 +1,136 @@
+"""One backend's devices over time.
+
+A device keeps its index for as long as the daemon runs. It leaves the pool at its first fault, and
+returns when it has had none for a stable period. A reading that fails is no fault: the figures become
+unknown, and the device stays until its probe has been silent for `lost_after`.
+"""
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from meshd.devices.reading import Reading, Sample
+from meshd.devices.settings import DeviceSettings
+from meshd.devices.usage import Others, Usage
+from meshd_protocol.fleet import Device
+
+# One reading that lacks a device may be a glitch.
+_MISSES = 2
+_VANISHED = "it has vanished"
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """Found outside the probe."""
+
+    why: str
+    fatal: bool
+
+
+@dataclass
+class _Entry:
+    sample: Sample
+    usage: Usage = field(default_factory=Usage)
+    others: Others = field(default_factory=Others)
+    misses: int = 0
+    silent_since: float | None = None
+    last_fault: str | None = None
+    faulty_at: float = 0
+
+
+class Ledger:
+    def __init__(self, backend: str, settings: DeviceSettings) -> None:
+        self.labels: dict[str, str] = {}
+        self.note: str | None = None
+        self._backend = backend
+        self._settings = settings
+        self._entries: dict[int, _Entry] = {}
+
+    @property
+    def samples(self) -> dict[int, Sample]:
+        return {index: entry.sample for index, entry in self._entries.items()}
+
+    def observe(self, reading: Reading, own: Collection[int], now: float) -> None:
+        self.note = reading.note
+        if not reading.partial:
+            self.labels = reading.labels
+        unknown = {sample.identity: sample for sample in reading.samples}
+        for entry in self._entries.values():
+            if sample := unknown.pop(entry.sample.identity, None):
+                self._update(entry, sample, own, now)
+            else:
+                entry.sample = replace(entry.sample, memory_used=None, utilization=None)
+                entry.others = Others()
+                entry.misses += not reading.partial
+                entry.silent_since = now if entry.silent_since is None else entry.silent_since
+        for sample in unknown.values():
+            if new := self._admit(sample, now):
+                self._update(new, sample, own, now)
+
+    def devices(self, troubles: Mapping[int, Trouble], now: float) -> list[Device]:
+        return [self._judge(index, troubles.get(index), now) for index in sorted(self._entries)]
+
+    def _update(self, entry: _Entry, sample: Sample, own: Collection[int], now: float) -> None:
+        # Claims are counted against a size, which one bad reading must not take away.
+        entry.sample = replace(
+            sample,
+            name=sample.name or entry.sample.name,
+            memory=sample.memory or entry.sample.memory,
+            compute_capability=sample.compute_capability or entry.sample.compute_capability,
+        )
+        entry.others = entry.usage.others(entry.sample, own, now)
+        entry.misses, entry.silent_since = 0, None
+
+    def _admit(self, sample: Sample, now: float) -> _Entry | None:
+        index, entry = sample.index, _Entry(sample)
+        if holder := self._entries.get(index):
+            if holder.silent_since is None:
+                index = next(free for free in itertools.count() if free not in self._entries)
+            elif holder.misses < _MISSES:
+                return None
+            else:
+                # It starts as faulty, so that whatever held the old one is stopped.
+                entry.last_fault, entry.faulty_at = "it replaces another device", now
+        self._entries[index] = entry
+        return entry
+
+    def _fault(self, entry: _Entry, trouble: Trouble | None, now: float) -> str | None:
+        if entry.misses >= _MISSES:
+            return _VANISHED
+        if fault := entry.sample.fault or (trouble.why if trouble and trouble.fatal else None):
+            return fault
+        if entry.silent_since is None:
+            return None
+        if now - entry.silent_since >= self._settings.lost_after:
+            return "its probe no longer reports it"
+        # Silence is no sign of recovery.
+        return entry.last_fault
+
+    def _judge(self, index: int, trouble: Trouble | None, now: float) -> Device:
+        entry = self._entries[index]
+        sample = entry.sample
+        if problem := self._fault(entry, trouble, now):
+            entry.last_fault, entry.faulty_at = problem, now
+        elif entry.last_fault and now - entry.faulty_at < self._settings.stable_after:
+            problem = f"waiting to be stable after: {entry.last_fault}"
+        else:
+            entry.last_fault = None
+        reserved = self._settings.reserved(self._backend, index)
+        return Device(
+            backend=self._backend,
+            index=index,
+            ordinal=sample.ordinal,
+            name=sample.name[:200],
+            uuid=sample.uuid,
+            address=sample.address,
+            compute_capability=sample.compute_capability,
+            unified=sample.unified,
+            memory=sample.memory,
+            reserved=min(reserved, sample.memory or reserved),
+            memory_used=sample.memory_used,
+            utilization=sample.utilization,
+            others_memory=entry.others.memory,
+            share=entry.others.share(sample.memory),
+            healthy=not problem,
+            problem=problem or (trouble.why if trouble else sample.warning),
+        )

@@ -1,0 +1,95 @@
+"""What a probe reports. None means unknown, which is never the same as zero."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+MIB = 1 << 20
+
+
+class ProbeError(Exception):
+    """The probe could read nothing, and the message says why."""
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    memory: int | None = None
+    utilization: float | None = None
+    # It only draws, as a desktop does.
+    graphics: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One device at one moment."""
+
+    # The same for as long as this is the same device, however the vendor renumbers it.
+    identity: str
+    # The index that it should have, and the number that the vendor's mask has for it.
+    index: int
+    ordinal: int
+    name: str = ""
+    uuid: str | None = None
+    # The UUID of the card that a slice is cut from.
+    parent: str | None = None
+    # An NPU's number on its host, which a container does not change.
+    physical: int | None = None
+    address: str | None = None
+    compute_capability: str | None = None
+    unified: bool = False
+    memory: int | None = None
+    memory_used: int | None = None
+    # The driver itself holds gigabytes of `memory_used`, so only what processes hold is anyone's use.
+    driver_holds_memory: bool = False
+    utilization: float | None = None
+    processes: list[Process] | None = None
+    # Why it cannot be used, and what is amiss although it can.
+    fault: str | None = None
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    samples: list[Sample] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    # What could not be read.
+    note: str | None = None
+    # Devices may have been missed, so this is no proof that one is gone.
+    partial: bool = False
+
+    @classmethod
+    def failed(cls, why: str) -> "Reading":
+        return cls(note=why, partial=True)
+
+    def to_line(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+    @classmethod
+    def from_line(cls, line: bytes) -> "Reading":
+        fields = json.loads(line)
+        for sample in fields["samples"]:
+            if sample["processes"]:
+                sample["processes"] = [Process(**process) for process in sample["processes"]]
+        return cls(**fields | {"samples": [Sample(**sample) for sample in fields["samples"]]})
+
+
+def whole_number(text: str | None) -> int | None:
+    """Plain digits alone. `int` would also take a sign, underscores and other scripts' digits."""
+    text = (text or "").strip()
+    return int(text) if text.isascii() and text.isdecimal() and len(text) <= 20 else None
+
+
+def fraction(percent: int | None) -> float | None:
+    return percent / 100 if percent is not None and 0 <= percent <= 100 else None
+
+
+def plausible(used: int | None, total: int | None) -> tuple[int | None, int | None]:
+    """Memory in use and in all. Figures that contradict each other are both unknown."""
+    if total is None or not 0 < total < 1 << 50 or (used is not None and not 0 <= used <= total):
+        return None, None
+    return used, total
+
+
+def excerpt(text: str) -> str:
+    """Enough of a tool's output to recognise it in a reason."""
+    return " ".join(text[:1000].split())[:160] or "nothing"
