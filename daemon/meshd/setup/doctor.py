@@ -4,11 +4,8 @@ import os
 import pwd
 import shutil
 import stat
-import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from meshd.bus.settings import BusSettings, shown
 from meshd.client.discovery import NoFleetError, find_fleet
@@ -16,6 +13,8 @@ from meshd.config import Config, load_config
 from meshd.embedded import find_server
 from meshd.setup import bus_config, reach, units
 from meshd.setup.certificates import days_left
+from meshd.setup.device_checks import check_devices
+from meshd.setup.findings import Finding, cannot_write
 from meshd.setup.installer import has_systemd, is_active
 from meshd_protocol.errors import MeshdError
 
@@ -27,14 +26,6 @@ _BUS_FIXES = {
     "certificate": "use the host name and the ca that `meshd init` wrote, and check this machine's clock",
     "no daemon leads": "start a member that has [election] eligible = true",
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    state: Literal["ok", "warning", "failed"]
-    detail: str
-    fix: str | None = None
 
 
 def examine(path: Path | None, server: str | None = None, fleet: str | None = None) -> Iterator[Finding]:
@@ -59,6 +50,7 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
         yield Finding("credentials", "failed", detail, f"chmod o= {path}")
     yield from _items(config)
     yield from _programs(config)
+    yield from check_devices(config)
     yield _cgroups()
     installed_bus = path == units.MEMBER_FILE and units.BUS_FILE.exists()
     if installed_bus or not config.bus.servers:
@@ -109,22 +101,9 @@ def _items(config: Config) -> Iterator[Finding]:
     for folder in config.run.writable:
         if not folder.is_dir():
             yield Finding("writable", "failed", f"{folder} is not a folder", "make it, or mount it")
-        elif user and _cannot_write(user, folder):
+        elif user and cannot_write(user, folder):
             fix = f"setfacl -m u:{user}:rwx {folder}"
             yield Finding("writable", "failed", f"{user} cannot write to {folder}", fix)
-
-
-def _cannot_write(user: str, folder: Path) -> bool:
-    """False when there is no telling: only root can try as another account."""
-    try:
-        account = pwd.getpwnam(user)
-        groups = os.getgrouplist(user, account.pw_gid)
-        tried = subprocess.run(
-            ["test", "-w", folder], user=account.pw_uid, group=account.pw_gid, extra_groups=groups
-        )
-    except (KeyError, OSError):
-        return False
-    return tried.returncode != 0
 
 
 def _programs(config: Config) -> Iterator[Finding]:

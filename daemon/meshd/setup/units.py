@@ -1,6 +1,7 @@
 """The systemd units that meshd ships, and the drop-ins that fit them to one machine."""
 
 import re
+import shutil
 from importlib import metadata
 from pathlib import Path
 
@@ -45,6 +46,9 @@ def member_drop_in(config: Config, python: str) -> str:
         private = path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")
         # With the dash, a share that is not mounted does not keep the member from starting.
         lines.append(f"{'BindPaths' if private else 'ReadWritePaths'}=-{_quoted(str(path))}")
+    if modprobe := shutil.which("nvidia-modprobe"):
+        # CUDA runs this setuid program to load its module, which no item can do. The plus runs it as root.
+        lines.append(f"ExecStartPre={_quoted(f'-+{modprobe}')} -u -c 0")
     if config.owner.policy == "off":
         lines.append("Slice=system.slice")
     return _HEAD + "".join(f"{line}\n" for line in lines)
