@@ -32,7 +32,7 @@ class DeviceClaim(Wire):
 class Claim(Wire):
     millicpus: Count
     memory: Count = 0
-    devices: list[DeviceClaim] = []
+    devices: list[DeviceClaim] = Field(default_factory=list)
     port: Port | None = None
 
 

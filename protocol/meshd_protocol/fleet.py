@@ -59,20 +59,20 @@ class MemberView(Written):
     others_cpu: Share | None = None
     cpu_pressure: Share | None = None
     memory_pressure: Share | None = None
-    unknown_sensors: list[str] = []
-    labels: dict[str, str] = {}
+    unknown_sensors: list[str] = Field(default_factory=list)
+    labels: dict[str, str] = Field(default_factory=dict)
     allow_adhoc: bool = True
-    programs: list[str] = []
+    programs: list[str] = Field(default_factory=list)
     engines: list[str] | None = None
     # Whether it serves as a subordinate of llama.cpp, whose RPC has no authentication.
     rpc: bool | None = None
-    warm: list[str] = []
-    failed: dict[str, str] = {}
-    item_seconds: dict[str, float] = {}
-    devices: list[Device] = []
+    warm: list[str] = Field(default_factory=list)
+    failed: dict[str, str] = Field(default_factory=dict)
+    item_seconds: dict[str, float] = Field(default_factory=dict)
+    devices: list[Device] = Field(default_factory=list)
     # By backend, why a probe failed.
-    device_errors: dict[str, str] = {}
-    unknown_fields: list[str] = []
+    device_errors: dict[str, str] = Field(default_factory=dict)
+    unknown_fields: list[str] = Field(default_factory=list)
     slots: Count | None = None
     cpus_claimed: float = Field(0, ge=0)
     memory_claimed: Count = 0

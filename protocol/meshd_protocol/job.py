@@ -4,7 +4,7 @@ import hashlib
 import re
 import shlex
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from posixpath import basename
 from typing import Annotated, Any, Literal, Self
 
@@ -116,12 +116,12 @@ class Needs(Written):
     memory: Size = 0
     gpus: float = Field(0, ge=0, le=100_000, strict=True)
     vram: Size = 0
-    backends: list[Backend] = []
+    backends: list[Backend] = Field(default_factory=list)
     compute_capability: Annotated[str, AfterValidator(_capability)] | None = None
     arch: Arch | None = None
-    labels: dict[str, str] = {}
-    paths: list[OsText] = []
-    devices: list[Annotated[str, AfterValidator(_device_id)]] = []
+    labels: dict[str, str] = Field(default_factory=dict)
+    paths: list[OsText] = Field(default_factory=list)
+    devices: list[Annotated[str, AfterValidator(_device_id)]] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_gpus(self) -> Self:
@@ -146,7 +146,7 @@ class Needs(Written):
 
 class JobDocument(Written):
     program: Name | None = None
-    args: list[OsText] = []
+    args: list[OsText] = Field(default_factory=list)
     command: Argv | None = None
     function: FunctionName | None = None
     model: ModelSpec | None = None
@@ -159,15 +159,15 @@ class JobDocument(Written):
     setup: Any = None
     batch: Annotated[StrictInt, Field(ge=1, le=limits.BATCH)] | None = None
     python: OsText | None = None
-    env: Environment = {}
+    env: Environment = Field(default_factory=dict)
     cwd: OsText | None = None
-    send: Send = []
-    collect: Collect = []
+    send: Send = Field(default_factory=list)
+    collect: Collect = Field(default_factory=list)
 
     needs: Needs = Field(default_factory=Needs)
     members: Annotated[list[Name], Field(min_length=1)] | None = None
-    prefer: dict[str, str] = {}
-    avoid: dict[str, str] = {}
+    prefer: dict[str, str] = Field(default_factory=dict)
+    avoid: dict[str, str] = Field(default_factory=dict)
     gang: Annotated[int | str, BeforeValidator(_gang)] = 1
     replicas: Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)] | None = None
     strategy: Literal["binpack", "spread"] = "spread"
@@ -179,8 +179,8 @@ class JobDocument(Written):
     priority: StrictInt = Field(0, ge=-(10**9), le=10**9)
     max_parallel: Positive | None = None
     max_failures: Annotated[StrictInt, Field(ge=0, le=limits.ITEMS)] | None = None
-    after: JobIds = []
-    after_any: JobIds = []
+    after: JobIds = Field(default_factory=list)
+    after_any: JobIds = Field(default_factory=list)
     no_overlap: StrictBool = False
     checkpoint: StrictBool = False
     results: Literal["all", "failures", "none"] = "all"
@@ -202,7 +202,7 @@ class JobDocument(Written):
         if self.cwd is not None and not self.cwd.startswith("/"):
             raise ValueError(f"cwd: {self.cwd[:80]!r} is not an absolute path")
         try:
-            _ = self.indexes
+            _ = self.array is None or self.indexes
         except ValueError as error:
             raise ValueError(f"array: {error}") from None
         return self
@@ -286,12 +286,23 @@ class JobDocument(Written):
 
     @cached_property
     def fields_used(self) -> frozenset[str]:
-        data = self.model_dump(exclude_defaults=True)
-        return frozenset((*data, *(f"needs.{name}" for name in data.get("needs", ()))))
+        needs = [f"needs.{name}" for name in _changed(self.needs)]
+        return frozenset((*_changed(self), *needs))
 
     def packed(self) -> bytes:
         """Without defaults, so that an older member can read a job that uses nothing new."""
         return codec.pack(self.model_dump(exclude_defaults=True))
+
+
+def _changed(model: Written) -> list[str]:
+    """The fields that differ from their defaults. Far quicker than a dump."""
+    defaults = _defaults(type(model))
+    return [name for name in model.model_fields_set if getattr(model, name) != defaults[name]]
+
+
+@cache
+def _defaults(model: type[Written]) -> dict[str, Any]:
+    return {name: field.get_default(call_default_factory=True) for name, field in model.model_fields.items()}
 
 
 KNOWN_FIELDS = (*JobDocument.model_fields, *(f"needs.{name}" for name in Needs.model_fields))

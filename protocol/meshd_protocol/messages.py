@@ -54,7 +54,7 @@ class Load(Wire):
     others_cpu: Share | None = None
     cpu_pressure: Share | None = None
     memory_pressure: Share | None = None
-    unknown_sensors: list[str] = []
+    unknown_sensors: list[str] = Field(default_factory=list)
 
 
 class Availability(Wire):
@@ -63,7 +63,7 @@ class Availability(Wire):
     busy: str | None = None
     unavailable: str | None = None
     # By device key, why the owner keeps that device from the fleet.
-    devices: dict[str, str] = {}
+    devices: dict[str, str] = Field(default_factory=dict)
 
 
 class Offer(Wire):
@@ -75,13 +75,13 @@ class Offer(Wire):
     arch: Arch
     cpus: float = Field(ge=0, le=1e6)
     memory: Count
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = Field(default_factory=dict)
     allow_adhoc: bool = False
-    programs: list[str] = []
-    engines: list[str] = []
+    programs: list[str] = Field(default_factory=list)
+    engines: list[str] = Field(default_factory=list)
     rpc: bool = False
-    devices: list[Device] = []
-    device_errors: dict[str, str] = {}
+    devices: list[Device] = Field(default_factory=list)
+    device_errors: dict[str, str] = Field(default_factory=dict)
     # The first and the last port that replicas and gangs may be given.
     ports: tuple[Port, Port] = (20000, 29999)
     electable: bool = True
@@ -150,14 +150,14 @@ class Heartbeat(FromMember):
     serial: Count = 0
     # The last acknowledged result. The leader reads up to it before it believes `leases`.
     results_seq: Count = 0
-    leases: list[Holding] = []
-    refusals: list[Refusal] = []
-    evictions: list[Eviction] = []
+    leases: list[Holding] = Field(default_factory=list)
+    refusals: list[Refusal] = Field(default_factory=list)
+    evictions: list[Eviction] = Field(default_factory=list)
     availability: Availability = Field(default_factory=Availability)
     load: Load = Field(default_factory=Load)
-    device_loads: dict[str, DeviceLoad] = {}
+    device_loads: dict[str, DeviceLoad] = Field(default_factory=dict)
     inventory: str
-    warm: list[str] = []
+    warm: list[str] = Field(default_factory=list)
     leaving: bool = False
 
 
@@ -200,7 +200,7 @@ class Beacon(Message):
     leader: Incarnation
     # The leader's own clock. Only the leader reads it, when the bus echoes the beacon back.
     sent: float
-    successors: list[str] = []
+    successors: list[str] = Field(default_factory=list)
     resigned: bool = False
 
 
@@ -209,13 +209,13 @@ class Grant(Wire):
     attempt: Count
     start: Count
     # Where the chunks that hold these items' inputs begin and end, when they were uploaded.
-    chunks: list[Count] = []
+    chunks: list[Count] = Field(default_factory=list)
     # How long the lease may run before its unstarted items are handed back. None is the usual time.
     overrun: float | None = Field(None, gt=0)
     # The tokens of the jobs that this one retries, the latest first. Their checkpoints are its own.
-    lineage: list[Token] = []
+    lineage: list[Token] = Field(default_factory=list)
     # Every part of the gang, by rank.
-    peers: list[Peer] = []
+    peers: list[Peer] = Field(default_factory=list)
     # A model with its figures, and where it goes. Rank 0 is the main, and rank n its n-th subordinate.
     model: ModelSpec | None = None
     placement: Candidate | None = None
@@ -227,15 +227,15 @@ class Orders(Message):
     epoch: Epoch
     to: Incarnation
     serial: Count
-    grants: list[Grant] = []
+    grants: list[Grant] = Field(default_factory=list)
     # Packed job documents, by job token.
-    specs: dict[str, bytes] = {}
-    revoke: list[str] = []
+    specs: dict[str, bytes] = Field(default_factory=dict)
+    revoke: list[str] = Field(default_factory=list)
     # Waiting parts whose whole gang now holds its claims.
-    start: list[str] = []
+    start: list[str] = Field(default_factory=list)
     # `no_overlap` leases, granted or renewed, run for a lease period from when this beat was sent.
     answers: Count | None = None
-    renew: list[str] = []
+    renew: list[str] = Field(default_factory=list)
     resend_inventory: bool = False
     name_taken: bool = False
 

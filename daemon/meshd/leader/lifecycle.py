@@ -173,8 +173,10 @@ def _reason_to_fail(term: Term, job: Job) -> str | None:
         exits := sum(count for count, _ in record.exits.values())
     ) > _tolerated(job):
         return f"its replicas ended {exits:,} times, more than max_failures ({_tolerated(job):,})"
-    if job.shape.viable or not job.queue or term.awaited or term.joining:
+    if not job.queue or term.awaited or term.joining:
         return None
+    if job.shape.viable:
+        return models.refused_everywhere(term, job) if job.document.model else None
     return _reason_if_stranded(term, job) if job.refusals or job.document.program_key in term.marked else None
 
 

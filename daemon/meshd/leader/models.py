@@ -9,6 +9,8 @@ from meshd.leader.books import Job, Member
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling import placement
+from meshd.scheduling.filter import PASSING, has_engine, rejections
+from meshd.scheduling.picks import grouped, shortfall_of
 from meshd.scheduling.room import Room
 from meshd.scheduling.score import natural
 from meshd_protocol.claims import Claim, DeviceClaim
@@ -17,6 +19,7 @@ from meshd_protocol.messages import Sized, SizeRequest
 from meshd_protocol.placement import Candidate
 
 _SIZING_SECONDS = 10.0
+_WAITING_SECONDS = 1.0
 _SHOWN = 20
 
 
@@ -29,11 +32,16 @@ class Seats:
 def ask_for_size(term: Term, job: Job) -> None:
     """One member at a time, since the file may be on a shared disk that is slow."""
     model = job.document.model
-    if model is None or job.model or not job.eligible or term.timers.is_set(Alarm.SIZING, job.id):
+    if model is None or job.model or term.timers.is_set(Alarm.SIZING, job.id):
         return
-    if job.eligible.issubset(job.asked):
+    if not (mains := {name for name in job.eligible if _may_be_main(job, term.members[name])}):
+        # Nothing else touches the job when a member that could be asked joins those that cannot.
+        if job.eligible:
+            term.timers.set(term.now + _WAITING_SECONDS, Alarm.SIZING, job.id)
+        return
+    if mains.issubset(job.asked):
         job.asked.clear()
-    job.asked.append(name := min(job.eligible.difference(job.asked)))
+    job.asked.append(name := min(mains.difference(job.asked)))
     request = SizeRequest(job=job.id, token=job.token, model=model)
     term.emit(Publish(term.setting.subjects.member("size", name), request))
     term.timers.set(term.now + _SIZING_SECONDS, Alarm.SIZING, job.id)
@@ -67,16 +75,32 @@ def candidates_of(term: Term, job: Job) -> list[Candidate]:
     return _candidates(term, job, {name: term.members[name].room for name in job.eligible}, limit=_SHOWN)
 
 
+def refused_everywhere(term: Term, job: Job) -> str | None:
+    """Members that lack the file stay eligible as subordinates, but one of them all has to be the main."""
+    members = term.listening.values()
+    if not job.refusals or job.leases or any(_may_be_main(job, member) for member in members):
+        return None
+    return shortfall_of(grouped({name: refusal.why for name, refusal in job.refusals.items()}))
+
+
 def obstacle(term: Term, job: Job) -> str | None:
+    if not any(_may_be_main(job, term.members[name]) for name in job.eligible):
+        return "no member can run it: those that are eligible can only be subordinates"
     if job.model is None:
-        return "a member is reading the model's size" if job.asked else None
-    members = _views(term, {name: term.members[name].room for name in job.eligible})
+        return "a member is reading the model's size"
+    members = _views(term, job, {name: term.members[name].room for name in job.eligible})
     if placement.candidates(job.document, job.model, members, limit=1):
         return None
     return placement.shortfall(job.document, job.model, members)
 
 
+def _may_be_main(job: Job, member: Member) -> bool:
+    causes = {each.cause for each in rejections(job.document, member.standing)}
+    return member.name not in job.refusals and has_engine(job.document, member.standing) and causes <= PASSING
+
+
 def _candidates(term: Term, job: Job, rooms: Mapping[str, Room], limit: int) -> list[Candidate]:
+    """On the idle members if it fits there, and else on all."""
     if job.model is None:
         return []
     own = {
@@ -87,14 +111,21 @@ def _candidates(term: Term, job: Job, rooms: Mapping[str, Room], limit: int) -> 
         ]
         for name in job.slots
     }
-    return placement.candidates(job.document, job.model, _views(term, rooms), own, limit=limit)
+    members = _views(term, job, rooms)
+    idle = [member for member in members if not member.busy]
+    found = placement.candidates(job.document, job.model, idle, own, limit=limit)
+    if found or len(idle) == len(members):
+        return found
+    return placement.candidates(job.document, job.model, members, own, limit=limit)
 
 
-def _views(term: Term, rooms: Mapping[str, Room]) -> list[MemberView]:
-    return [views.claimed(term.members[name], rooms[name]) for name in sorted(rooms, key=natural)]
+def _views(term: Term, job: Job, rooms: Mapping[str, Room]) -> list[MemberView]:
+    members = (views.claimed(term.members[name], rooms[name]) for name in sorted(rooms, key=natural))
+    return [
+        each.model_copy(update={"engines": []}) if each.name in job.refusals else each for each in members
+    ]
 
 
 def _claim(job: Job, part: Candidate) -> Claim:
-    needs = job.document.needs
     devices = [DeviceClaim(backend=part.backend, index=at, memory=part.vram[at]) for at in part.gpu_indexes]
-    return Claim(millicpus=needs.millicpus, memory=part.ram, devices=devices)
+    return Claim(millicpus=job.document.needs.millicpus, memory=part.ram, devices=devices)

@@ -91,7 +91,7 @@ def reshape(term: Term, job: Job) -> None:
 
 
 def _marked(term: Term, document: JobDocument) -> bool:
-    return bool(document.program) or document.program_key in term.marked
+    return bool(document.program) or (bool(term.marked) and document.program_key in term.marked)
 
 
 def _reconsider(term: Term, shape: Shape, member: Member) -> None:

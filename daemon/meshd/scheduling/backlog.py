@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
+from itertools import groupby
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
@@ -16,6 +18,7 @@ Kind = TypeVar("Kind", bound=Hashable)
 Turn = tuple[int, float, int]
 
 _MEMORY_SECONDS = 30.0
+_FIRST = itemgetter(0)
 
 
 @dataclass
@@ -90,27 +93,28 @@ class Backlog(Generic[Kind]):
     def in_order(self, now: float, wanted: Callable[[Kind], object] = lambda _: True) -> Iterator[int]:
         """A kind is left out once it is not `wanted`. The backlog must not change meanwhile."""
         for priority in reversed(self._priorities):
-            heads = [
-                (use, lane[0], 0, lane, kind)
-                for account, lanes in self._lanes[priority].items()
-                for use in [self._recent(account, now)]
-                for kind, lane in lanes.items()
-                if wanted(kind)
-            ]
-            heapify(heads)
-            while heads:
-                use, job, at, lane, kind = heads[0]
-                if not wanted(kind):
-                    heappop(heads)
-                    continue
-                yield job
-                if at + 1 < len(lane):
-                    heapreplace(heads, (use, lane[at + 1], at + 1, lane, kind))
-                else:
-                    heappop(heads)
+            accounts = self._lanes[priority]
+            uses = sorted(((self._recent(name, now), lanes) for name, lanes in accounts.items()), key=_FIRST)
+            for _, equals in groupby(uses, _FIRST):
+                heads = [(lane[0], 0, lane, kind) for _, lanes in equals for kind, lane in lanes.items()]
+                yield from _oldest_first(heads, wanted)
 
     def _recent(self, account: str | None, now: float) -> float:
         if account is None:
             return -1
         use = self._use.get(account)
         return use.held + use.average_at(now) if use else 0
+
+
+def _oldest_first(
+    heads: list[tuple[int, int, list[int], Kind]], wanted: Callable[[Kind], object]
+) -> Iterator[int]:
+    heapify(heads)
+    while heads:
+        job, at, lane, kind = heads[0]
+        if goes_on := wanted(kind):
+            yield job
+        if goes_on and at + 1 < len(lane):
+            heapreplace(heads, (lane[at + 1], at + 1, lane, kind))
+        else:
+            heappop(heads)

@@ -41,6 +41,10 @@ class Cause(Enum):
     BUSY = "busy (owner policy: {actual}): leases go to the idle members"
 
 
+# These end without a change to the job or to what the member offers.
+PASSING = frozenset({Cause.CORDONED, Cause.UNAVAILABLE, Cause.DEVICES_OUT, Cause.FAILED})
+
+
 class Outlook(Enum):
     """What could change for a job that a member does not run now."""
 
@@ -71,6 +75,8 @@ def rejections(job: JobDocument, member: MemberView, refusal: Refusal | None = N
     if member.unavailable:
         yield Rejection(Cause.UNAVAILABLE, actual=member.unavailable)
     yield from _unmet_needs(job, member)
+    if refusal and refusal.kind == "path" and _may_assist(job, member):
+        refusal = None
     if refusal and refusal.kind == "path":
         yield Rejection(Cause.PATH, actual=refusal.why)
     if unknown := job.fields_used.intersection(member.unknown_fields):
@@ -81,7 +87,7 @@ def rejections(job: JobDocument, member: MemberView, refusal: Refusal | None = N
 
 def outlook(job: JobDocument, member: MemberView, refusal: Refusal | None) -> Outlook:
     causes = {rejection.cause for rejection in rejections(job, member, refusal)}
-    if refusal or causes - {Cause.CORDONED, Cause.UNAVAILABLE, Cause.DEVICES_OUT, Cause.FAILED}:
+    if refusal or causes - PASSING:
         return Outlook.NEVER
     return Outlook.WHEN_UNMARKED if causes == {Cause.FAILED} else Outlook.WHEN_FREED
 
@@ -101,13 +107,23 @@ def loader_variable(job: JobDocument) -> str | None:
     )
 
 
+def has_engine(job: JobDocument, member: MemberView) -> bool:
+    return member.engines is None or bool(job.model and job.model.engine in member.engines)
+
+
+def _may_assist(job: JobDocument, member: MemberView) -> bool:
+    """A subordinate of llama.cpp needs neither the server nor the model's file."""
+    model = job.model
+    return bool(
+        model and model.engine == "llama.cpp" and member.rpc and (model.distributed or job.needs.devices)
+    )
+
+
 def _not_offered(job: JobDocument, member: MemberView) -> str | None:
     if job.program is not None and job.program not in member.programs:
         return ""
-    if (model := job.model) and member.engines is not None and model.engine not in member.engines:
-        subordinate = model.engine == "llama.cpp" and member.rpc and (model.distributed or job.needs.devices)
-        if not subordinate:
-            return f": it has no {model.engine} in [engines]"
+    if job.model and not has_engine(job, member) and not _may_assist(job, member):
+        return f": it has no {job.model.engine} in [engines]"
     if member.allow_adhoc:
         return None
     if job.model:

@@ -14,7 +14,7 @@ from meshd_protocol.messages import Refusal
 
 def shape_key(job: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
     """`marked` says that the job's program has failed on some member."""
-    needs = [value for name, value in job.needs if name != "paths"]
+    needs = [value for name, value in vars(job.needs).items() if name != "paths"]
     placing = (needs, job.members, job.avoid, job.gang, job.strategy, job.model)
     refused = frozenset((name, each.kind, each.why) for name, each in refusals.items())
     program = job.program_key if marked or job.program else None
@@ -39,14 +39,17 @@ class Shape:
     search_at: float = 0
     reserve_at: float = 0
 
+    def __post_init__(self) -> None:
+        self._size, self._model = self.document.gang_size, self.document.model is not None
+
     @property
     def eligible(self) -> set[str]:
-        """Busy members are served only when the idle ones are too few."""
-        return self.idle if len(self.idle) >= self.document.gang_size else self.able
+        """Busy members are served only when the idle ones are too few. For a model, placing it tells."""
+        return self.able if self._model or len(self.idle) < self._size else self.idle
 
     @property
     def viable(self) -> bool:
-        return len(self.able) >= self.document.gang_size
+        return len(self.able) >= self._size
 
     def consider(self, member: MemberView) -> bool:
         """Returns whether the member's standing has changed."""

@@ -133,3 +133,23 @@ def test_members_are_asked_in_turn_for_a_models_size_and_the_job_fails_when_none
     answer("a", nowhere)
     answer("b", nowhere)
     assert (rig.status(nowhere).state, "it is not there" in rig.status(nowhere).reason) == ("failed", True)
+
+
+def test_a_member_without_the_file_is_still_a_subordinate_but_one_has_to_have_it():
+    rig = with_cards(8, 4, rpc=True)
+    job = rig.submit(model=LLAMA | {"path": "/m.gguf", "distributed": True})
+    rig.refuse("a", "path", "/m.gguf: it is not there")
+    rig.obey_stops()
+    rig.advance(1)
+    assert [grant.lease.part.rank for name in "ba" for grant in rig.grants(name)] == [0, 1]
+    rig.refuse("b", "path", "/m.gguf: it is not there")
+    rig.obey_stops()
+    assert rig.status(job).reason == "no member can run it (a and 1 more: /m.gguf: it is not there)"
+    assert rig.status(job).state == "failed"
+
+
+def test_a_model_goes_to_a_busy_member_only_when_it_fits_no_idle_one():
+    rig = with_cards(12, 64)
+    rig.sense("b", busy="typing")
+    rig.submit(model=LLAMA | {"path": "/m.gguf"}, replicas=2)
+    assert [name for name, _ in rig.runs.values()] == ["a", "b"]

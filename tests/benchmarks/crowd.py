@@ -1,0 +1,110 @@
+"""Many members in one process: the real state machine on a real bus, with timers in place of runners.
+
+Run as `python -m tests.benchmarks.crowd URL FIRST COUNT`. A command's last argument is an item's seconds.
+"""
+
+import asyncio
+import gc
+import random
+import sys
+from functools import partial
+
+from meshd.bus.link import BusError, Link
+from meshd.bus.settings import BusSettings
+from meshd.bus.store import Store
+from meshd.devices.survey import Survey
+from meshd.driver import Driver, Scope
+from meshd.logs import make_logger
+from meshd.member import events
+from meshd.member.machine import Member
+from meshd.timings import Timings
+from meshd_protocol import codec
+from meshd_protocol.fleet import Device
+from meshd_protocol.job import KNOWN_FIELDS
+from meshd_protocol.limits import GIB
+from meshd_protocol.messages import Availability, Beacon, Incarnation, Load, Offer, Orders
+from meshd_protocol.results import ResultBatch
+from meshd_protocol.subjects import Subjects
+
+CPUS = 8
+# Every fourth member has this many.
+GPUS = 4
+
+
+class StandIn:
+    def __init__(self, scope, store, number):
+        self._scope, self._store, self._name = scope, store, f"m{number}"
+        self._running = {}
+        offer = Offer(
+            version="1", job_fields=KNOWN_FIELDS, arch="x86_64", cpus=CPUS, memory=64 * GIB, allow_adhoc=True,
+            electable=False, labels={"rack": str(number % 10)},
+        )  # fmt: skip
+        me = Incarnation(name=self._name, id=self._name, start=1)
+        machine = Member(me, offer, store.subjects, Timings())
+        self.feed = Driver(machine, events.Tick(), scope, self._perform).feed
+        scope.listen(store.subjects.member("lease", self._name), Orders, self.feed)
+        load = Load(memory_available=random.randrange(8, 60) * GIB, others_cpu=random.random() / 10)
+        self.feed(events.Sensed(Availability(), load, []))
+        if number % 4 == 0:
+            cards = [Device(backend="cuda", index=at, memory=24 * GIB, share=1) for at in range(GPUS)]
+            self.feed(events.Probed(Survey(cards, {}, {})))
+
+    def _perform(self, effect):
+        loop = asyncio.get_running_loop()
+        match effect:
+            case events.Run():
+                seconds = (
+                    float(effect.job.command[-1]) * len(effect.grant.lease.items) * random.uniform(0.8, 1.2)
+                )
+                self._running[effect.grant.lease.id] = loop.call_later(
+                    seconds, self._end, effect.grant, seconds
+                )
+            case events.Stop() if effect.lease in self._running:
+                self._running.pop(effect.lease).cancel()
+                loop.call_soon(self.feed, events.Progress(effect.lease, ended=True))
+            case events.Store():
+                self._scope.start(self._keep(effect.batch))
+
+    def _end(self, grant, seconds):
+        lease = grant.lease
+        del self._running[lease.id]
+        about = {"job": lease.job, "token": lease.token, "lease": lease.id, "member": self._name}
+        batch = ResultBatch(
+            **about, attempt=grant.attempt, items=lease.items, seconds=seconds, part=lease.part
+        )
+        self.feed(events.Progress(lease.id, (batch,), ended=True))
+
+    async def _keep(self, batch):
+        try:
+            ack = await self._store.results.append(
+                self._store.subjects.results(batch.token), codec.encode(batch)
+            )
+        except BusError:
+            self.feed(events.NotStored())
+        else:
+            self.feed(events.Stored(ack.seq))
+
+
+def _tell_all(members, told, beacon):
+    # A member acts only on a new epoch. Passing on the rest would spend the cores that the leader needs.
+    if beacon.epoch not in told:
+        told.append(beacon.epoch)
+        for member in members:
+            member.feed(beacon)
+
+
+async def main(url, first, count):
+    link = Link(BusSettings(servers=[url]))
+    await link.open()
+    with Scope(link, make_logger("warning", "text")) as scope:
+        store, members = Store(link, Subjects()), []
+        for number in range(first, first + count):
+            members.append(StandIn(scope, store, number))
+            await asyncio.sleep(1 / count)
+        scope.listen(store.subjects.leader, Beacon, partial(_tell_all, members, []))
+        gc.freeze()
+        await scope.over
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))
