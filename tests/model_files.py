@@ -26,7 +26,9 @@ def write_gguf(
     tensors_a_file: int = 0,
 ) -> Path:
     """Gives the file to load, which for a split model is the first."""
-    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_file)
+    # Deci is Llama with shapes that may differ from block to block.
+    architecture = "llama" if isinstance(kv_heads, int) else "deci"
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_a_file)
     writer.add_block_count(BLOCKS)
     writer.add_context_length(4096)
     writer.add_embedding_length(WIDTH)

@@ -27,5 +27,4 @@ def _examine(model: ModelSpec) -> Finding:
 
 
 if __name__ == "__main__":
-    os.nice(19)
     sys.stdout.buffer.write(codec.encode(_examine(codec.decode(ModelSpec, sys.stdin.buffer.read()))))
