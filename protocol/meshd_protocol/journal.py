@@ -33,15 +33,15 @@ class Admitted(Wire):
     spec: bytes = b""
     total: Count = 0
     upload: Token | None = None
-    chunks: list[Count] = []
+    chunks: list[Count] = Field(default_factory=list)
     key: str | None = None
     rejected: str | None = None
     # The contents of `send`, by their SHA-256.
-    sent: list[Token] = []
+    sent: list[Token] = Field(default_factory=list)
     # It begins with the successes of this job, which has ended.
     retry_of: Count | None = None
     # The tokens of the jobs that this one retries, the latest first.
-    lineage: list[Token] = []
+    lineage: list[Token] = Field(default_factory=list)
 
 
 class Aliased(Wire):

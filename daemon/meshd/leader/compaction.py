@@ -11,6 +11,7 @@ SURVEY_SECONDS = 3600.0
 LEAST_DEBT = 500 * weight(0)
 # A large ledger is snapshotted less often, so that snapshots stay a fixed share of the leader's work.
 _DEBT_A_JOB = weight(0) // 4
+_ENDED_FOR_ONE_OPEN = 10
 
 
 class Compaction:
@@ -27,7 +28,7 @@ class Compaction:
 
     def snapshot_if_due(self) -> list[SaveSnapshot]:
         term, ledger = self._term, self._term.ledger
-        due = self._least_debt + _DEBT_A_JOB * (len(ledger.ids))
+        due = self._least_debt + _DEBT_A_JOB * (len(ledger.open) + len(ledger.ids) // _ENDED_FOR_ONE_OPEN)
         if (
             self._saving
             or (term.debt < due and not self._lost)
@@ -50,7 +51,7 @@ class Compaction:
         if snapshot and event.chunks is not None:
             trims = [
                 Trim(job.admitted.token, going[-1].seq, tuple(each.spilled for each in going if each.spilled))
-                for job in self._term.ledger.jobs()
+                for job in self._term.ledger.open.values()
                 if (going := job.surplus(snapshot.results_seq))
             ]
             self._term.record(snapshot.model_copy(update={"chunks": event.chunks}))

@@ -91,6 +91,13 @@ class JobRecord(BaseModel):
         return self.admitted.token, *self.admitted.lineage
 
     @property
+    def owns(self) -> tuple[str, ...]:
+        """Everything in the store that it needs. Other jobs may need the same."""
+        return tuple(
+            dict.fromkeys([*self.tokens, *self.admitted.sent, *filter(None, [self.admitted.upload])])
+        )
+
+    @property
     def credits(self) -> dict[str, int]:
         """By member, every success, whether it was this job's or inherited."""
         return dict(Counter(self.by_member) + Counter(self.inherited) if self.inherited else self.by_member)
@@ -105,7 +112,6 @@ class JobRecord(BaseModel):
         self.segments = earlier.segments.within(self.settled)
         self.history = earlier.history.within(self.settled)
         self.inherited = earlier.credits
-        earlier.retried_as = self.admitted.job
 
     def fold(self, seq: int, batch: ResultBatch) -> Folded:
         every = Ranges.span(0, self.admitted.total)

@@ -4,13 +4,12 @@ A live leader and a replay call the same two methods in the same order, `apply` 
 """
 
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable
 from typing import Self
 
 from pydantic import BaseModel, Field
 
+from meshd.leader.archive import Archive, Archived
 from meshd.leader.events import Purge
 from meshd.leader.job_record import Folded, JobRecord
 from meshd.quotas import Quotas
@@ -39,6 +38,7 @@ class Snapshot(BaseModel):
     results_seq: int
     submissions_seq: int
     jobs: list[JobRecord]
+    ended: list[Archived]
     members: list[MemberRecord]
 
 
@@ -49,16 +49,15 @@ class Ledger:
         self.submissions_seq = 0
         self.members: dict[str, MemberRecord] = {}
         self.open: dict[int, JobRecord] = {}
-        # In the order that they ended, which is the order that they expire in.
-        self.finished: OrderedDict[int, JobRecord] = OrderedDict()
+        self.finished = Archive()
         # Apart from those, so that a flood of junk cannot push out results that nobody has fetched.
-        self.rejected: OrderedDict[int, JobRecord] = OrderedDict()
+        self.rejected = Archive()
         # Of all three, sorted.
         self.ids: list[int] = []
         self.aliases: dict[int, int] = {}
         self.keys: dict[str, int] = {}
         # How many jobs need what is stored under each token.
-        self._owners: Counter[str] = Counter()
+        self._owners: dict[str, int] = {}
 
     @classmethod
     def restored(cls, snapshot: Snapshot) -> Self:
@@ -67,8 +66,12 @@ class Ledger:
         ledger.results_seq, ledger.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
         ledger.members = {member.incarnation.name: member for member in snapshot.members}
         for job in snapshot.jobs:
-            ledger._insert(job)
-        ledger.ids = sorted(job.admitted.job for job in snapshot.jobs)
+            ledger.open[job.admitted.job] = job
+            ledger._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
+        for each in snapshot.ended:
+            (ledger.rejected if each.state is JobState.REJECTED else ledger.finished).entries[each.job] = each
+            ledger._index(each.job, each.key, each.aliases, each.owns)
+        ledger.ids = sorted([*ledger.open, *ledger.finished, *ledger.rejected])
         return ledger
 
     def snapshot(self) -> bytes:
@@ -77,7 +80,8 @@ class Ledger:
                 clock=self.clock,
                 results_seq=self.results_seq,
                 submissions_seq=self.submissions_seq,
-                jobs=list(self.jobs()),
+                jobs=list(self.open.values()),
+                ended=self.ended(),
                 members=list(self.members.values()),
             )
         )
@@ -86,25 +90,32 @@ class Ledger:
         job_id = self.aliases.get(job_id, job_id)
         return self.open.get(job_id) or self.finished.get(job_id) or self.rejected.get(job_id)
 
-    def jobs(self) -> Iterator[JobRecord]:
-        return chain(self.rejected.values(), self.finished.values(), self.open.values())
+    def ended(self) -> list[Archived]:
+        return [*self.rejected.entries.values(), *self.finished.entries.values()]
 
     def owned(self, token: str) -> bool:
         return token in self._owners
 
     def leftovers(self, forgotten: JobRecord) -> Purge:
         """What a job stored or used, and no other job needs."""
-        unowned = frozenset(token for token in _owned_by(forgotten) if not self.owned(token))
+        unowned = frozenset(token for token in forgotten.owns if not self.owned(token))
         return Purge(results=unowned.intersection(forgotten.tokens), objects=unowned)
 
     def next_to_expire(self, quotas: Quotas) -> tuple[float, JobRecord] | None:
         """The job that is to be forgotten first, and when, on the fleet's clock."""
-        oldest = (
-            (0.0 if len(kept) > quotas.finished_jobs else (job.ended_clock or 0) + quotas.retention, job)
+        oldest = [
+            (
+                0.0 if len(kept) > quotas.finished_jobs else entry.ended_clock + quotas.retention,
+                entry.job,
+                kept,
+            )
             for kept in (self.finished, self.rejected)
-            if (job := next(iter(kept.values()), None))
-        )
-        return min(oldest, key=lambda each: each[0], default=None)
+            if (entry := next(iter(kept.entries.values()), None))
+        ]
+        if not oldest:
+            return None
+        due, job, kept = min(oldest)
+        return due, kept[job]
 
     def fold(self, seq: int, batch: ResultBatch | None) -> Folded | None:
         self.results_seq = seq
@@ -133,7 +144,7 @@ class Ledger:
             case journal.Joined():
                 self._join(change.member)
             case journal.Snapshotted():
-                for job in self.jobs():
+                for job in self.open.values():
                     job.trim(change.results_seq)
             case journal.Pulse():
                 pass
@@ -153,8 +164,12 @@ class Ledger:
         if change.rejected:
             job.outcome, job.reason, job.ended_clock = JobState.REJECTED, change.rejected, self.clock
         elif change.retry_of is not None:
-            job.inherit(self.finished[change.retry_of])
-        self._insert(job)
+            earlier = self.finished[change.retry_of]
+            job.inherit(earlier)
+            earlier.retried_as = change.job
+            self._save(earlier)
+        self._save(job)
+        self._index(change.job, change.key, (), job.owns)
         insort(self.ids, change.job)
 
     def _alias(self, change: journal.Aliased) -> None:
@@ -164,6 +179,7 @@ class Ledger:
             job.aliases.append(change.alias)
             if len(job.aliases) > _MOST_ALIASES:
                 del self.aliases[job.aliases.pop(0)]
+            self._save(job)
 
     def _take_id(self, job_id: int) -> None:
         self.submissions_seq = job_id
@@ -172,36 +188,41 @@ class Ledger:
             self._remove(job_id)
         elif job := self.job(self.aliases.pop(job_id)):
             job.aliases.remove(job_id)
+            self._save(job)
 
     def _stop(self, change: journal.Stopped | journal.Ended) -> None:
         job = self.open[change.job]
         job.outcome, job.reason = change.state, change.reason
         if isinstance(change, journal.Ended):
             job.ended_clock, job.setbacks, job.gangs = self.clock, [], {}
-            self.finished[change.job] = self.open.pop(change.job)
+            self._save(self.open.pop(change.job))
 
-    def _insert(self, job: JobRecord) -> None:
-        admitted = job.admitted
-        (self.rejected if admitted.rejected else self.finished if job.final else self.open)[admitted.job] = (
-            job
-        )
-        self.aliases.update(dict.fromkeys(job.aliases, admitted.job))
-        if admitted.key:
-            self.keys[admitted.key] = admitted.job
-        self._owners.update(_owned_by(job))
+    def _save(self, job: JobRecord) -> None:
+        """A job that has ended is kept packed, so it has to be saved again after a change."""
+        if not job.final:
+            self.open[job.admitted.job] = job
+        else:
+            (self.rejected if job.admitted.rejected else self.finished).put(job)
+
+    def _index(self, job_id: int, key: str | None, aliases: Iterable[int], owns: Iterable[str]) -> None:
+        for alias in aliases:
+            self.aliases[alias] = job_id
+        if key:
+            self.keys[key] = job_id
+        for token in owns:
+            self._owners[token] = self._owners.get(token, 0) + 1
 
     def _remove(self, job_id: int) -> None:
-        if (
-            job := self.open.pop(job_id, None)
-            or self.finished.pop(job_id, None)
-            or self.rejected.pop(job_id, None)
-        ):
+        if job := self.job(job_id):
+            self.open.pop(job_id, None)
+            self.finished.discard(job_id)
+            self.rejected.discard(job_id)
             del self.ids[bisect_left(self.ids, job_id)]
             for alias in job.aliases:
                 del self.aliases[alias]
             if key := job.admitted.key:
                 del self.keys[key]
-            for token in _owned_by(job):
+            for token in job.owns:
                 self._owners[token] -= 1
                 if not self._owners[token]:
                     del self._owners[token]
@@ -230,7 +251,3 @@ class Ledger:
                         job.forgive(change.member)
             case journal.Unmarked():
                 del member.marks[change.program]
-
-
-def _owned_by(job: JobRecord) -> set[str]:
-    return {*job.tokens, *job.admitted.sent, *filter(None, [job.admitted.upload])}

@@ -24,7 +24,7 @@ def jobs(term: Term, request: JobsRequest) -> JobPage:
                 chain(
                     (job.id for job in term.jobs.values() if job.leases),
                     (job.id for job in term.jobs.values() if not job.leases),
-                    reversed(ledger.finished),
+                    reversed(ledger.finished.entries),
                 ),
                 rows + 1,
             )

@@ -34,7 +34,8 @@ def gauges(standing: Standing) -> Iterator[GaugeMetricFamily]:
 
 
 def _of_jobs(term: Term) -> Iterator[GaugeMetricFamily]:
-    states = Counter(state_of(each, term.jobs.get(each.admitted.job)) for each in term.ledger.jobs())
+    states = Counter(state_of(job.record, job) for job in term.jobs.values())
+    states.update(each.state for each in term.ledger.ended())
     rows = {(state.value,): states[state] for state in JobState}
     yield _family("jobs", "Jobs that the fleet keeps.", ["state"], rows)
     records = term.ledger.open.values()

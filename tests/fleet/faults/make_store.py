@@ -3,6 +3,7 @@
 Run it once after raising STORE_VERSION. The fixtures of earlier versions are never rewritten.
 """
 
+import base64
 import json
 import sys
 from pathlib import Path
@@ -13,31 +14,82 @@ from meshd_protocol.messages import Heartbeat
 from tests.fleet.faults import streams
 from tests.fleet.harness import Fleet, Json, wait_until
 
-PROGRAM = ["sh", "-c", 'case $0 in block) sleep 600;; fail) exit 3;; esac; echo "old $0"', "{}"]
+
+def script(text: str) -> Json:
+    return {"command": ["sh", "-c", text, "{}"]}
+
+
+EVERYWHERE = {
+    "p": script('case $0 in block) sleep 600;; fail) echo why >&2; exit 3;; esac; echo "old $0"'),
+    "files": script("cp sent.txt out.txt; head -c 600000 /dev/zero"),
+    "ranks": script('[ "$MESHD_RANK" = 0 ]'),
+}
+# Only the member that leaves has these, so their jobs are still open in the store.
+ELSEWHERE = {
+    "saving": script('echo saved > "$MESHD_CHECKPOINT/state"; echo started; sleep 600'),
+    "crashing": script("echo crashed; exit 1"),
+    "broken": {"command": ["/absent"]},
+}
+
+
+def ended(fleet: Fleet, **document: object) -> int:
+    return fleet.wait(fleet.submit(**document))["id"]
+
+
+def before_the_snapshot(fleet: Fleet) -> Json:
+    sha256 = fleet.api("upload", data=base64.b64encode(b"sent\n").decode())["sha256"]
+    send = [{"path": "sent.txt", "sha256": sha256}]
+    jobs = {
+        "finished": ended(fleet, program="p", inputs=["x", "fail", {"k": 1}], idempotency_key="kept"),
+        "files": ended(fleet, program="files", send=send, collect=["out.txt"]),
+        "service": fleet.submit(program="crashing", replicas=1),
+        "saving": fleet.submit(program="saving", checkpoint=True, send=send),
+    }
+    with fleet.connect() as connection:
+        jobs["rejected"] = connection.request("meshd.submit", b"not a job")["seq"]
+    for job in ("service", "saving"):
+        wait_until(lambda job=job: fleet.api("logs", job=jobs[job])["entries"], f"{job} to print")
+    return jobs
+
+
+def after_the_snapshot(fleet: Fleet) -> Json:
+    """Every kind of journal record."""
+    with fleet.connect() as connection:
+        connection.request("meshd.submit", {"program": "p", "idempotency_key": "kept"})
+    earlier = ended(fleet, program="p", inputs=["y", "fail"], attempts=1)
+    retry = fleet.wait(fleet.api("retry", job=earlier)["job"])["id"]
+    fleet.api("forget", job=earlier)
+    gang = ended(fleet, program="ranks", gang=2, attempts=1)
+    for _ in range(2):
+        ended(fleet, program="broken", members=["gone"])
+    ended(fleet, program="p", members=["absent"], deadline=2)
+    fleet.api("drain", member="gone", timeout=0)
+    wait_until(lambda: fleet.members()["gone"]["slots"] == 0, "the member to be empty")
+    fleet.daemons["gone"].stop()
+    return {"retry": retry, "gang": gang}
 
 
 def written_store(fleet: Fleet) -> Json:
-    """A snapshot with a finished job in it, then an open job and a submission that no leader has read."""
-    (daemon,) = fleet.start("a", programs={"p": {"command": PROGRAM}})
-    (gone,) = fleet.start("gone")
-    fleet.api("cordon", member="gone")
-    gone.stop()
-    finished = fleet.submit(program="p", inputs=["x", "fail", {"k": 1}], idempotency_key="kept")
-    records = fleet.records(finished)
-    with fleet.connect() as connection:
-        rejected = connection.request("meshd.submit", b"not a job")["seq"]
+    (daemon,) = fleet.start("a", programs=EVERYWHERE)
+    fleet.start("gone", cpus=3, programs=EVERYWHERE | ELSEWHERE, election={"eligible": False})
+    jobs = before_the_snapshot(fleet)
     upload = fleet.api("upload", offset=0, inputs=["x", "y", "block", "z"])["upload"]
     streams.force_snapshot(fleet, "a")
+    daemon.stop()
+    daemon.start()
+    fleet.wait_up("a", "gone")
+    jobs |= after_the_snapshot(fleet)
 
-    opened = fleet.submit(program="p", upload=upload)
-    wait_until(lambda: fleet.status(opened)["succeeded"] == 2, "the open job to block")
+    jobs["open"] = fleet.submit(program="p", upload=upload)
+    wait_until(lambda: fleet.status(jobs["open"])["succeeded"] == 2, "the open job to block")
+    records = {name: fleet.records(jobs[name]) for name in ("finished", "retry", "gang")}
     member = streams.next_message(fleet, "meshd.heartbeat.a", Heartbeat).member
     daemon.kill()
     with fleet.connect() as connection:
-        unread = connection.request("meshd.submit", {"program": "p"})["seq"]
+        jobs["unread"] = connection.request("meshd.submit", {"program": "p"})["seq"]
     return {
-        "jobs": {"finished": finished, "rejected": rejected, "open": opened, "unread": unread},
-        "finished_records": records,
+        "jobs": jobs,
+        "records": records,
         "member": member.model_dump(),
         "state_dir": {path.name: path.read_text() for path in daemon.state_dir.iterdir() if path.is_file()},
         "streams": streams.dump(fleet),
@@ -48,5 +100,8 @@ if __name__ == "__main__":
     target = Path(__file__).with_name("stores") / f"v{STORE_VERSION}.json"
     if target.exists():
         sys.exit(f"{target} exists, and later versions have to open it as it is")
-    with TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
+    with (
+        TemporaryDirectory() as folder,
+        Fleet(Path(folder), timings={"lost_after": 30, "lease": 40}) as fleet,
+    ):
         target.write_text(json.dumps(written_store(fleet), indent=1) + "\n")

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import zlib
 
 import nats
 
@@ -83,8 +84,9 @@ def load(fleet: Fleet, streams: list[Json]) -> None:
                 filler = config["subjects"][0].replace(">", "gap").replace("*", "gap")
                 for seq in range(1, stream["last_seq"] + 1):
                     if message := messages.get(seq):
-                        data = base64.b64decode(message["data"])
-                        await store.publish(message["subject"], data, headers=message["headers"] or None)
+                        await store.publish(
+                            message["subject"], data_of(message), headers=message["headers"] or None
+                        )
                     else:
                         await store.publish(filler, b"gap")
                         await store.delete_msg(config["name"], seq)
@@ -92,8 +94,12 @@ def load(fleet: Fleet, streams: list[Json]) -> None:
     asyncio.run(send())
 
 
+def data_of(message: Json) -> bytes:
+    return zlib.decompress(base64.b64decode(message["data"]))
+
+
 def _readable(message: Json) -> Json:
     lines = base64.b64decode(message.get("hdrs", "")).decode().splitlines()[1:]
     headers = dict(line.split(": ", 1) for line in lines if line)
-    data = message.get("data", "")
+    data = base64.b64encode(zlib.compress(base64.b64decode(message.get("data", "")))).decode()
     return {"seq": message["seq"], "subject": message["subject"], "headers": headers, "data": data}

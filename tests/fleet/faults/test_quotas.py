@@ -1,5 +1,9 @@
 """The limits that an operator sets, and what happens at each."""
 
+from meshd_protocol import codec
+from meshd_protocol.job import JobState
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import Body, ResultBatch
 from tests.fleet.faults.streams import stored_messages
 from tests.fleet.harness import wait_until
 
@@ -73,3 +77,33 @@ def test_the_job_that_filled_the_results_stream_can_be_cancelled_and_forgotten(f
     assert fleet.wait(job)["state"] == "cancelled"
     fleet.api("forget", job=job)
     assert fleet.run(command=PRINT_50_KB)[0]["ok"]
+
+
+def test_a_service_in_a_crash_loop_outlives_the_quota_and_keeps_only_its_latest_output(fleet):
+    fleet.start("a", limits={"job_bytes": "200KiB"})
+    job = fleet.submit(command=["true"], replicas=1, members=["absent"])
+    token = fleet.api("results", job=job, batches=True)["token"]
+    exits = [
+        ResultBatch(
+            job=job,
+            token=token,
+            lease=f"lease-{n}",
+            member="absent",
+            attempt=n,
+            items=Ranges.span(0, 1),
+            seconds=0,
+            body=Body(details={0: {"stdout": b"%d\n" % n, "stderr": bytes(1000)}}).packed(),
+        )
+        for n in range(1, 601)
+    ]
+
+    # Stored directly, since the back-off would spread this many real crashes over ten hours.
+    with fleet.connect() as bus:
+        for batch in exits:
+            bus.request(f"meshd.store.results.{token}", codec.encode(batch))
+
+    wait_until(lambda: stored_messages(fleet, "meshd.store.results.any") < 300, "old exits to be trimmed")
+    assert not JobState(fleet.status(job)["state"]).final
+    wait_until(lambda: fleet.api("status", job=job, index=0)["runs"][-1]["attempt"] == 600, "the last exit")
+    assert [each["stdout"] for each in fleet.api("logs", job=job, index=0)["entries"]] == ["600\n"]
+    assert int(fleet.api("logs", job=job)["entries"][0]["stdout"]) > 300

@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from meshd_protocol import codec
-from meshd_protocol.journal import STORE_VERSION
+from meshd_protocol.journal import STORE_VERSION, Change, Entry
 from meshd_protocol.messages import Heartbeat
 from tests.fleet.faults import streams
+from tests.fleet.faults.make_store import script
 from tests.fleet.faults.streams import JOURNAL, force_snapshot, stored_messages, stream_of
 from tests.fleet.harness import wait_until
 
@@ -35,6 +37,28 @@ def test_compaction_bounds_the_store_and_the_next_leader_loses_nothing(fleet, ho
     assert work.repeated().isdisjoint(range(4))
 
 
+def test_deleted_objects_and_snapshots_are_made_anew_in_time_for_the_next_leader(fleet):
+    (daemon,) = fleet.start("a")
+    first = fleet.submit(command=["test", "{}", "=", "0"], count=2, attempts=1)
+    fleet.wait(first)
+    retry = fleet.api("retry", job=first, options={"command": ["echo", "mended"]})["job"]
+    records = fleet.records(retry)
+    fleet.api("forget", job=first)
+    force_snapshot(fleet, "a")
+    journalled = stream_of(fleet, JOURNAL)["state"]["first_seq"]
+
+    for name in ("OBJECTS", "SNAPSHOTS"):
+        assert streams.jetstream(fleet, f"STREAM.DELETE.meshd_{name}")["success"]
+
+    assert fleet.run(command=["true"], inputs=["x" * 5000])[0]["ok"]
+    wait_until(lambda: stream_of(fleet, JOURNAL)["state"]["first_seq"] > journalled, "a new snapshot")
+    assert "stepped down" not in daemon.log()
+    daemon.kill()
+    daemon.start()
+    assert fleet.records(retry) == records
+    assert [(each["ok"], each["stdout"]) for each in records] == [(True, ""), (True, "mended\n")]
+
+
 def test_a_daemon_that_meets_a_newer_journal_says_so_and_does_not_lead(fleet):
     (daemon,) = fleet.start("a")
     daemon.stop()
@@ -50,6 +74,15 @@ def test_a_daemon_that_meets_a_newer_journal_says_so_and_does_not_lead(fleet):
     assert daemon.running
 
 
+def test_this_versions_fixture_holds_every_kind_of_journal_record():
+    store = json.loads((STORES / f"v{STORE_VERSION}.json").read_text())
+    messages = [
+        each for stream in store["streams"] for each in stream["messages"] if each["subject"] == JOURNAL
+    ]
+    entries = [codec.decode(Entry, streams.data_of(each)) for each in messages]
+    assert {type(record.change) for entry in entries for record in entry.records} == set(get_args(Change))
+
+
 @pytest.mark.parametrize("version", range(1, STORE_VERSION + 1))
 def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, version):
     store = json.loads((STORES / f"v{version}.json").read_text())
@@ -60,9 +93,17 @@ def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, versio
     for name, text in store["state_dir"].items():
         (state_dir / name).write_text(text)
 
-    fleet.start("a", state_dir=state_dir, programs={"p": {"command": ["echo", "new", "{}"]}})
+    programs = {"p": script("echo new $0"), "saving": script('cat "$MESHD_CHECKPOINT/state" sent.txt')}
+    fleet.start("a", state_dir=state_dir, programs=programs)
 
-    assert fleet.records(jobs["finished"]) == store["finished_records"]
+    assert {name: fleet.records(jobs[name]) for name in store["records"]} == store["records"]
+    assert fleet.api("logs", job=jobs["finished"], index=1, attempt=1)["entries"][0]["stderr"] == "why\n"
+    assert fleet.api("logs", job=jobs["service"])["entries"][0]["stdout"] == "crashed\n"
+    assert fleet.records(jobs["saving"])[0]["stdout"] == "saved\nsent\n"
+    assert fleet.api("status", job=jobs["saving"], index=0)["runs"][0]["ending"] == "evicted"
+    assert fleet.cli("results", jobs["files"]).stdout == bytes(600_000)
+    fleet.cli("fetch", jobs["files"], "fetched")
+    assert (fleet.folder / "fetched/0/out.txt").read_text() == "sent\n"
     assert fleet.status(jobs["finished"])["state"] == "done-with-failures"
     assert fleet.status(fleet.submit(program="p", idempotency_key="kept"))["id"] == jobs["finished"]
     assert fleet.status(jobs["rejected"])["state"] == "rejected"

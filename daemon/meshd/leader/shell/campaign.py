@@ -1,8 +1,10 @@
 """One try at becoming the leader: replay the store, then append an epoch behind the fence."""
 
 import asyncio
+import contextlib
+import gc
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
@@ -36,9 +38,9 @@ async def campaign(
     if replay.skipped:
         log.warning("skipped journal messages that no leader wrote", count=len(replay.skipped))
     if snapshot := replay.snapshot:
-        replay.restore(
-            await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
-        )
+        data = await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
+        with _uncollected():
+            replay.restore(data)
 
     def fold(message: StoredMessage) -> None:
         replay.fold(message.seq, batch_in(message))
@@ -60,7 +62,8 @@ async def campaign(
     # The last leader may have shown clients any result that was stored before it was deposed.
     await _read(store.results, replay.ledger.results_seq, fold)
     tail = Tail(bid.after + 1, bid.id)
-    return Leader(setting, epoch, replay.ledger, tail, now(), silent_for=silent_for, debt=replay.debt)
+    with _uncollected():
+        return Leader(setting, epoch, replay.ledger, tail, now(), silent_for=silent_for, debt=replay.debt)
 
 
 async def append(store: Store, entry: Append) -> bool:
@@ -84,6 +87,16 @@ def batch_in(message: StoredMessage) -> ResultBatch | None:
         return codec.decode(ResultBatch, message.data)
     except MeshdError:
         return None
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """While a large ledger is built, the collector scans it over and over, which doubles the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 async def _read(stream: Stream, after: int, handle: Callable[[StoredMessage], None]) -> int:
