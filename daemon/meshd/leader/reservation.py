@@ -22,7 +22,9 @@ from meshd_protocol.claims import Claim
 OVERDUE_SECONDS = 3.0
 _PERIOD = 0.5
 _FIRST_PATIENCE = 5.0
+# These ration the searches, so that together they take a small share of the leader's time.
 _SECONDS_A_MEMBER = 0.005
+_SECONDS_A_SHAPE = 0.1
 # How many members are compared, beyond those needed.
 _CHOICE = 16
 
@@ -50,6 +52,8 @@ def review(term: Term) -> None:
         if job.wait:
             _review(term, job, job.wait)
     if firsts:
+        # Turns change with time, and with them whom a reservation binds.
+        term.freed_members |= term.reserved
         term.stirred = True
         term.timers.set(term.now + _PERIOD, Alarm.RESERVE)
 
@@ -58,7 +62,8 @@ def _review(term: Term, job: Job, wait: Wait) -> None:
     if not all(member.name in job.eligible for member in wait.reserved):
         waiting.unreserve(term, wait)
     if term.now >= job.shape.reserve_at and (not wait.reserved or term.now >= wait.review_at):
-        job.shape.reserve_at = term.now + _SECONDS_A_MEMBER * len(job.eligible)
+        pause = _SECONDS_A_MEMBER * len(job.eligible) + _SECONDS_A_SHAPE * len(term.backlog.kinds)
+        job.shape.reserve_at = term.now + pause
         _reserve(term, job, wait)
     starved = (job.document.service or not job.running) and term.now >= wait.since + OVERDUE_SECONDS
     if starved and wait.outsized and not wait.overdue:
@@ -73,6 +78,7 @@ def _reserve(term: Term, job: Job, wait: Wait) -> None:
         if (held := target.member.reservation) and held.job.wait:
             waiting.unreserve(term, held.job.wait)
         target.member.reservation = Reservation(job, target.claim)
+        term.reserved.add(target.member.name)
     wait.reserved = [target.member for target in targets]
     if targets:
         wait.outsized = not all(target.some_suffice for target in targets) or job.document.gang_size > 1

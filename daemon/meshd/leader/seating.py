@@ -40,18 +40,18 @@ class Usher:
     def next(self) -> Seating | None:
         """For the first job in the backlog that fits somewhere."""
         term = self._term
-        if not any(map(self._open, term.backlog.kinds)):
-            return None
-        for job_id in term.backlog.in_order(term.now, self._open):
+        wanted = {shape for shape in term.backlog.kinds if shape.hopeful} - self._full
+        for job_id in term.backlog.in_order(term.now, wanted.__contains__) if wanted else ():
             job = term.jobs[job_id]
             self._claims = {}
-            whole = job.document.service or job.document.gang_size > 1
+            whole = job.document.service or job.document.gang != 1
             if seating := self._seat_whole(job) if whole else self._seat_items(job):
                 return seating
+            if job.shape in self._full:
+                wanted.remove(job.shape)
+                if not wanted:
+                    break
         return None
-
-    def _open(self, shape: Shape) -> bool:
-        return bool(shape.hopeful) and shape not in self._full
 
     def _seat_items(self, job: Job) -> Seating | None:
         for member in self._best_for_items(job):
@@ -124,7 +124,7 @@ class Usher:
             )
         if claim:
             self._claims[member.name] = claim
-        elif room is member.room:
+        else:
             job.shape.hopeful.discard(member.name)
         return claim is not None
 

@@ -78,6 +78,7 @@ class Term:
     # By program, the members that it has failed on.
     marked: dict[str, set[str]] = field(default_factory=dict)
     backlog: Backlog[Shape] = field(default_factory=Backlog)
+    reserved: set[str] = field(default_factory=set)
     ranking: Ranking = field(default_factory=Ranking)
     timers: Timers = field(default_factory=Timers)
     leases_granted: int = 0

@@ -9,7 +9,10 @@ def enlist(term: Term, job: Job) -> None:
     document = job.document
     # Results touch a job all the time. Only retries, which choose among members, make that worth a look.
     term.stirred |= job.wait is None or bool(job.record.setbacks)
-    job.wait = job.wait or Wait(term.now)
+    if job.wait is None:
+        job.wait = Wait(term.now)
+        # A reservation that turned away the others of its shape may not bind this one.
+        job.shape.hopeful |= term.reserved & job.eligible
     term.unreviewed |= job.shape not in term.backlog.kinds
     term.backlog.add(job.id, document.priority, document.user or "", job.shape, overdue=job.wait.overdue)
 
@@ -57,4 +60,5 @@ def room_for(term: Term, job: Job, member: Member) -> Room:
 
 def _free(term: Term, member: Member) -> None:
     member.reservation = None
+    term.reserved.remove(member.name)
     term.freed_members.add(member.name)

@@ -80,7 +80,7 @@ class Room:
         Memory is held only once its devices are free, and CPUs only once its memory is. So a wait for
         one kind of thing never idles another.
         """
-        by_key = {each.key: each for each in devices}
+        by_key = {each.key: each for each in devices} if claim.devices else {}
         has_devices = all(each.key in by_key and self.holds(each, by_key[each.key]) for each in claim.devices)
         has_memory = has_devices and self.has(self.free_millicpus, claim.memory)
         left = self.copy()
