@@ -1,15 +1,18 @@
 """The example client, with the official NATS library for Node."""
 
+import shutil
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from tests.fleet.harness import PATIENCE
 
 EXAMPLE = Path(__file__).parents[3] / "examples/node"
 
 
+@pytest.mark.skipif(not shutil.which("npm"), reason="scripts/setup.sh installs the example only with npm")
 def test_the_node_example_uploads_submits_waits_and_pages(team, tmp_path):
-    assert (EXAMPLE / "node_modules").is_dir(), "scripts/setup.sh installs the example's dependency"
     # The script and the lines each take several messages, and one record is too large for any.
     script, lines = tmp_path / "script", tmp_path / "lines"
     script.write_text('#!/bin/sh\n[ "$1" = big ] && exec seq 200000\necho "$1"\nexit\n' + "#" * 600_000)

@@ -104,8 +104,10 @@ class Office:
         self._driver.feed(events.Submitted(admitted, len(message.data)))
 
     def _sized(self, sized: Sized) -> None:
-        if not self._api.sizer.take(sized):
+        if sized.job:
             self._driver.feed(sized)
+        else:
+            self._api.sizer.take(sized)
 
     def _perform(self, effect: events.Effect) -> None:
         if isinstance(effect, events.Reply):

@@ -12,6 +12,8 @@ from meshd.leader import events
 from meshd.leader.shell.uploads import Uploads
 
 _RETRY_SECONDS = 0.5
+# nats-server 2.9 announces a deletion before it removes the files, and would remove a new stream's with them.
+_REMOVAL_SECONDS = 3
 
 
 class Tidier:
@@ -53,6 +55,7 @@ class Tidier:
         self._scope.log.error(
             "a stream was deleted, with all that it held; making it anew", stream=stream.role
         )
+        await asyncio.sleep(_REMOVAL_SECONDS)
         while True:
             try:
                 await self._store.ensure(self._bus, only=stream)
