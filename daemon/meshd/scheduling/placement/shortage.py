@@ -54,8 +54,8 @@ def _llama(job: JobDocument, model: ModelSpec, able: Sequence[Host]) -> Iterator
     else:
         yield "no member has a device that it can use"
     yield from _count(job)
-    if model.cpu_offload or job.needs.backends == ["cpu"]:
-        whole = (model.ram or 0) + shape.ram(0)
+    whole = (model.ram or 0) + shape.ram(0)
+    if (model.cpu_offload or job.needs.backends == ["cpu"]) and whole > roomiest.ram:
         yield f"on CPUs alone it needs {format_size(whole)} of RAM, and {has_ram}"
 
 
@@ -91,7 +91,7 @@ def _vllm(job: JobDocument, model: ModelSpec, able: Sequence[Host]) -> Iterator[
     if most < ladder.need:
         if model.distributed or job.needs.devices:
             yield "no set of members with equal devices has enough, in a count that divides its heads"
-    elif cards[0].device.unified:
+    elif cards[0].unified and job.needs.memory + most > host.ram:
         yield f"that memory is unified, and only {format_size(host.ram)} of RAM is free"
     elif not job.needs.gpus or not ladder.divides(int(job.needs.gpus) or 1):
         yield f"{_splittable(model)} not divisible by any count of devices that is enough"
