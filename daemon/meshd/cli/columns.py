@@ -25,9 +25,11 @@ def fit(columns: Sequence[Column], rows: Sequence[Sequence[object]], width: int 
     *widths, last = (max(map(width_of, column)) for column in zip(*cells, strict=True))
     kept = list(range(len(widths)))
     if width is not None:
-        widths = [min(each, _LONGEST_CELL, max(width // 3, 6)) for each in widths]
+        widths = [min(each, _LONGEST_CELL, max(width // 3, 9)) for each in widths]
         for number in sorted(kept, key=lambda number: -columns[number].spare):
-            needed = sum(widths[each] + len(_GAP) for each in kept) + min(last, _LEAST_FOR_THE_LAST)
+            needed = sum(widths[each] + len(_GAP) for each in kept) + min(
+                last, _LEAST_FOR_THE_LAST, width // 5
+            )
             if needed > width and columns[number].spare:
                 kept.remove(number)
     lines = (

@@ -36,9 +36,18 @@ def seconds_left(job: "JobStatus", rate: float | None) -> float | None:
     return (job.running + job.queued) / rate if rate else None
 
 
+def format_count(count: int) -> str:
+    """Rounded down, so that a job that is nearly done does not look it."""
+    for scale, unit in ((10**9, "G"), (10**6, "M"), (1000, "k")):
+        if count >= max(scale, 10_000):
+            tenths = 10 * count // scale
+            return f"{tenths // 10 if tenths >= 1000 else tenths / 10:g}{unit}"
+    return str(count)
+
+
 def format_rate(rate: float) -> str:
-    if rate >= 1000:
-        return f"{rate / 1e6:.1f}M/s" if rate >= 1e6 else f"{rate / 1e3:.1f}k/s"
+    if rate >= 10:
+        return f"{format_count(round(rate))}/s"
     count, unit = (rate, "s") if rate >= 1 else (rate * 60, "min") if rate * 60 >= 1 else (rate * 3600, "h")
     return f"{count:.{int(count < 10)}f}/{unit}"
 

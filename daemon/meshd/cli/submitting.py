@@ -53,7 +53,10 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
     bar = ProgressBar()
     outputs = Outputs(bar, as_json=as_json)
     client, private = _fleet(bar, local=local)
+    unfetched = output is None and bool(document.get("collect"))
     with client:
+        if private and unfetched:
+            raise invalid("--collect needs --output DIR here, since a private fleet keeps nothing")
         job = client.submit(document, attached=True)
         try:
             for status in services.watch(job, as_json=as_json) if service else _printed(job, outputs, output):
@@ -65,6 +68,8 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
             raise
         finally:
             bar.hide()
+    if unfetched and status.succeeded:
+        bar.say(f"to get its files: {_command('fetch', job.id, 'DIR')}")
     if status.state != "done":
         bar.say(ending(status))
         outputs.summarize()
@@ -133,16 +138,17 @@ def _printed(job: "Job", outputs: "Outputs", folder: str | None) -> Iterator["Jo
 
 
 def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence[str]) -> None:
-    def command(*words: object) -> str:
-        return shlex.join(["meshd", *map(str, words), *fleet_arguments()])
-
     if failed_index is not None:
         bar.say(
-            f"to look closer: {command('status', job, failed_index)}; {command('logs', job, failed_index)}"
+            f"to look closer: {_command('status', job, failed_index)}; {_command('logs', job, failed_index)}"
         )
     # Sent again, since the usual cure is to edit one of them.
     sending = (word for path in sent for word in ("--send", path))
-    bar.say(f"to retry what did not succeed: {command('retry', job, *sending)}")
+    bar.say(f"to retry what did not succeed: {_command('retry', job, *sending)}")
+
+
+def _command(*words: object) -> str:
+    return shlex.join(["meshd", *map(str, words), *fleet_arguments()])
 
 
 def _fleet(bar: ProgressBar, *, local: bool) -> tuple["Client", bool]:

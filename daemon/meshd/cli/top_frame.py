@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from meshd.cli import member_text as text
 from meshd.cli.columns import Column, cut, fit
-from meshd.cli.pace import format_duration, format_rate, seconds_left
+from meshd.cli.pace import format_count, format_duration, format_rate, seconds_left
 from meshd.cli.terminal import printable
 from meshd_protocol.answers import FleetEvent, JobPage
 from meshd_protocol.api import JobStatus
@@ -170,8 +170,8 @@ def _job_row(job: JobStatus, rate: float | None) -> tuple[str, Sequence[object]]
         job.id,
         "failures" if job.state is JobState.DONE_WITH_FAILURES else job.state,
         "service" if job.service else "#" * filled + "." * (_BAR - filled),
-        None if job.service else f"{settled:,}/{job.total:,}",
-        f"{job.failed:,}",
+        None if job.service else f"{format_count(settled)}/{format_count(job.total)}",
+        format_count(job.failed),
         f"{job.running:,}" + f"/{job.total:,}" * job.service,
         None if rate is None else format_rate(rate),
         None if left is None else format_duration(left),

@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.cli.pace import Pace, format_duration, format_rate
+from meshd.cli.pace import Pace, format_count, format_duration, format_rate
 from meshd.cli.terminal import width_of
 from meshd.cli.top_frame import Sight, frame
 from meshd_protocol.answers import FleetEvent, JobPage
@@ -42,8 +42,8 @@ def test_a_large_fleet_shows_its_faults_first_and_counts_what_is_left_out(large)
 
 
 def test_a_narrow_screen_keeps_a_jobs_count_and_time_left(large):
-    row = next(line.text.split() for line in frame(large, 50, 24) if "400/1,000" in line.text)
-    assert row[:4] == ["1", "running", "400/1,000", "5m00s"]
+    row = next(line.text.split() for line in frame(large, 40, 24) if "400/1000" in line.text)
+    assert row[:4] == ["1", "running", "400/1000", "5m00s"]
 
 
 def test_with_no_screen_every_member_is_listed(large):
@@ -65,6 +65,11 @@ def test_slow_items_have_a_rate_that_leaves_out_the_wait_for_a_turn():
     assert pace.rate(job(seconds=5000, succeeded=0, running=0)) is None
     pace.rate(job(seconds=5600, succeeded=1))
     assert format_rate(pace.rate(job(seconds=6200, succeeded=2))) == "6.0/h"
+
+
+def test_a_large_count_is_short_and_never_rounded_up():
+    counts = (9999, 12_345, 999_999, 10**6, 10**12)
+    assert list(map(format_count, counts)) == ["9999", "12.3k", "999k", "1M", "1000G"]
 
 
 @pytest.mark.parametrize(
