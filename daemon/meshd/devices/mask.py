@@ -26,6 +26,9 @@ def _named(entry: str, samples: list[Sample]) -> str | None:
         found = [sample for sample in samples if sample.ordinal == number]
         # CUDA's number is a card's, with all of its slices.
         return (found[0].parent if len(found) > 1 else found[0].identity) if found else None
-    cards = {each.parent for each in samples if each.parent and each.parent.startswith(entry)}
-    named = cards or {each.identity for each in samples if each.uuid and each.uuid.startswith(entry)}
+    named = {
+        each.parent if each.parent and each.parent.startswith(entry) else each.identity
+        for each in samples
+        if any(uuid and uuid.startswith(entry) for uuid in (each.parent, each.uuid))
+    }
     return named.pop() if entry and len(named) == 1 else None

@@ -42,8 +42,7 @@ def parse(text: str) -> Reading:
     rows, closed = _table(above)
     if "%GPU" not in above:
         raise ProbeError(f"`mthreads-gmi` printed no table of cards, but {excerpt(text)}")
-    # A card's further rows are indented.
-    cards = [_CARD.fullmatch(row) for row in rows if not row.startswith(" ")]
+    cards = [_CARD.fullmatch(row) for row in rows]
     processes = _processes(below)
     samples = [_sample(card, processes) for card in cards if card]
     partial = not (closed and all(cards))
@@ -54,9 +53,10 @@ def parse(text: str) -> Reading:
 def _table(text: str) -> tuple[list[str], bool]:
     """The rows below the heading, and whether a rule closes them."""
     lines = [line[:_LONGEST_ROW].rstrip() for line in text.splitlines() if line.strip()]
-    start = next((n + 1 for n, line in enumerate(lines) if line.startswith("+-")), len(lines))
-    rows = [line for line in lines[start:] if not line.startswith(("+-", "--"))]
-    return rows, start < len(lines) and lines[-1].startswith("--")
+    start = next((n + 1 for n, line in enumerate(lines) if line.startswith("ID ")), len(lines))
+    # The heading and each card go on in further rows, which are indented.
+    rows = [line for line in lines[start:] if line.strip("+-") and not line.startswith(" ")]
+    return rows, start < len(lines) and not lines[-1].strip("-")
 
 
 def _processes(text: str) -> dict[int, list[Process]] | None:

@@ -54,6 +54,8 @@ def parse_info(text: str) -> Info:
         else:
             info.damaged = True
             at += 1
+    # With nothing after it, the border under the heading passes for the end of an empty table.
+    info.damaged |= not rows and end > last
     if end < last and lines[last].startswith("+"):
         info.processes = _processes(lines[end + 1 : last], list(info.chips))
     return info
