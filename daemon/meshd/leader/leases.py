@@ -104,7 +104,10 @@ def reconcile(term: Term, member: Member, heartbeat: Heartbeat) -> None:
             release(term, lease)
     strays, member.strays = member.strays, []
     for holding in heartbeat.leases:
-        if holding.id not in member.leases:
+        if holding.id in strays:
+            member.strays.append(holding.id)
+        # Later on, a lease that is not on the books has ended: the heartbeat crossed its last result.
+        elif member.reconciled is None and holding.id not in member.leases:
             _adopt(term, member, holding)
     if strays or member.reconciled is None:
         term.freed_members.add(member.name)
