@@ -45,6 +45,14 @@ class Slots:
                 running.expires = effect.expires
             elif isinstance(effect, Freeze):
                 running.frozen = effect.frozen
+            elif self._hangs(running):
+                self._world.seen["hung in a driver"] += 1
+                del self.running[effect.lease]
+                if running.lease.part:
+                    self._world.gangs.broke(running)
+                self._clock.after(
+                    self._world.random.choice((5, 1e6)), lambda: self._report(running, ended=True)
+                )
             else:
                 running.stopping, running.frozen = True, False
                 running.killed_at = self._daemon.now + effect.grace
@@ -62,6 +70,12 @@ class Slots:
             self._world.seen["peers lost"] += 1
             running.finished[running.item], running.item = False, None
             self._end(running)
+
+    def _hangs(self, running: Running) -> bool:
+        """On a broken device, a process may run no further and yet not die."""
+        probed = self._daemon.probed
+        broken = any(each.key not in probed or not probed[each.key].healthy for each in running.run.devices)
+        return broken and not running.run.job.no_overlap and self._world.random.random() < 0.3
 
     def _start(self, run: Run) -> None:
         lease = run.grant.lease

@@ -35,6 +35,8 @@ class Held:
     unstored: Ranges = NOTHING
     # When its grace ends, once it has been told to stop.
     killed_at: float = math.inf
+    # When it is given up for dead, whether or not its processes have gone.
+    abandon_at: float = math.inf
     frozen: bool = False
     revoked: bool = False
     overran: bool = False
@@ -84,6 +86,9 @@ class Holdings:
             if (items := held.pending | held.unstored)
         ]
 
+    def running(self, held: Held) -> bool:
+        return not held.waiting and held in self._slots.get(held.grant.lease.slot, [])[:1]
+
     def has_room(self, grant: Grant, job: JobDocument) -> bool:
         lease, claim = grant.lease, _claim(grant, job)
         if not (slot := self._slots.get(lease.slot)):
@@ -120,7 +125,7 @@ class Holdings:
             held.ready = self.changed = True
 
     def stop(self, held: Held, grace: float, now: float) -> list[Effect]:
-        if not self._running(held):
+        if not self.running(held):
             self.give_back(held, held.pending)
         elif now + grace < held.killed_at:
             if held.pending:
@@ -161,7 +166,7 @@ class Holdings:
             held.pending -= items
             self.changed = True
             self._withdraw(held)
-        if not held.pending and not self._running(held):
+        if not held.pending and not self.running(held):
             self._leave_slot(held)
         self._forget_if_empty(held)
 
@@ -178,9 +183,15 @@ class Holdings:
         """The running lease's processes are gone, so the next one in its slot can start."""
         self._leave_slot(held)
         self.changed |= held.revoked or held.ready
-        held.ready = False
+        held.ready, held.abandon_at = False, math.inf
         self.give_back(held, held.pending)
         return [self._run(following) for following in self._slots.get(held.grant.lease.slot, [])[:1]]
+
+    def abandon(self, held: Held) -> None:
+        """Like `end`, without word from the slot. Its device is broken, so nothing is queued there."""
+        held.abandon_at, self.changed = math.inf, True
+        self._leave_slot(held)
+        self.give_back(held, held.pending)
 
     def release(self, batch: ResultBatch) -> None:
         held = self.leases[batch.lease]
@@ -190,9 +201,6 @@ class Holdings:
 
     def _run(self, held: Held) -> Run:
         return Run(held.grant, held.job, held.expires, held.devices, tuple(self._stock.offer.devices))
-
-    def _running(self, held: Held) -> bool:
-        return not held.waiting and held in self._slots.get(held.grant.lease.slot, [])[:1]
 
     def _leave_slot(self, held: Held) -> None:
         slot = self._slots.get(held.grant.lease.slot, [])
@@ -208,7 +216,7 @@ class Holdings:
             self.changed = True
 
     def _forget_if_empty(self, held: Held) -> None:
-        if not held.pending and not held.unstored and not self._running(held):
+        if not held.pending and not held.unstored and not self.running(held):
             self.leases.pop(held.id, None)
 
 

@@ -6,7 +6,8 @@ heartbeat that follows at once gives the items back.
 
 from meshd.effects import Log
 from meshd.member import events
-from meshd.member.events import Effect, Event, Exit, Extend, Progress, Vacate
+from meshd.member.clearing import Clearing
+from meshd.member.events import Effect, Event, Exit, Extend, Progress
 from meshd.member.holdings import Holdings
 from meshd.member.outbox import Outbox
 from meshd.member.reports import Reporter, Standing
@@ -19,7 +20,6 @@ from meshd_protocol.messages import (
     Availability,
     Beacon,
     Epoch,
-    Eviction,
     Grant,
     Incarnation,
     Load,
@@ -30,8 +30,6 @@ from meshd_protocol.subjects import Subjects
 
 # A stopping daemon gives its items this long at most, whatever their job's grace.
 LEAVING_GRACE = 10.0
-# Nothing can be saved from a broken device, and its items should be running elsewhere within seconds.
-FAULT_GRACE = 1.0
 
 
 class Member:
@@ -43,14 +41,14 @@ class Member:
         self._timings = timings
         self._outbox = Outbox()
         self._reporter = Reporter(me, self.stock, self.holdings, subjects, timings)
+        self._clearing = Clearing(self.stock, self.holdings, self._reporter)
         self._sensed = events.Sensed(Availability(), Load(), [])
         self._serial = 0
-        self._vacated: frozenset[str] = frozenset()
         self._leaving = False
 
     @property
     def wake_at(self) -> float:
-        stops = (held.stop_at for held in self.holdings.leases.values())
+        stops = (min(held.stop_at, held.abandon_at) for held in self.holdings.leases.values())
         return min(self._reporter.wake_at, self._outbox.wake_at, *stops)
 
     @property
@@ -64,16 +62,18 @@ class Member:
         return owner if why == owner.unavailable else owner.model_copy(update={"unavailable": why})
 
     def handle(self, event: Event, now: float) -> list[Effect]:
+        before = self.availability
         # Expiry comes first: after a sleep, an answer that was waiting must not revive a lease.
         effects = [*self.holdings.expire(now), *self._react(event, now), *self._outbox.next(now)]
-        standing = Standing(
-            self.epoch,
-            self._serial,
-            self._outbox.acknowledged,
-            self.availability,
-            self._sensed,
-            self._leaving,
-        )
+        effects += self._clearing.abandon_stuck(now)
+        if (availability := self.availability) != before:
+            effects.append(
+                Log("info", "availability changed", availability.model_dump(exclude_defaults=True))
+            )
+            if availability.busy or availability.unavailable:
+                self.holdings.give_back_queued()
+        stored = self._outbox.acknowledged
+        standing = Standing(self.epoch, self._serial, stored, availability, self._sensed, self._leaving)
         effects += self._reporter.report(standing, now)
         if self._leaving and not self.holdings.leases:
             effects.append(Exit())
@@ -94,10 +94,10 @@ class Member:
             case events.Sensed():
                 self._sensed = event
                 self.stock.keep_for_owner(event.availability.devices)
-                return self._clear_devices(now) + self._yield_to_owner(now)
+                return self._clearing.clear(self._sensed, now) + self._yield_to_owner(now)
             case events.Probed():
                 self.stock.update(event.survey)
-                return self._clear_devices(now)
+                return self._clearing.clear(self._sensed, now)
             case events.Addressed():
                 self.stock.amend(address=event.address)
             case events.Leave():
@@ -113,21 +113,6 @@ class Member:
                 return self.holdings.freeze(self._sensed.grace, now)
             case "run":
                 return self.holdings.thaw()
-
-    def _clear_devices(self, now: float) -> list[Effect]:
-        """Evicts from the devices that are out of use, and from no other."""
-        stock, effects = self.stock, list[Effect]()
-        for held in [held for held in self.holdings.leases.values() if held.devices]:
-            for why_not, grace in ((stock.broken, FAULT_GRACE), (stock.kept, self._sensed.grace)):
-                reasons = {each.key: why for each in held.devices if (why := why_not(each))}
-                if reasons and (stops := self.holdings.evict([held], grace, now)):
-                    fields = {"job": held.grant.lease.job, "devices": ",".join(reasons)}
-                    why = next(iter(reasons.values()))
-                    effects += [Log("info", "evicting from a device", fields | {"why": why}), *stops]
-        # A warm runner would keep its memory on a card that the owner has asked for.
-        out = stock.out_of_use(everything=self._sensed.action == "evict")
-        newly, self._vacated = out - self._vacated, out
-        return [*effects, Vacate(newly)] if newly else effects
 
     def _follow(self, epoch: Epoch) -> None:
         if self.epoch is None or epoch.number > self.epoch.number:
@@ -192,7 +177,10 @@ class Member:
         return effects
 
     def _progress(self, progress: Progress) -> list[Effect]:
-        held = self.holdings.leases[progress.lease]
+        held = self.holdings.leases.get(progress.lease)
+        if held is None or not self.holdings.running(held):
+            # It was abandoned, and its items may be running elsewhere.
+            return []
         for batch in progress.batches:
             held.pending -= batch.items
             held.unstored |= batch.items | batch.stopped
@@ -207,12 +195,7 @@ class Member:
             self._reporter.refusals.append(progress.refusal)
         if progress.ready:
             self.holdings.serve(held)
-        lease = held.grant.lease
-        # A gang restarts once, however many of its parts were running.
-        if progress.evicted and not lease.part:
-            self._reporter.evictions.append(
-                Eviction(job=lease.job, token=lease.token, items=progress.evicted)
-            )
+        self._reporter.evicted(held.grant.lease, progress.evicted)
         return self.holdings.end(held) if progress.ended else []
 
     def _not_stored(self, event: events.NotStored, now: float) -> None:

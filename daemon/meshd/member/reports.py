@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from meshd.effects import Log, Publish
-from meshd.member.events import Effect, Sensed
+from meshd.effects import Publish
+from meshd.member.events import Sensed
 from meshd.member.holdings import Holdings
 from meshd.member.speeds import Speeds
 from meshd.member.stock import Stock
@@ -16,11 +16,13 @@ from meshd_protocol.messages import (
     Eviction,
     FromMember,
     Heartbeat,
+    Holding,
     Incarnation,
     Inventory,
     Perf,
     Refusal,
 )
+from meshd_protocol.ranges import Ranges
 from meshd_protocol.subjects import Subjects
 
 
@@ -42,7 +44,7 @@ class Reporter:
         self.introduce = True
         self.speeds = Speeds()
         self.refusals: list[Refusal] = []
-        self.evictions: list[Eviction] = []
+        self._evictions: list[Eviction] = []
         self._me = me
         self._stock = stock
         self._holdings = holdings
@@ -57,16 +59,14 @@ class Reporter:
     def sent_at(self, beat: int | None) -> float:
         return self._beats_sent.get(beat or 0, -math.inf)
 
-    def report(self, standing: Standing, now: float) -> list[Effect]:
+    def evicted(self, lease: Holding, items: Ranges) -> None:
+        # A gang restarts once, however many of its parts were running: see `_withdrawals`.
+        if items and not lease.part:
+            self._evictions.append(Eviction(job=lease.job, token=lease.token, items=items))
+
+    def report(self, standing: Standing, now: float) -> list[Publish]:
         messages: list[FromMember] = []
-        effects: list[Effect] = []
         availability, offer, holdings = standing.availability, self._stock.offer, self._holdings
-        if self._announced not in (None, availability):
-            effects.append(
-                Log("info", "availability changed", availability.model_dump(exclude_defaults=True))
-            )
-            if availability.busy or availability.unavailable:
-                holdings.give_back_queued()
         if self.introduce or availability != self._announced:
             self._announced = availability
             messages.append(Busy(member=self._me, availability=availability))
@@ -80,9 +80,7 @@ class Reporter:
         if due or holdings.changed or (standing.leaving and not holdings.leases):
             messages.append(self._heartbeat(standing, now))
         self.introduce = holdings.changed = False
-        return effects + [
-            Publish(self._subjects.member(each.topic, self._me.name), each) for each in messages
-        ]
+        return [Publish(self._subjects.member(each.topic, self._me.name), each) for each in messages]
 
     def _heartbeat(self, standing: Standing, now: float) -> Heartbeat:
         self._beat += 1
@@ -91,7 +89,7 @@ class Reporter:
         while self._beats_sent[oldest := next(iter(self._beats_sent))] < now - self._timings.lease:
             del self._beats_sent[oldest]
         refusals, self.refusals = self.refusals, []
-        evictions, self.evictions = self.evictions, []
+        evictions, self._evictions = self._evictions, []
         return Heartbeat(
             member=self._me,
             beat=self._beat,

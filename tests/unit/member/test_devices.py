@@ -136,6 +136,21 @@ def test_only_what_holds_a_lost_device_is_evicted_and_nothing_new_goes_there(wor
     assert started(working.handle(on(7, 0), 0.5)) == ["e-7"]
 
 
+def test_an_item_that_hangs_in_a_broken_devices_driver_is_handed_back_all_the_same(working):
+    working.handle(probed(card(1)), 0)
+    while "e-1" in working.holdings.leases:
+        effects = working.handle(Tick(), now := working.wake_at)
+    assert (now, listed(effects)) == (3, ["e-2", "e-3"])
+    assert [each.items for each in sent(effects)["heartbeat"].evictions] == [BATCH.items]
+    assert actions(working.handle(Progress("e-1", (BATCH,), ended=True), 60)) == []
+
+
+def test_a_no_overlap_item_that_hangs_there_is_held_until_it_is_gone(member):
+    member.handle(on(1, 0, answers=1, no_overlap=True), 0)
+    member.handle(probed(card(1)), 0)
+    assert listed(member.handle(Tick(), 60)) == ["e-1"]
+
+
 def test_a_degraded_device_is_still_used(working):
     assert actions(working.handle(probed(card(0, problem="enps0 is down"), card(1)), 0)) == []
 
