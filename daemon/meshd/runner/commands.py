@@ -31,10 +31,9 @@ class Commands(Spawner):
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._launch = launch
-        literal = launch["kind"] == "engine"
-        self._argv: list[template.Pieces] = [
-            [(each, None)] if literal else template.parse(each) for each in launch["argv"]
-        ]
+        self._argv: list[str] = launch["argv"]
+        parsed = () if launch["kind"] == "engine" else enumerate(map(template.parse, self._argv))
+        self._templates = {at: pieces for at, pieces in parsed if pieces != [(self._argv[at], None)]}
         self._env = encoded(launch["env"])
         self._paths: dict[str, str] = {}
 
@@ -77,56 +76,64 @@ class Commands(Spawner):
             os.close(stderr)
 
     def _spawn(self, index: int, value: Any, descriptors: dict[int, int]) -> int:
-        argv = [template.fill(pieces, index, value) for pieces in self._argv]
-        text = os.fsencode(template.as_text(value))
+        argv = self._argv.copy()
+        for at, pieces in self._templates.items():
+            argv[at] = template.fill(pieces, index, value)
         self._env[b"MESHD_INDEX"] = b"%d" % index
-        self._env[b"MESHD_INPUT"] = text if len(text) < _LONGEST_VARIABLE and b"\0" not in text else b""
+        self._env[b"MESHD_INPUT"] = b"%d" % value if type(value) is int else _variable(value)
         try:
             if argv[0] not in self._paths:
                 self._paths = {argv[0]: executable(argv[0], self._launch["env"])}
             return spawn(self._paths[argv[0]], argv, self._env, descriptors)
         except OSError as error:
-            if len(self._argv[0]) == 1 and error.errno not in (errno.E2BIG, errno.EAGAIN, errno.ENOMEM):
+            if 0 not in self._templates and error.errno not in (errno.E2BIG, errno.EAGAIN, errno.ENOMEM):
                 raise CannotStartError(f"{argv[0]}: {error.strerror}") from None
             raise OSError(f"{argv[0][:200]}: {error.strerror}") from None
 
 
+def _variable(value: Any) -> bytes:
+    text = os.fsencode(template.as_text(value))
+    return text if len(text) < _LONGEST_VARIABLE and b"\0" not in text else b""
+
+
 def _outcome(pid: int, stdout: int, stderr: int, limit: int, rings: Rings) -> dict[str, Any]:
     outputs = {stdout: bytearray(), stderr: bytearray()}
-    details: dict[str, Any] = {}
     poller = select.poll()
-    for descriptor in outputs:
-        poller.register(descriptor, select.POLLIN)
-    open_pipes, ended = len(outputs), None
+    poller.register(stdout, select.POLLIN)
+    poller.register(stderr, select.POLLIN)
+    open_pipes, ended, truncated = 2, None, False
     while open_pipes:
         ready = poller.poll(_POLL_MILLISECONDS)
-        for descriptor, _ in ready:
-            data = os.read(descriptor, CHUNK_BYTES)
-            if not data:
+        for descriptor, events in ready:
+            if events != select.POLLHUP and (data := os.read(descriptor, CHUNK_BYTES)):
+                rings.write(STDOUT if descriptor == stdout else STDERR, data)
+                room = limit - len(outputs[descriptor])
+                outputs[descriptor] += data[:room]
+                truncated |= len(data) > room
+            else:
                 poller.unregister(descriptor)
                 open_pipes -= 1
-                continue
-            rings.write(STDOUT if descriptor == stdout else STDERR, data)
-            room = limit - len(outputs[descriptor])
-            outputs[descriptor] += data[:room]
-            if len(data) > room:
-                details["truncated"] = True
+        if open_pipes == 1 and ready and ready[-1][1] == select.POLLHUP:
+            # The other pipe is about to close too.
+            continue
         if ended is None:
             ended = _end_of(pid, wait=not open_pipes)
-        elif not ready or "truncated" in details:
+        elif not ready or truncated:
             # A background process holds the pipe. The item has ended all the same.
             break
     assert ended is not None
     code, peak_memory = ended
-    if code:
-        details["error"] = ending(code)
-    return {
+    details = {
         "exit_code": code,
         "stdout": bytes(outputs.pop(stdout)),
         "stderr": bytes(outputs.pop(stderr)),
         "peak_memory": peak_memory,
-        **details,
     }
+    if code:
+        details["error"] = ending(code)
+    if truncated:
+        details["truncated"] = True
+    return details
 
 
 def _end_of(pid: int, *, wait: bool) -> tuple[int, int] | None:

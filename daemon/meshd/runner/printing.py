@@ -57,4 +57,7 @@ def mark_prints(board: memoryview) -> None:
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         usual = getattr(sys, name)
         marking = _Marking(descriptor, board)
-        setattr(sys, name, io.TextIOWrapper(marking, usual.encoding, usual.errors, write_through=True))
+        stream = io.TextIOWrapper(marking, usual.encoding, usual.errors, write_through=True)
+        # Under both names, so that a program can wrap its `buffer` anew without that being closed.
+        vars(sys).update({name: stream, f"__{name}__": stream})
+        vars(stream)["mode"] = usual.mode

@@ -7,6 +7,7 @@ import pytest
 from tests.fleet.conftest import PATIENT
 from tests.fleet.harness import Fleet
 from tests.fleet.programs import WORKLOADS
+from tests.hardware.machine import Machine
 
 PROGRAMS = {
     "noisy": {"resident": [sys.executable, "-u", "noisy.py"], "cwd": WORKLOADS},
@@ -15,20 +16,13 @@ PROGRAMS = {
 }
 
 
-def add_cards(root: Path, count: int) -> None:
-    for number in range(count):
-        node = root / f"sys/class/kfd/kfd/topology/nodes/{number}"
-        node.mkdir(parents=True)
-        facts = {"simd_count": 8, "drm_render_minor": 128 + number, "local_mem_size": 16 << 30}
-        (node / "properties").write_text("".join(f"{name} {value}\n" for name, value in facts.items()))
-
-
 @pytest.fixture(scope="session")
 def _solo(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
     with Fleet(tmp_path_factory.mktemp("solo"), programs=PROGRAMS, timings=PATIENT) as fleet:
-        add_cards(fleet.folder / "root", 2)
+        machine = Machine(fleet.folder / "machine")
+        machine.amd(2)
         port = fleet.reserve_port()
-        fleet.start("a", cpus=4, host_root=fleet.folder / "root", ports=[port, port])
+        fleet.start("a", cpus=4, host_root=machine.root, ports=[port, port])
         yield fleet
 
 

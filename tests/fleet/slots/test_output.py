@@ -56,7 +56,7 @@ def test_a_resident_may_print_any_amount_before_it_reads_a_long_input(solo):
     assert record["ok"]
 
 
-def test_a_function_that_redirects_its_output_gets_it_plain(solo, tmp_path):
+def test_a_function_that_wraps_and_redirects_its_output_gets_it_plain(solo, tmp_path):
     solo.run(**function("noisy:redirects"), inputs=[str(tmp_path / "log")])
     assert (tmp_path / "log").read_text() == "for the file\n"
 

@@ -1,5 +1,6 @@
 """Programs that print. Run as a script, this is a resident program."""
 
+import io
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ def tells(number):
 
 
 def redirects(path):
+    sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8")
     with open(path, "w") as file:
         os.dup2(file.fileno(), 1)
     print("for the file")

@@ -27,7 +27,7 @@ _TAKEN_PORT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Machine:
+class Facilities:
     """What all of a member's leases share."""
 
     name: str
@@ -40,13 +40,13 @@ class Machine:
 
 
 class Execution:
-    def __init__(self, run: Run, machine: Machine) -> None:
+    def __init__(self, run: Run, facilities: Facilities) -> None:
         self.supervision = Supervision(run)
         # While the runner is working on it.
         self.turn: Turn | None = None
         self._run = run
         self._lease = run.grant.lease
-        self._machine = machine
+        self._facilities = facilities
         self._runner: Runner | None = None
         self._reusable = False
         self._readiness: asyncio.Task[None] | None = None
@@ -58,18 +58,18 @@ class Execution:
         last = Progress(self._lease.id, ended=True)
         try:
             async with self.supervision.chore():
-                inputs = await self._machine.inputs.of(self._run)
+                inputs = await self._facilities.inputs.of(self._run)
                 launch, runner = await self._prepare()
             self.supervision.attach(runner)
             if runner.scratch and runner.scratch.item_by_item(not launch.loaded):
                 return await self._item_by_item(inputs, launch, runner, runner.scratch)
-            turn = Turn(self._run, inputs, launch, runner, self.supervision, self._machine.name)
+            turn = Turn(self._run, inputs, launch, runner, self.supervision, self._facilities.name)
             return turn.progress(await self._take(turn, one_report=False))
         except StoppedError:
             return last
         except ports.PortTakenError:
             port = self._lease.claim and self._lease.claim.port
-            self._machine.log.warning("another program has a lease's port", job=self._lease.job, port=port)
+            self._facilities.log.warning("another program has a lease's port", job=self._lease.job, port=port)
             await asyncio.sleep(_TAKEN_PORT_SECONDS)
             return last
         except (MeshdError, OSError) as error:
@@ -78,16 +78,16 @@ class Execution:
             await self._let_go()
 
     async def _prepare(self) -> tuple[Launch, Runner]:
-        run, machine = self._run, self._machine
-        launch = machine.launcher.launch(run)
-        runner = self._runner = machine.pool.take(launch, run.present)
+        run, facilities = self._run, self._facilities
+        launch = facilities.launcher.launch(run)
+        runner = self._runner = facilities.pool.take(launch, run.present)
         if wants_scratch(run.job):
-            runner.scratch = runner.scratch or await machine.workspace.open(run)
-            launch = machine.launcher.launch(run, runner.scratch)
+            runner.scratch = runner.scratch or await facilities.workspace.open(run)
+            launch = facilities.launcher.launch(run, runner.scratch)
         if run.devices:
-            await machine.pool.released(launch)
+            await facilities.pool.released(launch)
         if launch.claim.port is not None:
-            port = await ports.free_port(machine.launcher.address, launch.claim.port)
+            port = await ports.free_port(facilities.launcher.address, launch.claim.port)
             # Only a gang's first part is an endpoint. The others' ports are for their peers alone.
             if run.job.service and not (self._lease.part and self._lease.part.rank):
                 self._readiness = asyncio.create_task(self._await_answer(port))
@@ -96,12 +96,12 @@ class Execution:
     async def _await_answer(self, port: ports.FreePort) -> None:
         host = await port.answered(engines.ready if self._run.job.model else ports.accepts)
         if host != port.hosts[0]:
-            self._machine.log.warning(
+            self._facilities.log.warning(
                 "a replica listens on loopback only, so other machines cannot reach it",
                 job=self._lease.job,
                 port=port.number,
             )
-        self._machine.tell(Progress(self._lease.id, ready=True))
+        self._facilities.tell(Progress(self._lease.id, ready=True))
 
     async def _take(self, turn: Turn, *, one_report: bool) -> Outcome:
         runner, self.turn, self._reusable = turn.runner, turn, False
@@ -113,7 +113,7 @@ class Execution:
                     retire = report["retire"] or turn.launch.key is None
                     self._reusable = not (retire or self.supervision.stopping)
                     return outcome
-                self._machine.tell(turn.progress(outcome))
+                self._facilities.tell(turn.progress(outcome))
             if report:
                 return Outcome(refusal=refusal(self._lease, report["refused"], report["why"]))
             return turn.died(await runner.kill())
@@ -129,18 +129,18 @@ class Execution:
             start, stop = self._started, self._started + (self._run.job.batch or 1)
             self._started = stop
             part, values = part_of(self._run, start, stop), inputs and inputs[start:stop]
-            turn = Turn(part, values, launch, runner, self.supervision, self._machine.name)
+            turn = Turn(part, values, launch, runner, self.supervision, self._facilities.name)
             began, outcome = now(), await self._with_files(turn, scratch)
             # The leader sizes leases by this, so the time for the files counts.
             finished = replace(outcome.finished, seconds=max(outcome.finished.seconds, now() - began))
             progress = turn.progress(replace(outcome, finished=finished))
             if stop >= self._kept or not self._reusable:
                 return progress
-            self._machine.tell(replace(progress, ended=False))
+            self._facilities.tell(replace(progress, ended=False))
 
     def _start_no_more(self) -> None:
         items, self._kept = self._lease.items, self._started
-        self._machine.tell(
+        self._facilities.tell(
             Progress(self._lease.id, unstarted=items.slice(self._kept, len(items)), overran=True)
         )
 
@@ -184,4 +184,4 @@ class Execution:
         reusable = self._reusable and not self.supervision.stopping
         if not reusable:
             await runner.kill()
-        self._machine.pool.put_back(runner, reusable=reusable)
+        self._facilities.pool.put_back(runner, reusable=reusable)

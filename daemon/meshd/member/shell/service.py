@@ -20,7 +20,7 @@ from meshd.files.workspace import Workspace
 from meshd.member import events
 from meshd.member.machine import Member
 from meshd.member.shell.batches import INLINE_BYTES
-from meshd.member.shell.execution import Execution, Machine
+from meshd.member.shell.execution import Execution, Facilities
 from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.inputs import Inputs
 from meshd.member.shell.launch import Launcher
@@ -51,7 +51,7 @@ class MemberService:
         self._launcher = Launcher(config)
         self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
         self._workspace = Workspace(config, store, scope.log, me.id)
-        self._shared = Machine(
+        self._facilities = Facilities(
             config.name,
             self._launcher,
             self._pool,
@@ -138,7 +138,7 @@ class MemberService:
                 if lease.token not in self._recent_jobs:
                     self._recent_jobs.append(lease.token)
                     self._scope.log.info("running a job's items", job=lease.job, program=effect.job.label)
-                self._executions[lease.id] = Execution(effect, self._shared)
+                self._executions[lease.id] = Execution(effect, self._facilities)
                 self._scope.start(self._execute(lease.id))
             case events.Store():
                 self._scope.start(self._store_batch(effect.batch))
