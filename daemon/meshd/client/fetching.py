@@ -40,11 +40,13 @@ async def save(
 
     async def save_item(index: int, files: Collected) -> int:
         # Next to its destination: the system's temporary folder is often held in memory.
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as spool, io.BufferedRandom(spool) as whole:
+        with tempfile.TemporaryFile(dir=folder) as spool:
             for chunk in range(files.chunks):
-                await asyncio.to_thread(whole.write, await download(files.object, chunk))
-            whole.flush()
-            await asyncio.to_thread(_unpack, archive.ArchiveFile(spool), os.fspath(folder), index)
+                await asyncio.to_thread(spool.write, await download(files.object, chunk))
+            spool.flush()
+            os.lseek(spool.fileno(), 0, os.SEEK_SET)
+            with archive.ArchiveFile(io.FileIO(spool.fileno(), closefd=False)) as whole:
+                await asyncio.to_thread(_unpack, whole, os.fspath(folder), index)
         for why in files.skipped:
             notify(f"not collected from item {index}: {why}")
         return files.count
@@ -67,7 +69,6 @@ def _collected(page: Page, *, failed: bool) -> Iterator[tuple[int, Collected]]:
 
 
 def _unpack(file: archive.ArchiveFile, folder: str, index: int) -> None:
-    file.seek(0)
     try:
         with Tree.at(folder) as tree:
             for _ in archive.unpack(file, tree, links=False, under=(str(index),)):

@@ -18,6 +18,7 @@ from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, FileProgress, parts_of
 from meshd_protocol.limits import MIB
 from meshd_protocol.models import validate
+from meshd_protocol.units import format_size
 
 T = TypeVar("T")
 # More paths than this travel as one archive, which keeps the document small.
@@ -25,6 +26,7 @@ _MOST_APART = 64
 # A large file is an object of its own, so that an edit to its neighbour does not send it again.
 _LARGE_BYTES = MIB
 _MOST_LARGE = 128
+_SLOW_BYTES = 100 * MIB
 # How often an upload starts anew, as it has to when the leader changes.
 _MOST_STARTS = 5
 
@@ -183,6 +185,8 @@ async def _upload(connection: Connection, content: _Content, sha256: str, size: 
         return validate(FileProgress, answer)
 
     progress = await (offer() if size else offer(data=b""))
+    if size - progress.offset >= _SLOW_BYTES:
+        connection.notify(f"uploading {name} ({format_size(size)})")
     for _ in range(_MOST_STARTS):
         start, pieces = 0, content.pieces()
         while not progress.stored and progress.offset >= start:

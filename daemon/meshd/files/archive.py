@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from meshd.files.listing import Entry, Kind
-from meshd.files.tree import Parts, Tree
+from meshd.files.tree import COPY_BYTES, Parts, Tree
 from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, parts_of
 
@@ -21,10 +21,10 @@ _TYPES = {Kind.FILE: tarfile.REGTYPE, Kind.FOLDER: tarfile.DIRTYPE, Kind.LINK: t
 
 
 class ArchiveFile(io.BufferedReader):
-    """tarfile reads a header whole, whatever length it claims to have."""
+    """tarfile reads a header whole, whatever length it claims. Content is read in steps of `COPY_BYTES`."""
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > 2 * PIECE_BYTES:
+        if size is not None and size > COPY_BYTES:
             raise tarfile.ReadError("a header is too long")
         return super().read(size)
 
@@ -59,7 +59,7 @@ def unpack(
                 if parts != under and wanted(parts):
                     _place(archive, member, tree, parts, under if links else None)
                     yield parts
-    except tarfile.TarError as error:
+    except (tarfile.TarError, OverflowError, RecursionError) as error:
         raise invalid(f"it is not a whole, uncompressed tar ({error})") from None
     except ValueError as error:
         raise invalid(str(error)) from None

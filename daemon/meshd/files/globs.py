@@ -9,6 +9,7 @@ from typing import Any, Self
 from meshd.runner import template
 
 _ANY_DEPTH = "**"
+_LONGEST_PATTERN = 1024
 
 
 @dataclass(frozen=True)
@@ -49,5 +50,12 @@ class Globs:
         # As in a shell, a leading dot has to be spelled out.
         fitting = (rest for rest in self.rests if rest[0].startswith(".") or not name.startswith("."))
         return self._of(
-            rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in fitting if fnmatchcase(name, rest[0])
+            rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in fitting if _fits(name, rest[0])
         )
+
+
+def _fits(name: str, pattern: str) -> bool:
+    """fnmatch compiles and keeps every pattern, and with a placeholder each item has its own."""
+    if len(pattern) > _LONGEST_PATTERN or not glob.has_magic(pattern):
+        return name == pattern
+    return fnmatchcase(name, pattern)

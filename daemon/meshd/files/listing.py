@@ -58,8 +58,8 @@ def listing_of(folder: str, globs: Globs = _EVERYTHING, *, keep_links: bool) -> 
                 found.entries.append(entry)
             elif inner.matched:
                 found.skipped.append(f"{'/'.join(parts)[:200]!r} {entry}")
-        if len(found.entries) + len(found.skipped) > ARCHIVE_ENTRIES:
-            raise over_limit(f"there are more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
+            if len(found.entries) + len(found.skipped) > ARCHIVE_ENTRIES:
+                raise over_limit(f"there are more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
     return found
 
 

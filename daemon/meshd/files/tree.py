@@ -9,9 +9,10 @@ import stat
 from collections.abc import Iterator
 from typing import IO, BinaryIO
 
-from meshd_protocol.files import PIECE_BYTES
+from meshd_protocol.limits import KIB
 
 Parts = tuple[str, ...]
+COPY_BYTES = 64 * KIB
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
@@ -71,7 +72,7 @@ class Tree:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             try:
                 with open(os.open(draft, flags, 0o777 if executable else 0o666, dir_fd=at), "wb") as file:
-                    shutil.copyfileobj(source, file, PIECE_BYTES)
+                    shutil.copyfileobj(source, file, COPY_BYTES)
                 os.rename(draft, parts[-1], src_dir_fd=at, dst_dir_fd=at)
             except BaseException as error:
                 with contextlib.suppress(OSError):

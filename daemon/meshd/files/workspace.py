@@ -52,7 +52,9 @@ class Workspace:
         return scratch
 
     async def close(self) -> None:
-        await asyncio.wrap_future(Worker(self._user).last(self._sweep))
+        # A daemon that may not act as the items' user has made no folder.
+        with contextlib.suppress(PermissionError):
+            await asyncio.wrap_future(Worker(self._user).last(self._sweep))
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Tree]:
