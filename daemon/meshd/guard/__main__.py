@@ -4,6 +4,9 @@ It is the parent of every runner and a subreaper, and so is each runner. So a pr
 always below its runner while that lives, and becomes the guard's own child when the runner dies,
 however it detached itself. Any child that is not a live runner is therefore killed.
 
+A killed process can be stuck in the kernel for good, as on a device that has hung. It will never run
+again, so after a while its runner is reported dead all the same, and no other work waits for it.
+
 It also holds the lock on the state directory, so a restarted daemon waits until the old items are dead.
 """
 
@@ -32,6 +35,9 @@ class Guard:
         self._channel = channel
         self._settings = settings
         self._cells: dict[int, Cell] = {}
+        # Runners that are dead, and not yet reported because processes below them are not.
+        self._ending: dict[int, Cell] = {}
+        self._stuck: set[int] = set()
         self._last_heard = time.monotonic()
         self._next_round = 0.0
         self._cgroup = None
@@ -54,6 +60,7 @@ class Guard:
                     self._obey(*self._receive())
                 if wake in ready:
                     os.read(wake, 4096)
+                if wake in ready or any(map(self._overdue, self._doomed())):
                     self._reap()
                 self._enforce()
         except (EOFError, ConnectionError):
@@ -112,16 +119,27 @@ class Guard:
                 os.close(descriptor)
 
     def _reap(self) -> None:
-        ended = {key: cell for key, cell in self._cells.items() if cell.process.poll() is not None}
-        for key, cell in ended.items():
-            del self._cells[key]
-            cell.clear()
-        tree.kill_children({cell.process.pid for cell in self._cells.values()})
-        for key, cell in ended.items():
+        for key, cell in list(self._cells.items()):
+            if cell.process.poll() is not None or self._overdue(cell):
+                self._ending[key] = self._cells.pop(key)
+                cell.clear()
+        strays = tree.kill_strays({cell.process.pid for cell in self._cells.values()})
+        self._stuck &= strays
+        if dying := strays - self._stuck:
+            if not any(map(self._overdue, self._ending.values())):
+                return
+            self._stuck = strays
+        while self._ending:
+            key, cell = self._ending.popitem()
             cell.remove()
-            self._tell(
-                id=key, code=cell.process.returncode, verdict=cell.verdict, peak_memory=cell.peak_memory
-            )
+            ending = {"code": cell.process.returncode, "verdict": cell.verdict, "stuck": sorted(dying)}
+            self._tell(id=key, peak_memory=cell.peak_memory, **ending)
+
+    def _doomed(self) -> list[Cell]:
+        return [cell for cell in (*self._cells.values(), *self._ending.values()) if cell.doomed_at < math.inf]
+
+    def _overdue(self, cell: Cell) -> bool:
+        return bool(time.monotonic() >= cell.doomed_at + self._settings["stuck_seconds"])
 
     def _enforce(self) -> None:
         # A machine that slept has a daemon that slept too, so this clock leaves sleep out.
@@ -137,7 +155,7 @@ class Guard:
 
     def _wait(self) -> float | None:
         living = self._living()
-        if any(cell.watched_memory or cell.expires < math.inf for cell in living):
+        if self._doomed() or any(cell.watched_memory or cell.expires < math.inf for cell in living):
             return _ROUND_SECONDS
         return (
             max(0, self._last_heard + self._settings["hang_seconds"] - time.monotonic()) if living else None

@@ -6,6 +6,7 @@ import os
 import pwd
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ class Cell:
         self.watched_memory: int | None = None
         # Read before each signal, since a process that is killed cannot say.
         self.peak_memory: int | None = None
+        # When it was killed or found dead, by the clock that leaves sleep out.
+        self.doomed_at = math.inf
         self._cgroup = cgroup
         account = pwd.getpwnam(user) if user else None
         channel, board, stdout, stderr = descriptors
@@ -62,6 +65,8 @@ class Cell:
     def signal(self, number: int, *, runner: bool) -> None:
         """The runner first, so that it knows why its item ends."""
         pids = self.pids
+        if runner and number == signal.SIGKILL:
+            self.doomed_at = min(self.doomed_at, time.monotonic())
         self.peak_memory = max(self.peak_memory or 0, tree.peak_memory(pids) or 0) or None
         if not (runner and number == signal.SIGKILL and self._cgroup and self._cgroup.set("cgroup.kill", 1)):
             tree.send(pids[0 if runner else 1 :], number)
@@ -90,6 +95,10 @@ class Cell:
 
     def clear(self) -> None:
         """The runner is dead. Kills what is certainly its own; the guard inherits whatever escapes that."""
+        self.doomed_at = min(self.doomed_at, time.monotonic())
+        if self.process.returncode is None:
+            # It is stuck in the kernel, and the guard will reap it as a stray.
+            self.process.returncode = -signal.SIGKILL
         with contextlib.suppress(OSError):
             os.killpg(self.process.pid, signal.SIGKILL)
         if self._cgroup:

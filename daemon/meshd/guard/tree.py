@@ -57,6 +57,16 @@ def kill_children(spared: set[int]) -> None:
                 os.waitpid(pid, 0)
 
 
+def kill_strays(spared: set[int]) -> set[int]:
+    """As `kill_children`, without waiting. Returns those that have yet to die."""
+    while True:
+        doomed = {pid for pid in children(os.getpid()) if pid not in spared}
+        for pid in doomed:
+            send(family(pid), signal.SIGKILL)
+        if not [pid for pid in doomed if os.waitpid(pid, os.WNOHANG)[0]]:
+            return doomed
+
+
 def cpu_seconds(pids: list[int]) -> float:
     """With the children that they have reaped, so that short-lived processes count."""
     total = 0.0

@@ -22,6 +22,9 @@ from meshd.guard.cgroups import Cgroup
 from meshd.runner.channel import HEADER_BYTES
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
+# Long enough for the kernel to free the memory of a very large process.
+_STUCK_SECONDS = 15
+
 
 @dataclass(frozen=True)
 class Death:
@@ -31,6 +34,8 @@ class Death:
     verdict: Literal["expired", "memory"] | None = None
     error: str | None = None
     peak_memory: int | None = None
+    # Processes that were killed and have not died. They are stuck in the kernel, and cannot run again.
+    stuck: Sequence[int] = ()
 
 
 class GuardLink:
@@ -43,6 +48,7 @@ class GuardLink:
         settings = {
             "member_id": member_id,
             "hang_seconds": config.timings.lease,
+            "stuck_seconds": _STUCK_SECONDS,
             "idle": config.owner.policy != "off",
             "user": config.run.user,
             "cgroups": config.run.cgroups,

@@ -129,7 +129,9 @@ class Pool:
         task.add_done_callback(self._dying.pop)
 
     async def _bury(self, runner: Runner, launch: Launch) -> None:
-        await asyncio.shield(runner.death)
+        if stuck := (await asyncio.shield(runner.death)).stuck:
+            pids = ",".join(map(str, stuck))
+            self._scope.log.warning("killed processes are stuck in the kernel", job=launch.job, pids=pids)
         if runner.scratch:
             self._scope.start(runner.scratch.close())
         await asyncio.sleep(launch.release_seconds)
