@@ -22,6 +22,9 @@ def _shown(value: object) -> str:
         return f"[{', '.join(map(_shown, value))}]"
     elif isinstance(value, set | frozenset):
         return _shown(sorted(value))
+    elif type(value).__repr__ is object.__repr__:
+        # Its address differs from one process to the next.
+        return type(value).__name__
     else:
         return f"<{len(value)} bytes>" if isinstance(value, bytes) else str(value)
     shown = (f"{key}={_shown(each)}" for key, each in fields.items() if key != "specs")

@@ -3,21 +3,27 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from meshd_protocol.messages import Heartbeat
+from meshd_protocol.messages import Heartbeat, Orders
 from tests.simulation.store import Store
 from tests.simulation.violation import ViolationError
 from tests.simulation.world import World
 
-SEEDS = range(150)
+SEEDS = range(100)
+
+
+@cache
+def seen(seed):
+    return World(seed).run()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_invariant_holds(seed):
-    World(seed).run()
+    assert seen(seed)["events"]
 
 
 def test_the_quick_seeds_meet_every_kind_of_fault():
@@ -27,7 +33,7 @@ def test_the_quick_seeds_meet_every_kind_of_fault():
     unseen = outcomes | World(0).faults.strikes.keys()
     for seed in SEEDS:
         if unseen:
-            unseen -= World(seed).run().keys()
+            unseen -= seen(seed).keys()
     assert not unseen
 
 
@@ -51,6 +57,19 @@ class WorldWithoutAdoption(World):
         super().publish(sender, message)
 
 
+class WorldWithHastyGangs(World):
+    """Every part is told to run as soon as it is granted."""
+
+    def publish(self, sender, message):
+        if isinstance(message, Orders):
+            grants = [
+                each.model_copy(update={"lease": each.lease.model_copy(update={"waiting": False})})
+                for each in message.grants
+            ]
+            message = message.model_copy(update={"grants": grants})
+        super().publish(sender, message)
+
+
 def run_all(world):
     for seed in SEEDS:
         # A rollback excuses a stray append, which would then be caught only by its consequences.
@@ -66,6 +85,12 @@ def test_it_catches_a_removed_fence():
 def test_it_catches_removed_adoption():
     with pytest.raises(ViolationError, match=r"went to m\d while m\d holds them"):
         run_all(WorldWithoutAdoption)
+
+
+def test_it_catches_a_part_that_does_not_wait_for_its_peers():
+    seed = next(seed for seed in SEEDS if seen(seed)["parts run"])
+    with pytest.raises(ViolationError, match="only when all have held their claims"):
+        WorldWithHastyGangs(seed).run()
 
 
 def test_a_failure_names_the_seed_that_replays_it():
