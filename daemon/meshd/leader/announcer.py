@@ -27,7 +27,8 @@ class Announcer:
 
     def job_changed(self, job_id: int) -> None:
         record = self._term.ledger.job(job_id)
-        if record and record.admitted.job == job_id:
+        # A lease that outlives its job can touch it again, and its ending is announced once.
+        if record and record.admitted.job == job_id and record.ended_clock in (None, self._term.clock):
             self._changed[job_id] = record
 
     def announce(self) -> None:

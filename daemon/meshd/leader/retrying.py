@@ -22,6 +22,8 @@ _PROGRAM_FIELDS = {
     "model": {"args"},
 }
 _MERGED_BY_KEY = ("needs", "env", "model")
+_SIZED_FROM = {"engine", "path", "context"}
+_MODEL_OPTIONS = {*_SIZED_FROM, "cpu_offload", "distributed", "utilization"}
 
 
 def check_retriable(record: JobRecord) -> None:
@@ -94,6 +96,12 @@ def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         options["args"] = options.pop("command")
     elif new and old not in new:
         fields = {name: value for name, value in fields.items() if name not in {old, *_PROGRAM_FIELDS[old]}}
+    model = options.get("model")
+    if isinstance(model, dict) and model.keys() & _SIZED_FROM and "path" in fields.get("model", ()):
+        # The old figures were read for another model, so a member has to read them anew.
+        fields = fields | {
+            "model": {name: each for name, each in fields["model"].items() if name in _MODEL_OPTIONS}
+        }
     for name in _MERGED_BY_KEY:
         if isinstance(options.get(name), dict):
             options[name] = _without_none(fields.get(name, {}) | options[name])

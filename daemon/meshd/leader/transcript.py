@@ -115,12 +115,11 @@ class Transcript:
         wanted = self.wants(run.attempt, run.rank) and run.item < self._plan.admitted.total
         if not wanted or not (known or len(self._offsets) < _MOST_FOLLOWED):
             return
-        entries, outputs = len(self._entries), (run.stdout, run.stderr)
         whole = self.room > 0 and self._add(member, run, ended=False)
         # A reader that falls behind what the member keeps would never catch up.
         outrun = known and (run.stdout.at > known.stdout or run.stderr.at > known.stderr)
-        left = not whole or any(each.at + len(each.data) < each.end for each in outputs)
-        self._behind |= left and not outrun and (self.room <= 0 or len(self._entries) > entries)
+        left = not whole or any(each.at + len(each.data) < each.end for each in (run.stdout, run.stderr))
+        self._behind |= left and not outrun and bool(self._entries)
 
     def page(self) -> LogPage:
         plan, attempt = self._plan, self._request.attempt

@@ -107,6 +107,7 @@ def test_a_retry_is_rejected_if_its_job_was_forgotten_on_the_way_or_has_other_it
     assert "was forgotten" in rig.status(admit(rig, document, reference)).reason
 
 
+MODEL = {"engine": "llama.cpp", "path": "/m.gguf"}
 SENT = [{"path": "run.sh", "sha256": A}, {"path": "data", "sha256": A}]
 
 
@@ -118,6 +119,11 @@ SENT = [{"path": "run.sh", "sha256": A}, {"path": "data", "sha256": A}]
         ({"timeout": 5, "idempotency_key": "k"}, {"timeout": None}, {}),
         ({"args": ["-x"]}, {"command": ["-y"]}, {"args": ["-y"]}),
         ({"args": ["-x"]}, {"function": "m:f"}, {"program": None, "function": "m:f"}),
+        (
+            {"program": None, "model": MODEL | {"layers": 2, "layer_bytes": 9, "context": 64}},
+            {"model": {"context": 32}},
+            {"program": None, "model": MODEL | {"context": 32}},
+        ),
         ({"count": 3}, {"count": 3}, {"count": 3}),
         (
             {"send": SENT},

@@ -20,6 +20,8 @@ _PAGE_RECORDS = 5000
 _CUT_OUTPUT_BYTES = 32 * limits.KIB
 # Of JSON text, which at most doubles when it is quoted again.
 _PIECE_CHARACTERS = 480 * limits.KIB
+# A multiple of three, so that slices of base64 join.
+_SLICE = 48 * limits.KIB
 
 
 class Pager:
@@ -65,9 +67,8 @@ class Pager:
                     break
                 opened[id(source)] = records(batch, await self._shelf.body(batch), source.items, plan.indexes)
             record = next(opened[id(source)])
-            shown = with_text(record)
-            size += len(codec.dump(shown, form)) + 2 if _within(record, _PAGE_BYTES) else _PAGE_BYTES + 1
-            if size > _PAGE_BYTES:
+            shown = with_text(record) if _may_fit(record) else None
+            if shown is None or (size := size + len(codec.dump(shown, form)) + 2) > _PAGE_BYTES:
                 page = page or [_cut(record)]
                 break
             page.append(shown)
@@ -84,8 +85,7 @@ class Pager:
         async def render() -> str:
             batch = await self._batch(plan, source)
             record = next(records(batch, await self._shelf.body(batch), source.items, plan.indexes))
-            # It can be tens of megabytes, and beacons have to go on meanwhile.
-            return await asyncio.to_thread(codec.to_json, with_text(record))
+            return await asyncio.to_thread(lambda: "".join(json_parts(with_text(record))))
 
         text = await self._texts.get((plan.token, source.items), render)
         stop = offset + _PIECE_CHARACTERS
@@ -111,9 +111,27 @@ class Pager:
         return batch
 
 
-def _within(record: dict[str, Any], room: int) -> bool:
+def json_parts(record: dict[str, Any]) -> Iterator[str]:
+    """In slices, since beacons have to go on, and one call that encodes 32 MiB keeps the GIL throughout."""
+    for number, (name, value) in enumerate(record.items()):
+        yield f"{', ' if number else '{'}{codec.to_json(name)}: "
+        if isinstance(value, str | bytes | list):
+            opening, comma, closing = ("[", ", ", "]") if isinstance(value, list) else ('"', "", '"')
+            yield opening
+            for start in range(0, len(value), _SLICE):
+                yield comma * bool(start) + codec.to_json(value[start : start + _SLICE])[1:-1]
+            yield closing
+        else:
+            yield codec.to_json(value)
+    yield "}"
+
+
+def _may_fit(record: dict[str, Any]) -> bool:
     """False for a record that is plainly too large, which saves encoding megabytes to learn so."""
-    return sum(len(each) for each in record.values() if isinstance(each, str | bytes | list | dict)) <= room
+    return (
+        sum(len(each) for each in record.values() if isinstance(each, str | bytes | list | dict))
+        <= _PAGE_BYTES
+    )
 
 
 def _cut(record: dict[str, Any]) -> dict[str, Any]:
