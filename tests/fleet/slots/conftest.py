@@ -12,6 +12,8 @@ from tests.hardware.machine import Machine
 PROGRAMS = {
     "noisy": {"resident": [sys.executable, "-u", "noisy.py"], "cwd": WORKLOADS},
     "holder": {"function": "holder:sees", "cwd": str(Path(__file__).parent)},
+    "script": {"command": [sys.executable, "mine.py"]},
+    "module": {"command": [sys.executable, "-um", "mine"]},
     "echo": {"command": ["echo", "{}"]},
 }
 

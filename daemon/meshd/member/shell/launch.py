@@ -13,7 +13,7 @@ from meshd.devices import visibility
 from meshd.files.scratch import Scratch
 from meshd.files.workspace import wants_scratch
 from meshd.member.events import Run
-from meshd.member.shell import gang_variables
+from meshd.member.shell import anchoring, gang_variables
 from meshd.scheduling.room import claim_of
 from meshd_protocol import codec, limits
 from meshd_protocol.claims import Claim
@@ -77,12 +77,19 @@ class Launcher:
             raise invalid(f"batch goes with a function, and {job.program} is a {kind}")
         # The member's own folder, never the job's: a submitter must not choose which `./solver` a name means.
         home = os.path.join(config.folder or self._directory, program.cwd) if program.cwd else self._directory
-        cwd = home if program.cwd else (scratch and scratch.folder) or job.cwd or home
-        argv = [*(program.command or program.resident or ()), *(() if engine else job.args)]
-        if (job.program or engine) and argv and kind != "function" and _relative(argv[0]):
-            argv[0] = os.path.join(home, argv[0])
-        own_paths = [home, str(config.folder or home)] if job.program else [cwd, job.cwd or cwd]
+        homes = [home, str(config.folder or home)]
+        # An engine loads libraries from its folder. Only ad-hoc arguments could name a sent file anyway.
+        sent = scratch.folder if scratch and (job.args or not engine) else None
+        cwd = home if program.cwd else sent or job.cwd or home
+        argv = [*(program.command or program.resident or ())]
         added = (engine.env if engine else gang_variables.defaults(run)) | job.env | program.env
+        if (job.program or engine) and argv and _relative(argv[0]):
+            argv[0] = os.path.join(home, argv[0])
+        if job.program and argv and cwd != home:
+            added |= anchoring.import_variables(argv, homes, added)
+            argv = anchoring.anchored(argv, homes)
+        argv += () if engine else job.args
+        own_paths = homes if job.program else [cwd, job.cwd or cwd]
         order = {
             "kind": kind,
             "argv": argv,
