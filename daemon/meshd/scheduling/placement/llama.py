@@ -132,9 +132,8 @@ class Ladder:
             return []
         pools.sort(key=lambda pool: (self._may_help(pool[0]), not self._may_lead(pool[0])))
         able = self._may_lead(pools[0][0]) and all(self._may_help(host) for host, _ in pools[1:])
-        return (
-            [layout] if able and (layout := self._whole([pools[0], *map(self._as_helper, pools[1:])])) else []
-        )
+        layout = self._whole([pools[0], *map(self._as_helper, pools[1:])]) if able else None
+        return [layout] if layout else []
 
     def _whole(self, pools: Sequence[Pool]) -> Layout | None:
         """Every layer, on exactly these devices. The first member is the main."""

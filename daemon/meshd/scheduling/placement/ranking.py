@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from meshd.collector import uncollected
 from meshd.scheduling.placement import llama, scores, vllm
 from meshd.scheduling.placement.supply import Layout, Share, hosts
 from meshd_protocol.fleet import MemberView
@@ -11,6 +12,7 @@ from meshd_protocol.placement import Candidate, ModelSpec
 MOST_CANDIDATES = 1000
 
 
+@uncollected()
 def candidates(
     job: JobDocument,
     model: ModelSpec,
