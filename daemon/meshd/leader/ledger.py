@@ -33,7 +33,9 @@ class MemberRecord(BaseModel):
 
 
 class Snapshot(BaseModel):
-    v: int = STORE_VERSION
+    """Fields at their defaults are left out, which halves the cost. The defaults are part of the format."""
+
+    v: int
     clock: float
     results_seq: int
     submissions_seq: int
@@ -75,16 +77,16 @@ class Ledger:
         return ledger
 
     def snapshot(self) -> bytes:
-        return codec.encode(
-            Snapshot(
-                clock=self.clock,
-                results_seq=self.results_seq,
-                submissions_seq=self.submissions_seq,
-                jobs=list(self.open.values()),
-                ended=self.ended(),
-                members=list(self.members.values()),
-            )
+        snapshot = Snapshot(
+            v=STORE_VERSION,
+            clock=self.clock,
+            results_seq=self.results_seq,
+            submissions_seq=self.submissions_seq,
+            jobs=list(self.open.values()),
+            ended=self.ended(),
+            members=list(self.members.values()),
         )
+        return codec.pack(snapshot.model_dump(exclude_defaults=True))
 
     def job(self, job_id: int) -> JobRecord | None:
         job_id = self.aliases.get(job_id, job_id)

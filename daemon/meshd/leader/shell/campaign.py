@@ -10,6 +10,7 @@ from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
 from meshd.bus.store import Store, read_chunks
 from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream
+from meshd.collector import uncollected
 from meshd.leader.events import Append, Tail
 from meshd.leader.machine import Leader
 from meshd.leader.replay import JournalMessage, Replay, won
@@ -39,7 +40,7 @@ async def campaign(
         log.warning("skipped journal messages that no leader wrote", count=len(replay.skipped))
     if snapshot := replay.snapshot:
         data = await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
-        with _uncollected():
+        with _building():
             replay.restore(data)
 
     def fold(message: StoredMessage) -> None:
@@ -62,7 +63,7 @@ async def campaign(
     # The last leader may have shown clients any result that was stored before it was deposed.
     await _read(store.results, replay.ledger.results_seq, fold)
     tail = Tail(bid.after + 1, bid.id)
-    with _uncollected():
+    with _building():
         return Leader(setting, epoch, replay.ledger, tail, now(), silent_for=silent_for, debt=replay.debt)
 
 
@@ -90,13 +91,12 @@ def batch_in(message: StoredMessage) -> ResultBatch | None:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """While a large ledger is built, the collector scans it over and over, which doubles the time."""
-    gc.disable()
-    try:
+def _building() -> Iterator[None]:
+    """What is built lasts for the term, so it goes straight to the oldest generation, unscanned."""
+    with uncollected():
         yield
-    finally:
-        gc.enable()
+        gc.freeze()
+        gc.unfreeze()
 
 
 async def _read(stream: Stream, after: int, handle: Callable[[StoredMessage], None]) -> int:
