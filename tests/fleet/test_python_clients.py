@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import traceback
 from itertools import islice
 
 import pytest
@@ -38,8 +39,27 @@ def test_map_is_lazy_and_leaving_it_cancels_the_rest(team, client):
 def test_map_raises_at_the_item_that_failed(client):
     values = client.map(calls.refuse_three, range(6))
     assert list(islice(values, 3)) == [0, 1, 2]
-    with pytest.raises(ItemFailedError, match="three is not welcome"):
+    with pytest.raises(ItemFailedError, match="three is not welcome") as raised:
         next(values)
+    assert "in refuse_three" in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_pipeline_with_a_bad_sample_is_debugged_and_retried(team):
+    async def main():
+        async with AsyncClient(team.url) as fleet:
+            check = ["sh", "-c", '[ {} = good ] || [ "$LAX" ] || { echo {} sample >&2; exit 1; }']
+            first = await fleet.submit(command=check, inputs=["good", "bad"], attempts=1)
+            second = await fleet.submit(command=["echo", "merged"], after=[first.id])
+            assert (await second.wait(PATIENCE)).state == "cancelled"
+            assert b"".join([entry.stderr async for entry in first.logs(1)]) == b"bad sample\n"
+            assert [run.exit_code for run in (await first.item(1)).runs] == [1]
+
+            mended = await first.retry(env={"LAX": "1"})
+            assert [record["stdout"] async for record in (await second.retry()).results()] == ["merged\n"]
+            assert [record["ok"] async for record in mended.results()] == [True, True]
+            assert await mended.retry() is mended
+
+    asyncio.run(main())
 
 
 def test_inputs_too_many_for_one_message_are_uploaded_and_keep_their_order(client):

@@ -37,10 +37,10 @@ def paths(_context: click.Context, _parameter: click.Parameter, typed: str) -> l
 
 
 def job_ids(context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    def newest_first(client: "Client") -> list[tuple[str, str]]:
-        return [(str(job.id), f"{job.state} {job.name or job.program}") for job in reversed(client.jobs())]
+    def current(client: "Client") -> list[tuple[str, str]]:
+        return [(str(job.id), f"{job.state} {job.name or job.program}") for job in client.current_jobs().jobs]
 
-    return _offered(context, typed, newest_first)
+    return _offered(context, typed, current)
 
 
 def member_names(context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:

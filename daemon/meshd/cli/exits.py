@@ -1,5 +1,6 @@
-"""The exit codes of every command."""
+"""How commands end."""
 
+import signal
 from enum import IntEnum
 
 
@@ -12,3 +13,15 @@ class Exit(IntEnum):
     INTERRUPTED = 130
     # What a shell reports for a program that SIGPIPE ended.
     BROKEN_PIPE = 141
+
+
+def unwind_on_signals() -> None:
+    """SIGTERM and SIGHUP end the command as Ctrl-C does, so that it can undo what it has started."""
+
+    def leave(number: int, _frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        # `nohup` asks for a signal to be ignored.
+        if signal.getsignal(each) is not signal.SIG_IGN:
+            signal.signal(each, leave)

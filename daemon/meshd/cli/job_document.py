@@ -32,6 +32,8 @@ def document_from(options: dict[str, Any]) -> dict[str, Any]:
     document = fields_from(options)
     if not document.keys() & {"program", "command", "function", "model"} and not options["file"]:
         raise invalid("nothing to run: give a command after --, or --program, --function, --model or --file")
+    if not options["model"] and not options["file"] and "model" in document:
+        raise invalid(f"--{next(iter(document['model'])).replace('_', '-')} goes with --model")
     if isinstance(model := document.get("model"), dict) and isinstance(model.get("path"), str):
         model.setdefault("engine", "llama.cpp" if model["path"].lower().endswith(".gguf") else "vllm")
     command = document.get("command")

@@ -49,14 +49,15 @@ def results(job: int, failed: bool, follow: bool, as_json: bool) -> Exit:
     with connect(bar.say) as client:
         try:
             for page in client.job(job).pages(failed=failed, follow=follow):
+                if page.status.service:
+                    bar.say(f"job {job} is a service, with no results; see `meshd logs`")
+                    break
                 outputs.print(page)
                 # Without --follow, what was printed is the job as the first page found it.
                 shown = page.status if follow or shown is None else shown
         finally:
             bar.hide()
-    if shown and shown.service:
-        bar.say(f"job {job} is a service, which has no results; see `meshd endpoints` and `meshd logs`")
-    elif shown and shown.state != "done":
+    if shown and shown.state != "done":
         bar.say(ending(shown) + ("" if shown.state.final else "; --follow waits for the rest"))
         outputs.summarize()
     return Exit.JOB_FAILED if outputs.truncated else Exit.OK

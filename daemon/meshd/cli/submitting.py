@@ -1,14 +1,13 @@
 """`meshd run`, `submit` and `retry`."""
 
 import shlex
-import signal
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from meshd.cli import services
-from meshd.cli.exits import Exit
+from meshd.cli.exits import Exit, unwind_on_signals
 from meshd.cli.fetch import output_folder
 from meshd.cli.job_document import document_from, fields_from
 from meshd.cli.job_options import job_options, retry_options
@@ -49,7 +48,7 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
     document, service = _checked(options)
     if output is not None:
         output_folder(output, document)
-    _leave_cleanly_on(signal.SIGTERM, signal.SIGHUP)
+    unwind_on_signals()
     bar = ProgressBar()
     outputs = Outputs(bar, as_json=as_json)
     client, private = _fleet(bar, local=local)
@@ -166,15 +165,3 @@ def _fleet(bar: ProgressBar, *, local: bool) -> tuple["Client", bool]:
     client = Client.local(notify=bar.say)
     bar.say(f"{'' if local else 'no fleet is configured; '}running on this machine alone, on a private bus")
     return client, True
-
-
-def _leave_cleanly_on(*signals: signal.Signals) -> None:
-    """These end `run` as Ctrl-C does, so that the job is cancelled and a private fleet is stopped."""
-
-    def leave(number: int, _frame: object) -> None:
-        raise SystemExit(128 + number)
-
-    for each in signals:
-        # `nohup` asks for a signal to be ignored.
-        if signal.getsignal(each) is not signal.SIG_IGN:
-            signal.signal(each, leave)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from meshd.cli.exits import unwind_on_signals
 from meshd.cli.options import connect, fleet_options
 from meshd.cli.pace import Pace, seconds_left
 from meshd.cli.terminal import printable
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
 
     from meshd.cli.top_frame import Line, Sight
     from meshd.client.blocking import Client
+    from meshd_protocol.fleet import MemberView
 
-_LEAST_SECONDS = 1.0
-# A large fleet is asked less often, so that watching costs its leader little.
-_REST_PER_SECOND_ASKING = 10
+_PERIOD = 1.0
+# A large fleet's members are listed less often, so that watching costs its leader little.
+_REST_PER_SECOND_ASKING, _MOST_REST = 20, 60
 _KEY_SECONDS = 0.2
 
 
@@ -54,19 +56,23 @@ class _Watcher:
     def __init__(self, client: "Client") -> None:
         self.due = 0.0
         self._client = client
+        self._members: list[MemberView] = []
+        self._members_due = 0.0
         self._paces: dict[int, Pace] = {}
 
     def look(self) -> "Sight":
         from meshd.cli.top_frame import Sight
 
         began = time.monotonic()
-        self.due = began + _LEAST_SECONDS
-        members, jobs, events = self._client.members(), self._client.current_jobs(), self._client.events()
-        self.due = began + max(_LEAST_SECONDS, min(10, (time.monotonic() - began) * _REST_PER_SECOND_ASKING))
+        self.due = began + _PERIOD
+        if began >= self._members_due:
+            self._members = self._client.members()
+            self._members_due = began + min((time.monotonic() - began) * _REST_PER_SECOND_ASKING, _MOST_REST)
+        jobs, events = self._client.current_jobs(), self._client.events()
         current = [job for job in jobs.jobs if not job.state.final]
         self._paces = {job.id: self._paces.get(job.id) or Pace() for job in current}
         rates = {job.id: rate for job in current if (rate := self._paces[job.id].rate(job))}
-        return Sight(time.time(), members, jobs, rates, events)
+        return Sight(time.time(), self._members, jobs, rates, events)
 
 
 def _screen() -> "Console | None":
@@ -81,6 +87,7 @@ def _screen() -> "Console | None":
 def _watch(console: "Console", watcher: _Watcher, sight: "Sight") -> None:
     from rich.text import Text
 
+    unwind_on_signals()
     outage: str | None = None
     drawn: object = None
     with console.screen() as screen, _keys() as keyboard:

@@ -84,6 +84,7 @@ def test_options_override_a_file_and_keep_the_rest_of_it(tmp_path):
     ("arguments", "cause"),
     [
         ("--count 2", "nothing to run"),
+        ("--cpu-offload true", "--cpu-offload goes with --model"),
         ("-0 true", "-0 goes with --each-line"),
         ("--each-line lines --count 2 true", "--each-line and --count"),
         ("--file - --each-line -", "both read stdin"),
