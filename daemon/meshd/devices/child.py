@@ -5,6 +5,7 @@ import queue
 import signal
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,8 +26,9 @@ def _take(probe: Probe, mask: Mask | None) -> Reading:
 
 
 def _listen(requests: queue.SimpleQueue[bytes]) -> None:
-    for line in sys.stdin.buffer:
-        requests.put(line)
+    with suppress(OSError):
+        for line in sys.stdin.buffer:
+            requests.put(line)
     # The daemon is gone. A reading may be stuck, and so may the tools that it started.
     os.killpg(os.getpid(), signal.SIGKILL)
 

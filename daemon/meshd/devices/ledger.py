@@ -6,6 +6,7 @@ unknown, and the device stays until its probe has been silent for `lost_after`.
 """
 
 import itertools
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -51,7 +52,9 @@ class Ledger:
         return {index: entry.sample for index, entry in self._entries.items()}
 
     def observe(self, reading: Reading, own: Collection[int], now: float) -> None:
-        self.note = reading.note
+        # A note may quote a time or a PID, and each change to it is announced to the fleet.
+        if _without_digits(reading.note) != _without_digits(self.note):
+            self.note = reading.note
         if not reading.partial:
             self.labels = reading.labels
         unknown = {sample.identity: sample for sample in reading.samples}
@@ -134,3 +137,7 @@ class Ledger:
             healthy=not problem,
             problem=problem or (trouble.why if trouble else sample.warning),
         )
+
+
+def _without_digits(note: str | None) -> str:
+    return re.sub(r"[0-9]+", "", note or "")

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import socket
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -21,52 +23,57 @@ class Prober:
         self._backend = backend
         self._host = host
         self._source = PROBES[backend].source
-        self._child: asyncio.subprocess.Process | None = None
-        self._killed = False
+        # Not asyncio's kind, which is reaped behind our back and complains if the loop closes first.
+        self._child: subprocess.Popen[bytes] | None = None
+        self._channel: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def detect(self) -> bool:
         return await asyncio.to_thread(PROBES[self._backend](self._host).detect)
 
     async def read(self) -> Reading:
         silent = f"{self._source} gave no answer in {self._host.timeout:g} s"
-        if self._killed and self._child and self._child.returncode is None:
-            # It is stuck in the kernel, and another would only join it.
+        if not self._channel and self._child and self._child.poll() is None:
+            # It was killed but is stuck in the kernel, and another would only join it.
             return Reading.failed(silent)
         try:
+            answers, requests = self._channel or await self._start()
             async with asyncio.timeout(self._host.timeout):
-                return Reading.from_line(await self._ask())
+                requests.write(b"\n")
+                return Reading.from_line(await answers.readline())
         except TimeoutError:
             why = silent
-        except (OSError, ValueError) as error:
-            crashed = self._child and isinstance(error, ConnectionError | ValueError)
-            why = f"the probe of {self._source} " + ("crashed" if crashed else f"cannot start: {error}")
+        except (ConnectionError, ValueError):
+            why = f"the probe of {self._source} crashed"
+        except OSError as error:
+            why = f"the probe of {self._source} cannot start: {error.strerror}"
         await self.close()
         return Reading.failed(why)
 
     async def close(self) -> None:
-        if not self._child or self._killed:
+        if not (self._channel and self._child):
             return
-        self._killed = True
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._child.wait(), _EXIT_SECONDS)
+        self._channel[1].close()
+        self._channel = None
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._child.wait, _EXIT_SECONDS)
 
-    async def _ask(self) -> bytes:
-        if self._killed or not self._child:
-            host = self._host
-            self._child, self._killed = None, False
-            self._child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "meshd.devices.child"),
-                *(self._backend, host.root, str(host.timeout), host.tpu_metadata_url or ""),
-                env=host.env,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.DEVNULL,
-                limit=_ANSWER_BYTES,
-                start_new_session=True,
-            )
-        assert self._child.stdin
-        assert self._child.stdout
-        self._child.stdin.write(b"\n")
-        return await self._child.stdout.readline()
+    async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child = self._spawn(theirs.fileno())
+        self._channel = await asyncio.open_connection(sock=ours, limit=_ANSWER_BYTES)
+        return self._channel
+
+    def _spawn(self, descriptor: int) -> subprocess.Popen[bytes]:
+        host = self._host
+        arguments = (self._backend, str(host.root), str(host.timeout), host.tpu_metadata_url or "")
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "meshd.devices.child", *arguments],
+            env=host.env,
+            stdin=descriptor,
+            stdout=descriptor,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )

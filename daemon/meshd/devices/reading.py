@@ -62,7 +62,7 @@ class Reading:
         return cls(note=why, partial=True)
 
     def to_line(self) -> bytes:
-        return json.dumps(asdict(self)).encode() + b"\n"
+        return json.dumps(asdict(self), ensure_ascii=False).encode(errors="replace") + b"\n"
 
     @classmethod
     def from_line(cls, line: bytes) -> "Reading":

@@ -125,7 +125,9 @@ class DeviceWatch:
                 tasks.create_task(self._follow(backend, tasks))
             if self._backends:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._answered.wait(), _FIRST_SURVEY_SECONDS)
+                    # Not `wait_for`, which swallows a cancellation that comes together with the answer.
+                    async with asyncio.timeout(_FIRST_SURVEY_SECONDS):
+                        await self._answered.wait()
             self._answered.set()
             self._announce()
 

@@ -104,3 +104,11 @@ def test_a_known_size_outlasts_a_garbled_reading():
 def test_the_most_specific_reserve_holds_and_is_at_most_the_device():
     assert [each.reserved for each in Clocked(reserve={"rocm": 10, "rocm:1": "1GiB"}).first] == [10, 1000]
     assert [each.reserved for each in Clocked(reserve=7).first] == [7, 7]
+
+
+def test_a_reason_that_differs_only_in_its_numbers_is_no_news():
+    rig, notes = Clocked(), []
+    for why in ("failed at 12:00:09", "failed at 12:00:10", "crashed"):
+        rig.take(1, Reading.failed(why))
+        notes.append(rig.ledger.note)
+    assert notes == ["failed at 12:00:09", "failed at 12:00:09", "crashed"]

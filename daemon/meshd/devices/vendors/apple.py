@@ -4,7 +4,7 @@ import json
 from typing import ClassVar
 
 from meshd.devices.host import Host
-from meshd.devices.reading import MIB, ProbeError, Reading, Sample, excerpt, whole_number
+from meshd.devices.reading import MIB, ProbeError, Reading, Sample, excerpt, plausible, whole_number
 
 _SMALL_MACHINE = 32 * 1024 * MIB
 
@@ -30,7 +30,7 @@ class Apple:
         return Reading([Sample("gpu", 0, 0, name=self._names[0], unified=True, memory=self._usable_memory())])
 
     def _usable_memory(self) -> int:
-        total = self._sysctl("hw.memsize") or self._host.memory()
+        total = plausible(None, self._sysctl("hw.memsize"))[1] or self._host.memory()
         if limit := self._sysctl("iogpu.wired_limit_mb"):
             return min(limit * MIB, total)
         return total * 2 // 3 if total <= _SMALL_MACHINE else total * 3 // 4
