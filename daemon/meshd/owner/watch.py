@@ -126,7 +126,8 @@ class OwnerWatch:
     async def _keys(self, names: Sequence[str]) -> list[str]:
         if names:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._surveyed.wait(), _FIRST_SURVEY_SECONDS)
+                async with asyncio.timeout(_FIRST_SURVEY_SECONDS):
+                    await self._surveyed.wait()
         # A paused device can be resumed after it has gone.
         known = {each.key for each in self._devices} | self._policy.devices_paused_until.keys()
         return list(dict.fromkeys(device_named(name, self._config.name, known) for name in names))
