@@ -57,6 +57,9 @@ class Scope:
         self._cleanups.append(self.link.subscribe(subject, handler))
 
     def listen(self, subject: str, model: type[M], handler: Callable[[M], None]) -> None:
+        self.subscribe(subject, self.decoding(model, handler))
+
+    def decoding(self, model: type[M], handler: Callable[[M], None]) -> Callable[[Message], None]:
         def decoded(message: Message) -> None:
             try:
                 content = codec.decode(model, message.data)
@@ -65,7 +68,7 @@ class Scope:
             else:
                 handler(content)
 
-        self.subscribe(subject, decoded)
+        return decoded
 
     def watch_link(self, watcher: Callable[[str | None], None]) -> None:
         self.link.watchers.append(watcher)
