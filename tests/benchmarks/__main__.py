@@ -7,7 +7,17 @@ import subprocess
 
 import psutil
 
-from tests.benchmarks import balance, footprint, growth, owner, placement, recovery, scale, throughput
+from tests.benchmarks import (
+    balance,
+    footprint,
+    growth,
+    large_fleet,
+    owner,
+    placement,
+    recovery,
+    scale,
+    throughput,
+)
 from tests.fleet.harness import find_server
 
 BENCHMARKS = {
@@ -25,6 +35,7 @@ BENCHMARKS = {
         recovery.member,
         scale.billion,
         scale.history,
+        large_fleet.large_fleet,
         placement.models,
         owner.slowdown,
         owner.notice,
