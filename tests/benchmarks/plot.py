@@ -1,4 +1,4 @@
-"""Draws the races in the benchmarks' output: `python -m tests.benchmarks.plot <output >docs/performance.svg`."""
+"""Draws the races in the benchmarks' output: `python -m tests.benchmarks.plot <output >plot.svg`."""
 
 import re
 import sys
