@@ -169,9 +169,8 @@ def _reason_to_fail(term: Term, job: Job) -> str | None:
         return f"{len(record.failed):,} items failed, more than max_failures ({_tolerated(job):,})"
     if record.size > quota:
         return f"its results are over the quota of {format_size(quota)} a job ([limits] job_bytes)"
-    if job.document.max_failures is not None and (
-        exits := sum(count for count, _ in record.exits.values())
-    ) > _tolerated(job):
+    exits = 0 if job.document.max_failures is None else sum(count for count, _ in record.exits.values())
+    if exits > _tolerated(job):
         return f"its replicas ended {exits:,} times, more than max_failures ({_tolerated(job):,})"
     if not job.queue or term.awaited or term.joining:
         return None

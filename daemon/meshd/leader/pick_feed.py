@@ -6,15 +6,14 @@ They cost a pass over the members, so they have a budget. Beyond it they wait, t
 from meshd.effects import Publish
 from meshd.leader.books import Job
 from meshd.leader.term import Term
-from meshd.leader.timers import Alarm
 from meshd.scheduling.picks import pick
 from meshd_protocol.fleet import Pick
 from meshd_protocol.messages import Picks
 
 # Each is about 300 bytes, and they go out in one message.
 MOST_PICKS = 2000
-_PICKS_A_SECOND = 1000
-_BURST_SECONDS = 0.5
+_PICKS_A_SECOND = 200
+_BURST_SECONDS = 4.0
 
 
 def picks_of(term: Term, job: Job) -> list[Pick]:
@@ -23,16 +22,13 @@ def picks_of(term: Term, job: Job) -> list[Pick]:
 
 def publish_picks(term: Term) -> None:
     # During adoption every member is still joining, which says nothing about any job.
-    if term.awaited or (term.repicked_jobs and term.picks_paid_at > term.now + _BURST_SECONDS):
+    if term.awaited:
         return
     published = set()
-    while term.repicked_jobs or term.repicked_shapes:
+    while (term.repicked_jobs or term.repicked_shapes) and term.picks_paid_at <= term.now + _BURST_SECONDS:
         if not term.repicked_jobs:
             shape, _ = term.repicked_shapes.popitem()
             term.repicked_jobs = {job: term.jobs[job] for job in shape.jobs if job not in published}
-        elif term.picks_paid_at > term.now + _BURST_SECONDS:
-            term.timers.set(term.picks_paid_at, Alarm.PICKS)
-            return
         else:
             job_id, job = term.repicked_jobs.popitem()
             published.add(job_id)

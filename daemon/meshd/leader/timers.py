@@ -17,7 +17,6 @@ class Alarm(IntEnum):
     WAITER = auto()
     DISPATCH = auto()
     RESERVE = auto()
-    PICKS = auto()
     REST = auto()
     SIZING = auto()
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 
 from meshd.scheduling.filter import usable_devices
 from meshd_protocol.fleet import MemberView
@@ -34,10 +35,11 @@ def ranked(job: JobDocument, members: Collection[MemberView]) -> list[Score]:
     return sorted(scores, key=lambda score: (-score.total, natural(score.member.name)))
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+@lru_cache(maxsize=16_384)
+def natural(name: str) -> tuple[tuple[str | int, ...], str]:
     """A sort key that puts `2` before `10`."""
     parts = re.split(r"([0-9]+)", name)
-    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name
+    return tuple(int(part) if odd % 2 else part for odd, part in enumerate(parts)), name
 
 
 def _score(job: JobDocument, member: MemberView, best_time: float) -> Score:

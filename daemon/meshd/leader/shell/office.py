@@ -14,6 +14,7 @@ from meshd.leader import events, retrying
 from meshd.leader.machine import Leader
 from meshd.leader.shell.api import Api
 from meshd.leader.shell.campaign import append, batch_in, inspect
+from meshd.leader.shell.inbox import Inbox, Turns
 from meshd.leader.shell.intake import admission
 from meshd.leader.shell.submitting import RETRIES
 from meshd.leader.shell.tidying import Tidier
@@ -37,6 +38,7 @@ class Office:
         self._submissions = Reader(store.submissions, ledger.submissions_seq, self._submission)
         self._api = Api(scope, store, leader.term, self._submissions, self._ask)
         self._tidier = Tidier(scope, store, bus, self._api.uploads, self._driver.feed)
+        self._turns = Turns()
         self._tickets = itertools.count()
         self._asked: dict[int, asyncio.Future[events.Answer]] = {}
         self._ending: events.StepDown | None = None
@@ -50,11 +52,12 @@ class Office:
         scope, subjects, feed = self._scope, self._store.subjects, self._driver.feed
         # The store behind a new connection may have been rolled back. Only a replay can tell.
         scope.watch_link(lambda _: self._perform(events.StepDown("the connection to the bus was lost")))
-        scope.listen(subjects.leader, Beacon, feed)
-        scope.listen(subjects.every_member(Heartbeat.topic), Heartbeat, feed)
-        scope.listen(subjects.every_member(Busy.topic), Busy, feed)
-        scope.listen(subjects.every_member(Inventory.topic), Inventory, feed)
-        scope.listen(subjects.every_member(Perf.topic), Perf, feed)
+        inbox = Inbox(scope)
+        inbox.listen(subjects.leader, Beacon, feed, state=False)
+        inbox.listen(subjects.every_member(Heartbeat.topic), Heartbeat, feed)
+        inbox.listen(subjects.every_member(Busy.topic), Busy, feed)
+        inbox.listen(subjects.every_member(Inventory.topic), Inventory, feed)
+        inbox.listen(subjects.every_member(Perf.topic), Perf, feed)
         scope.listen(subjects.every_member(Sized.topic), Sized, self._sized)
         self._tidier.watch_streams()
         scope.subscribe(subjects.api("*"), self._api.receive)
@@ -92,12 +95,14 @@ class Office:
             del self._asked[ticket]
 
     async def _result(self, message: StoredMessage) -> None:
+        await self._turns.share()
         batch = batch_in(message)
         if batch:
             self._api.shelf.remember(message.seq, batch)
         self._driver.feed(events.ResultRead(message.seq, batch))
 
     async def _submission(self, message: StoredMessage) -> None:
+        await self._turns.share()
         admitted = await admission(self._store, self._api.uploads, message)
         if earlier := message.headers.get(RETRIES):
             admitted = retrying.linked(self._leader.term.ledger, admitted, earlier)
