@@ -5,12 +5,11 @@ Within a priority, a job that is `overdue` goes before every other.
 
 import math
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heapreplace
 from itertools import groupby
-from operator import itemgetter
 from typing import Generic, TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
@@ -18,7 +17,7 @@ Kind = TypeVar("Kind", bound=Hashable)
 Turn = tuple[int, float, int]
 
 _MEMORY_SECONDS = 30.0
-_FIRST = itemgetter(0)
+_AGEING_SECONDS = 0.25
 
 
 @dataclass
@@ -41,7 +40,9 @@ class Backlog(Generic[Kind]):
         self._lanes: dict[int, dict[str | None, dict[Kind, list[int]]]] = {}
         self._places: dict[int, tuple[int, str | None, Kind]] = {}
         self._use: dict[str, _Use] = {}
-        self._use_limit = 16
+        # Each account's use as of its last charge, or of `_aged_at`. Working it out for every lease is slow.
+        self._recent: defaultdict[str | None, float] = defaultdict(float)
+        self._aged_at = -math.inf
 
     def __contains__(self, job: int) -> bool:
         return job in self._places
@@ -79,31 +80,32 @@ class Backlog(Generic[Kind]):
 
     def charge(self, user: str, weight: int, now: float) -> None:
         """The user took that much of the fleet, or gave it back."""
-        if len(self._use) > self._use_limit:
-            self._use = {name: use for name, use in self._use.items() if use.held or use.average_at(now) >= 1}
-            self._use_limit = 16 + 2 * len(self._use)
         use = self._use.setdefault(user, _Use(since=now))
         use.average, use.since = use.average_at(now), now
         use.held += weight
+        self._recent[user] = use.held + use.average
 
     def turn(self, job: int, priority: int, user: str, now: float) -> Turn:
         """Where the job stands, or would stand if it were there."""
-        return -priority, self._recent(self._places[job][1] if job in self._places else user, now), job
+        self._age(now)
+        return -priority, self._recent[self._places[job][1] if job in self._places else user], job
 
     def in_order(self, now: float, wanted: Callable[[Kind], object] = lambda _: True) -> Iterator[int]:
         """A kind is left out once it is not `wanted`. The backlog must not change meanwhile."""
+        self._age(now)
+        recent = self._recent.__getitem__
         for priority in reversed(self._priorities):
             accounts = self._lanes[priority]
-            uses = sorted(((self._recent(name, now), lanes) for name, lanes in accounts.items()), key=_FIRST)
-            for _, equals in groupby(uses, _FIRST):
-                heads = [(lane[0], 0, lane, kind) for _, lanes in equals for kind, lane in lanes.items()]
+            for _, equals in groupby(sorted(accounts, key=recent), recent):
+                heads = [(lane[0], 0, lane, kind) for name in equals for kind, lane in accounts[name].items()]
                 yield from _oldest_first(heads, wanted)
 
-    def _recent(self, account: str | None, now: float) -> float:
-        if account is None:
-            return -1
-        use = self._use.get(account)
-        return use.held + use.average_at(now) if use else 0
+    def _age(self, now: float) -> None:
+        if now >= self._aged_at + _AGEING_SECONDS:
+            self._aged_at = now
+            self._use = {name: use for name, use in self._use.items() if use.held or use.average_at(now) >= 1}
+            uses = {name: use.held + use.average_at(now) for name, use in self._use.items()}
+            self._recent = defaultdict(float, {None: -1.0, **uses})
 
 
 def _oldest_first(
