@@ -10,7 +10,7 @@ from meshd_protocol.journal import Pulse, Snapshotted
 SURVEY_SECONDS = 3600.0
 LEAST_DEBT = 500 * weight(0)
 # A large ledger is snapshotted less often, so that snapshots stay a fixed share of the leader's work.
-_DEBT_A_JOB = weight(0) // 4
+_DEBT_A_JOB = weight(0) // 8
 _ENDED_FOR_ONE_OPEN = 10
 
 

@@ -38,6 +38,10 @@ class Election:
     def wake_at(self) -> float:
         return self._echo_at
 
+    def next_in_line(self, now: float) -> bool:
+        """The leader named this daemon first, and has missed its beacons for half the time that it may."""
+        return self._rank == 0 and now >= self._silent_since + self._timings.takeover / 2
+
     def beacon(self, beacon: Beacon, now: float) -> None:
         if beacon.leader == self._me:
             return

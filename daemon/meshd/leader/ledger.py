@@ -39,7 +39,8 @@ class Snapshot(BaseModel):
     clock: float
     results_seq: int
     submissions_seq: int
-    jobs: list[JobRecord]
+    # Each open job is packed by itself, so that one which has not changed is not packed again.
+    jobs: list[bytes]
     ended: list[Archived]
     members: list[MemberRecord]
 
@@ -60,6 +61,8 @@ class Ledger:
         self.keys: dict[str, int] = {}
         # How many jobs need what is stored under each token.
         self._owners: dict[str, int] = {}
+        # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
+        self._packed: dict[int, bytes] = {}
 
     @classmethod
     def restored(cls, snapshot: Snapshot) -> Self:
@@ -67,8 +70,9 @@ class Ledger:
         ledger.clock = snapshot.clock
         ledger.results_seq, ledger.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
         ledger.members = {member.incarnation.name: member for member in snapshot.members}
-        for job in snapshot.jobs:
-            ledger.open[job.admitted.job] = job
+        for packed in snapshot.jobs:
+            job = codec.decode(JobRecord, packed)
+            ledger.open[job.admitted.job], ledger._packed[job.admitted.job] = job, packed
             ledger._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
         for each in snapshot.ended:
             (ledger.rejected if each.state is JobState.REJECTED else ledger.finished).entries[each.job] = each
@@ -77,12 +81,16 @@ class Ledger:
         return ledger
 
     def snapshot(self) -> bytes:
+        self._packed = {
+            job_id: self._packed.get(job_id) or codec.pack(job.model_dump(exclude_defaults=True))
+            for job_id, job in self.open.items()
+        }
         snapshot = Snapshot(
             v=STORE_VERSION,
             clock=self.clock,
             results_seq=self.results_seq,
             submissions_seq=self.submissions_seq,
-            jobs=list(self.open.values()),
+            jobs=list(self._packed.values()),
             ended=self.ended(),
             members=list(self.members.values()),
         )
@@ -124,7 +132,7 @@ class Ledger:
         job = self.open.get(batch.job) if batch else None
         if batch is None or job is None or job.admitted.token != batch.token:
             return None
-        return job.fold(seq, batch)
+        return self._changing(batch.job).fold(seq, batch)
 
     def apply(self, record: Record) -> None:
         self.clock = record.clock
@@ -138,16 +146,17 @@ class Ledger:
             case journal.Stopped() | journal.Ended():
                 self._stop(change)
             case journal.Evicted():
-                self.open[change.job].evict(change.member, change.items, record.at)
+                self._changing(change.job).evict(change.member, change.items, record.at)
             case journal.Judged():
-                self.open[change.job].judge(change)
+                self._changing(change.job).judge(change)
             case journal.Forgotten():
                 self._remove(change.job)
             case journal.Joined():
                 self._join(change.member)
             case journal.Snapshotted():
-                for job in self.open.values():
-                    job.trim(change.results_seq)
+                for job_id, job in self.open.items():
+                    if job.exit_log:
+                        self._changing(job_id).trim(change.results_seq)
             case journal.Pulse():
                 pass
             case _:
@@ -157,8 +166,8 @@ class Ledger:
         self.submissions_seq = change.submissions_seq
         if results_seq < self.results_seq:
             self.results_seq = results_seq
-            for job in self.open.values():
-                job.rewind(results_seq)
+            for job_id in self.open:
+                self._changing(job_id).rewind(results_seq)
 
     def _admit(self, change: journal.Admitted) -> None:
         self._take_id(change.job)
@@ -193,14 +202,19 @@ class Ledger:
             self._save(job)
 
     def _stop(self, change: journal.Stopped | journal.Ended) -> None:
-        job = self.open[change.job]
+        job = self._changing(change.job)
         job.outcome, job.reason = change.state, change.reason
         if isinstance(change, journal.Ended):
             job.ended_clock, job.setbacks, job.gangs = self.clock, [], {}
             self._save(self.open.pop(change.job))
 
+    def _changing(self, job_id: int) -> JobRecord:
+        self._packed.pop(job_id, None)
+        return self.open[job_id]
+
     def _save(self, job: JobRecord) -> None:
         """A job that has ended is kept packed, so it has to be saved again after a change."""
+        self._packed.pop(job.admitted.job, None)
         if not job.final:
             self.open[job.admitted.job] = job
         else:
@@ -241,15 +255,15 @@ class Ledger:
             case journal.Lost():
                 member.up, member.hosting = False, None
                 for job_id, items in change.running.items():
-                    self.open[job_id].strike(change.member, items, results_seq)
+                    self._changing(job_id).strike(change.member, items, results_seq)
             case journal.Hosting():
                 member.hosting = change.leases
             case journal.Cordoned():
                 member.cordoned, member.evict_at = change.cordoned, change.evict_at
             case journal.Marked():
                 member.marks[change.program] = change
-                for job in self.open.values():
+                for job_id, job in self.open.items():
                     if job.setbacks and job.document.program_key == change.program:
-                        job.forgive(change.member)
+                        self._changing(job_id).forgive(change.member)
             case journal.Unmarked():
                 del member.marks[change.program]

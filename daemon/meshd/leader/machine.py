@@ -51,6 +51,11 @@ class Leader:
         self._compaction = Compaction(term, least_debt)
         for record in ledger.open.values():
             lifecycle.open_job(term, record, inherited=True)
+        if term.awaited:
+            # Every job is reviewed when the last member has reported. Until then most have nothing to do.
+            term.changed_jobs = {
+                at: job for at, job in term.jobs.items() if job.started or job.record.outcome
+            }
         self._announcer = Announcer(term)
         for member in term.members.values():
             leases.presume(term, member)

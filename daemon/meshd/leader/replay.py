@@ -44,7 +44,11 @@ class Replay:
         self._records = self._records_after(self.snapshot.journal_seq if self.snapshot else 0)
 
     def restore(self, data: bytes) -> None:
-        self.ledger = Ledger.restored(_stored(Snapshot, data, "the snapshot"))
+        snapshot = _stored(Snapshot, data, "the snapshot")
+        try:
+            self.ledger = Ledger.restored(snapshot)
+        except MeshdError as error:
+            raise UnreadableStoreError(f"a job in the snapshot cannot be read: {error}") from None
 
     def fold(self, seq: int, batch: ResultBatch | None) -> None:
         self._apply_before(seq)

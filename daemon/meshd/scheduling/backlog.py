@@ -104,8 +104,8 @@ class Backlog(Generic[Kind]):
         if now >= self._aged_at + _AGEING_SECONDS:
             self._aged_at = now
             self._use = {name: use for name, use in self._use.items() if use.held or use.average_at(now) >= 1}
-            uses = {name: use.held + use.average_at(now) for name, use in self._use.items()}
-            self._recent = defaultdict(float, {None: -1.0, **uses})
+            self._recent = defaultdict(float, {None: -1.0})
+            self._recent.update((name, use.held + use.average_at(now)) for name, use in self._use.items())
 
 
 def _oldest_first(

@@ -11,14 +11,18 @@ from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Refusal
 
+_PLACING = ("members", "avoid", "gang", "strategy", "model")
+
 
 def shape_key(job: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
-    """`marked` says that the job's program has failed on some member."""
-    needs = [value for name, value in vars(job.needs).items() if name != "paths"]
-    placing = (needs, job.members, job.avoid, job.gang, job.strategy, job.model)
-    refused = frozenset((name, each.kind, each.why) for name, each in refusals.items())
+    """`job` is from a stored spec, which has no defaults. If `marked`, its program has failed somewhere."""
+    given, needs = job.model_fields_set, job.needs
+    placing = [getattr(job, name) for name in _PLACING if name in given]
+    wanted = [getattr(needs, name) for name in sorted(needs.model_fields_set) if name != "paths"]
+    refused = frozenset((name, each.kind, each.why) for name, each in refusals.items()) if refusals else None
     program = job.program_key if marked or job.program else None
-    return program, loader_variable(job), job.fields_used, repr(placing), refused
+    fields = frozenset(given), frozenset(needs.model_fields_set)
+    return program, loader_variable(job), fields, repr([placing, wanted]), refused
 
 
 @dataclass(eq=False)

@@ -5,6 +5,8 @@ import contextlib
 import gc
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
@@ -13,7 +15,7 @@ from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream
 from meshd.collector import uncollected
 from meshd.leader.events import Append, Tail
 from meshd.leader.machine import Leader
-from meshd.leader.replay import JournalMessage, Replay, won
+from meshd.leader.replay import JournalMessage, Replay, UnreadableStoreError, won
 from meshd.leader.term import Setting
 from meshd.logs import Logger
 from meshd.runner.channel import now
@@ -21,31 +23,53 @@ from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.results import ResultBatch
 
+_DECODED_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The store as far as it has been replayed. It holds for as long as the journal ends in `tail`."""
+
+    replay: Replay
+    journal_seq: int
+    tail: Tail
+
+    def fold(self, message: StoredMessage) -> None:
+        self.replay.fold(message.seq, batch_in(message))
+
+
+async def read_ahead(store: Store) -> Reading | None:
+    """Does the slow part of a campaign while the leader may yet speak. It changes nothing in the store."""
+    try:
+        reading = await _read_journal(store)
+        await _read(store.results, reading.replay.start_of_results(), reading.fold)
+        records = iter(list(reading.replay.ledger.open.values()))
+        while some := list(islice(records, _DECODED_AT_ONCE)):
+            with _building():
+                for record in some:
+                    _ = record.document
+            await asyncio.sleep(0)
+    except (MeshdError, UnreadableStoreError):
+        # The campaign meets the same fault, and reports it.
+        return None
+    return reading
+
 
 async def campaign(
     store: Store,
     setting: Setting,
     log: Logger,
     *,
+    reading: Reading | None,
     silent_for: float,
     above: int,
     rival_heard: Callable[[], bool],
 ) -> Leader | None:
-    messages: list[StoredMessage] = []
-    journal_seq = await _read(store.journal, 0, messages.append)
-    replay = Replay(
-        JournalMessage(m.seq, m.headers.get(MESSAGE_ID, ""), FENCE in m.headers, m.data) for m in messages
-    )
+    if reading is None or await inspect(store) != reading.tail:
+        reading = await _read_journal(store)
+    replay, journal_seq, fold = reading.replay, reading.journal_seq, reading.fold
     if replay.skipped:
         log.warning("skipped journal messages that no leader wrote", count=len(replay.skipped))
-    if snapshot := replay.snapshot:
-        data = await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
-        with _building():
-            replay.restore(data)
-
-    def fold(message: StoredMessage) -> None:
-        replay.fold(message.seq, batch_in(message))
-
     results = await _read(store.results, replay.start_of_results(), fold)
     submissions = await store.submissions.last_seq()
     if rival_heard():
@@ -88,6 +112,20 @@ def batch_in(message: StoredMessage) -> ResultBatch | None:
         return codec.decode(ResultBatch, message.data)
     except MeshdError:
         return None
+
+
+async def _read_journal(store: Store) -> Reading:
+    stored: list[StoredMessage] = []
+    journal_seq = await _read(store.journal, 0, stored.append)
+    messages = [
+        JournalMessage(m.seq, m.headers.get(MESSAGE_ID, ""), FENCE in m.headers, m.data) for m in stored
+    ]
+    replay = Replay(messages)
+    if snapshot := replay.snapshot:
+        data = await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
+        with _building():
+            replay.restore(data)
+    return Reading(replay, journal_seq, Tail(journal_seq, messages[-1].id if messages else ""))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from meshd.bus.store import Store
 from meshd.driver import Scope
 from meshd.leader.election import Election
 from meshd.leader.replay import UnreadableStoreError
-from meshd.leader.shell.campaign import campaign
+from meshd.leader.shell.campaign import Reading, campaign, read_ahead
 from meshd.leader.shell.office import Office
 from meshd.leader.term import Setting, Term
 from meshd.runner.channel import now
@@ -33,6 +33,8 @@ class Candidate:
         self._stirred = asyncio.Event()
         self._echoed = False
         self._office: Office | None = None
+        self._ahead: asyncio.Task[None] | None = None
+        self._reading: Reading | None = None
         self._outranked_by = 0
         self._complaint: str | None = None
 
@@ -40,6 +42,8 @@ class Candidate:
         scope, subjects = self._scope, self._setting.subjects
         scope.listen(subjects.leader, Beacon, self._beacon)
         scope.subscribe(subjects.echo(self._setting.me.id), lambda _: self._echo())
+        # The store behind a new connection may be another.
+        scope.watch_link(lambda _: self._drop_reading())
         scope.start(self._hurry_if_leaderless())
         while True:
             silent_for = await self._await_silence()
@@ -71,12 +75,17 @@ class Candidate:
         """Returns whether to campaign again at once."""
         log, election = self._scope.log, self._election
         beacons = election.beacons
+        if self._ahead:
+            await asyncio.wait([self._ahead])
+        reading = self._reading
+        self._drop_reading()
         for stream, room in (await self._store.ensure(self._bus)).items():
             log.warning("the bus has little storage", stream=stream, room=format_size(room))
         leader = await campaign(
             self._store,
             self._setting,
             log,
+            reading=reading,
             silent_for=silent_for,
             above=max(self._followed(), self._outranked_by),
             rival_heard=lambda: election.beacons != beacons,
@@ -106,12 +115,22 @@ class Candidate:
                 self._echoed = False
                 for due in election.echo(now()):
                     return due.silent_for
+                if election.next_in_line(now()) and not self._ahead:
+                    self._ahead = self._scope.start(self._read_ahead())
             if election.tick(now()):
                 self._scope.link.publish(self._setting.subjects.echo(self._setting.me.id), b"")
             self._stirred.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(0, election.wake_at - now())):
                     await self._stirred.wait()
+
+    async def _read_ahead(self) -> None:
+        self._reading = await read_ahead(self._store)
+
+    def _drop_reading(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+        self._ahead = self._reading = None
 
     async def _hurry_if_leaderless(self) -> None:
         try:
@@ -123,6 +142,7 @@ class Candidate:
 
     def _beacon(self, beacon: Beacon) -> None:
         self._election.beacon(beacon, now())
+        self._drop_reading()
         self._stirred.set()
 
     def _echo(self) -> None:
