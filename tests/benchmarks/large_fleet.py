@@ -73,7 +73,8 @@ def crowded(members, jobs):
                 # Every job is another program. None is small enough to end during the run.
                 document = {"command": ["work", str(number), "0.1"], "count": 10**6}
                 needs = _NEEDS[number // _USERS % len(_NEEDS)]
-                connection.request("meshd.submit", document | {"user": f"u{number % _USERS}", "needs": needs})
+                connection.publish("meshd.submit", document | {"user": f"u{number % _USERS}", "needs": needs})
+            connection.flush()
         wait_until(lambda: (fleet.ask("status", {"job": jobs}) or {}).get("id"), "the last job", timeout=120)
         time.sleep(_SETTLING_SECONDS)
         yield fleet, heads

@@ -7,8 +7,9 @@ from meshd.leader.books import Job, Member
 from meshd.scheduling.score import ranked
 from meshd_protocol.job import JobDocument
 
-# Up to this many members get an exact order. More are taken this many at a time from a rough one.
+# Up to this many members get an exact order. More are taken a few at a time from a rough one.
 _EXACT = 16
+_FEW = 4
 _ROUGH_SECONDS = 1.0
 _MOST_ROUGH_ORDERS = 32
 
@@ -28,12 +29,13 @@ class Ranking:
     ) -> Iterator[Member]:
         """Those of `names` that `fits` accepts. It may remove the one it is asked about from `names`."""
         order: Iterable[str]
-        if len(names) <= _EXACT:
+        exact = len(names) <= _EXACT
+        if exact:
             order = sorted(names)
         else:
             order = filter(names.__contains__, self._rough_order(job, members, now))
         fitting = filter(fits, map(members.__getitem__, order))
-        while some := list(islice(fitting, _EXACT)):
+        while some := list(islice(fitting, _EXACT if exact else _FEW)):
             if len(some) > 1:
                 some = [members[each.member.name] for each in ranked(job.document, [m.view for m in some])]
             yield from some

@@ -24,7 +24,7 @@ _PERIOD = 0.5
 _FIRST_PATIENCE = 5.0
 # These ration the searches, so that together they take a small share of the leader's time.
 _SECONDS_A_MEMBER = 0.005
-_SECONDS_A_SHAPE = 0.1
+_SECONDS_A_SHAPE = 0.2
 # How many members are compared, beyond those needed.
 _CHOICE = 16
 
@@ -101,7 +101,9 @@ def _targets(term: Term, job: Job) -> list[_Target]:
         return [_Target(member, claim) for member, claim in seats.claims] if seats else []
     found: Iterator[_Target] = filter(None, (_target(term, job, member) for member in open_to_it))
     # A job that is already served takes members over at a rising rate.
-    count = document.gang_size if document.gang_size > 1 else min(len(job.queue), max(1, job.running))
+    count = (
+        document.gang_size if document.gang_size > 1 else min(len(job.queue), max(1, job.running), _CHOICE)
+    )
     some = list(found if document.slice_type else islice(found, count + _CHOICE))
     some.sort(key=lambda target: target.cost)
     if document.gang_size > 1:

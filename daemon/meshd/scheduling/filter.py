@@ -1,7 +1,6 @@
 """Whether a member can run a job. The first failure is its reason; the checks run in `Cause` order."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -196,8 +195,10 @@ def _unmet_devices(needs: Needs, member: MemberView) -> Iterator[Rejection]:
 
 
 def _suitable_devices(needs: Needs, member: MemberView) -> list[Device]:
-    least = capability(needs.compute_capability)
-    named = _named(needs, member.name)
+    if not member.devices:
+        return []
+    least = capability(needs.compute_capability) if needs.compute_capability else None
+    named = _named(needs, member.name) if needs.devices else ()
     return [
         device
         for device in member.devices
@@ -220,7 +221,8 @@ def _size(device: Device) -> int | None:
 
 
 def _most_of_a_backend(devices: list[Device]) -> int:
-    return max(Counter(device.backend for device in devices).values(), default=0)
+    backends = [device.backend for device in devices]
+    return max(map(backends.count, set(backends)), default=0)
 
 
 def _probe_errors(member: MemberView) -> str:
