@@ -1,6 +1,6 @@
 """Members in the order of their score, without scoring a large fleet for every lease."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from itertools import islice
 
 from meshd.leader.books import Job, Member
@@ -28,12 +28,8 @@ class Ranking:
         now: float,
     ) -> Iterator[Member]:
         """Those of `names` that `fits` accepts. It may remove the one it is asked about from `names`."""
-        order: Iterable[str]
         exact = len(names) <= _EXACT
-        if exact:
-            order = sorted(names)
-        else:
-            order = filter(names.__contains__, self._rough_order(job, members, now))
+        order = sorted(names) if exact else filter(names.__contains__, self._rough_order(job, members, now))
         fitting = filter(fits, map(members.__getitem__, order))
         while some := list(islice(fitting, _EXACT if exact else _FEW)):
             if len(some) > 1:
