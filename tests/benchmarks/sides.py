@@ -4,6 +4,7 @@ A side is a context manager. It starts what it needs, and gives a function that 
 end and checks their results. `python -m tests.benchmarks.sides NAME ITEMS RUNS` times one of them.
 """
 
+import itertools
 import json
 import logging
 import multiprocessing
@@ -17,7 +18,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain
 from shutil import which
 from typing import Any
 
@@ -29,6 +29,7 @@ TRUE = "/bin/true"
 CHUNK = 1000
 # Before each run, so that it finds everything idle.
 _REST_SECONDS = 0.1
+_NAMES = itertools.count()
 
 Work = Callable[[int], None]
 
@@ -60,6 +61,11 @@ def _check(values: Iterable[int], count: int) -> None:
         raise AssertionError("the results are wrong")
 
 
+def _new() -> dict[str, str]:
+    """No two jobs are the same, so that nothing remembered of one can speed up the next."""
+    return {"name": str(next(_NAMES))}
+
+
 @contextmanager
 def _meshd_client() -> Iterator[Any]:
     from meshd import Client
@@ -72,7 +78,7 @@ def _meshd_client() -> Iterator[Any]:
 def _meshd_commands() -> Iterator[Work]:
     def work(count: int) -> None:
         if (
-            sum(record["ok"] for record in client.submit(command=[TRUE, "{}"], count=count).results())
+            sum(record["ok"] for record in client.submit(_new(), command=[TRUE, "{}"], count=count).results())
             != count
         ):
             raise AssertionError("an item failed")
@@ -84,13 +90,13 @@ def _meshd_commands() -> Iterator[Work]:
 @contextmanager
 def _meshd_map(items: Callable[[int], Iterable[int]]) -> Iterator[Work]:
     with _meshd_client() as client:
-        yield lambda count: _check(client.map(inputs=items(count), **function("calls:square")), count)
+        yield lambda count: _check(client.map(inputs=items(count), **function("calls:square"), **_new()), count)
 
 
 @contextmanager
 def _meshd_program() -> Iterator[Work]:
     def work(count: int) -> None:
-        _check((each["value"] for each in client.submit(program="square", count=count).results()), count)
+        _check((each["value"] for each in client.submit(_new(), program="square", count=count).results()), count)
 
     with _meshd_client() as client:
         yield work
@@ -139,7 +145,7 @@ def _dask(work: Callable[[Callable[..., list[Any]], int], object]) -> Iterator[W
 
 def _dask_in_chunks(run: Callable[..., list[bytes]], count: int) -> None:
     chunks = [range(count)[start : start + CHUNK] for start in range(0, count, CHUNK)]
-    _check(chain.from_iterable(map(pickle.loads, run(_pickled_squares, chunks))), count)
+    _check(itertools.chain.from_iterable(map(pickle.loads, run(_pickled_squares, chunks))), count)
 
 
 def _host_hyperqueue(folder: str, control: Any) -> None:
