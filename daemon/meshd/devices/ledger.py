@@ -7,12 +7,13 @@ unknown, and the device stays until its probe has been silent for `lost_after`.
 
 import itertools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from meshd.devices.reading import Reading, Sample
 from meshd.devices.settings import DeviceSettings
-from meshd.devices.usage import Others, Usage
+from meshd.devices.usage import Others, Ours, Usage
+from meshd_protocol.claims import device_key
 from meshd_protocol.fleet import Device
 
 # One reading that lacks a device may be a glitch.
@@ -51,29 +52,30 @@ class Ledger:
     def samples(self) -> dict[int, Sample]:
         return {index: entry.sample for index, entry in self._entries.items()}
 
-    def observe(self, reading: Reading, own: Collection[int], now: float) -> None:
+    def observe(self, reading: Reading, ours: Ours, now: float) -> None:
         # A note may quote a time or a PID, and each change to it is announced to the fleet.
         if _without_digits(reading.note) != _without_digits(self.note):
             self.note = reading.note
         if not reading.partial:
             self.labels = reading.labels
         unknown = {sample.identity: sample for sample in reading.samples}
-        for entry in self._entries.values():
+        for index, entry in self._entries.items():
             if sample := unknown.pop(entry.sample.identity, None):
-                self._update(entry, sample, own, now)
+                self._update(index, sample, ours, now)
             else:
                 entry.sample = replace(entry.sample, memory_used=None, utilization=None)
                 entry.others = Others()
                 entry.misses += not reading.partial
                 entry.silent_since = now if entry.silent_since is None else entry.silent_since
         for sample in unknown.values():
-            if new := self._admit(sample, now):
-                self._update(new, sample, own, now)
+            if (new := self._admit(sample, now)) is not None:
+                self._update(new, sample, ours, now)
 
     def devices(self, troubles: Mapping[int, Trouble], now: float) -> list[Device]:
         return [self._judge(index, troubles.get(index), now) for index in sorted(self._entries)]
 
-    def _update(self, entry: _Entry, sample: Sample, own: Collection[int], now: float) -> None:
+    def _update(self, index: int, sample: Sample, ours: Ours, now: float) -> None:
+        entry = self._entries[index]
         # Claims are counted against a size, which one bad reading must not take away.
         entry.sample = replace(
             sample,
@@ -81,10 +83,12 @@ class Ledger:
             memory=sample.memory or entry.sample.memory,
             compute_capability=sample.compute_capability or entry.sample.compute_capability,
         )
-        entry.others = entry.usage.others(entry.sample, own, now)
+        held = device_key(self._backend, index) in ours.devices
+        entry.others = entry.usage.others(entry.sample, ours.pids, now, held=held)
         entry.misses, entry.silent_since = 0, None
 
-    def _admit(self, sample: Sample, now: float) -> _Entry | None:
+    def _admit(self, sample: Sample, now: float) -> int | None:
+        """Its index, or None while it is not known whether the device with that index has gone."""
         index, entry = sample.index, _Entry(sample)
         if holder := self._entries.get(index):
             if holder.silent_since is None:
@@ -95,7 +99,7 @@ class Ledger:
                 # It starts as faulty, so that whatever held the old one is stopped.
                 entry.last_fault, entry.faulty_at = "it replaces another device", now
         self._entries[index] = entry
-        return entry
+        return index
 
     def _fault(self, entry: _Entry, trouble: Trouble | None, now: float) -> str | None:
         if entry.misses >= _MISSES:

@@ -90,6 +90,12 @@ def plausible(used: int | None, total: int | None) -> tuple[int | None, int | No
     return used, total
 
 
+def garbled(source: str, **figures: object) -> str | None:
+    """The reason to give for those of these figures that are unknown."""
+    unknown = " and ".join(name for name, figure in figures.items() if figure is None)
+    return f"its {unknown} cannot be read from {source}" if unknown else None
+
+
 def excerpt(text: str) -> str:
     """Enough of a tool's output to recognise it in a reason."""
     return " ".join(text[:1000].split())[:160] or "nothing"

@@ -11,6 +11,17 @@ _IDLE = 0.1
 
 
 @dataclass(frozen=True)
+class Ours:
+    """The processes of items and runners, and the keys of the devices that they were given."""
+
+    pids: frozenset[int] = frozenset()
+    devices: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Ours") -> "Ours":
+        return Ours(self.pids | other.pids, self.devices | other.devices)
+
+
+@dataclass(frozen=True)
 class Others:
     memory: int | None = None
     utilization: float | None = None
@@ -30,11 +41,14 @@ class Usage:
         # Others' processes that were there while the device idled.
         self._idlers: set[int] = set()
 
-    def others(self, sample: Sample, own: Collection[int], now: float) -> Others:
+    def others(self, sample: Sample, own: Collection[int], now: float, *, held: bool) -> Others:
+        """`held` says whether an item or a warm runner has the device."""
         if sample.processes is None:
-            # With no items at all, everything is someone else's. Otherwise there is no telling.
+            if held:
+                self._ours_until = now + _LINGER_SECONDS
+            # Where no item has been, everything is someone else's. Elsewhere there is no telling.
             used = None if sample.driver_holds_memory else sample.memory_used
-            return Others() if own else Others(used, sample.utilization)
+            return Others() if now < self._ours_until else Others(used, sample.utilization)
         ours = [process for process in sample.processes if process.pid in own]
         theirs = [process for process in sample.processes if process.pid not in own]
         if ours:

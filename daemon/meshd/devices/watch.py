@@ -13,6 +13,7 @@ from meshd.devices.prober import Prober
 from meshd.devices.reading import Reading
 from meshd.devices.settings import DeviceSettings
 from meshd.devices.survey import Survey
+from meshd.devices.usage import Ours
 from meshd.logs import Logger
 from meshd.runner.channel import now
 
@@ -20,7 +21,7 @@ from meshd.runner.channel import now
 _FIRST_SURVEY_SECONDS = 3
 # A driver may load after the daemon has started.
 _DETECT_SECONDS = 30
-# A probe that finds nothing is asked less often.
+# A probe that has never found a device is asked less often.
 _IDLE_PERIODS = 3
 
 
@@ -33,17 +34,16 @@ class _Backend:
         self.ledger = Ledger(name, settings)
         self._troubles: dict[int, Trouble] = {}
         self._adapters_note: str | None = None
-        self._own: set[int] = set()
+        self._ours = Ours()
 
-    async def read(self, own_pids: Callable[[], Collection[int]]) -> Reading:
+    async def read(self, ask_ours: Callable[[], Ours]) -> None:
         reading = await self.prober.read()
-        earlier = self._own
-        self._own = set(own_pids()) if any(each.processes != [] for each in reading.samples) else set()
+        earlier = self._ours
+        self._ours = ask_ours() if any(each.processes != [] for each in reading.samples) else Ours()
         # An item may have ended since the vendor listed it.
-        own = earlier | self._own
-        self.ledger.observe(self._in_own_namespace(reading, own), own, now())
+        ours = earlier | self._ours
+        self.ledger.observe(self._in_own_namespace(reading, ours.pids), ours, now())
         await self.check_adapters()
-        return reading
 
     async def check_adapters(self) -> None:
         if self.name == "npu":
@@ -56,15 +56,14 @@ class _Backend:
         errors = {self.name: note} if note else {}
         return Survey(self.ledger.devices(self._troubles, now()), self.ledger.labels, errors)
 
-    def _in_own_namespace(self, reading: Reading, own: set[int]) -> Reading:
+    def _in_own_namespace(self, reading: Reading, own: Collection[int]) -> Reading:
         """In a container a driver may give the host's PIDs, and our own items would pass for others'."""
-        if not own or not self._host.in_container():
+        listed = (each.pid for sample in reading.samples for each in sample.processes or ())
+        if not own or any(pid in own for pid in listed) or not self._host.in_container():
             return reading
         samples = [
             sample
-            if all(
-                each.pid in own or self._host.exists(f"proc/{each.pid}") for each in sample.processes or ()
-            )
+            if all(self._host.exists(f"proc/{each.pid}") for each in sample.processes or ())
             else replace(sample, processes=None)
             for sample in reading.samples
         ]
@@ -90,7 +89,7 @@ async def survey_once(settings: DeviceSettings, host_root: Path) -> Survey:
     async def read(backend: _Backend) -> None:
         try:
             if await backend.prober.detect():
-                await backend.read(set)
+                await backend.read(Ours)
         finally:
             await backend.prober.close()
 
@@ -100,7 +99,10 @@ async def survey_once(settings: DeviceSettings, host_root: Path) -> Survey:
 
 
 class DeviceWatch:
-    """`own_pids` gives every process of every item. `tell` gets a first survey soon, and then each change."""
+    """`tell` gets a first survey soon, and then each change.
+
+    `own_pids` gives every process of every item and runner, and `own_devices` the keys of their devices.
+    """
 
     def __init__(
         self,
@@ -108,11 +110,13 @@ class DeviceWatch:
         host_root: Path,
         log: Logger,
         own_pids: Callable[[], Collection[int]],
+        own_devices: Callable[[], Collection[str]],
         tell: Callable[[Survey], None],
     ) -> None:
         self._settings = settings
         self._log = log
         self._own_pids = own_pids
+        self._own_devices = own_devices
         self._tell = tell
         self._backends = _backends(settings, host_root)
         self._unanswered = {backend.name for backend in self._backends}
@@ -141,9 +145,9 @@ class DeviceWatch:
         period = self._settings.period
         try:
             while True:
-                reading = await backend.read(self._own_pids)
+                await backend.read(self._ours)
                 self._heard(backend)
-                await asyncio.sleep(period if reading.samples else period * _IDLE_PERIODS)
+                await asyncio.sleep(period if backend.ledger.samples else period * _IDLE_PERIODS)
         finally:
             await backend.prober.close()
 
@@ -152,6 +156,9 @@ class DeviceWatch:
             await asyncio.sleep(self._settings.period)
             await backend.check_adapters()
             self._announce()
+
+    def _ours(self) -> Ours:
+        return Ours(frozenset(self._own_pids()), frozenset(self._own_devices()))
 
     def _heard(self, backend: _Backend) -> None:
         self._unanswered.discard(backend.name)

@@ -37,7 +37,14 @@ def test_figures_that_are_garbled_or_cut_short_are_unknown(machine: Machine):
     first, second = Amd(machine.host()).read().samples
     assert (first.memory, first.memory_used) == (16 * GIB, None)
     assert (second.memory, second.utilization) == (None, None)
-    assert "memory" in second.warning
+    assert first.warning == "its memory cannot be read from sysfs"
+    assert second.warning == "its memory and utilisation cannot be read from sysfs"
+
+
+def test_a_card_that_says_nothing_of_its_use_is_not_taken_for_idle(machine: Machine):
+    machine.write(f"{KFD}/topology/nodes/1/properties", f"simd_count 8\nlocal_mem_size {GIB}\n")
+    (sample,) = Amd(machine.host()).read().samples
+    assert (sample.memory_used, sample.utilization, sample.processes, sample.warning) == (None,) * 4
 
 
 def test_no_card_is_numbered_after_a_node_that_may_or_may_not_be_one(machine: Machine):

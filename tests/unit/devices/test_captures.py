@@ -42,7 +42,7 @@ def test_npu_smi(public_data: Path, capture: str, name: str, megabytes: int, use
     for sample in reading.samples:
         assert (sample.name, sample.memory, sample.utilization) == (name, megabytes * MIB, 0)
         assert (sample.fault, sample.warning) == (None, None)
-        assert Usage().others(sample, (), 0).share(sample.memory) == 1
+        assert Usage().others(sample, (), 0, held=False).share(sample.memory) == 1
     for damaged in list(cuts(info))[::7]:
         check(lambda text: ascend(text, ids), reading, damaged)
 
@@ -60,7 +60,7 @@ def test_the_figures_of_a_910b2_server(public_data: Path, machine: Machine):
     assert [(each.index, each.memory, each.memory_used, each.address) for each in samples] == [
         (npu["index"], 65536 * MIB, npu["memory_used"] * MIB, npu["appendix"]["roce_ip"]) for npu in npus
     ]
-    assert {Usage().others(each, (), 0) for each in samples} == {Others(0, 0)}
+    assert {Usage().others(each, (), 0, held=False) for each in samples} == {Others(0, 0)}
 
 
 def test_the_vendors_mapping_of_adapters(public_data: Path, machine: Machine):
@@ -157,7 +157,7 @@ def test_nvidia_smis_values_behind_nvml(
         (name, None, gpu.findtext("uuid"))
     }
     python_on_the_t4 = 5762
-    assert Usage().others(samples[0], {python_on_the_t4}, 0).memory == others * MIB
+    assert Usage().others(samples[0], {python_on_the_t4}, 0, held=True).memory == others * MIB
 
 
 @pytest.mark.parametrize(

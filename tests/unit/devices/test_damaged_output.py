@@ -49,7 +49,7 @@ def check(read: Callable[[str], Reading], whole: Reading, damaged: str) -> None:
         right = truth[sample.index]
         assert sample.physical == right.physical
         assert all(getattr(sample, name) in (None, getattr(right, name)) for name in FIGURES), damaged
-        assert sample.memory or sample.warning
+        assert (sample.memory and sample.utilization is not None) or sample.warning
         assert not sample.fault
 
 

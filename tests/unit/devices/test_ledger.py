@@ -3,6 +3,7 @@ from dataclasses import replace
 from meshd.devices.ledger import Ledger, Trouble
 from meshd.devices.reading import Reading, Sample
 from meshd.devices.settings import DeviceSettings
+from meshd.devices.usage import Ours
 from meshd_protocol.fleet import Device
 
 A, B = (
@@ -17,7 +18,7 @@ class Clocked:
         self.first = self.see(0, A, B)
 
     def take(self, now: float, reading: Reading, troubles: dict | None = None) -> list[Device]:
-        self.ledger.observe(reading, (), now)
+        self.ledger.observe(reading, Ours(), now)
         return self.ledger.devices(troubles or {}, now)
 
     def see(self, now: float, *samples: Sample) -> list[Device]:

@@ -67,6 +67,7 @@ def test_only_not_supported_means_that_memory_is_unified(machine: Machine):
         ({"ecc": 3}, "uncorrected ECC errors: 3"),
         ({"recovery": 2}, "the driver says that it needs a reboot"),
         ({"errors": {"*": LOST}}, "it has fallen off the bus"),
+        ({"errors": {"*": UNKNOWN}}, "NVML can no longer reach it"),
     ],
 )
 def test_a_cards_fault_is_also_that_of_its_slices(machine: Machine, state: dict, fault: str | None):

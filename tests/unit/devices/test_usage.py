@@ -28,20 +28,26 @@ def device(used: int | None, busy: float | None, *processes: Process, **more: ob
     ],
 )
 def test_our_own_use_never_counts_as_others(sample: Sample, others: Others):
-    assert Usage().others(sample, {OURS}, 0) == others
+    assert Usage().others(sample, {OURS}, 0, held=True) == others
 
 
 def test_the_load_that_an_item_leaves_behind_is_not_others():
     usage = Usage()
-    usage.others(device(500, 1, Process(OURS, 500)), {OURS}, 0)
-    assert usage.others(device(0, 0.9), (), 1).utilization == 0
-    assert usage.others(device(0, 0.9), (), 4).utilization == 0.9
+    usage.others(device(500, 1, Process(OURS, 500)), {OURS}, 0, held=True)
+    assert usage.others(device(0, 0.9), (), 1, held=False).utilization == 0
+    assert usage.others(device(0, 0.9), (), 4, held=False).utilization == 0.9
+
+
+def test_with_no_list_of_processes_all_use_is_others_once_no_item_has_the_device():
+    usage, sample = Usage(), device(400, 0.8, processes=None)
+    seen = [usage.others(sample, {OURS}, now, held=now == 1) for now in (0, 1, 2, 5)]
+    assert seen == [Others(400, 0.8), Others(), Others(), Others(400, 0.8)]
 
 
 def test_a_process_that_idled_before_our_item_came_is_not_blamed_for_its_load():
     usage, notebook = Usage(), Process(THEIRS, 200)
-    usage.others(device(200, 0, notebook), {OURS}, 0)
-    assert usage.others(device(300, 1, notebook, Process(OURS, 100)), {OURS}, 1) == Others(200, 0)
+    usage.others(device(200, 0, notebook), {OURS}, 0, held=True)
+    assert usage.others(device(300, 1, notebook, Process(OURS, 100)), {OURS}, 1, held=True) == Others(200, 0)
 
 
 @pytest.mark.parametrize(

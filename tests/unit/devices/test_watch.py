@@ -16,9 +16,8 @@ def first_survey(machine: Machine, wanted: Callable[[Survey], object], *backends
         told = asyncio.Queue[Survey]()
         settings = DeviceSettings(backends=backends, timeout=60)
         log = structlog.wrap_logger(structlog.ReturnLogger())
-        running = asyncio.create_task(
-            DeviceWatch(settings, machine.root, log, lambda: {7}, told.put_nowait).run()
-        )
+        devices = DeviceWatch(settings, machine.root, log, lambda: {7}, lambda: {"rocm:0"}, told.put_nowait)
+        running = asyncio.create_task(devices.run())
         while not wanted(survey := await told.get()):
             pass
         running.cancel()
@@ -33,15 +32,23 @@ def test_a_machine_with_nothing_to_probe_still_gets_its_first_survey(machine: Ma
     assert first_survey(machine, lambda _: True, *backends) == Survey()
 
 
-@pytest.mark.parametrize(("namespace", "shares"), [(4026531836, [0.5, 0.5]), (4026532999, [None, 0.5])])
+@pytest.mark.parametrize(
+    ("namespace", "pids", "shares"),
+    [
+        (4026531836, (20, 22), [0.5, 0.5]),
+        (4026532999, (20, 22), [None, 0.5]),
+        (4026532999, (21, 22), [0.5, 0.5]),
+        (4026532999, (20, 7), [0.5, 1]),
+    ],
+)
 def test_in_a_container_a_process_that_cannot_be_seen_may_be_our_own(
-    machine: Machine, namespace: int, shares: list
+    machine: Machine, namespace: int, pids: tuple, shares: list
 ):
     machine.amd(2)
     machine.write("proc/21/status")
     (machine.root / "proc/self/ns").mkdir(parents=True)
     os.symlink(f"pid:[{namespace}]", machine.root / "proc/self/ns/pid")
-    for card, pid in enumerate((20, 21)):
+    for card, pid in enumerate(pids):
         machine.write(f"{KFD}/proc/{pid}/vram_{1000 + card}", 8 * GIB)
         machine.write(f"sys/class/drm/renderD{128 + card}/device/mem_info_vram_used", 8 * GIB)
     survey = first_survey(machine, lambda survey: survey.devices, "rocm")

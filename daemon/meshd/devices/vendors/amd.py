@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from meshd.devices.host import Host
-from meshd.devices.reading import Process, Reading, Sample, fraction, plausible
+from meshd.devices.reading import Process, Reading, Sample, fraction, garbled, plausible, whole_number
 
 _NODES = "sys/class/kfd/kfd/topology/nodes"
 _PROCESSES = "sys/class/kfd/kfd/proc"
@@ -61,10 +61,21 @@ class Amd:
         bank = _properties(host.text(f"{_NODES}/{node}/mem_banks/0/properties") or "")
         sizes = (bank.get("size_in_bytes"), host.number(f"{drm}/mem_info_vram_total"))
         # The figures in drm/ are those of the whole card, which says nothing of one partition.
-        used, total = plausible(
-            None if partition else host.number(f"{drm}/mem_info_vram_used"),
-            next(filter(None, sizes), properties.get("local_mem_size")),
+        used_text, busy_text = (
+            None if partition else host.text(f"{drm}/{name}")
+            for name in ("mem_info_vram_used", "gpu_busy_percent")
         )
+        used, total = plausible(
+            whole_number(used_text), next(filter(None, sizes), properties.get("local_mem_size"))
+        )
+        busy = fraction(whole_number(busy_text))
+        # A file that is missing is a figure that this card does not have.
+        figures = {
+            "memory": total if used_text is None else used,
+            "utilisation": 0 if busy_text is None else busy,
+        }
+        # With neither figures nor a list, an empty list would pass for an idle card.
+        listed = used is not None or busy is not None or host.exists(_PROCESSES)
         errors = re.search(r"^ue: *([0-9]{1,18})$", host.text(f"{drm}/ras/umc_err_count") or "", re.M)
         target = properties.get("gfx_target_version")
         names = (host.word(f"{drm}/product_name"), _gfx(target) if target else "")
@@ -78,10 +89,10 @@ class Amd:
             unified=bool(properties.get("cpu_cores_count")),
             memory=total,
             memory_used=used,
-            utilization=None if partition else fraction(host.number(f"{drm}/gpu_busy_percent")),
-            processes=self._processes(host.number(f"{_NODES}/{node}/gpu_id")),
+            utilization=busy,
+            processes=self._processes(host.number(f"{_NODES}/{node}/gpu_id")) if listed else None,
             fault=f"uncorrected ECC errors: {errors[1]}" if errors and int(errors[1]) else None,
-            warning=None if total else "sysfs does not give its memory",
+            warning=garbled("sysfs", **figures),
         )
 
     def _processes(self, gpu: int | None) -> list[Process] | None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from meshd.devices.host import Host
-from meshd.devices.reading import ProbeError, Reading, Sample
+from meshd.devices.reading import ProbeError, Reading, Sample, garbled
 from meshd.devices.vendors.npu_smi import Chip, Ids, Info, Place, parse_info, parse_mapping
 
 _TOOL_FOLDERS = ("usr/local/sbin", "usr/local/bin", "usr/local/Ascend/driver/tools")
@@ -122,5 +122,5 @@ def _sample(place: Place, chip: Chip, ids: Ids, info: Info) -> Sample:
         utilization=chip.utilization,
         processes=info.processes.get(place),
         fault=health if unusable else None,
-        warning=health or (None if chip.memory else "npu-smi's figures for its memory are garbled"),
+        warning=health or garbled("npu-smi", memory=chip.memory, utilisation=chip.utilization),
     )

@@ -12,6 +12,7 @@ from meshd.devices.reading import (
     Sample,
     excerpt,
     fraction,
+    garbled,
     plausible,
     whole_number,
 )
@@ -73,6 +74,7 @@ def _processes(text: str) -> dict[int, list[Process]] | None:
 def _sample(card: re.Match[str], processes: dict[int, list[Process]] | None) -> Sample:
     number, sizes, busy = int(card[1]), _MEMORY.fullmatch(card[4]), _BUSY.match(card[4])
     used, total = plausible(int(sizes[1]) * MIB, int(sizes[2]) * MIB) if sizes else (None, None)
+    utilization = fraction(whole_number(busy[1])) if busy else None
     return Sample(
         card[3],
         number,
@@ -80,7 +82,7 @@ def _sample(card: re.Match[str], processes: dict[int, list[Process]] | None) -> 
         name=card[2].strip(),
         memory=total,
         memory_used=used,
-        utilization=fraction(whole_number(busy[1])) if busy else None,
+        utilization=utilization,
         processes=None if processes is None else processes.get(number, []),
-        warning=None if total else "mthreads-gmi's figures for its memory are garbled",
+        warning=garbled("mthreads-gmi", memory=total, utilisation=utilization),
     )

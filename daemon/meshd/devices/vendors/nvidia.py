@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from meshd.devices.host import Host
-from meshd.devices.reading import ProbeError, Process, Reading, Sample, excerpt, fraction, plausible
+from meshd.devices.reading import ProbeError, Process, Reading, Sample, excerpt, fraction, garbled, plausible
 
 # The driver's own files, then those of WSL and of Jetson.
 _DRIVER_FILES = (
@@ -25,6 +25,8 @@ _OWN_NVML = {"LD_LIBRARY_PATH": ("libnvidia-ml.so.1",), "PYTHONPATH": ("pynvml.p
 _INVALID_ARGUMENT, _NOT_SUPPORTED, _NOT_FOUND, _NO_FUNCTION = 2, 3, 6, 13
 _ABSENT = (_INVALID_ARGUMENT, _NOT_SUPPORTED, _NOT_FOUND, _NO_FUNCTION)
 _BROKEN = {15: "it has fallen off the bus", 16: "it needs a reset"}
+# Many drivers say no more than "Unknown Error" of a card that has fallen off the bus.
+_BROKEN_IF_SEEN = _BROKEN | {999: "NVML can no longer reach it"}
 _UNCORRECTED, _VOLATILE = 1, 0
 _XID_EVENTS = 0x8
 _RECOVERY_FIELD = 230
@@ -88,9 +90,10 @@ class Nvidia:
                 self._last_seen[number] = self._card(number)
                 samples += self._last_seen[number]
             except _NvmlError as error:
-                if error.code in _BROKEN:
+                faults = _BROKEN_IF_SEEN if number in self._last_seen else _BROKEN
+                if error.code in faults:
                     known = self._last_seen.get(number, [Sample(f"card {number}", number, number)])
-                    samples += [_broken(sample, _BROKEN[error.code]) for sample in known]
+                    samples += [_broken(sample, faults[error.code]) for sample in known]
                 else:
                     notes.append(f"card {number}: {error}")
         samples = self._with_xids(_numbered(samples))
@@ -145,8 +148,7 @@ class Nvidia:
                 return replace(sample, unified=True, memory=self._host.memory())
             return replace(sample, warning=str(error))
         used, total = plausible(memory.used, memory.total)
-        warning = None if total else "NVML's figures for its memory make no sense"
-        return replace(sample, memory=total, memory_used=used, warning=warning)
+        return replace(sample, memory=total, memory_used=used, warning=garbled("NVML", memory=total))
 
     def _processes(self, handle: Any) -> list[Process] | None:
         if (computing := self._ask("DeviceGetComputeRunningProcesses", handle)) is None:

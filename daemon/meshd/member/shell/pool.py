@@ -42,6 +42,12 @@ class Pool:
     def warm(self) -> list[str]:
         return sorted({launch.program for launch in self._idle.values() if launch.loaded})
 
+    def devices(self) -> set[str]:
+        """The keys of the devices that a runner may be using."""
+        loaded = (launch for launch in self._idle.values() if launch.loaded)
+        launches = (*self._busy.values(), *loaded, *self._dying.values())
+        return {key for launch in launches for key in launch.devices}
+
     def take(self, launch: Launch, present: Sequence[Device]) -> Runner:
         newcomer = bool(launch.claim.devices) and not any(
             each.token == launch.token and _share(each, launch.devices)

@@ -70,7 +70,12 @@ class MemberService:
     async def run(self) -> None:
         scope, config, subjects = self._scope, self._config, self._store.subjects
         devices = DeviceWatch(
-            config.devices, config.host_root, scope.log, self._guard.items_pids, self._probed
+            config.devices,
+            config.host_root,
+            scope.log,
+            self._guard.items_pids,
+            self._pool.devices,
+            self._probed,
         )
         scope.start(devices.run())
         scope.start(self._owner.run())
