@@ -11,11 +11,10 @@ class ItemFailedError(MeshdError):
 
     def __init__(self, job: int, record: dict[str, Any]) -> None:
         where = f"item {record['index']} of job {job} failed on {record['member']}"
-        super().__init__("item_failed", f"{where}: {record.get('error')}")
+        traceback = record.get("stderr", "")[-8000:]
+        super().__init__("item_failed", f"{where}: {record.get('error')}\n{traceback}".rstrip())
         self.job = job
         self.record = record
-        if traceback := record.get("stderr"):
-            self.add_note(traceback.rstrip())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.job, self.record)
