@@ -82,7 +82,7 @@ class MemberView(Written):
 class Pick(Wire):
     member: str
     eligible: bool
-    reason: str | None
-    score: float | None
+    reason: str | None = None
+    score: float | None = None
     floor_sized: bool
     line: str

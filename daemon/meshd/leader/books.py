@@ -34,6 +34,8 @@ class Lease:
     presumed: bool = False
     # A heartbeat has listed it, and `holding` has that heartbeat's `waiting` and `ready`.
     listed: bool = False
+    # A part that has been told to start since a heartbeat last listed it.
+    told: bool = False
     # When it came to the head of its slot.
     since: float = 0
     # A lost member's `no_overlap` lease is kept, and meanwhile its name can pass to another daemon.

@@ -60,7 +60,7 @@ def _queue_second_leases(term: Term, member: Member) -> None:
             and len(job.queue) > job.running * batch
             and _keeps(term, member, slot)
         ):
-            work = next_work(job, member)
+            work = next_work(job, member, term.members)
             if work and not work.isolated:
                 grants.grant_behind(term, member, slot, work)
 

@@ -64,7 +64,8 @@ def _whole(job: Job, gang: Gang) -> bool:
 def _start(term: Term, gang: Gang) -> None:
     gang.started = True
     for lease in gang.parts.values():
-        if lease.holding.waiting:
+        if lease.holding.waiting and not lease.told:
+            lease.told = True
             term.draft(lease.member).start.append(lease.id)
 
 

@@ -59,8 +59,8 @@ def uncontested(lease: Lease, items: Ranges) -> Ranges:
     """Those of `items` that no other lease holds."""
     if items & lease.job.contested:
         for other in lease.job.leases.values():
-            if other is not lease:
-                items -= other.items
+            if other is not lease and not (items := items - other.items):
+                break
     return items
 
 
@@ -149,7 +149,7 @@ def _hear(term: Term, lease: Lease, holding: Holding) -> None:
     known = lease.holding
     # A part that still waits may have missed its start, which the gang's review repeats.
     if not lease.listed or holding.waiting or known.waiting or holding.ready != known.ready:
-        lease.holding, lease.listed = holding, True
+        lease.holding, lease.listed, lease.told = holding, True, False
         term.touch(lease.job)
         _stir_gang(term, lease)
 

@@ -32,7 +32,8 @@ class Seats:
 def ask_for_size(term: Term, job: Job) -> None:
     """One member at a time, since the file may be on a shared disk that is slow."""
     model = job.document.model
-    if model is None or job.model or term.timers.is_set(Alarm.SIZING, job.id):
+    # A job that it comes after may be the one that makes the file.
+    if model is None or job.model or job.blockers or term.timers.is_set(Alarm.SIZING, job.id):
         return
     if not (mains := {name for name in job.eligible if _may_be_main(job, term.members[name])}):
         # Nothing else touches the job when a member that could be asked joins those that cannot.

@@ -35,7 +35,7 @@ class _Target:
     claim: Claim
     # The age of the oldest lease that has to end. What has run long is likely to go on.
     cost: float = 0
-    # Whether the end of some one slot would make room, and whether the end of any would.
+    # Whether the end of that one slot alone would make room, and whether the end of any would.
     some_suffice: bool = False
     all_suffice: bool = False
 
@@ -122,17 +122,22 @@ def _target(term: Term, job: Job, member: Member) -> _Target | None:
     if claim := claim_for(document, view, room):
         return _Target(member, claim, 0, some_suffice=True, all_suffice=True)
     slots = sorted(_passing(job, member), key=lambda slot: -slot.leases[0].since)
-    kinds = {(slot.job.shape, *(each.key for each in slot.claim.devices)): slot.claim for slot in slots}
-    suffice = []
-    for ended in kinds.values():
+    kinds = {_kind(slot): slot.claim for slot in slots}
+    suffice = {}
+    for kind, ended in kinds.items():
         room.remove(ended)
-        suffice.append(claim_for(document, view, room) is not None)
+        suffice[kind] = claim_for(document, view, room) is not None
         room.add(ended)
     for slot in slots:
         room.remove(slot.claim)
         if claim := claim_for(document, view, room):
-            return _Target(member, claim, term.now - slot.leases[0].since, any(suffice), all(suffice))
+            cost = term.now - slot.leases[0].since
+            return _Target(member, claim, cost, suffice[_kind(slot)], all(suffice.values()))
     return None
+
+
+def _kind(slot: Slot) -> tuple[object, ...]:
+    return slot.job.shape, *(each.key for each in slot.claim.devices)
 
 
 def _passing(job: Job, member: Member) -> list[Slot]:

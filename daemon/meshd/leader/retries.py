@@ -1,9 +1,11 @@
 """Which items a member gets next. Retries go first, and to a member that has not failed them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from meshd.leader.books import Job, Member
 from meshd.leader.setbacks import CRASH_LIMIT, Setback
+from meshd.scheduling.claims import claim_for
 from meshd_protocol.ranges import Ranges
 
 # A member that fails fast could otherwise spend an attempt of every item before one retry has finished.
@@ -25,12 +27,12 @@ class Work:
         return self.crashes >= CRASH_LIMIT - 1
 
 
-def next_work(job: Job, member: Member) -> Work | None:
+def next_work(job: Job, member: Member, members: Mapping[str, Member]) -> Work | None:
     setbacks = job.record.setbacks
     if not setbacks:
         return Work(job.queue) if job.queue else None
     for setback in setbacks:
-        if (items := setback.items & job.queue) and _suits(job, member, setback):
+        if (items := setback.items & job.queue) and _suits(job, member, setback, members):
             work = Work(items, setback.charged + 1, setback.starts + 1, setback.crashes)
             if not (work.isolated and _holds_isolated(member)):
                 return work
@@ -57,14 +59,25 @@ def suspect(job: Job, name: str) -> bool:
     return name in job.suspicions and name not in job.record.by_member
 
 
-def _suits(job: Job, member: Member, setback: Setback) -> bool:
+def _suits(job: Job, member: Member, setback: Setback, members: Mapping[str, Member]) -> bool:
     last_attempt = setback.charged + 1 >= job.document.attempts
 
     def risk(name: str) -> tuple[bool, bool]:
         return name in setback.failed_on, last_attempt and bool(setback.charged) and suspect(job, name)
 
     own = risk(member.name)
-    return not any(own) or all(own <= risk(name) for name in job.eligible)
+    return not any(own) or all(own <= risk(name) or _shut_out(job, members[name]) for name in job.eligible)
+
+
+def _shut_out(job: Job, member: Member) -> bool:
+    """Replicas never end, so a member that they fill is not worth waiting for."""
+    if not member.room.ports:
+        return False
+    room = member.room.copy()
+    for slot in member.slots.values():
+        if not slot.job.document.service:
+            room.remove(slot.claim)
+    return claim_for(job.document, member.standing, room) is None
 
 
 def _holds_isolated(member: Member) -> bool:

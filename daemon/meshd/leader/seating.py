@@ -8,6 +8,7 @@ from meshd.leader import models, waiting
 from meshd.leader.books import Job, Member
 from meshd.leader.retries import Work, first_item, next_work
 from meshd.leader.term import Term
+from meshd.leader.timers import Alarm
 from meshd.scheduling.claims import claim_for
 from meshd.scheduling.gangs import seated
 from meshd.scheduling.shape import Shape
@@ -55,7 +56,7 @@ class Usher:
 
     def _seat_items(self, job: Job) -> Seating | None:
         for member in self._best_for_items(job):
-            if work := next_work(job, member):
+            if work := next_work(job, member, self._term.members):
                 self._last[job.id] = member
                 return Seating(job, work, [(member, self._claims[member.name])])
         if not self._claims:
@@ -99,12 +100,15 @@ class Usher:
         seats = None
         if term.now >= shape.search_at:
             members = [term.members[name] for name in job.eligible]
-            rooms = {each.name: waiting.room_for(term, job, each) for each in members if not each.strays}
+            open_to_it = (each for each in members if not (each.strays or _out_of_ports(each)))
+            rooms = {each.name: waiting.room_for(term, job, each) for each in open_to_it}
             if not work.shunned.isdisjoint(rooms):
                 seats = models.place(term, job, {k: v for k, v in rooms.items() if k not in work.shunned})
             seats = seats or models.place(term, job, rooms)
             if seats is None or len(members) > _SMALL_FLEET:
                 shape.search_at = term.now + _SEARCH_SECONDS_A_MEMBER * len(members)
+                if seats:
+                    term.timers.set(shape.search_at, Alarm.RESERVE, job.id)
         if seats is None:
             self._full.add(shape)
             return None

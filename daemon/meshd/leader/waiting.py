@@ -4,6 +4,9 @@ from meshd.leader.books import Job, Member, Wait
 from meshd.leader.term import Term
 from meshd.scheduling.room import Room
 
+# A review visits every shape. Beyond these, a new one waits for the next that is due.
+_FEW_SHAPES = 16
+
 
 def enlist(term: Term, job: Job) -> None:
     document = job.document
@@ -13,7 +16,7 @@ def enlist(term: Term, job: Job) -> None:
         job.wait = Wait(term.now)
         # A reservation that turned away the others of its shape may not bind this one.
         job.shape.hopeful |= term.reserved & job.eligible
-    term.unreviewed |= job.shape not in term.backlog.kinds
+    term.unreviewed |= job.shape not in term.backlog.kinds and len(term.backlog.kinds) < _FEW_SHAPES
     term.backlog.add(job.id, document.priority, document.user or "", job.shape, overdue=job.wait.overdue)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from meshd.scheduling.filter import Cause, Rejection, rejections
+from meshd.scheduling.gangs import seated
 from meshd.scheduling.score import Score, natural, ranked
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobDocument
@@ -23,7 +24,7 @@ def pick(
             rejected[member.name] = rejection
         else:
             able.append(member)
-    if len(idle := [member for member in able if not member.busy]) >= job.gang_size:
+    if seated(job, idle := [member for member in able if not member.busy]):
         rejected |= {member.name: Rejection(Cause.BUSY, actual=member.busy) for member in able if member.busy}
         able = idle
     return [

@@ -44,12 +44,13 @@ class Shape:
     reserve_at: float = 0
 
     def __post_init__(self) -> None:
-        self._size, self._model = self.document.gang_size, self.document.model is not None
+        job = self.document
+        self._size, self._particular = job.gang_size, bool(job.model or job.slice_type)
 
     @property
     def eligible(self) -> set[str]:
-        """Busy members are served only when the idle ones are too few. For a model, placing it tells."""
-        return self.able if self._model or len(self.idle) < self._size else self.idle
+        """Busy members serve only when idle ones are too few. A count cannot tell that for a model or a slice."""
+        return self.able if self._particular or len(self.idle) < self._size else self.idle
 
     @property
     def viable(self) -> bool:

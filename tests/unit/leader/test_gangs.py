@@ -136,6 +136,7 @@ def test_a_tpu_slice_is_all_the_hosts_of_one_slice_with_worker_0_first():
     host("b", "west", "1")
     job = rig.submit(gang="v4-16")
     assert rig.status(job).reason.startswith("a v4-16 slice needs all 2 hosts of one slice")
+    rig.sense("b", busy="typing")
     host("c", "west", "0")
     assert parts(rig) == {"c": (0, 1), "b": (1, 1)}
     assert len(rig.claims("b")[0]) == 4

@@ -37,6 +37,13 @@ def test_it_starts_behind_a_stream_of_older_one_item_jobs():
     assert churn(rig, rig.submit(needs={"cpus": 4})) < 10
 
 
+def test_it_does_not_wait_for_a_long_item_of_its_own_size_while_small_ones_turn_over():
+    rig = Rig({"a": 8})
+    long = rig.submit(needs={"cpus": 4})
+    rig.submit(count=10**9)
+    assert churn(rig, rig.submit(needs={"cpus": 4}), spare=[long]) < 15
+
+
 def test_a_job_that_is_no_larger_keeps_its_place_in_the_queue():
     rig = Rig({"a": 2})
     first = rig.submit(count=20)

@@ -135,6 +135,27 @@ def test_members_are_asked_in_turn_for_a_models_size_and_the_job_fails_when_none
     assert (rig.status(nowhere).state, "it is not there" in rig.status(nowhere).reason) == ("failed", True)
 
 
+def test_a_model_is_not_sized_until_the_job_that_it_comes_after_is_done():
+    rig = with_cards(16)
+    rig.submit(model={"engine": "llama.cpp", "path": "/m.gguf"}, after=[rig.submit()])
+    assert not rig.size_requests
+    rig.finish("a")
+    assert len(rig.size_requests) == 1
+
+
+def test_a_model_waits_for_a_port():
+    rig = with_cards(64, ports=(20000, 20000))
+    assert rig.status(rig.submit(model=LLAMA, replicas=2)).running == 1
+
+
+def test_a_retry_does_not_wait_for_a_member_that_a_replica_fills():
+    rig = Rig({"a": 1, "b": 1})
+    rig.submit(replicas=1, members=["b"])
+    job = rig.submit()
+    rig.finish("a", ok=False)
+    assert rig.running("a") == [(job, 0)]
+
+
 def test_a_member_without_the_file_is_still_a_subordinate_but_one_has_to_have_it():
     rig = with_cards(8, 4, rpc=True)
     job = rig.submit(model=LLAMA | {"path": "/m.gguf", "distributed": True})
