@@ -49,7 +49,7 @@ class Shape:
 
     @property
     def eligible(self) -> set[str]:
-        """Busy members serve only when idle ones are too few. A count cannot tell that for a model or a slice."""
+        """Busy members serve only when idle ones are too few. No count tells that for a model or a slice."""
         return self.able if self._particular or len(self.idle) < self._size else self.idle
 
     @property
