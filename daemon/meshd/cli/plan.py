@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from meshd.cli.files import read_data, read_job
+from meshd.cli.files import read_job
 from meshd.cli.options import connect, fleet_options, json_option
 from meshd.cli.terminal import printable, say
-from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.errors import invalid
 
 if TYPE_CHECKING:
     from meshd.scheduling.placement.preview import Preview
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 @fleet_options
 def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
     """Show which members and devices a job would get, and why, without running it."""
+    from meshd.cli.plan_fleet import read_fleet
     from meshd.client.draft import Draft
     from meshd.scheduling.picks import pick
     from meshd.scheduling.placement.preview import preview
@@ -32,7 +33,7 @@ def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
     if fleet_file is None:
         job, members = _ask_fleet(job)
     else:
-        members = _read_fleet(fleet_file)
+        members = read_fleet(fleet_file)
         if job.model and not job.model.sized:
             raise invalid(
                 f"model {job.model.path}: it cannot be read on this machine; "
@@ -84,23 +85,3 @@ def _print_text(
     if found.candidates:
         print()
         print_candidates(found.candidates, {member.name: member for member in members})
-
-
-def _read_fleet(path: str) -> list["MemberView"]:
-    from meshd_protocol.fleet import MemberView
-    from meshd_protocol.models import validate
-
-    rows = read_data(path, toml=False)
-    if not isinstance(rows, list):
-        raise invalid(f"{path}: a fleet file is a JSON list of members")
-    members: dict[str, MemberView] = {}
-    for number, row in enumerate(rows, 1):
-        try:
-            member = validate(MemberView, row)
-        except MeshdError as error:
-            raise invalid(f"{path}: member {number}: {error}") from None
-        if len({device.key for device in member.devices}) < len(member.devices):
-            raise invalid(f"{path}: member {number}: two devices have the same backend and index")
-        if members.setdefault(member.name, member) is not member:
-            raise invalid(f"{path}: two members are named {member.name!r}")
-    return list(members.values())

@@ -14,9 +14,9 @@ from tests.unit.placement.fleets import Json, gpu, llama, member
 
 @pytest.fixture
 def run(tmp_path: Path):
-    def invoke(job: Json, members: list[MemberView], *options: str, columns: int = 80) -> Result:
+    def invoke(job: Json, members: list[MemberView | Json], *options: str, columns: int = 80) -> Result:
         (tmp_path / "job.json").write_text(json.dumps(job))
-        (tmp_path / "fleet.json").write_text(json.dumps([each.model_dump() for each in members]))
+        (tmp_path / "fleet.json").write_text(json.dumps(members, default=MemberView.model_dump))
         arguments = [str(tmp_path / "job.json"), "--fleet", str(tmp_path / "fleet.json"), *options]
         return CliRunner().invoke(plan, arguments, env={"COLUMNS": str(columns)})
 
@@ -62,3 +62,18 @@ def test_a_gang_is_one_candidate_with_the_devices_of_each_rank(run) -> None:
 def test_a_path_that_is_not_here_cannot_be_planned_on_a_fleet_file(run, tmp_path: Path) -> None:
     result = run({"model": {"engine": "vllm", "path": str(tmp_path / "absent")}}, [member("a", 24)])
     assert "leave out --fleet" in str(result.exception)
+
+
+def test_a_fleet_written_by_hand_may_have_sizes_as_text_and_devices_without_indexes(run) -> None:
+    card = {"backend": "cuda", "memory": "24GiB", "claimed": "4G"}
+    result = run({"model": llama(30)}, [{"name": "a", "memory": "64GiB", "devices": [card, card]}], "--json")
+    (found,) = json.loads(result.stdout)["candidates"]
+    assert (found["gpu_indexes"], found["tensor_split"], result.stderr) == ([0, 1], [20 * GIB] * 2, "")
+    assert "member 1: memory: 'lots'" in str(
+        run({"program": "p"}, [{"name": "a", "memory": "lots"}]).exception
+    )
+
+
+def test_a_misspelt_field_of_a_device_is_pointed_out(run) -> None:
+    result = run({"model": llama(30)}, [{"name": "a", "devices": [{"backend": "cuda", "memroy": GIB}]}])
+    assert "unknown field 'memroy'; did you mean 'memory'?" in result.stderr
