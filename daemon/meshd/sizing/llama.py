@@ -88,9 +88,9 @@ def _weights(header: Header, count: int) -> tuple[list[int], int, int]:
 
 def _cache(shapes: _Shapes, cells: int) -> list[int]:
     heads = shapes.by_block(Keys.Attention.HEAD_COUNT, [0] * shapes.blocks)
-    head = shapes.number(Keys.LLM.EMBEDDING_LENGTH) // (max(heads) or 1)
-    lengths = shapes.number(Keys.Attention.KEY_LENGTH, head) + shapes.number(
-        Keys.Attention.VALUE_LENGTH, head
+    lengths = sum(
+        shapes.number(key, 0) or shapes.number(Keys.LLM.EMBEDDING_LENGTH) // (max(heads) or 1)
+        for key in (Keys.Attention.KEY_LENGTH, Keys.Attention.VALUE_LENGTH)
     )
     kv_heads = shapes.by_block(Keys.Attention.HEAD_COUNT_KV, heads)
     return [cells * count * lengths * _CACHE_ELEMENT for count in kv_heads]
@@ -100,6 +100,6 @@ def _compute(header: Header, shapes: _Shapes, cells: int) -> int:
     """One batch's logits, the activations of one block, and the mask that flash attention reads."""
     embedding = (tensor for tensor in header.tensors if tensor.name == "token_embd.weight")
     vocabulary = next((int(tensor.shape[-1]) for tensor in embedding if len(tensor.shape)), 0)
-    width = shapes.number(Keys.LLM.EMBEDDING_LENGTH)
+    width = shapes.number(Keys.LLM.EMBEDDING_LENGTH, 0)
     hidden = shapes.number(Keys.LLM.FEED_FORWARD_LENGTH, 4 * width)
     return _BATCH_ROW * (vocabulary + 5 * width + 3 * hidden + 2 * cells)

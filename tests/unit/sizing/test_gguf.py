@@ -42,6 +42,12 @@ def test_stated_key_and_value_lengths_size_the_cache(tmp_path: Path) -> None:
     assert size(write_gguf(tmp_path / "m.gguf", head_length=64), context=2048).kv_bytes_per_layer == 2 * MIB
 
 
+def test_a_file_that_states_those_lengths_need_not_state_its_width(tmp_path: Path) -> None:
+    path = write_gguf(tmp_path / "m.gguf", head_length=64)
+    path.write_bytes(path.read_bytes().replace(b"embedding_length", b"embedding_absent"))
+    assert size(path, context=2048).kv_bytes_per_layer == 2 * MIB
+
+
 def test_a_figure_that_the_job_gives_wins(plain: Path) -> None:
     model = size(plain, device_overhead=0, kv_bytes_per_layer=7)
     assert (model.device_overhead, model.kv_bytes_per_layer, model.layer_bytes) == (0, 7, BLOCK_BYTES)
