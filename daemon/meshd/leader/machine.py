@@ -99,7 +99,7 @@ class Leader:
                 self._roster.heartbeat(event)
             case events.ResultRead():
                 lifecycle.fold(term, event.seq, event.batch)
-                self._roster.folded()
+                self._roster.deferral.folded()
             case events.Appended():
                 term.writer.appended(event.stored, term.now)
             case events.Inspected():
@@ -126,7 +126,7 @@ class Leader:
             case events.SnapshotsLost():
                 self._compaction.snapshots_lost()
             case events.CaughtUp():
-                self._roster.caught_up()
+                self._roster.deferral.caught_up()
             case events.SnapshotSaved():
                 self._compaction.saved(event)
             case events.Surveyed():

@@ -1,17 +1,16 @@
-"""Who is in the fleet: heartbeats, restarts, rivals for a name, and loss."""
+"""Who is in the fleet: heartbeats, restarts, rivals for a name, and silence."""
 
 import math
-from heapq import heappop, heappush
 
 from meshd.effects import Publish
 from meshd.leader import gangs, leases, selection
 from meshd.leader.books import Member
-from meshd.leader.events import CatchUp, StepDown
+from meshd.leader.deferral import Deferral
+from meshd.leader.events import StepDown
+from meshd.leader.loss import lose, stop_awaiting
 from meshd.leader.term import Term
-from meshd.leader.timers import Alarm
-from meshd_protocol.journal import Evicted, Hosting, Joined, Lost
-from meshd_protocol.messages import Availability, Busy, Heartbeat, Incarnation, Inventory, Orders, Perf
-from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.journal import Evicted, Hosting, Joined
+from meshd_protocol.messages import Busy, Heartbeat, Incarnation, Inventory, Orders, Perf
 
 
 class Roster:
@@ -20,11 +19,7 @@ class Roster:
         self._term = term
         self._last_echo = term.now
         self._listening_since = -math.inf
-        self._catch_ups = 0
-        self._caught_up = 0
-        self._deferring: dict[str, Member] = {}
-        # A heap of the results sequence that each of them waits for.
-        self._awaiting: list[tuple[int, str]] = []
+        self.deferral = Deferral(term, self._reconcile)
         for name, record in sorted(term.ledger.members.items(), key=lambda each: each[1].hosting is None):
             member = term.members[name] = Member(record, heard=term.now)
             if record.up:
@@ -55,11 +50,7 @@ class Roster:
             # Orders were lost. Later ones let the next heartbeat prove that their grants never came.
             term.draft(member)
         member.serial_at_last_beat = member.serial
-        # The oldest is kept, so that a leader that lags still gets to believe one of them.
-        member.deferred[1:] = []
-        member.deferred.append((heartbeat, self._catch_ups + 1))
-        self._believe(member)
-        self._catch_up()
+        self.deferral.add(member, heartbeat)
         selection.refresh(term, member)
 
     def report(self, message: Busy | Inventory | Perf) -> None:
@@ -74,18 +65,6 @@ class Roster:
             member.item_seconds = message.item_seconds
         selection.refresh(self._term, member)
 
-    def caught_up(self) -> None:
-        self._caught_up = self._catch_ups
-        deferring, self._awaiting = list(self._deferring.values()), []
-        for member in deferring:
-            self._believe(member)
-        self._catch_up()
-
-    def folded(self) -> None:
-        while self._awaiting and self._awaiting[0][0] <= self._term.ledger.results_seq:
-            if member := self._deferring.get(heappop(self._awaiting)[1]):
-                self._believe(member)
-
     def echo(self, sent: float) -> None:
         """The bus returned a beacon, so it would have delivered any heartbeat sent before that."""
         term, timings = self._term, self._term.setting.timings
@@ -99,27 +78,7 @@ class Roster:
             silent.append(member)
         for member in silent:
             if not member.deferred:
-                self._lose(member, "member lost")
-
-    def _believe(self, member: Member) -> None:
-        """Reconciles the heartbeats whose results have been folded."""
-        while member.deferred:
-            heartbeat, catch_up = member.deferred[0]
-            folded = heartbeat.results_seq <= self._term.ledger.results_seq
-            # That sequence never comes if it was purged, or belongs to a store that was wiped.
-            if not (folded or catch_up <= self._caught_up or heartbeat.results_seq == member.checked_seq):
-                self._deferring[member.name] = member
-                heappush(self._awaiting, (heartbeat.results_seq, member.name))
-                return
-            del member.deferred[0]
-            member.checked_seq = heartbeat.results_seq
-            self._reconcile(member, heartbeat)
-        self._deferring.pop(member.name, None)
-
-    def _catch_up(self) -> None:
-        if self._deferring and self._caught_up == self._catch_ups:
-            self._catch_ups += 1
-            self._term.at_once.append(CatchUp())
+                lose(self._term, member, "member lost")
 
     def _count_evictions(self, heartbeat: Heartbeat) -> None:
         """Before the heartbeat gives the items back, so that their next grant has the new count."""
@@ -159,7 +118,7 @@ class Roster:
                 return None
             if member.deferred:
                 return None
-            self._lose(member, "member restarted")
+            lose(self._term, member, "member restarted")
         if heartbeat.leaving and not heartbeat.leases:
             return None
         return self._join(sender)
@@ -199,47 +158,10 @@ class Roster:
         elif member.record.hosting is not None:
             term.record(Hosting(member=member.name))
         if heartbeat.leaving and not heartbeat.leases:
-            self._lose(member, "member left", clean=True)
+            lose(self._term, member, "member left", clean=True)
         elif first:
             selection.refresh(term, member)
-        self._stop_awaiting(member)
-
-    def _lose(self, member: Member, event: str, *, clean: bool = False) -> None:
-        term, timings = self._term, self._term.setting.timings
-        running = {} if clean else _running(member)
-        term.record(Lost(member=member.name, running=running))
-        term.log("info" if clean else "warning", event, member=member.name)
-        member.kept = [lease for lease in member.kept if lease.items]
-        for lease in list(member.leases.values()):
-            if part := lease.holding.part:
-                gangs.excuse(term, lease.job, lease.job.gangs[part.gang])
-            if lease.job.document.no_overlap and not clean:
-                leases.detach(term, lease)
-                member.kept.append(lease)
-                # The last heartbeat that was answered was sent no later than it was heard.
-                until = term.now if lease.presumed else member.heard
-                term.timers.set(
-                    until + timings.lease + timings.margin, Alarm.LEASE_EXPIRY, lease.job.id, lease.id
-                )
-            else:
-                leases.release(term, lease)
-        for job_id in running:
-            term.jobs[job_id].queue -= term.jobs[job_id].record.settled
-            term.touch(term.jobs[job_id])
-        member.reconciled, member.rival, member.availability = None, None, Availability()
-        member.deferred, member.strays = [], []
-        self._deferring.pop(member.name, None)
-        del term.listening[member.name]
-        term.drafts.pop(member.name, None)
-        selection.refresh(term, member)
-        self._stop_awaiting(member)
-
-    def _stop_awaiting(self, member: Member) -> None:
-        term = self._term
-        if member.name in term.awaited:
-            term.awaited.remove(member.name)
-            if not term.awaited:
-                term.changed_jobs |= term.jobs
+        stop_awaiting(term, member)
 
 
 def _others_let_go(before: Heartbeat, now: Heartbeat) -> bool:
@@ -248,20 +170,3 @@ def _others_let_go(before: Heartbeat, now: Heartbeat) -> bool:
         (load.others_memory or 0) < (before.device_loads.get(key, load).others_memory or 0)
         for key, load in now.device_loads.items()
     )
-
-
-def _running(member: Member) -> dict[int, Ranges]:
-    """By job, the items at the head of each slot."""
-    running: dict[int, Ranges] = {}
-    for slot in member.slots.values():
-        lease = slot.leases[0]
-        if part := lease.holding.part:
-            gang = slot.job.gangs[part.gang]
-            # A peer may have failed for want of it, before the loss was noticed.
-            items = gang.items if (gang.started or lease.presumed) and not gang.interrupted else NOTHING
-            gang.interrupted = True
-        else:
-            items = NOTHING if lease.revoked else leases.uncontested(lease, lease.items)
-        if items:
-            running[slot.job.id] = running.get(slot.job.id, Ranges()) | items
-    return running
