@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import traceback
 from itertools import islice
 
 import pytest
@@ -41,7 +40,7 @@ def test_map_raises_at_the_item_that_failed(client):
     assert list(islice(values, 3)) == [0, 1, 2]
     with pytest.raises(ItemFailedError, match="three is not welcome") as raised:
         next(values)
-    assert "in refuse_three" in "".join(traceback.format_exception(raised.value))
+    assert "in refuse_three" in str(raised.value)
 
 
 def test_a_pipeline_with_a_bad_sample_is_debugged_and_retried(team):
@@ -77,6 +76,7 @@ def test_any_client_can_upload_inputs_in_parts(team):
     upload = team.api("upload", inputs=[1, 2])["upload"]
     for _ in ("sent", "sent again"):
         team.api("upload", upload=upload, offset=2, inputs=[3])
+    assert "offset" in team.ask("upload", {"upload": upload, "inputs": [7, 8]})["error"]["message"]
     assert [each["value"] for each in team.run(program="square", upload=upload)] == [1, 4, 9]
 
 

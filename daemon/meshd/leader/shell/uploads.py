@@ -113,6 +113,9 @@ class Uploads:
                     await self._remove(token)
 
     async def _receive_inputs(self, request: UploadRequest) -> dict[str, Any]:
+        if request.upload and "offset" not in request.model_fields_set:
+            # As 0, it would silently replace the first piece.
+            raise invalid("offset: give the number of inputs in this upload's earlier pieces")
         upload = request.upload or secrets.token_hex(8)
         if self._term.ledger.owned(upload):
             raise invalid("upload: a job uses these inputs already, so they cannot change")
