@@ -91,7 +91,8 @@ class LogEntry(Wire):
     stderr: Printed = b""
     # Bytes before these that were not kept.
     skipped: int = 0
-    # On the last entry of a run that failed.
+    # On the last entry of a run: what came after was not kept; why it failed.
+    truncated: bool = False
     error: str | None = None
 
 

@@ -22,6 +22,8 @@ class LogPrinter:
         prefix = f"[{label}] ".encode() if label else b""
         self._write(entry.stdout, prefix, (run, "stdout"))
         self._write(entry.stderr, prefix, (run, "stderr"))
+        if entry.truncated:
+            self.say(f"{run}: the rest was not kept")
         if entry.error:
             self.say(f"{run} failed: {entry.error}")
 

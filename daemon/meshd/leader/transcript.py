@@ -86,7 +86,7 @@ class Transcript:
                 stdout=outputs[0],
                 stderr=outputs[1],
             )
-            if self.room <= 0 or not self._add(batch.member, run, ended=True, error=details.get("error")):
+            if self.room <= 0 or not self._add(batch.member, run, ending=details):
                 return False
         ended = batch.items | batch.stopped
         for key in [key for key in self._offsets if key[0] == batch.lease and key[1] in ended]:
@@ -115,7 +115,7 @@ class Transcript:
         wanted = self.wants(run.attempt, run.rank) and run.item < self._plan.admitted.total
         if not wanted or not (known or len(self._offsets) < _MOST_FOLLOWED):
             return
-        whole = self.room > 0 and self._add(member, run, ended=False)
+        whole = self.room > 0 and self._add(member, run, ending=None)
         # A reader that falls behind what the member keeps would never catch up.
         outrun = known and (run.stdout.at > known.stdout or run.stderr.at > known.stderr)
         left = not whole or any(each.at + len(each.data) < each.end for each in (run.stdout, run.stderr))
@@ -149,9 +149,9 @@ class Transcript:
                 if offset in body.details and position >= self._item:
                     yield position, body.details[offset]
 
-    def _add(self, member: str, run: LiveRun, *, ended: bool, error: str | None = None) -> bool:
-        """Sends what is new of one run, and returns whether all of that fitted."""
-        key = run.lease, run.item
+    def _add(self, member: str, run: LiveRun, *, ending: dict[str, Any] | None) -> bool:
+        """Sends what is new of one run, and returns whether all of that fitted. `ending` is its details."""
+        key, ended = (run.lease, run.item), ending is not None
         sent = self._offsets.get(key) or Offsets(lease=run.lease, item=run.item)
         pieces, reached, skipped, whole = {}, {}, 0, True
         for stream in _STREAMS:
@@ -164,11 +164,15 @@ class Transcript:
             skipped += max(0, output.at - offset)
             self.room -= len(piece)
             whole &= not cut
-        error = clipped(error, _ERROR_CHARACTERS) if error and whole else None
-        if any(pieces.values()) or error or skipped:
+        last = ending if ending and whole else {}
+        error = clipped(last["error"], _ERROR_CHARACTERS) if last.get("error") else None
+        # With `skipped`, it is the beginning that was not kept.
+        truncated = bool(last.get("truncated")) and "skipped" not in last
+        if any(pieces.values()) or error or skipped or truncated:
             index = next(self._plan.document.indexes.of(Ranges.span(run.item, run.item + 1)))
             who = {"index": index, "attempt": run.attempt, "member": member, "rank": run.rank}
-            self._entries.append(LogEntry.model_validate(who | pieces | {"skipped": skipped, "error": error}))
+            notes = {"skipped": skipped, "truncated": truncated, "error": error}
+            self._entries.append(LogEntry.model_validate(who | pieces | notes))
             self.room -= _ENTRY_BYTES + len(error or "")
             self._offsets[key] = sent.model_copy(update=reached)
         if ended and whole:

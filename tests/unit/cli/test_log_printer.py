@@ -22,8 +22,10 @@ def test_lines_of_several_items_say_whose_they_are_and_never_share_a_line():
 
 
 def test_a_gap_and_a_failure_are_told_apart_from_the_output(capsys):
-    assert printed({"stdout": b"end", "skipped": 2000, "error": "exit code 3"}, items=False) == b"end"
+    entry = {"stdout": b"end", "skipped": 2000, "truncated": True, "error": "exit code 3"}
+    assert printed(entry, items=False) == b"end"
     assert capsys.readouterr().err.splitlines() == [
         "meshd: item 0, attempt 1 on m: 2,000 bytes were not kept",
+        "meshd: item 0, attempt 1 on m: the rest was not kept",
         "meshd: item 0, attempt 1 on m failed: exit code 3",
     ]

@@ -69,3 +69,16 @@ def test_a_reader_that_is_outrun_is_told_what_it_missed_and_stops_chasing():
     assert reader.read(live=Output(data=b"ab", end=50))
     assert not reader.read(live=Output(at=100, data=b"yz", end=150))
     assert [(each.stdout, each.skipped) for each in reader.entries] == [(b"ab", 0), (b"yz", 98)]
+
+
+def test_only_the_last_entry_of_a_run_that_lost_its_end_says_so():
+    reader = Reader(2)
+    capped = {"stdout": b"abcd", "truncated": True}
+    tail = {"stdout": b"z", "truncated": True, "skipped": {"stdout": 9}}
+    while reader.read(body=Body(details={0: capped, 1: tail})):
+        pass
+    assert [(each.stdout, each.skipped, each.truncated) for each in reader.entries] == [
+        (b"ab", 0, False),
+        (b"cd", 0, True),
+        (b"z", 9, False),
+    ]
