@@ -7,6 +7,7 @@ from typing import Any
 from meshd.cli.csv_inputs import read_csv_rows
 from meshd.cli.files import read_job, read_lines
 from meshd.cli.json_inputs import read_json_values
+from meshd.cli.placeholders import watched
 from meshd.runner.template import has_placeholder
 from meshd_protocol.errors import invalid
 
@@ -43,6 +44,8 @@ def document_from(options: dict[str, Any]) -> dict[str, Any]:
         and not any(has_placeholder(str(part)) for part in command)
     ):
         document["command"] = [*command, "{}"]
+    if (options["from_csv"] or options["from_json"]) and isinstance(command, list):
+        document["inputs"] = watched(document["inputs"], command)
     return document
 
 

@@ -45,6 +45,11 @@ def _model(text: str) -> dict[str, Any]:
     return {"path": os.path.abspath(text) if os.path.exists(text) else text}
 
 
+def _interpreter(text: str) -> str:
+    """A bare name is for the members' PATH. Links stay, since a virtual environment is made of one."""
+    return os.path.abspath(text) if "/" in text else text
+
+
 def _option(flags: str, metavar: str, text: str, kind: Any = str, **more: Any) -> Any:
     if metavar in ("FILE", "DIR", "PATH"):
         more["shell_complete"] = completion.paths
@@ -72,7 +77,7 @@ _SETTINGS = (
     _option("--function", "MODULE:CALLABLE", "A Python function to call for each item."),
     _option("--setup", "VALUE", "JSON or text for the program's set-up.", _value),
     _option("--batch", "N", "Items a call: the function takes and returns lists.", int),
-    _option("--python", "PATH", "The interpreter for --function."),
+    _option("--python", "PATH", "The interpreter for --function.", _interpreter),
     _option("--env", "NAME[=VALUE]", "Set a variable, or copy yours.", _variable, multiple=True),
     _option("--cwd", "DIR", "Where items run. Default for ad-hoc work: here.", os.path.abspath),
     _option("--send", "PATH", "A file or folder to ship; items run beside it.", multiple=True),

@@ -5,7 +5,7 @@ import json
 import click
 
 from meshd.cli.exits import Exit
-from meshd.cli.options import connect, duration, fleet_options, job_argument, json_option
+from meshd.cli.options import command_line, connect, duration, fleet_options, job_argument, json_option
 from meshd.cli.progress import ProgressBar
 from meshd.cli.terminal import say
 
@@ -30,6 +30,8 @@ def wait(job: int, timeout: float | None, as_json: bool) -> Exit:
         print(json.dumps(final.model_dump()))
     if final.state != "done":
         say(ending(final))
+    if final.failed and not final.service:
+        say(f"to see why: {command_line('results', job, '--failed')}")
     return Exit.OK if final.state == "done" else Exit.JOB_FAILED
 
 

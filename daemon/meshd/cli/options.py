@@ -1,5 +1,6 @@
 """Options that many commands share, and the client that they lead to."""
 
+import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,11 +37,11 @@ def chosen_server() -> str | None:
     return click.get_current_context().meta.get("meshd.server")
 
 
-def fleet_arguments() -> list[str]:
-    """The options that lead another command to the same fleet. A password is not repeated."""
+def command_line(*words: object) -> str:
+    """Another command to type, with the options that lead to the same fleet. A password is not repeated."""
     server, fleet = chosen_server(), click.get_current_context().meta.get("meshd.fleet_name")
     arguments = ["--server", "URL" if "@" in server else server] if server else []
-    return arguments + (["--fleet-name", fleet] if fleet else [])
+    return shlex.join(["meshd", *map(str, words), *arguments, *(["--fleet-name", fleet] if fleet else [])])
 
 
 def connect(notify: Callable[[str], None] = say, patience: "Patience | None" = None) -> "Client":

@@ -35,7 +35,11 @@ class Outputs:
 
     def summarize(self) -> None:
         for line in self.failures.lines():
-            self._say(f"  {line}")
+            self.say(f"  {line}")
+
+    def say(self, message: str) -> None:
+        self._flush()
+        self._bar.say(message)
 
     def _record(self, record: dict[str, Any]) -> None:
         if not record["ok"]:
@@ -52,14 +56,10 @@ class Outputs:
                 self._flush()
                 self._write(sys.stderr, record["stderr"])
             if not record["ok"]:
-                self._say(f"{_item(record)} failed on {record['member']}: {record.get('error')}")
+                self.say(f"{_item(record)} failed on {record['member']}: {record.get('error')}")
         if record.get("truncated"):
             self.truncated = True
-            self._say(f"the output of {_item(record)} was cut short at the limit for one item")
-
-    def _say(self, message: str) -> None:
-        self._flush()
-        self._bar.say(message)
+            self.say(f"the output of {_item(record)} was cut short at the limit for one item")
 
     def _flush(self) -> None:
         data, self._pending = b"".join(self._pending), []

@@ -1,6 +1,5 @@
 """`meshd run`, `submit` and `retry`."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,8 @@ from meshd.cli.job_document import document_from, fields_from
 from meshd.cli.job_options import job_options, retry_options
 from meshd.cli.options import (
     chosen_server,
+    command_line,
     connect,
-    fleet_arguments,
     fleet_options,
     job_argument,
     json_option,
@@ -68,7 +67,7 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
         finally:
             bar.hide()
     if unfetched and status.succeeded:
-        bar.say(f"to get its files: {_command('fetch', job.id, 'DIR')}")
+        bar.say(f"to get its files: {command_line('fetch', job.id, 'DIR')}")
     if status.state != "done":
         bar.say(ending(status))
         outputs.summarize()
@@ -129,25 +128,23 @@ def _checked(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
 
 
 def _printed(job: "Job", outputs: "Outputs", folder: str | None) -> Iterator["JobStatus"]:
+    files = 0
     for page in job.pages():
         if folder is not None:
-            job.save(page, folder)
+            files += job.save(page, folder)
         outputs.print(page)
         yield page.status
+    if folder is not None and page.status.succeeded and not files:
+        outputs.say(f"no item left a file that --collect matches, so nothing was written to {folder}")
 
 
 def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence[str]) -> None:
     if failed_index is not None:
-        bar.say(
-            f"to look closer: {_command('status', job, failed_index)}; {_command('logs', job, failed_index)}"
-        )
+        closer = (command_line(verb, job, failed_index) for verb in ("status", "logs"))
+        bar.say(f"to look closer: {'; '.join(closer)}")
     # Sent again, since the usual cure is to edit one of them.
     sending = (word for path in sent for word in ("--send", path))
-    bar.say(f"to retry what did not succeed: {_command('retry', job, *sending)}")
-
-
-def _command(*words: object) -> str:
-    return shlex.join(["meshd", *map(str, words), *fleet_arguments()])
+    bar.say(f"to retry what did not succeed: {command_line('retry', job, *sending)}")
 
 
 def _fleet(bar: ProgressBar, *, local: bool) -> tuple["Client", bool]:

@@ -93,3 +93,8 @@ def test_a_link_in_the_target_folder_is_not_followed(client, tmp_path):
     with pytest.raises(MeshdError, match="item 0 cannot be written"):
         shell(client, "touch file", collect=["file"]).fetch("back")
     assert not contents(tmp_path / "outside")
+
+
+def test_run_says_when_its_glob_matched_nothing_in_any_item(lab, tmp_path):
+    ran = lab.cli("run", "--collect", "reprot", "--output", "back", "touch", "report", cwd=tmp_path)
+    assert "no item left a file that --collect matches" in ran.stderr

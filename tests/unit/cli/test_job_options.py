@@ -64,6 +64,22 @@ def test_the_line_is_appended_only_without_a_placeholder(command, appended):
     assert document(f"--each-line lines -- {command}")["command"] == command.split() + ["{}"] * appended
 
 
+def test_a_misspelt_field_is_told_and_other_braces_are_not(tmp_path, capsys):
+    (tmp_path / "grid").write_text("Rate,seed,index\n1,2,3\n4,5,6\n")
+    inputs = document("--from-csv grid -- awk {print} {rate} {sede} {seed} {index}")["inputs"]
+    assert [each["Rate"] for each in inputs] == ["1", "4"]
+    assert capsys.readouterr().err.splitlines() == [
+        "meshd: {index} is the item's index; rename the field 'index' to use that",
+        "meshd: {rate} is no field of an input, so it is not filled; did you mean {Rate}?",
+        "meshd: {sede} is no field of an input, so it is not filled; did you mean {seed}?",
+    ]
+
+
+def test_an_interpreters_path_is_the_callers_and_a_bare_name_is_the_members(tmp_path):
+    assert document("--function a:b --python env/bin/python")["python"] == f"{tmp_path}/env/bin/python"
+    assert document("--function a:b --python python3")["python"] == "python3"
+
+
 def test_words_after_a_program_are_its_arguments():
     assert document("--program p -- -v") == {"program": "p", "args": ["-v"]}
 
