@@ -8,9 +8,12 @@ if TYPE_CHECKING:
     from meshd.client.async_client import AsyncClient
     from meshd.client.async_job import AsyncJob
     from meshd.client.blocking import Client, Job
+    from meshd.client.connection import Patience
     from meshd.client.failures import ItemFailedError, JobFailedError
+    from meshd_protocol.answers import ItemStatus, LogEntry
     from meshd_protocol.api import JobStatus
     from meshd_protocol.errors import MeshdError
+    from meshd_protocol.fleet import MemberView
     from meshd_protocol.job import JobState
 
 __all__ = [
@@ -18,11 +21,15 @@ __all__ = [
     "AsyncJob",
     "Client",
     "ItemFailedError",
+    "ItemStatus",
     "Job",
     "JobFailedError",
     "JobState",
     "JobStatus",
+    "LogEntry",
+    "MemberView",
     "MeshdError",
+    "Patience",
 ]
 
 _HOMES = {
@@ -30,11 +37,15 @@ _HOMES = {
     "AsyncJob": "meshd.client.async_job",
     "Client": "meshd.client.blocking",
     "ItemFailedError": "meshd.client.failures",
+    "ItemStatus": "meshd_protocol.answers",
     "Job": "meshd.client.blocking",
     "JobFailedError": "meshd.client.failures",
     "JobState": "meshd_protocol.job",
     "JobStatus": "meshd_protocol.api",
+    "LogEntry": "meshd_protocol.answers",
+    "MemberView": "meshd_protocol.fleet",
     "MeshdError": "meshd_protocol.errors",
+    "Patience": "meshd.client.connection",
 }
 
 
