@@ -14,12 +14,16 @@ from pydantic_core import CoreSchema, core_schema
 
 
 class Ranges:
-    """An immutable set of non-negative integers. On the wire: start, stop, start, stop, ..."""
+    """An immutable set of non-negative integers. On the wire: start, stop, start, stop, ...
 
-    __slots__ = ("bounds",)
+    Each operator loops over the spans of its smaller operand only, and copies the rest.
+    """
+
+    __slots__ = ("_size", "bounds")
 
     def __init__(self, bounds: tuple[int, ...] = ()) -> None:
         self.bounds = bounds
+        self._size: int | None = None
 
     @classmethod
     def span(cls, start: int, stop: int) -> Ranges:
@@ -66,7 +70,8 @@ class Ranges:
         )
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        return zip(self.bounds[::2], self.bounds[1::2], strict=True)
+        bounds = iter(self.bounds)
+        return zip(bounds, bounds, strict=True)
 
     @property
     def span_count(self) -> int:
@@ -100,25 +105,26 @@ class Ranges:
                 yield passed + start - low, passed + stop - low
             passed += high - low
 
-    def _painted(self, other: Ranges, *, inside: bool) -> Ranges:
-        if not other.bounds:
-            return self
-        bounds = list(self.bounds)
-        for start, stop in other.spans():
+    def __or__(self, other: Ranges) -> Ranges:
+        small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
+        if not small.bounds:
+            return large
+        bounds = list(large.bounds)
+        for start, stop in small.spans():
             left, right = bisect_left(bounds, start), bisect_right(bounds, stop)
             # An even position lies outside the set: a bound is needed only where that changes.
             edges = ((start, left), (stop, right))
-            bounds[left:right] = [bound for bound, at in edges if (at % 2 == 0) == inside]
+            bounds[left:right] = [bound for bound, at in edges if at % 2 == 0]
         return Ranges(tuple(bounds))
-
-    def __or__(self, other: Ranges) -> Ranges:
-        small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
-        return large._painted(small, inside=True)
 
     def __sub__(self, other: Ranges) -> Ranges:
         if not self.bounds or not other.bounds:
             return self
-        return NOTHING if self.bounds == other.bounds else self._painted(self & other, inside=False)
+        # Only the part of `other` that can matter is turned inside out.
+        first, last = self.bounds[0], self.bounds[-1]
+        left, right = bisect_right(other.bounds, first), bisect_left(other.bounds, last)
+        gaps = (first,) * (1 - left % 2) + other.bounds[left:right] + (last,) * (1 - right % 2)
+        return self & Ranges(gaps)
 
     def __and__(self, other: Ranges) -> Ranges:
         small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
@@ -137,7 +143,9 @@ class Ranges:
         return chain.from_iterable(starmap(range, self.spans()))
 
     def __len__(self) -> int:
-        return sum(self.bounds[1::2]) - sum(self.bounds[::2])
+        if self._size is None:
+            self._size = sum(self.bounds[1::2]) - sum(self.bounds[::2])
+        return self._size
 
     def __bool__(self) -> bool:
         return bool(self.bounds)
