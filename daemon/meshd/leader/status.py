@@ -4,6 +4,7 @@ from meshd.leader import dependencies, lifecycle, models, services
 from meshd.leader.books import Job
 from meshd.leader.job_record import JobRecord
 from meshd.leader.term import Term
+from meshd.scheduling.claims import others_hold
 from meshd_protocol.api import JobStatus
 from meshd_protocol.job import JobState
 from meshd_protocol.ranges import Ranges
@@ -57,6 +58,9 @@ def why_waiting(term: Term, job: Job) -> str | None:
         setback.items for setback in job.record.setbacks
     ):
         return "its retries wait for a member that has not failed them"
+    devices = (device for name in job.eligible for device in term.members[name].view.devices)
+    if job.document.needs.vram and any(map(others_hold, devices)):
+        return "every eligible member is full, counting the device memory that other people hold"
     return "every eligible member is full"
 
 

@@ -7,6 +7,10 @@ from meshd.scheduling.room import Room
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument, Needs
+from meshd_protocol.limits import MIB
+
+# An idle card's driver shows up as others' use. It would bar every claim that adds up to the card's size.
+_DRIVER_BYTES = 640 * MIB
 
 
 def claim_for(job: JobDocument, member: MemberView, room: Room) -> Claim | None:
@@ -23,6 +27,11 @@ def claim_for(job: JobDocument, member: MemberView, room: Room) -> Claim | None:
     return None
 
 
+def others_hold(device: Device) -> int:
+    others = device.others_memory or 0
+    return others if others > _DRIVER_BYTES else 0
+
+
 def _choices(job: JobDocument, member: MemberView, room: Room) -> Iterator[list[Device]]:
     """The best set of devices of each backend. A slot never mixes backends."""
     needs = job.slot_needs
@@ -33,7 +42,8 @@ def _choices(job: JobDocument, member: MemberView, room: Room) -> Iterator[list[
     free.sort(key=lambda each: (sign * _fullness(each, room), -round(_share(each), 1), each.index))
     for backend in dict.fromkeys(device.backend for device in free):
         devices = [device for device in free if device.backend == backend]
-        chosen = _neighbours(devices, count) if backend == "tpu" else devices[:count]
+        in_blocks = backend == "tpu" and not needs.devices
+        chosen = _neighbours(devices, count) if in_blocks else devices[:count]
         if len(chosen) == count:
             yield chosen
 
@@ -55,7 +65,7 @@ def _has_room(device: Device, needs: Needs, room: Room) -> bool:
     if not needs.vram or device.memory is None:
         return True
     # Only stated bytes are checked against others' use. Otherwise any desktop would bar its own card.
-    taken = room.vram[device.key] + device.reserved + (device.others_memory or 0)
+    taken = room.vram[device.key] + device.reserved + others_hold(device)
     return needs.vram <= device.memory - taken
 
 

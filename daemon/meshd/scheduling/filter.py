@@ -189,7 +189,7 @@ def _unmet_devices(needs: Needs, member: MemberView) -> Iterator[Rejection]:
         return
     largest = max((_size(each) or 0 for each in member.devices), default=0)
     note = f" (the largest has {format_size(largest)})" if 0 < largest < needs.vram else _probe_errors(member)
-    if any(each.backend == "tpu" for each in member.devices) and needs.gpus not in (0, *CHIP_REQUESTS):
+    if any(each.backend == "tpu" for each in member.devices) and (needs.gpus or count) not in CHIP_REQUESTS:
         note = " (TPU chips go by 1, 2, 4 or 8)"
     yield Rejection(Cause.DEVICES, wanted, f"{usable}{note}")
 
@@ -199,6 +199,7 @@ def _suitable_devices(needs: Needs, member: MemberView) -> list[Device]:
         return []
     least = capability(needs.compute_capability) if needs.compute_capability else None
     named = _named(needs, member.name) if needs.devices else ()
+    chips_fit = (needs.gpus or len(named)) in (0, *CHIP_REQUESTS)
     return [
         device
         for device in member.devices
@@ -206,7 +207,7 @@ def _suitable_devices(needs: Needs, member: MemberView) -> list[Device]:
         and (least is None or (capability(device.compute_capability) or (-1, 0)) >= least)
         and (not needs.vram or (size := _size(device)) is None or size >= needs.vram)
         and (not needs.devices or device.key in named)
-        and (device.backend != "tpu" or needs.gpus in (0, *CHIP_REQUESTS))
+        and (device.backend != "tpu" or chips_fit)
     ]
 
 

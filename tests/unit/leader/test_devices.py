@@ -74,11 +74,25 @@ def test_the_device_that_others_use_least_goes_first():
 def test_stated_vram_waits_until_other_people_give_it_up():
     rig = rig_with(cards(1, others_memory=20 * GIB))
     rig.advance(1)
-    rig.submit(needs={"vram": "8G"})
-    assert not rig.runs
+    job = rig.submit(needs={"vram": "8G"})
+    assert rig.ask("explain", job=job)["reason"].endswith("memory that other people hold")
     rig.probe("a", cards(1, others_memory=GIB))
     rig.advance(1)
     assert indexes(rig) == [[0]]
+
+
+def test_what_an_idle_driver_holds_bars_no_claim():
+    rig = rig_with(cards(1, others_memory=300 << 20))
+    rig.advance(1)
+    rig.submit(count=9, needs={"vram": "6G"})
+    assert len(rig.runs) == 4
+
+
+def test_named_tpu_chips_are_taken_as_named_but_never_by_three():
+    rig = rig_with(cards(4, backend="tpu"))
+    three = rig.submit(needs={"devices": ["a:tpu:0", "a:tpu:1", "a:tpu:2"]})
+    rig.submit(needs={"devices": ["a:tpu:1", "a:tpu:2"]})
+    assert (indexes(rig), "go by 1, 2, 4 or 8" in rig.status(three).reason) == ([[1, 2]], True)
 
 
 def test_a_reserve_is_not_for_claims():
