@@ -6,11 +6,12 @@ import resource
 import signal
 from collections.abc import Callable
 
+from meshd import collector
 from meshd.bus.link import BusError, Link
 from meshd.bus.settings import BusSettings, shown
 from meshd.bus.store import Store
 from meshd.config import Config
-from meshd.driver import Scope
+from meshd.driver import Scope, next_multiple_of
 from meshd.embedded import EmbeddedBus
 from meshd.leader.shell.candidate import Candidate
 from meshd.leader.term import Setting
@@ -31,6 +32,7 @@ _FILES_A_CPU = 50
 
 def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None = None) -> None:
     """With `on_private_bus`, the bus lasts for this run only, and only that function is told of it."""
+    collector.started()
     log = make_logger(config.log_level, config.log_format)
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:
@@ -145,7 +147,7 @@ class _Daemon:
         while not self._embedded or self._embedded.running:
             self._notifier.watchdog()
             self._notifier.status(self._status())
-            await asyncio.sleep(1)
+            await next_multiple_of(1)
         raise MeshdError(ErrorCode.UNAVAILABLE, f"the embedded bus stopped: {self._embedded.last_words()}")
 
     def _status(self) -> str:

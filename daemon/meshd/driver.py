@@ -16,6 +16,11 @@ Event = TypeVar("Event")
 Event_contra = TypeVar("Event_contra", contravariant=True)
 
 
+async def next_multiple_of(seconds: float) -> None:
+    """Sleeps for about that long. Chores that pace themselves so share one waking of an idle daemon."""
+    await asyncio.sleep(1.5 * seconds - (asyncio.get_running_loop().time() + seconds / 2) % seconds)
+
+
 class Machine(Protocol[Event_contra]):
     @property
     def wake_at(self) -> float: ...
@@ -97,8 +102,15 @@ class Driver(Generic[Event]):
         if self._scope.over.done():
             return
         try:
+            logs = []
             for effect in self._machine.handle(event, now()):
-                self.carry_out(effect)
+                if isinstance(effect, Log):
+                    logs.append(effect)
+                else:
+                    self.carry_out(effect)
+            # After the tasks that the other effects have started or woken.
+            for entry in logs:
+                asyncio.get_running_loop().call_soon(write, self._scope.log, entry)
             self._arm()
         except Exception as error:
             self._scope.end(error)
@@ -109,8 +121,6 @@ class Driver(Generic[Event]):
                 self._scope.link.publish(effect.subject, codec.encode(effect.message))
             except MeshdError as error:
                 self._scope.log.error("cannot publish", subject=effect.subject, why=error.message)
-        elif isinstance(effect, Log):
-            write(self._scope.log, effect)
         else:
             self._perform(effect)
 

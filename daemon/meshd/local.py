@@ -7,15 +7,16 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from meshd.bus.settings import BusSettings
-from meshd.config import Config
-from meshd.daemon import serve
-from meshd.owner.settings import OwnerSettings
+from meshd import collector
 from meshd_protocol.errors import MeshdError
 
+if TYPE_CHECKING:
+    from meshd.bus.settings import BusSettings
 
-def _announce(bus: BusSettings) -> None:
+
+def _announce(bus: "BusSettings") -> None:
     password = bus.password.get_secret_value() if bus.password else None
     print(json.dumps({"servers": bus.servers, "user": bus.user, "password": password}), flush=True)
 
@@ -29,6 +30,11 @@ def _stop_with_parent() -> None:
 def _main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
+    collector.starting()
+    from meshd.config import Config
+    from meshd.daemon import serve
+    from meshd.owner.settings import OwnerSettings
+
     with tempfile.TemporaryDirectory(prefix="meshd-") as folder:
         # Not validated, so that `MESHD_CONFIG_*` variables meant for a real daemon do not apply.
         config = Config.model_construct(

@@ -4,7 +4,7 @@ import hashlib
 import re
 import shlex
 from enum import StrEnum
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from posixpath import basename
 from typing import Annotated, Any, Literal, Self
 
@@ -291,7 +291,7 @@ class JobDocument(Written):
 
     def packed(self) -> bytes:
         """Without defaults, so that an older member can read a job that uses nothing new."""
-        return codec.pack(self.model_dump(exclude_defaults=True))
+        return codec.pack(self.model_dump(include={*_changed(self)}, exclude_defaults=True))
 
 
 def _changed(model: Written) -> list[str]:
@@ -313,10 +313,18 @@ def parse_job(data: object) -> JobDocument:
     document = validate(JobDocument, data)
     if document.total > limits.ITEMS:
         raise over_limit(f"the job has more items than the limit of {limits.ITEMS:,}")
-    size = len(document.model_copy(update={"inputs": None}).packed())
+    size = len(
+        codec.pack(document.model_dump(include={*_changed(document)} - {"inputs"}, exclude_defaults=True))
+    )
     if size > limits.SPEC_BYTES:
         raise over_limit(
             f"the job without its inputs is {format_size(size)}, "
             f"over the limit of {format_size(limits.SPEC_BYTES)}"
         )
     return document
+
+
+@lru_cache(maxsize=32)
+def unpacked_job(spec: bytes) -> JobDocument:
+    """Remembered, since a job's document comes again with each of its leases."""
+    return codec.decode(JobDocument, spec)

@@ -4,7 +4,7 @@ The leader reads only a batch's header. Its body is decoded by whoever wants the
 """
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,6 +77,13 @@ class Body:
 def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> Iterator[dict[str, Any]]:
     """One record for each of `items`, a part of the batch. Outputs stay bytes."""
     offsets = (offset for span in items.offsets_in(batch.items) for offset in range(*span))
+    return records_at(batch, body, items, indexes, offsets)
+
+
+def records_at(
+    batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes, offsets: Iterable[int]
+) -> Iterator[dict[str, Any]]:
+    """For a caller that knows where the items are in the batch's columns."""
     for position, index, offset in zip(items, indexes.of(items), offsets, strict=True):
         ok = position not in batch.failed
         record = {"index": index, "ok": ok, "member": batch.member, "attempt": batch.attempt}

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import click
 from click.shell_completion import shell_complete
 
+from meshd import collector
 from meshd.cli import completion
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
@@ -62,6 +63,7 @@ def meshd() -> None:
 
 
 def main() -> NoReturn:
+    collector.starting()
     _prepare_streams()
     try:
         code = _dispatch(sys.argv[1:])

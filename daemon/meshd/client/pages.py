@@ -7,7 +7,7 @@ from typing import Any
 from meshd_protocol.api import BatchPage, JobStatus
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import Body, ResultBatch, records
+from meshd_protocol.results import Body, ResultBatch, records_at
 
 
 @dataclass
@@ -44,7 +44,8 @@ class Stretch:
 
     def records(self, items: Ranges | None = None) -> Iterator[dict[str, Any]]:
         chosen = Ranges.span(self.start, self.stop) if items is None else items
-        return records(self.source.batch, self.body, chosen, self.source.indexes)
+        offsets = (position - self.start + self.offset for position in chosen)
+        return records_at(self.source.batch, self.body, chosen, self.source.indexes, offsets)
 
 
 @dataclass(frozen=True)

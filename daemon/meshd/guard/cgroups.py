@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 from meshd.guard import tree
+from meshd.kernel_files import head
 
 _CONTROLLERS = ("cpu", "memory", "io")
 
@@ -38,8 +39,10 @@ class Cgroup:
         return []
 
     def counter(self, name: str, key: str) -> int:
-        words = self.words(name)
-        return int(words[words.index(key) + 1]) if key in words else 0
+        with contextlib.suppress(OSError, ValueError):
+            words = head(f"{self.path}/{name}").decode().split()
+            return int(words[words.index(key) + 1])
+        return 0
 
     def delegate(self) -> None:
         for controller in _CONTROLLERS:

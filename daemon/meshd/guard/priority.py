@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from meshd.kernel_files import head
+
 _AMBIENT, _CLEAR_ALL = 47, 4
 _SET_NO_NEW_PRIVILEGES = 38
 
@@ -30,9 +32,9 @@ def lower_session(pid: int) -> None:
     """Linux shares the CPU evenly between sessions first, so an idle process in its own still gets half."""
     # An unprivileged write is refused within 100 ms of any other. The guard's next round makes up for it.
     with contextlib.suppress(OSError):
-        path = Path(f"/proc/{pid}/autogroup")
-        if not path.read_text().endswith(" 19\n"):
-            path.write_text("19")
+        path = f"/proc/{pid}/autogroup"
+        if not head(path).endswith(b" 19\n"):
+            Path(path).write_text("19")
 
 
 def become(user: pwd.struct_passwd) -> None:

@@ -57,7 +57,7 @@ def _queue_second_leases(term: Term, member: Member) -> None:
         # The last few items are better left for whichever slot comes free first.
         if (
             _runs_on(term, job, member)
-            and len(job.queue) > job.running * batch
+            and len(job.queue) > grants.pulling(job, member) * batch
             and _keeps(term, member, slot)
         ):
             work = next_work(job, member, term.members)

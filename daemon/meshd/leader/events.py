@@ -6,7 +6,7 @@ from typing import Any
 from meshd.effects import Log, Publish
 from meshd.leader.plans import PagePlan, RunsPlan
 from meshd_protocol.answers import JobEvent
-from meshd_protocol.api import Request
+from meshd_protocol.api import JobRequest, Request
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.journal import Admitted
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
@@ -78,6 +78,10 @@ class Surveyed:
 
     results: frozenset[str]
     objects: frozenset[str]
+
+
+class Receipt(JobRequest):
+    """The shell's own request for the status that it answers a submission with."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from meshd.leader.retries import Work, suspect
 from meshd.leader.seating import Seating
 from meshd.leader.term import Term
 from meshd.scheduling.lease_size import (
-    OVERRUN_SECONDS,
     TARGET_SECONDS,
     lease_size,
+    overrun_seconds,
+    slots_like,
     target_seconds,
     within_chunks,
 )
@@ -23,9 +24,11 @@ from meshd_protocol.messages import Grant, Holding
 from meshd_protocol.ranges import Ranges
 
 # It keeps heartbeats, which list every lease, small.
-_MOST_SPANS = 16
+_MOST_SPANS = 128
 # Items that were on a lost member go out in smaller leases, to narrow down which one took it down.
 _SUSPECT_DIVISOR = 16
+# With more members on a job than this, weighing each for every lease would cost too much.
+_MOST_WEIGHED = 64
 
 
 def grant(term: Term, seating: Seating) -> None:
@@ -58,6 +61,12 @@ def grant_behind(term: Term, member: Member, slot: Slot, work: Work) -> None:
     _lease(term, slot.job, member, work, items, claim=first.claim, slot=first.slot)
 
 
+def pulling(job: Job, member: Member) -> float:
+    """The job's slots, counted in slots as fast as this member's."""
+    pace = job.paces.get(member.name)
+    return slots_like(pace, job.slots, job.paces) if pace and len(job.slots) <= _MOST_WEIGHED else job.running
+
+
 def _lease(
     term: Term,
     job: Job,
@@ -87,14 +96,13 @@ def _lease(
         waiting=part is not None,
     )
     leases.hold(term, Lease(holding, job, member, items))
-    stretch = target_seconds(term.slots_held) / TARGET_SECONDS
     told = Grant(
         lease=holding,
         attempt=work.attempt,
         start=work.start,
         chunks=chunks,
         lineage=admitted.lineage,
-        overrun=OVERRUN_SECONDS * stretch if stretch > 1 else None,
+        overrun=overrun_seconds(job.paces.get(member.name), len(items), target_seconds(term.slots_held)),
     )
     draft = term.draft(member)
     draft.grants.append(told.model_copy(update=extras) if extras else told)
@@ -123,7 +131,12 @@ def _items(term: Term, job: Job, member: Member, work: Work) -> Ranges:
 def _size(job: Job, member: Member, target: float) -> int:
     pace, batch = job.paces.get(member.name), job.document.batch or 1
     size = lease_size(
-        pace, queued=len(job.queue), members=len(job.eligible), slots=job.running, batch=batch, target=target
+        pace,
+        queued=len(job.queue),
+        members=len(job.eligible),
+        slots=pulling(job, member),
+        batch=batch,
+        target=target,
     )
     if target > TARGET_SECONDS:
         # In a large fleet the leader's message rate comes before a short tail, and before a fresh start

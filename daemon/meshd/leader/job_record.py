@@ -14,8 +14,7 @@ from meshd.leader.exit_log import Exit, surplus
 from meshd.leader.history import History, Kind, Trace
 from meshd.leader.segments import Segments
 from meshd.leader.setbacks import CRASH_LIMIT, Setback, Try, split
-from meshd_protocol import codec
-from meshd_protocol.job import JobDocument, JobState
+from meshd_protocol.job import JobDocument, JobState, unpacked_job
 from meshd_protocol.journal import Admitted, Judged
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
@@ -75,7 +74,7 @@ class JobRecord(BaseModel):
 
     @cached_property
     def document(self) -> JobDocument:
-        return codec.decode(JobDocument, self.admitted.spec)
+        return unpacked_job(self.admitted.spec)
 
     @property
     def final(self) -> bool:

@@ -8,8 +8,8 @@ from meshd.leader.timers import Alarm
 from meshd.scheduling.filter import Outlook, outlook
 from meshd.scheduling.gangs import gang_shortfall
 from meshd.scheduling.lease_size import measured
-from meshd_protocol import codec, limits
-from meshd_protocol.job import JobDocument, JobState
+from meshd_protocol import limits
+from meshd_protocol.job import JobState, unpacked_job
 from meshd_protocol.journal import Admitted, Aliased, Ended, Forgotten, Stopped
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import format_size
@@ -146,10 +146,7 @@ def expire_finished(term: Term) -> None:
 
 
 def _unknown_dependency(term: Term, admitted: Admitted) -> str | None:
-    # Most jobs name no other, and are not worth decoding twice.
-    if b"after" not in admitted.spec:
-        return None
-    return dependencies.unknown(term.ledger, codec.decode(JobDocument, admitted.spec), admitted.job)
+    return dependencies.unknown(term.ledger, unpacked_job(admitted.spec), admitted.job)
 
 
 def _may_start(term: Term, job: Job) -> bool:

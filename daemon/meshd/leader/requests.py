@@ -2,7 +2,7 @@
 
 from meshd.leader import leases, lifecycle, listings, models, pick_feed, selection, services
 from meshd.leader.books import Member
-from meshd.leader.events import Answer, Asked, Reply
+from meshd.leader.events import Answer, Asked, Receipt, Reply
 from meshd.leader.items import plan_runs
 from meshd.leader.job_record import JobRecord
 from meshd.leader.ledger import Ledger
@@ -55,14 +55,22 @@ class Requests:
         due, self._due = self._due, {}
         for ticket, request in due.items():
             try:
-                self._reply(ticket, self._answer(request))
+                answer = self._answer(request)
+                self._reply(ticket, answer, sure=self._holds_under_any_leader(request))
             except MeshdError as error:
                 self._reply(ticket, error)
 
-    def _reply(self, ticket: int, answer: Answer) -> None:
-        # A deposed leader folds results that the job's real final record may leave out.
-        self._term.writer.confirm()
+    def _reply(self, ticket: int, answer: Answer, *, sure: bool = False) -> None:
+        if not sure:
+            # A deposed leader folds results that the job's real final record may leave out.
+            self._term.writer.confirm()
         self._term.emit(Reply(ticket, answer))
+
+    def _holds_under_any_leader(self, request: api.Request) -> bool:
+        """The stream has given a new job its id, and a final record fixes a job's results."""
+        if isinstance(request, api.ResultsRequest | api.WaitRequest):
+            return self._record(request.job).final
+        return isinstance(request, Receipt)
 
     def _wait_of(self, request: api.JobRequest) -> float:
         """How long the request would wait for its job as it is now."""

@@ -36,6 +36,7 @@ class Writer:
     def __init__(self, epoch: Epoch, tail: Tail, timings: Timings, now: float) -> None:
         self.tail = tail
         self._epoch = epoch
+        self._heading: dict[str, object] = {"v": STORE_VERSION, "epoch": epoch.model_dump()}
         self._timings = timings
         # A step is a record to append or, as None, a check that this is still the last writer.
         self._steps: deque[bytes | None] = deque()
@@ -107,14 +108,18 @@ class Writer:
             self._deposed = f"the journal has been out of reach for {patience:g} s"
         if self._deposed:
             return [StepDown(self._deposed)]
-        effects: list[Effect] = []
-        while self._gate and self._gate[0][0] <= self._done:
-            effects.append(self._gate.popleft()[1])
+        effects = self.released()
         if self._flight is None:
             self._take_off(now)
         if self._next and now >= self._not_before:
             effects.append(self._next)
             self._next = None
+        return effects
+
+    def released(self) -> list[Effect]:
+        effects: list[Effect] = []
+        while self._gate and self._gate[0][0] <= self._done and not self._deposed:
+            effects.append(self._gate.popleft()[1])
         return effects
 
     def _take_off(self, now: float) -> None:
@@ -135,7 +140,7 @@ class Writer:
             self._next, self._not_before = append or Inspect(), now
 
     def _entry(self, records: list[bytes]) -> Append:
-        data = codec.pack_with({"v": STORE_VERSION, "epoch": self._epoch.model_dump()}, "records", records)
+        data = codec.pack_with(self._heading, "records", records)
         return Append(self.tail.seq, entry_id(self._epoch, self.tail.seq + 1), data)
 
     def _land(self, now: float) -> None:

@@ -1,6 +1,7 @@
 """How many items go into one lease. A lease fills one slot, so the floor is one call: an item, or a batch."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from meshd_protocol.limits import MIB
@@ -10,10 +11,11 @@ TARGET_SECONDS = 0.25
 # A runner hands back the items it has not started once a lease has taken this long.
 OVERRUN_SECONDS = 2 * TARGET_SECONDS
 # A lease with less work than this costs more in messages than a shorter tail saves.
-_WORTHWHILE_SECONDS = 0.01
+_WORTHWHILE_SECONDS = 0.03
 _LEASES_A_SECOND = 250
 # About what the leader and the member spend on a lease.
-_LEAST_SECONDS = 0.002
+_LEAST_SECONDS = 0.008
+_LEAST_OVERRUN_SECONDS = 0.08
 _GROWTH = 8
 _MOST_ITEMS = 250_000
 _MOST_BYTES = 2 * MIB
@@ -52,16 +54,23 @@ def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pac
     return Pace(item_seconds, item_bytes, max(items, earlier.proven))
 
 
+def slots_like(pace: Pace, slots: Mapping[str, int], paces: Mapping[str, Pace]) -> float:
+    """How many slots of this pace would do the work of all of a job's. A slow member's share is smaller."""
+    return sum(
+        count * pace.item_seconds / paces.get(name, pace).item_seconds for name, count in slots.items()
+    )
+
+
 def lease_size(
     pace: Pace | None,
     *,
     queued: int,
     members: int,
-    slots: int,
+    slots: float,
     batch: int = 1,
     target: float = TARGET_SECONDS,
 ) -> int:
-    """`members` are those eligible for the job, and `slots` are those it holds."""
+    """`members` are those eligible for the job, and `slots` is from `slots_like`."""
     if pace is None:
         return batch
     size = min(
@@ -73,6 +82,14 @@ def lease_size(
         max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS * target / TARGET_SECONDS / pace.item_seconds),
     )
     return whole_batches(int(size), batch)
+
+
+def overrun_seconds(pace: Pace | None, items: int, target: float = TARGET_SECONDS) -> float:
+    """The short leases at a job's end are handed back sooner, since other slots are about to be idle."""
+    longest = OVERRUN_SECONDS * target / TARGET_SECONDS
+    if pace is None or target > TARGET_SECONDS:
+        return longest
+    return min(longest, max(_LEAST_OVERRUN_SECONDS, 2 * items * pace.item_seconds))
 
 
 def whole_batches(size: int, batch: int) -> int:

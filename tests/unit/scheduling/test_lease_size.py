@@ -1,6 +1,14 @@
 import pytest
 
-from meshd.scheduling.lease_size import Pace, lease_size, measured, within_chunks, worth_queueing
+from meshd.scheduling.lease_size import (
+    Pace,
+    lease_size,
+    measured,
+    overrun_seconds,
+    slots_like,
+    within_chunks,
+    worth_queueing,
+)
 from meshd_protocol.ranges import Ranges
 
 PLENTY = 10**9
@@ -16,7 +24,7 @@ PLENTY = 10**9
         pytest.param(Pace(60, 0, proven=100), PLENTY, 1, id="long items go one at a time"),
         pytest.param(Pace(0.001, 0, proven=100), 60, 10, id="the tail shrinks"),
         pytest.param(Pace(0.01, 0, proven=100), 2, 1, id="never below the floor"),
-        pytest.param(Pace(1e-5, 0, proven=100), 60, 200, id="the tail is not cut finer than a lease costs"),
+        pytest.param(Pace(1e-5, 0, proven=100), 60, 800, id="the tail is not cut finer than a lease costs"),
         pytest.param(Pace(0.001, 2**19, proven=100), PLENTY, 4, id="large results shrink it"),
     ],
 )
@@ -25,7 +33,22 @@ def test_the_measured_pace_sets_the_size(pace, queued, size):
 
 
 def test_the_tail_is_shared_among_the_slots_of_one_large_member():
-    assert lease_size(Pace(0.01, 0, proven=100), queued=128, members=1, slots=32) == 2
+    assert lease_size(Pace(0.02, 0, proven=100), queued=128, members=1, slots=32) == 2
+
+
+def test_a_slow_member_takes_a_smaller_share_of_the_tail():
+    paces = {"slow": Pace(0.08, 0, proven=100), "fast": Pace(0.01, 0, proven=100)}
+    slots = {"slow": 1, "fast": 1}
+    sizes = [
+        lease_size(pace, queued=36, members=2, slots=slots_like(pace, slots, paces))
+        for pace in paces.values()
+    ]
+    assert sizes == [2, 9]
+
+
+@pytest.mark.parametrize(("items", "seconds"), [(1, 0.08), (10, 0.2), (1000, 0.5)])
+def test_a_short_lease_is_handed_back_sooner(items, seconds):
+    assert overrun_seconds(Pace(0.01, 0, proven=100), items) == pytest.approx(seconds)
 
 
 def test_a_full_lease_is_believed_when_faster_and_averaged_when_slower():

@@ -1,6 +1,7 @@
 """Turns a stored submission into the record that admits or rejects it."""
 
 import secrets
+from functools import lru_cache
 
 from meshd.bus.link import BusError
 from meshd.bus.store import Store
@@ -16,11 +17,17 @@ from meshd_protocol.limits import KIB
 _INLINE_BYTES = 4 * KIB
 
 
+@lru_cache(maxsize=1)
+def submitted_job(data: bytes) -> JobDocument:
+    """What `api.submit` has just checked is the next thing to come from the stream."""
+    return parse_job(codec.load(data))
+
+
 async def admission(store: Store, uploads: Uploads, message: StoredMessage) -> Admitted:
     """Raises BusError when the store is out of reach, which is no fault of the job's."""
     base = Admitted(job=message.seq, token=secrets.token_hex(8), submitted_at=message.time)
     try:
-        document = parse_job(codec.load(message.data))
+        document = submitted_job(message.data)
         with uploads.admitting(document):
             bounds = await uploads.check(document)
             if len(codec.pack(document.inputs)) > _INLINE_BYTES:

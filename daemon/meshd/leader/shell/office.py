@@ -20,6 +20,7 @@ from meshd.leader.shell.submitting import RETRIES
 from meshd.leader.shell.tidying import Tidier
 from meshd.leader.term import Term
 from meshd_protocol import codec
+from meshd_protocol.answers import JobEvent
 from meshd_protocol.api import MembersRequest, Request
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 
@@ -119,13 +120,18 @@ class Office:
             if (answer := self._asked.get(effect.ticket)) and not answer.done():
                 answer.set_result(effect.answer)
         elif isinstance(effect, events.Announce):
-            data = codec.dump(effect.event.model_dump(), codec.Format.JSON)
-            self._scope.link.publish(self._store.subjects.events(effect.event.job), data)
+            # After the replies that came with it.
+            asyncio.get_running_loop().call_soon(self._announce, effect.event)
         elif isinstance(effect, events.StepDown):
             self._ending = effect
             self._scope.end()
         else:
             self._scope.start(self._carry_out(effect))
+
+    def _announce(self, event: JobEvent) -> None:
+        self._scope.link.publish(
+            self._store.subjects.events(event.job), codec.to_json(event.model_dump()).encode()
+        )
 
     async def _carry_out(self, effect: events.Effect) -> None:
         feed = self._driver.feed

@@ -6,15 +6,16 @@ from collections.abc import Awaitable, Callable
 from meshd.bus.reader import Reader
 from meshd.bus.store import Store
 from meshd.leader import dependencies, retrying
-from meshd.leader.events import Answer
+from meshd.leader.events import Answer, Receipt
 from meshd.leader.lifecycle import refusal_to_admit
 from meshd.leader.requests import record_of
+from meshd.leader.shell.intake import submitted_job
 from meshd.leader.shell.uploads import Uploads
 from meshd.leader.term import Term
-from meshd_protocol import api, chunks, codec
+from meshd_protocol import api, chunks
 from meshd_protocol.answers import Accepted, Retried
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
-from meshd_protocol.job import JobDocument, JobState, parse_job
+from meshd_protocol.job import JobDocument, JobState
 
 # On a stored submission, the job that it retries.
 RETRIES = "Meshd-Retries"
@@ -38,7 +39,7 @@ class Submitter:
         self._retrying = asyncio.Lock()
 
     async def submit(self, data: bytes, message_id: str | None) -> Accepted:
-        return await self._accepted(await self._stored(parse_job(codec.load(data)), data, message_id, {}))
+        return await self._accepted(await self._stored(submitted_job(data), data, message_id, {}))
 
     async def retry(self, request: api.RetryRequest, message_id: str | None) -> Retried:
         ledger = self._term.ledger
@@ -80,7 +81,7 @@ class Submitter:
         return job
 
     async def _accepted(self, job: int) -> Accepted:
-        status = await self._ask(api.StatusRequest(job=job))
+        status = await self._ask(Receipt(job=job))
         if not isinstance(status, dict):
             return Accepted(job=job)
         if status["state"] == JobState.REJECTED:

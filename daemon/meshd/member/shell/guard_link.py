@@ -65,6 +65,7 @@ class GuardLink:
                 pass_fds=(theirs.fileno(), lock),
                 start_new_session=True,
             )
+        self._usage = psutil.Process(self._process.pid)
         self._ids = itertools.count(1)
         self._deaths: dict[int, asyncio.Future[Death]] = {}
         self._pids: dict[int, int] = {}
@@ -108,7 +109,7 @@ class GuardLink:
         if self._cgroup:
             seconds = self._cgroup.counter("cpu.stat", "usage_usec") / 1e6
             with contextlib.suppress(psutil.Error):
-                seconds += sum(psutil.Process(self._process.pid).cpu_times()[:2])
+                seconds += sum(self._usage.cpu_times()[:2])
         else:
             seconds = tree.cpu_seconds(tree.family(self._process.pid))
         # A process that is reaped while the others are being read is missed until the next time.

@@ -65,6 +65,7 @@ class Launcher:
         self.environment = _clean_environment(config.run.user)
         self._config = config
         self._directory = os.getcwd()
+        self._folder = str(config.folder or "")
         self._python_path = [*map(os.path.abspath, _python_path(os.environ))]
 
     def launch(self, run: Run, scratch: Scratch | None = None) -> Launch:
@@ -76,8 +77,8 @@ class Launcher:
         if job.batch and kind != "function":
             raise invalid(f"batch goes with a function, and {job.program} is a {kind}")
         # The member's own folder, never the job's: a submitter must not choose which `./solver` a name means.
-        home = os.path.join(config.folder or self._directory, program.cwd) if program.cwd else self._directory
-        homes = [home, str(config.folder or home)]
+        home = os.path.join(self._folder or self._directory, program.cwd) if program.cwd else self._directory
+        homes = [home, self._folder or home]
         # An engine loads libraries from its folder. Only ad-hoc arguments could name a sent file anyway.
         sent = scratch.folder if scratch and (job.args or not engine) else None
         cwd = home if program.cwd else sent or job.cwd or home

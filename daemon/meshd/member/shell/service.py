@@ -14,7 +14,7 @@ from meshd.bus.stream import StreamFullError
 from meshd.config import Config
 from meshd.devices.survey import Survey
 from meshd.devices.watch import DeviceWatch
-from meshd.driver import Driver, Scope
+from meshd.driver import Driver, Scope, next_multiple_of
 from meshd.engines.settings import offered, serves_rpc
 from meshd.files.workspace import Workspace
 from meshd.member import events
@@ -88,7 +88,7 @@ class MemberService:
         while True:
             self._guard.tell("alive")
             self._pool.tend()
-            await asyncio.sleep(self._config.timings.heartbeat)
+            await next_multiple_of(self._config.timings.heartbeat)
 
     @property
     def slots_in_use(self) -> int:
@@ -140,11 +140,11 @@ class MemberService:
         match effect:
             case events.Run():
                 lease = effect.grant.lease
-                if lease.token not in self._recent_jobs:
-                    self._recent_jobs.append(lease.token)
-                    self._scope.log.info("running a job's items", job=lease.job, program=effect.job.label)
                 self._executions[lease.id] = Execution(effect, self._facilities)
                 self._scope.start(self._execute(lease.id))
+                if lease.token not in self._recent_jobs:
+                    self._recent_jobs.append(lease.token)
+                    asyncio.get_running_loop().call_soon(self._log_start, effect)
             case events.Store():
                 self._scope.start(self._store_batch(effect.batch))
             case events.Stop():
@@ -159,6 +159,9 @@ class MemberService:
                 self._scope.end(invalid(error))
             case events.Exit():
                 self.left.set()
+
+    def _log_start(self, run: events.Run) -> None:
+        self._scope.log.info("running a job's items", job=run.grant.lease.job, program=run.job.label)
 
     async def _execute(self, lease: str) -> None:
         last = await self._executions[lease].run()
