@@ -95,7 +95,7 @@ def _targets(term: Term, job: Job) -> list[_Target]:
     members = sorted(
         map(term.members.__getitem__, job.eligible), key=lambda m: (-m.room.free_millicpus, m.name)
     )
-    open_to_it = (member for member in members if not waiting.yields(term, job, member))
+    open_to_it = (each for each in members if not (waiting.yields(term, job, each) or _portless(job, each)))
     if document.model:
         seats = models.place(term, job, {member.name: _drained(job, member) for member in open_to_it})
         return [_Target(member, claim) for member, claim in seats.claims] if seats else []
@@ -143,6 +143,14 @@ def _kind(slot: Slot) -> tuple[object, ...]:
 def _passing(job: Job, member: Member) -> list[Slot]:
     """The slots that are worth waiting for. A replica never ends, and the job's own would gain it nothing."""
     return [slot for slot in member.slots.values() if slot.job is not job and not slot.job.document.service]
+
+
+def _portless(job: Job, member: Member) -> bool:
+    """The job needs a port, and replicas hold them all."""
+    needs_port = job.document.service or job.document.gang != 1
+    return needs_port and sum(slot.job.document.service for slot in member.slots.values()) >= len(
+        member.ports
+    )
 
 
 def _drained(job: Job, member: Member) -> Room:

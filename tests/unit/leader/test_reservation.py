@@ -77,6 +77,14 @@ def test_nothing_is_held_for_a_job_that_a_replica_shuts_out():
     assert rig.status(rig.submit(count=100)).running == 3
 
 
+def test_nothing_is_held_for_a_model_whose_ports_are_all_with_replicas():
+    rig = Rig({})
+    rig.join("a", 2, engines=["llama.cpp"], ports=(20000, 20000))
+    rig.submit(model={"engine": "llama.cpp", "layers": 1, "layer_bytes": 1, "cpu_offload": True}, replicas=2)
+    rig.advance(10)
+    assert rig.status(rig.submit()).running == 1
+
+
 def test_second_leases_do_not_keep_a_reserved_member_full():
     rig = Rig({"a": 2})
     rig.submit(count=10**9)
