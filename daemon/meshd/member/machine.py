@@ -13,9 +13,8 @@ from meshd.member.outbox import Outbox
 from meshd.member.reports import Reporter, Standing
 from meshd.member.stock import Stock
 from meshd.timings import Timings
-from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.job import JobDocument
+from meshd_protocol.job import JobDocument, unpacked_job
 from meshd_protocol.messages import (
     Availability,
     Beacon,
@@ -211,6 +210,6 @@ class Member:
 
 def _readable(spec: bytes) -> JobDocument | None:
     try:
-        return codec.decode(JobDocument, spec)
+        return unpacked_job(spec)
     except MeshdError:
         return None

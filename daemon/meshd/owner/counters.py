@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from meshd.kernel_files import head
+
 _UNREADABLE = (OSError, ValueError, LookupError)
 # USER_HZ, on every architecture that Python runs on.
 _TICKS_A_SECOND = 100
@@ -28,17 +30,18 @@ class Memory:
 
 class Counters:
     def __init__(self, host_root: Path) -> None:
-        self._proc: Path | None = host_root / "proc"
+        self._proc: str | None = str(host_root / "proc")
         # A root that was made only to describe devices says nothing about load.
         if not any(host_root.glob("proc/stat")):
-            self._proc = Path("/proc") if sys.platform == "linux" else None
+            self._proc = "/proc" if sys.platform == "linux" else None
 
     def cpu(self) -> CpuSeconds | None:
         if self._proc is None:
             times = psutil.cpu_times()
             return CpuSeconds(sum(times) - times.idle, sum(times))
-        with contextlib.suppress(*_UNREADABLE), (self._proc / "stat").open("rb") as file:
-            user, nice, system, idle, iowait, irq, softirq = map(int, file.readline().split()[1:8])
+        with contextlib.suppress(*_UNREADABLE):
+            first = head(f"{self._proc}/stat").partition(b"\n")[0]
+            user, nice, system, idle, iowait, irq, softirq = map(int, first.split()[1:8])
             busy = user + nice + system + irq + softirq
             return CpuSeconds(busy / _TICKS_A_SECOND, (busy + idle + iowait) / _TICKS_A_SECOND)
         return None
@@ -48,7 +51,7 @@ class Counters:
             memory = psutil.virtual_memory()
             return Memory(memory.available, memory.total)
         with contextlib.suppress(*_UNREADABLE):
-            words = (self._proc / "meminfo").read_bytes().split()
+            words = head(f"{self._proc}/meminfo").split()
             available, total = (int(words[words.index(key) + 1]) for key in (b"MemAvailable:", b"MemTotal:"))
             return Memory(max(0, available) * 1024, total * 1024)
         return None
@@ -57,6 +60,6 @@ class Counters:
         """Seconds in which some task waited for it. The kernel's own averages take 10 s to move."""
         if self._proc:
             with contextlib.suppress(*_UNREADABLE):
-                first = (self._proc / "pressure" / resource).read_bytes().splitlines()[0]
+                first = head(f"{self._proc}/pressure/{resource}").partition(b"\n")[0]
                 return int(first.partition(b"total=")[2]) / 1e6
         return None
