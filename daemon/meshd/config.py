@@ -20,8 +20,8 @@ from meshd.owner.settings import OwnerSettings
 from meshd.quotas import Quotas
 from meshd.timings import Timings
 from meshd_protocol.claims import Port
+from meshd_protocol.command_text import Argv, Environment, FunctionName, OsText
 from meshd_protocol.errors import invalid
-from meshd_protocol.job import Argv, Environment, FunctionName, OsText
 from meshd_protocol.models import Name, Written, explained, refuse_unknown
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 from meshd_protocol.units import Size

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from meshd_protocol.job import Backend
 from meshd_protocol.models import Count, Name, Token, Wire
+from meshd_protocol.needs import Backend
 
 WHOLE = 1000
 Port = Annotated[int, Field(ge=1, le=65535)]

@@ -3,8 +3,8 @@
 from pydantic import ConfigDict, Field
 
 from meshd_protocol.claims import device_key
-from meshd_protocol.job import Arch, Backend
 from meshd_protocol.models import Count, Name, Share, Wire, Written
+from meshd_protocol.needs import Arch, Backend
 
 
 class Device(Wire):

@@ -1,27 +1,24 @@
 """The job document and a job's states."""
 
 import hashlib
-import re
 import shlex
 from enum import StrEnum
 from functools import cache, cached_property, lru_cache
 from posixpath import basename
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from meshd_protocol import codec, limits
+from meshd_protocol.command_text import Argv, Environment, FunctionName, OsText
 from meshd_protocol.errors import over_limit
 from meshd_protocol.files import Collect, Send
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.models import Name, Token, Written, validate
+from meshd_protocol.needs import Needs
 from meshd_protocol.placement import ModelSpec
-from meshd_protocol.tpu import CHIP_REQUESTS, SliceType
-from meshd_protocol.units import Duration, Size, format_size
-
-BACKENDS = ("cuda", "rocm", "npu", "musa", "mps", "tpu")
-_BACKEND_ALIASES = {"metal": "mps", "cann": "npu", "ascend": "npu"}
-_ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+from meshd_protocol.tpu import SliceType
+from meshd_protocol.units import Duration, format_size
 
 
 class JobState(StrEnum):
@@ -40,51 +37,6 @@ class JobState(StrEnum):
         return self not in (JobState.WAITING, JobState.RUNNING, JobState.CANCELLING)
 
 
-def capability(text: str | None) -> tuple[int, int] | None:
-    """A compute capability as numbers, or None when it is not `major.minor`."""
-    match = re.fullmatch(r"([0-9]{1,9})\.([0-9]{1,9})", (text or "").strip())
-    return (int(match[1]), int(match[2])) if match else None
-
-
-def _backend(name: str) -> str:
-    backend = _BACKEND_ALIASES.get(name.lower(), name.lower())
-    if backend not in (*BACKENDS, "cpu"):
-        raise ValueError(f"unknown backend {name[:40]!r}; choose from {', '.join(BACKENDS)} and cpu")
-    return backend
-
-
-def _capability(text: str) -> str:
-    if capability(text) is None:
-        raise ValueError(f"{text[:40]!r} is not a compute capability such as 8.0")
-    return text.strip()
-
-
-def _device_id(text: str) -> str:
-    match = re.fullmatch(r"(.+):([^:]+):([0-9]{1,9})", text)
-    if not match:
-        raise ValueError(f"{text[:40]!r} is not a device id such as ws1:cuda:0")
-    return f"{match[1]}:{_backend(match[2])}:{int(match[3])}"
-
-
-def _os_text(text: str) -> str:
-    if b"\0" in text.encode(errors="surrogateescape"):
-        raise ValueError("cannot hold a NUL character")
-    return text
-
-
-def _variable(name: str) -> str:
-    if not name or "=" in name:
-        raise ValueError(f"{name[:40]!r} is not the name of an environment variable")
-    return name
-
-
-def _function(name: str) -> str:
-    module, _, attribute = name.partition(":")
-    if not all(module.split(".")) or not all(part.isidentifier() for part in attribute.split(".")):
-        raise ValueError(f"{name[:80]!r} is not of the form module:callable")
-    return name
-
-
 def _gang(value: object) -> int | str:
     if isinstance(value, str) and not value.strip().lstrip("-").isdecimal():
         return str(SliceType.parse(value))
@@ -93,55 +45,8 @@ def _gang(value: object) -> int | str:
     return int(value)
 
 
-def _argument_list(value: object) -> object:
-    if isinstance(value, str):
-        raise ValueError('should be a list of arguments, such as ["sh", "-c", "..."], not one string')
-    return value
-
-
-Backend = Annotated[str, AfterValidator(_backend)]
-Arch = Annotated[Name, AfterValidator(lambda name: _ARCH_ALIASES.get(name.lower(), name.lower()))]
-OsText = Annotated[str, AfterValidator(_os_text)]
-Argv = Annotated[list[OsText], Field(min_length=1), BeforeValidator(_argument_list)]
-Environment = dict[Annotated[OsText, AfterValidator(_variable)], OsText]
-FunctionName = Annotated[OsText, AfterValidator(_function)]
 Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
 JobIds = Annotated[list[Annotated[StrictInt, Field(ge=1, lt=2**62)]], Field(max_length=limits.DEPENDENCIES)]
-
-
-class Needs(Written):
-    """What one item needs of a member."""
-
-    cpus: float = Field(1, ge=0.1, le=100_000, strict=True)
-    memory: Size = 0
-    gpus: float = Field(0, ge=0, le=100_000, strict=True)
-    vram: Size = 0
-    backends: list[Backend] = Field(default_factory=list)
-    compute_capability: Annotated[str, AfterValidator(_capability)] | None = None
-    arch: Arch | None = None
-    labels: dict[str, str] = Field(default_factory=dict)
-    paths: list[OsText] = Field(default_factory=list)
-    devices: list[Annotated[str, AfterValidator(_device_id)]] = Field(default_factory=list)
-
-    @model_validator(mode="after")
-    def _check_gpus(self) -> Self:
-        if self.gpus > 1 and self.gpus != int(self.gpus):
-            raise ValueError("gpus is a whole number, or a fraction of one device")
-        if self.backends == ["tpu"] and self.gpus not in (0, *CHIP_REQUESTS):
-            raise ValueError(f"a request for TPU chips is 1, 2, 4 or 8, not {self.gpus:g}")
-        if self.backends == ["cpu"] and (self.gpus or self.vram or self.devices):
-            raise ValueError("backends names only cpu, so there is no device to give")
-        return self
-
-    @property
-    def millicpus(self) -> int:
-        """Claims are summed as integers, so that ten tenths make one CPU."""
-        return round(self.cpus * 1000)
-
-    @property
-    def device_count(self) -> float:
-        accelerated = bool(self.backends) and "cpu" not in self.backends
-        return self.gpus or float(any((accelerated, self.vram, self.compute_capability, self.devices)))
 
 
 class JobDocument(Written):

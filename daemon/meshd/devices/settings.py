@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator
 
 from meshd_protocol.claims import device_key
-from meshd_protocol.job import BACKENDS, Backend
 from meshd_protocol.models import Count, Written
+from meshd_protocol.needs import BACKENDS, Backend
 from meshd_protocol.units import Duration, Size
 
 _EVERY = "*"

@@ -5,7 +5,7 @@ from typing import Annotated, get_args
 
 from pydantic import AfterValidator
 
-from meshd_protocol.job import Argv
+from meshd_protocol.command_text import Argv
 from meshd_protocol.models import refuse_unknown
 from meshd_protocol.placement import Engine
 

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from meshd_protocol.claims import device_key
 from meshd_protocol.errors import invalid
-from meshd_protocol.job import Backend
+from meshd_protocol.needs import Backend
 
 _NAME = re.compile(r"(?:(?:(?P<member>.+):)?(?P<backend>[^:]+):)?(?P<index>[0-9]{1,9})")
 

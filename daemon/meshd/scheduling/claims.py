@@ -6,8 +6,9 @@ from meshd.scheduling.filter import devices_wanted, usable_devices
 from meshd.scheduling.room import Room
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device, MemberView
-from meshd_protocol.job import JobDocument, Needs
+from meshd_protocol.job import JobDocument
 from meshd_protocol.limits import MIB
+from meshd_protocol.needs import Needs
 
 # An idle card's driver shows up as others' use. It would bar every claim that adds up to the card's size.
 _DRIVER_BYTES = 640 * MIB

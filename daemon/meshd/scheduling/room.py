@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device, MemberView
-from meshd_protocol.job import Needs
+from meshd_protocol.needs import Needs
 
 _PLENTY = 1e6
 

@@ -3,8 +3,8 @@ import pytest
 from meshd.scheduling.filter import usable_devices
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device, MemberView
-from meshd_protocol.job import Needs, capability
 from meshd_protocol.models import validate
+from meshd_protocol.needs import Needs, capability
 
 INVALID = [None, "", "8", "8.", ".0", "8.0.1", "-1.0"]
 

@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from meshd_protocol.claims import WHOLE
 from meshd_protocol.fleet import Device, MemberView
-from meshd_protocol.job import JobDocument, capability
+from meshd_protocol.job import JobDocument
+from meshd_protocol.needs import capability
 from meshd_protocol.placement import ModelSpec
 
 # Stands for memory of unknown size, which rejects nothing.
