@@ -2,7 +2,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 # Most tests wait on other processes, so more workers than cores still pays.
-WORKERS ?= 4
+WORKERS ?= 5
 
 .PHONY: setup demo test test-systemd test-llama lint bench simulate
 
@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/python scripts/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist worksteal
+	$(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
 # Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
 test-systemd: $(READY)

@@ -11,6 +11,10 @@ import pytest
 from tests.fleet.harness import XDG_FOLDERS, Fleet, Sandbox
 
 _STARTED = pytest.StashKey[list[Sandbox]]()
+_SHARING = {
+    *("containment", "devices", "files", "gangs", "models", "secured", "simulation", "slots"),
+    *("test_async_client.py", "test_docs.py", "test_job_controls.py"),
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -68,3 +72,13 @@ def public_data() -> Path:
     if not (folder := os.environ.get("MESHD_TEST_DATA")):
         pytest.skip("MESHD_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Tests that share a fleet, or the simulation's runs, go to one worker, so that it is made once."""
+    for item in items:
+        if "_team" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group("team"))
+        elif sharing := _SHARING.intersection(item.path.parts[-2:]):
+            item.add_marker(pytest.mark.xdist_group(min(sharing)))
