@@ -90,13 +90,17 @@ def _meshd_commands() -> Iterator[Work]:
 @contextmanager
 def _meshd_map(items: Callable[[int], Iterable[int]]) -> Iterator[Work]:
     with _meshd_client() as client:
-        yield lambda count: _check(client.map(inputs=items(count), **function("calls:square"), **_new()), count)
+        yield lambda count: _check(
+            client.map(inputs=items(count), **function("calls:square"), **_new()), count
+        )
 
 
 @contextmanager
 def _meshd_program() -> Iterator[Work]:
     def work(count: int) -> None:
-        _check((each["value"] for each in client.submit(_new(), program="square", count=count).results()), count)
+        _check(
+            (each["value"] for each in client.submit(_new(), program="square", count=count).results()), count
+        )
 
     with _meshd_client() as client:
         yield work
