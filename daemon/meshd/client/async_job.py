@@ -1,7 +1,7 @@
 """A handle on one job."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Coroutine
 from typing import Any, Self
 from uuid import uuid4
 
@@ -197,18 +197,25 @@ class AsyncJob:
             # Gaps count as delivered, so that an item that finishes late cannot come out of order.
             cursor = cursor_text(Ranges.span(0, waiting[0].stop)) if waiting else page.cursor
             due -= sum(stretch.stop - stretch.start for stretch in waiting)
-            ready: list[Stretch] = []
-            while waiting:
-                ready.append(waiting.pop())
-                await self._load(ready[-1].source)
-                if ready[-1].source.batch.spilled:
-                    # One page can name gigabytes of these, so each is handed over before the next is fetched.
-                    yield Page(page.status, ready)
-                    ready = []
-            yield Page(page.status, ready)
-            if page.final or (not follow and (due <= 0 or not page.parts)):
-                return
-            page = await self._page({**request, "cursor": cursor})
+            last = page.final or (not follow and (due <= 0 or not page.parts))
+            following = None if last else await _begun(self._page({**request, "cursor": cursor}))
+            try:
+                ready: list[Stretch] = []
+                while waiting:
+                    ready.append(waiting.pop())
+                    await self._load(ready[-1].source)
+                    if ready[-1].source.batch.spilled:
+                        # A page can name gigabytes of these, so each is handed over before the next is read.
+                        yield Page(page.status, ready)
+                        ready = []
+                yield Page(page.status, ready)
+                if following is None:
+                    return
+                page = await following
+            finally:
+                if following and not following.cancel() and not following.cancelled():
+                    # A failure that nobody waits for any more would be logged with a traceback.
+                    following.exception()
         raise self._replaced()
 
     async def _page(self, request: dict[str, Any]) -> BatchPage:
@@ -260,3 +267,14 @@ class AsyncJob:
             ErrorCode.RESULTS_LOST,
             f"job {self.id} is gone: the store was wiped or rolled back, and reused its id",
         )
+
+
+async def _begun(request: Coroutine[Any, Any, BatchPage]) -> asyncio.Task[BatchPage]:
+    """Sends it now, so that the leader fills the next page while this one is decoded and used."""
+    task = asyncio.create_task(request)
+    try:
+        await asyncio.sleep(0)
+    except asyncio.CancelledError:
+        task.cancel()
+        raise
+    return task

@@ -17,7 +17,7 @@ _LEASES_A_SECOND = 250
 _LEAST_SECONDS = 0.008
 _LEAST_OVERRUN_SECONDS = 0.08
 _GROWTH = 8
-_MOST_ITEMS = 250_000
+_MOST_ITEMS = 100_000
 _MOST_BYTES = 2 * MIB
 # A member holds a lease's inputs in memory. Only to fill one batch does it take more than a few chunks.
 _MOST_CHUNKS = 4
