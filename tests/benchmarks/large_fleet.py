@@ -22,7 +22,7 @@ _NEEDS = [{"memory": f"{1 + at % 5}G"} | extra for at, extra in enumerate(
 
 
 def large_fleet(rounds: int) -> Figures:
-    for members, jobs in ((100, 1000), (1000, 1000), (100, 10_000), (1000, 10_000)):
+    for members, jobs in ((1000, 10_000), (100, 1000)):
         for figure, value in measure(members, jobs, min(rounds, 3)):
             yield f"{members:,} members, {jobs:,} jobs: {figure}", value
 
