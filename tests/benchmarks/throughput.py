@@ -32,7 +32,7 @@ def calls(rounds: int) -> Figures:
         "Dask, chunks of 1,000",
     )
     # With a task for each call, Dask would take more than an hour over two million.
-    yield from _rates(dict.fromkeys(sides, 2_000_000) | {"Dask": 2000}, rounds)
+    yield from _rates(dict.fromkeys(sides, 2_000_000) | {"Dask": 500}, rounds)
 
 
 def latency(rounds: int) -> Figures:

@@ -1,9 +1,10 @@
 """`Client` and `Job`: the asyncio classes behind blocking calls. Threads are crossed once a page."""
 
 import atexit
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from meshd.client.async_client import AsyncClient, Notify, warn
 from meshd.client.async_job import AsyncJob
@@ -18,6 +19,23 @@ from meshd_protocol.api import JobStatus
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.results import with_text
+
+
+class Values(chain[Any]):
+    """What `map` returns. Unlike a generator, it runs no Python for each value."""
+
+    _lists: Generator[list[Any], None, None]
+
+    @classmethod
+    def of(cls, lists: Generator[list[Any], None, None]) -> Self:
+        values = cast(Self, cls.from_iterable(lists))
+        values._lists = lists
+        return values
+
+    def close(self) -> None:
+        """Cancels the rest, as dropping it does."""
+        self._lists.close()
+        deque(self, maxlen=0)
 
 
 class Job:
@@ -170,9 +188,9 @@ class Client:
         """
         return Job(self._submit(Draft({**(document or {}), **fields}), attached=attached), self._thread)
 
-    def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Generator[Any, None, None]:
+    def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        return self._values(self._submit(Draft.for_map(function, inputs, fields), attached=True))
+        return Values.of(self._lists(self._submit(Draft.for_map(function, inputs, fields), attached=True)))
 
     def job(self, job_id: int) -> Job:
         return Job(self._client.job(job_id), self._thread)
@@ -212,9 +230,8 @@ class Client:
             self._thread.run(self._client.upload(request))
         return self._thread.run(self._client.send(draft, attached=attached))
 
-    def _values(self, job: AsyncJob) -> Generator[Any, None, None]:
+    def _lists(self, job: AsyncJob) -> Generator[list[Any], None, None]:
         try:
-            for values in self._thread.iterate(job.value_lists()):
-                yield from values
+            yield from self._thread.iterate(job.value_lists())
         finally:
             self._thread.soon(lambda: self._client.release(job))

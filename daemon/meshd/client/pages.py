@@ -40,7 +40,8 @@ class Stretch:
     def values(self) -> list[Any]:
         """Those before the first failure."""
         stop = failed.first if (failed := self.failed) else self.stop
-        return (self.body.values or [])[self.offset : self.offset + stop - self.start]
+        values, count = self.body.values or [], stop - self.start
+        return values if count == len(values) else values[self.offset : self.offset + count]
 
     def records(self, items: Ranges | None = None) -> Iterator[dict[str, Any]]:
         chosen = Ranges.span(self.start, self.stop) if items is None else items

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from meshd_protocol.limits import MIB
+from meshd_protocol.limits import KIB
 from meshd_protocol.ranges import Ranges
 
 TARGET_SECONDS = 0.25
@@ -18,7 +18,8 @@ _LEAST_SECONDS = 0.008
 _LEAST_OVERRUN_SECONDS = 0.08
 _GROWTH = 8
 _MOST_ITEMS = 100_000
-_MOST_BYTES = 2 * MIB
+# Two stored batches, or one page. More would hold the daemon up while it packs them.
+_MOST_BYTES = 750 * KIB
 # A member holds a lease's inputs in memory. Only to fill one batch does it take more than a few chunks.
 _MOST_CHUNKS = 4
 _MOST_CHUNKS_A_BATCH = 256
@@ -76,12 +77,17 @@ def lease_size(
     size = min(
         target / pace.item_seconds,
         _MOST_BYTES / max(pace.item_bytes, 1),
-        _GROWTH * pace.proven,
+        _grown(pace),
         _MOST_ITEMS,
         max(queued / (2 * members), _LEAST_SECONDS / pace.item_seconds),
         max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS * target / TARGET_SECONDS / pace.item_seconds),
     )
     return whole_batches(int(size), batch)
+
+
+def _grown(pace: Pace) -> float:
+    """Two steps at once while a lease is still less work than it costs."""
+    return max(_GROWTH * pace.proven, min(_GROWTH**2 * pace.proven, _LEAST_SECONDS / pace.item_seconds))
 
 
 def overrun_seconds(pace: Pace | None, items: int, target: float = TARGET_SECONDS) -> float:

@@ -25,7 +25,7 @@ PLENTY = 10**9
         pytest.param(Pace(0.001, 0, proven=100), 60, 10, id="the tail shrinks"),
         pytest.param(Pace(0.01, 0, proven=100), 2, 1, id="never below the floor"),
         pytest.param(Pace(1e-5, 0, proven=100), 60, 800, id="the tail is not cut finer than a lease costs"),
-        pytest.param(Pace(0.001, 2**19, proven=100), PLENTY, 4, id="large results shrink it"),
+        pytest.param(Pace(0.001, 180_000, proven=100), PLENTY, 4, id="large results shrink it"),
     ],
 )
 def test_the_measured_pace_sets_the_size(pace, queued, size):
@@ -58,7 +58,7 @@ def test_a_full_lease_is_believed_when_faster_and_averaged_when_slower():
 
 
 def test_an_item_too_quick_to_time_still_gives_a_size():
-    assert lease_size(measured(None, items=1, seconds=0, size=0), queued=PLENTY, members=1, slots=1) == 8
+    assert lease_size(measured(None, items=1, seconds=0, size=0), queued=PLENTY, members=1, slots=1) == 64
 
 
 @pytest.mark.parametrize(
