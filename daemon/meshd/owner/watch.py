@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshd.config import Config
-from meshd.driver import next_multiple_of
 from meshd.logs import Logger
 from meshd.owner.control import SOCKET_NAME, Answer, Request, listening
 from meshd.owner.device_names import device_named
@@ -70,7 +69,7 @@ class OwnerWatch:
                 await self._listen(stack, Path(shared.split(":")[0]), 0o666)
             while True:
                 # With the policy off, readings only go into heartbeats.
-                await next_multiple_of(max(PERIOD, config.timings.heartbeat * (config.owner.policy == "off")))
+                await asyncio.sleep(max(PERIOD, config.timings.heartbeat * (config.owner.policy == "off")))
                 self._sense(sensors)
 
     def _sense(self, sensors: Sensors) -> None:
