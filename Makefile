@@ -3,8 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Most tests wait on other processes, so more workers than cores still pays.
 WORKERS ?= 5
+PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-systemd test-llama lint bench simulate
+.PHONY: setup demo test test-all test-systemd test-llama lint bench simulate
 
 setup: $(READY)
 
@@ -16,7 +17,10 @@ demo: $(READY)
 	$(BIN)/python scripts/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
+	$(PYTEST) -m "not thorough"
+
+test-all: $(READY)
+	$(PYTEST)
 
 # Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
 test-systemd: $(READY)

@@ -102,6 +102,7 @@ def test_a_failure_names_the_seed_that_replays_it():
     assert (str(again.value), again.value.__notes__) == (str(first.value), first.value.__notes__)
 
 
+@pytest.mark.thorough
 def test_a_seed_gives_the_same_events_in_any_process():
     def trace(hash_seed):
         command = [sys.executable, "-m", "tests.simulation", "--first", "1", "--seeds", "3", "--trace"]

@@ -43,6 +43,7 @@ def test_a_job_acknowledged_just_before_the_bus_is_killed_runs(fleet):
 
 
 @pytest.mark.parametrize("loss", ["wiped", "rolled back"])
+@pytest.mark.thorough
 def test_a_job_that_reuses_an_id_after_the_store_is_lost_gets_only_its_own_results(fleet, hold, loss):
     fleet.start("a", "b")
     backup = fleet.folder / "backup"
@@ -114,6 +115,7 @@ def test_a_cut_off_no_overlap_item_stops_before_it_moves_and_its_member_comes_ba
         work.finish()
 
 
+@pytest.mark.thorough
 def test_a_cut_off_leader_is_replaced_and_keeps_its_older_run_when_it_returns(fleet, hold):
     with BlackHoleProxy(fleet.bus.port) as proxy:
         fleet.start("far", bus={"servers": [proxy.url]})

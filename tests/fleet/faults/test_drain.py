@@ -1,3 +1,5 @@
+import pytest
+
 from tests.fleet.faults.workload import followers
 from tests.fleet.harness import PATIENCE, is_running, wait_until
 
@@ -17,6 +19,7 @@ def test_drain_waits_for_the_running_item_and_the_member_takes_no_more(fleet, ho
     assert work.repeated() == set()
 
 
+@pytest.mark.thorough
 def test_drain_evicts_at_its_timeout_at_no_charge_and_outlasts_a_restart(fleet, hold):
     fleet.start("a", "b")
     work = hold(fleet, 2, attempts=1)

@@ -15,6 +15,7 @@ def test_a_member_that_fails_everything_is_marked_and_the_job_is_done(fleet):
     assert reasons["broken"].startswith("p failed there")
 
 
+@pytest.mark.thorough
 def test_items_that_fail_everywhere_are_retried_elsewhere_and_mark_nobody(fleet):
     fleet.start("a", "b")
     tries = fleet.folder / "tries"

@@ -1,5 +1,7 @@
 """The leader is killed or frozen, or every daemon goes at once."""
 
+import pytest
+
 from meshd_protocol import codec
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Beacon, Grant, Heartbeat, Holding, Orders
@@ -51,6 +53,7 @@ def test_work_goes_on_past_a_frozen_leader_whose_late_leases_are_refused(fleet, 
     assert fleet.leader() is new
 
 
+@pytest.mark.thorough
 def test_a_job_survives_every_daemon_being_killed_and_keeps_its_finished_items(fleet, hold):
     daemons = fleet.start("a", "b", "c")
     work = hold(fleet, 20, ungated=8)
@@ -65,6 +68,7 @@ def test_a_job_survives_every_daemon_being_killed_and_keeps_its_finished_items(f
     assert work.repeated().isdisjoint(range(8))
 
 
+@pytest.mark.thorough
 def test_keys_cordons_and_deadlines_outlive_their_leader(fleet):
     fleet.start("a", "b")
     leader, (survivor,) = fleet.leader(), followers(fleet)

@@ -28,6 +28,7 @@ def test_a_killed_members_items_run_elsewhere_and_no_others_run_again(fleet, hol
     assert not fleet.members()[victim.name]["up"]
 
 
+@pytest.mark.thorough
 def test_a_frozen_members_late_result_changes_no_record_and_it_works_again(fleet, hold):
     fleet.start("a", "b", cpus=2)
     # The last item keeps the job open, so that the late results meet it still running.
@@ -102,6 +103,7 @@ def test_a_second_daemon_under_one_name_is_refused_and_the_first_is_undisturbed(
     assert work.repeated() == set()
 
 
+@pytest.mark.thorough
 def test_a_new_machine_can_take_the_name_of_a_dead_one(fleet):
     (old,) = fleet.start("a")
     old.kill()

@@ -37,6 +37,7 @@ def test_compaction_bounds_the_store_and_the_next_leader_loses_nothing(fleet, ho
     assert work.repeated().isdisjoint(range(4))
 
 
+@pytest.mark.thorough
 def test_deleted_objects_and_snapshots_are_made_anew_in_time_for_the_next_leader(fleet):
     (daemon,) = fleet.start("a")
     first = fleet.submit(command=["test", "{}", "=", "0"], count=2, attempts=1)

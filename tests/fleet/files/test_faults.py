@@ -15,6 +15,7 @@ from tests.fleet.harness import wait_until
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
+@pytest.mark.thorough
 def test_files_outlast_their_leader_and_its_scratch_folder_does_not(fleet, tmp_path):
     first, second = fleet.start("first")[0], fleet.start("second")[0]
     assert fleet.leader() is first

@@ -75,12 +75,14 @@ def test_a_frozen_item_is_evicted_when_the_owner_needs_its_memory(fleet, host):
 
 
 @pytest.mark.parametrize("owner", [{"on_busy": "evict"}, {"on_busy": "freeze", "freeze_limit": 1}])
+@pytest.mark.thorough
 def test_an_item_is_handed_back_on_evict_and_at_the_freeze_limit(fleet, host, owner):
     desk = Desk(fleet, host, **owner)
     host.type()
     desk.expect_handed_back("in use by its owner")
 
 
+@pytest.mark.thorough
 def test_an_item_is_handed_back_when_the_plug_is_pulled(fleet, host):
     desk = Desk(fleet, host)
     host.set_supply("BAT0", type="Battery", status="Discharging")

@@ -51,6 +51,7 @@ def test_an_item_leaves_the_gpu_that_the_owner_starts_to_use_and_no_other(fleet,
     assert is_running(pids["cpu"])
 
 
+@pytest.mark.thorough
 def test_a_device_is_paused_with_the_bus_down_and_stays_so_across_a_restart(fleet, machine):
     daemon = fleet.daemons["ws"]
     config = "--config", daemon.config_file

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.fleet.harness import Daemon, Fleet, Ran, is_running, wait_until
 from tests.fleet.owner.watching import wait_for_note
 from tests.fleet.programs import shell
@@ -45,6 +47,7 @@ def test_pause_stops_items_with_the_bus_down(fleet, gate):
     wait_until(lambda: not is_running(pid), "the item to be evicted")
 
 
+@pytest.mark.thorough
 def test_a_daemon_that_has_never_reached_its_bus_can_be_paused(fleet):
     fleet.bus.kill()
     daemon = fleet.add("ws")
@@ -54,6 +57,7 @@ def test_a_daemon_that_has_never_reached_its_bus_can_be_paused(fleet):
     wait_for_note(fleet, "ws", "unavailable", PAUSED)
 
 
+@pytest.mark.thorough
 def test_pause_needs_no_configuration_to_find_the_service(fleet):
     (shared := fleet.folder / "run").mkdir()
     daemon = Daemon(fleet, "ws", fleet.config)

@@ -163,6 +163,7 @@ def test_the_doctor_passes_a_sound_member_and_no_log_holds_a_password(secured: S
         assert secured.login(file).password.get_secret_value() not in said
 
 
+@pytest.mark.thorough
 def test_a_submitters_job_is_stored_while_no_daemon_runs(tmp_path_factory: pytest.TempPathFactory):
     with SecuredFleet(tmp_path_factory.mktemp("secured"), 1) as fleet:
         fleet.start().daemon.stop()
