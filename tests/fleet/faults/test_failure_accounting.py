@@ -1,5 +1,7 @@
 """A broken member or a poisonous item harms only itself."""
 
+import pytest
+
 
 def test_a_member_that_fails_everything_is_marked_and_the_job_is_done(fleet):
     for name, command in {"a": ["sleep", "0.02"], "b": ["sleep", "0.02"], "broken": ["false"]}.items():
