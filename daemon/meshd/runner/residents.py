@@ -101,6 +101,8 @@ class Resident(Spawner):
                 and answer.get("index") == index
                 and answer.keys() & {"value", "error"}
             ):
+                # What it wrote before this answer may have come since the last poll.
+                self._pass_on_errors(dict(self._poller.poll(0)))
                 return {key: answer.get(key) for key in ("value", "error")}
             emit(1, self.board[OFFSET], line)
         return None
@@ -121,13 +123,16 @@ class Resident(Spawner):
         ready = dict(self._poller.poll())
         if self._input in ready:
             self._send()
-        if self._errors in ready:
-            if said := os.read(self._errors, CHUNK_BYTES):
-                emit(2, self.board[OFFSET], said)
-            else:
-                self._poller.unregister(self._errors)
+        self._pass_on_errors(ready)
         if self._output not in ready:
             return True
         data = os.read(self._output, CHUNK_BYTES)
         self._unread += data
         return bool(data)
+
+    def _pass_on_errors(self, ready: dict[int, int]) -> None:
+        if self._errors in ready:
+            if said := os.read(self._errors, CHUNK_BYTES):
+                emit(2, self.board[OFFSET], said)
+            else:
+                self._poller.unregister(self._errors)
