@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from meshd.client.blocking import Client, Job
     from meshd.client.connection import Patience
     from meshd.client.failures import ItemFailedError, JobFailedError
-    from meshd_protocol.answers import ItemStatus, LogEntry
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import ItemStatus, JobStatus, LogEntry
     from meshd_protocol.errors import MeshdError
     from meshd_protocol.fleet import MemberView
     from meshd_protocol.job import JobState
@@ -41,7 +40,7 @@ _HOMES = {
     "Job": "meshd.client.blocking",
     "JobFailedError": "meshd.client.failures",
     "JobState": "meshd_protocol.job",
-    "JobStatus": "meshd_protocol.api",
+    "JobStatus": "meshd_protocol.answers",
     "LogEntry": "meshd_protocol.answers",
     "MemberView": "meshd_protocol.fleet",
     "MeshdError": "meshd_protocol.errors",

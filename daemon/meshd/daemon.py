@@ -93,7 +93,7 @@ class _Daemon:
         store = Store(scope.link, Subjects(config.fleet))
         self._member = MemberService(scope, store, config, me, guard)
         setting = Setting(me, store.subjects, config.timings, config.limits)
-        self._candidate = Candidate(scope, store, bus, setting, self._followed)
+        self._candidate = Candidate(scope, store, bus, setting, self._followed, alone=embedded is not None)
 
     async def run(self) -> None:
         scope, stop = self._scope, asyncio.Event()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from meshd_protocol.messages import Message
+from meshd_protocol.models import Message
 
 
 @dataclass(frozen=True)

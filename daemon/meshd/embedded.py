@@ -5,19 +5,16 @@ import os
 import re
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any, Self
 
-import platformdirs
-
-from meshd.bus.settings import BusSettings
+from meshd.bus.settings import loopback_bus
+from meshd.places import served_bus_file
 from meshd.state_dir import STATE_VERSION, write_private
 from meshd_protocol.errors import ErrorCode, MeshdError
-from meshd_protocol.models import validate
 
 _START_SECONDS = 60.0
 # The subshell sees end of file however its parent ends, SIGKILL included, and then stops the server.
@@ -38,16 +35,6 @@ def find_server() -> str:
     )
 
 
-def served_bus() -> BusSettings | None:
-    """The bus of this user's `meshd serve`, if one with no bus configured is running."""
-    try:
-        login = json.loads(_announcement().read_text())
-        socket.create_connection(("127.0.0.1", login["port"]), timeout=1).close()
-    except OSError:
-        return None
-    return _settings(login)
-
-
 class EmbeddedBus:
     """Unless it is private, it keeps its port, credential and store, and this user's clients find it."""
 
@@ -62,7 +49,7 @@ class EmbeddedBus:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         kept = self._folder / "login.json"
         fresh = {"v": STATE_VERSION, "port": -1, "password": secrets.token_hex(24)}
-        login = json.loads(kept.read_text()) if kept.exists() else fresh
+        login: dict[str, Any] = json.loads(kept.read_text()) if kept.exists() else fresh
         write_private(self._folder / "nats.conf", self._configuration(login))
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -76,9 +63,9 @@ class EmbeddedBus:
         login["port"] = self._await_port()
         if not self._private:
             write_private(kept, json.dumps(login))
-            _announcement().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_private(_announcement(), json.dumps(login))
-        settings = _settings(login)
+            served_bus_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_private(served_bus_file(), json.dumps(login))
+        settings = loopback_bus(login["port"], login["password"])
         self.login = {name: getattr(settings, name) for name in settings.model_fields_set}
         return self
 
@@ -112,41 +99,3 @@ class EmbeddedBus:
             time.sleep(0.005)
         self._process.communicate()
         raise MeshdError(ErrorCode.UNAVAILABLE, f"nats-server did not start: {self.last_words()}")
-
-
-class LocalFleet:
-    """A private bus and one member, in a process that cleans up after itself when this one ends."""
-
-    _process: "subprocess.Popen[bytes] | None" = None
-
-    def start(self) -> BusSettings:
-        find_server()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "meshd.local"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        assert self._process.stdout is not None
-        news = json.loads(self._process.stdout.readline() or b'{"error": "it ended without a word"}')
-        if "error" in news:
-            self.stop()
-            raise MeshdError(ErrorCode.UNAVAILABLE, f"the local fleet did not start: {news['error']}")
-        return validate(BusSettings, news)
-
-    def stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            # A signal as well as end of file: a fork of this process may hold the pipe open.
-            process.terminate()
-            process.communicate()
-
-
-def _announcement() -> Path:
-    return platformdirs.user_state_path("meshd") / "served-bus.json"
-
-
-def _settings(login: dict[str, Any]) -> BusSettings:
-    return BusSettings(
-        servers=[f"nats://127.0.0.1:{login['port']}"], user="meshd", password=login["password"]
-    )

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from meshd import collector
+from meshd import loading
 from meshd_protocol.errors import MeshdError
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ def _stop_with_parent() -> None:
 def _main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    collector.starting()
+    loading.as_command()
+    loading.as_daemon()
     from meshd.config import Config
     from meshd.daemon import serve
     from meshd.owner.settings import OwnerSettings

@@ -1,16 +1,17 @@
-"""What the leader answers, beside a job's status, and what it announces on `<fleet>.events.<job>`."""
+"""What the leader answers, and what it announces on `<fleet>.events.<job>`."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import WithJsonSchema
 
-from meshd_protocol.api import JobStatus
 from meshd_protocol.errors import ErrorCode
 from meshd_protocol.files import Collected
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.models import Wire
 from meshd_protocol.placement import Candidate, ModelSpec
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import ResultBatch
 
 Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
 Printed = Annotated[bytes, WithJsonSchema({"type": "string"})]
@@ -25,6 +26,31 @@ class Failure(Wire):
     """The answer to any request that was refused or could not be served."""
 
     error: Cause
+
+
+class JobStatus(Wire):
+    """Where a job stands. `reason` says why it waits, or why it ended early."""
+
+    id: int
+    state: JobState
+    reason: str | None = None
+    name: str | None = None
+    user: str | None = None
+    program: str | None = None
+    priority: int = 0
+    service: bool = False
+    submitted_at: float
+    # On the fleet's clock, from its admission until now or until it ended.
+    seconds: float = 0
+    total: int
+    succeeded: int
+    failed: int
+    running: int
+    queued: int
+    by_member: dict[str, int]
+    # The job that this one retries, and how many of `succeeded` it took over from there.
+    retry_of: int | None = None
+    inherited: int = 0
 
 
 class Accepted(Wire):
@@ -130,6 +156,28 @@ class RecordPage(Wire):
     records: list[ResultRecord]
     cursor: str
     final: bool
+
+
+class PagePart(Wire):
+    """The items of one batch that count: a duplicate run's are left out."""
+
+    batch: ResultBatch
+    items: Ranges
+
+
+class BatchPage(Wire):
+    parts: list[PagePart]
+    # The job's token: a job that got the same id from a wiped store has another.
+    token: str
+    array: str | None = None
+    cursor: str
+    final: bool
+    status: JobStatus
+
+
+def cursor_text(delivered: Ranges) -> str:
+    """A cursor is the set of items already delivered, so any leader can carry on from it."""
+    return "c" + ".".join(map(str, delivered.bounds))
 
 
 class RecordPiece(Wire):

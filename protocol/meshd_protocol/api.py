@@ -1,24 +1,16 @@
-"""Requests to the leader on `<fleet>.api.<verb>`, and what it answers."""
+"""Requests to the leader on `<fleet>.api.<verb>`."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 
 from meshd_protocol import limits
-from meshd_protocol.job import JobState
-from meshd_protocol.models import Count, Name, Token, Wire, Written
+from meshd_protocol.models import Count, Name, Token, Written
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import Duration
 
 LONGEST_WAIT = 60.0
-PAGE_ROWS = 200
-
-
-def cursor_text(delivered: Ranges) -> str:
-    """A cursor is the set of items already delivered, so any leader can carry on from it."""
-    return "c" + ".".join(map(str, delivered.bounds))
 
 
 def _cursor(value: object) -> Ranges:
@@ -120,7 +112,7 @@ class UploadRequest(Request):
 class JobsRequest(Request):
     after: Count = 0
     # In place of a page by id: this many, with running jobs first, then waiting ones, then the last to end.
-    current: Annotated[Count, Field(ge=1, le=PAGE_ROWS)] | None = None
+    current: Annotated[Count, Field(ge=1, le=limits.PAGE_ROWS)] | None = None
 
 
 class EventsRequest(Request):
@@ -175,45 +167,3 @@ REQUESTS: dict[str, type[Request]] = {
     "uncordon": UncordonRequest,
     "drain": DrainRequest,
 }
-
-
-class JobStatus(Wire):
-    """Where a job stands. `reason` says why it waits, or why it ended early."""
-
-    id: int
-    state: JobState
-    reason: str | None = None
-    name: str | None = None
-    user: str | None = None
-    program: str | None = None
-    priority: int = 0
-    service: bool = False
-    submitted_at: float
-    # On the fleet's clock, from its admission until now or until it ended.
-    seconds: float = 0
-    total: int
-    succeeded: int
-    failed: int
-    running: int
-    queued: int
-    by_member: dict[str, int]
-    # The job that this one retries, and how many of `succeeded` it took over from there.
-    retry_of: int | None = None
-    inherited: int = 0
-
-
-class PagePart(Wire):
-    """The items of one batch that count: a duplicate run's are left out."""
-
-    batch: ResultBatch
-    items: Ranges
-
-
-class BatchPage(Wire):
-    parts: list[PagePart]
-    # The job's token: a job that got the same id from a wiped store has another.
-    token: str
-    array: str | None = None
-    cursor: str
-    final: bool
-    status: JobStatus

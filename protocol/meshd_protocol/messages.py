@@ -13,16 +13,10 @@ from pydantic import Field
 from meshd_protocol import codec
 from meshd_protocol.claims import Claim, Part, Peer, Port
 from meshd_protocol.fleet import Device, Pick
-from meshd_protocol.models import Count, Name, Share, Token, Wire
+from meshd_protocol.models import Count, Message, Name, Share, Token, Wire
 from meshd_protocol.needs import Arch
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
-
-WIRE_VERSION = 1
-
-
-class Message(Wire):
-    v: int = WIRE_VERSION
 
 
 class Epoch(Wire):

@@ -10,6 +10,8 @@ from pydantic_core import ErrorDetails
 from meshd_protocol import limits
 from meshd_protocol.errors import MeshdError, invalid
 
+WIRE_VERSION = 1
+
 M = TypeVar("M", bound=BaseModel)
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
@@ -23,6 +25,10 @@ class Wire(BaseModel):
     """What daemons write. Unknown fields are ignored, so a fleet can upgrade a machine at a time."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class Message(Wire):
+    v: int = WIRE_VERSION
 
 
 class Written(Wire):

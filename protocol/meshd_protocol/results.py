@@ -13,8 +13,7 @@ from pydantic import Field
 from meshd_protocol import codec
 from meshd_protocol.claims import Part
 from meshd_protocol.indexes import Indexes
-from meshd_protocol.messages import Message
-from meshd_protocol.models import Count, Name, Token, Wire
+from meshd_protocol.models import Count, Message, Name, Token, Wire
 from meshd_protocol.ranges import NOTHING, Ranges
 
 # Details that `logs` and an item's status show, and that are no part of its record.

@@ -7,8 +7,7 @@ give offsets into the same two streams, so a reader passes from one to the other
 from pydantic import Field
 
 from meshd_protocol.limits import KIB
-from meshd_protocol.messages import Message
-from meshd_protocol.models import Count, Token, Wire
+from meshd_protocol.models import Count, Message, Token, Wire
 
 TAIL_BYTES = 512 * KIB
 TAIL_RUNS = 256

@@ -11,7 +11,7 @@ from meshd_protocol.errors import MEANINGS
 from meshd_protocol.files import FileProgress, FileUpload
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
-from meshd_protocol.models import Written
+from meshd_protocol.models import WIRE_VERSION, Written
 from meshd_protocol.results import ResultBatch
 
 Models = tuple[type[BaseModel], ...]
@@ -23,15 +23,15 @@ _REQUESTS: dict[str, Models] = {
 }
 _ANSWERS: dict[str, Models] = {
     "submit": (answers.Accepted,),
-    "status": (api.JobStatus, answers.ItemStatus),
-    "wait": (api.JobStatus,),
-    "results": (answers.RecordPage, api.BatchPage),
+    "status": (answers.JobStatus, answers.ItemStatus),
+    "wait": (answers.JobStatus,),
+    "results": (answers.RecordPage, answers.BatchPage),
     "record": (answers.RecordPiece,),
     "logs": (answers.LogPage,),
     "endpoints": (answers.Endpoints,),
     "retry": (answers.Retried,),
     "explain": (answers.Explanation,),
-    "cancel": (api.JobStatus,),
+    "cancel": (answers.JobStatus,),
     "forget": (answers.Forgot,),
     "download": (answers.Downloaded,),
     "upload": (answers.Uploaded, FileProgress),
@@ -110,7 +110,7 @@ def schema() -> dict[str, Any]:
         "$schema": _Generator.schema_dialect,
         "title": "meshd",
         **one_of(JobDocument),
-        "version": messages.WIRE_VERSION,
+        "version": WIRE_VERSION,
         "requests": {
             f"api.{verb}": {"request": one_of(*models), "answer": one_of(*_ANSWERS[verb], answers.Failure)}
             for verb, models in _REQUESTS.items()

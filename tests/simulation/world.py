@@ -13,7 +13,8 @@ from meshd.timings import Timings
 from meshd_protocol import api
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
-from meshd_protocol.messages import Beacon, FromMember, Message, Offer, Orders
+from meshd_protocol.messages import Beacon, FromMember, Offer, Orders
+from meshd_protocol.models import Message
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
 from tests.simulation.bus import Bus

@@ -45,3 +45,8 @@ class BusSettings(Written):
         files = {"creds": self.creds, "ca": None if self.ca_is_inline else self.ca}
         paths = {key: str(folder / Path(name).expanduser()) for key, name in files.items() if name}
         return self.model_copy(update=paths)
+
+
+def loopback_bus(port: int, password: str) -> BusSettings:
+    """The login to a bus that a daemon has started for itself."""
+    return BusSettings(servers=[f"nats://127.0.0.1:{port}"], user="meshd", password=SecretStr(password))

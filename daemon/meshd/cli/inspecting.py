@@ -13,8 +13,7 @@ from meshd.cli.pace import format_duration
 from meshd.cli.terminal import print_table, printable, say
 
 if TYPE_CHECKING:
-    from meshd_protocol.answers import ItemRun, ItemStatus
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import ItemRun, ItemStatus, JobStatus
 
 _LONGEST_INPUT = 1000
 
@@ -26,7 +25,7 @@ _LONGEST_INPUT = 1000
 @fleet_options
 def status(job: int, index: int | None, as_json: bool) -> None:
     """Show where a job stands, or each run of one item."""
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import JobStatus
     from meshd_protocol.codec import to_json
 
     with connect() as client:

@@ -8,7 +8,7 @@ from meshd.cli.progress import ProgressBar
 from meshd.cli.terminal import write_all
 from meshd.client.pages import Page
 from meshd_protocol import codec
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import JobStatus
 from meshd_protocol.results import with_text
 
 _LONGEST_INPUT = 80

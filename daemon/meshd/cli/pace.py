@@ -4,7 +4,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import JobStatus
 
 _WINDOW_SECONDS = 30
 _STEP_SECONDS = 0.5

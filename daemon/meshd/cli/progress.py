@@ -12,7 +12,7 @@ from meshd.cli.terminal import say
 if TYPE_CHECKING:
     from rich.progress import BarColumn, Progress
 
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import JobStatus
 
 
 class ProgressBar:

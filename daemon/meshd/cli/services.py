@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from meshd.client.blocking import Job
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import JobStatus
 
 
 @click.command()

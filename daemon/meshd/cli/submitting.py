@@ -19,12 +19,14 @@ from meshd.cli.options import (
     json_option,
 )
 from meshd.cli.progress import ProgressBar
+from meshd.client.local_fleet import LocalFleet
+from meshd.places import may_name_a_fleet
 from meshd_protocol.errors import invalid
 
 if TYPE_CHECKING:
     from meshd.cli.outputs import Outputs
     from meshd.client.blocking import Client, Job
-    from meshd_protocol.api import JobStatus
+    from meshd_protocol.answers import JobStatus
 
 # What follows the command's first word is the command's own.
 _SETTINGS = {"allow_interspersed_args": False}
@@ -42,6 +44,12 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
     In COMMAND, {} is the item's input and {index} its index. Ctrl-C cancels the job. For a service it
     prints the URLs.
     """
+    if local and chosen_server():
+        raise invalid("--local and --server cannot be combined")
+    early = None
+    if local or not (chosen_server() is not None or may_name_a_fleet()):
+        # Before the client is imported, which takes half as long as the fleet's start.
+        early = click.get_current_context().with_resource(LocalFleet())
     from meshd.cli.outputs import Outputs, ending
 
     document, service = _checked(options)
@@ -50,7 +58,7 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
     unwind_on_signals()
     bar = ProgressBar()
     outputs = Outputs(bar, as_json=as_json)
-    client, private = _fleet(bar, local=local)
+    client, private = _fleet(bar, early, local=local)
     unfetched = output is None and bool(document.get("collect"))
     with client:
         if private and unfetched:
@@ -116,7 +124,7 @@ def retry(job: int, as_json: bool, **options: Any) -> None:
 
 
 def _checked(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The document, and whether it is a service. A mistake is told before any fleet is reached or started."""
+    """The document, and whether it is a service. A mistake is told before any fleet is reached."""
     from meshd.client.draft import Draft
 
     document = document_from(options)
@@ -147,18 +155,16 @@ def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence
     bar.say(f"to retry what did not succeed: {command_line('retry', job, *sending)}")
 
 
-def _fleet(bar: ProgressBar, *, local: bool) -> tuple["Client", bool]:
+def _fleet(bar: ProgressBar, early: LocalFleet | None, *, local: bool) -> tuple["Client", bool]:
     """The client, and whether its fleet is a private one."""
     from meshd.client.blocking import Client
     from meshd.client.discovery import NoFleetError
 
-    if local and chosen_server():
-        raise invalid("--local and --server cannot be combined")
-    if not local:
+    if not early:
         try:
             return connect(bar.say), False
         except NoFleetError:
             pass
-    client = Client.local(notify=bar.say)
+    client = Client._owning(early or LocalFleet(), bar.say)
     bar.say(f"{'' if local else 'no fleet is configured; '}running on this machine alone, on a private bus")
     return client, True

@@ -10,8 +10,7 @@ from meshd.cli import member_text as text
 from meshd.cli.columns import Column, cut, fit
 from meshd.cli.pace import format_count, format_duration, format_rate, seconds_left
 from meshd.cli.terminal import printable
-from meshd_protocol.answers import FleetEvent, JobPage
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import FleetEvent, JobPage, JobStatus
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobState
 

@@ -10,11 +10,11 @@ from meshd.client.async_job import AsyncJob
 from meshd.client.connection import Connection, Patience
 from meshd.client.discovery import Address, find_fleet
 from meshd.client.draft import Draft, Function
-from meshd.embedded import LocalFleet
-from meshd_protocol.answers import Accepted, FleetEvent, FleetEvents, JobPage, SizedModel
-from meshd_protocol.api import PAGE_ROWS, JobStatus
+from meshd.client.local_fleet import LocalFleet
+from meshd_protocol.answers import Accepted, FleetEvent, FleetEvents, JobPage, JobStatus, SizedModel
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
+from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import validate
 from meshd_protocol.placement import ModelSpec
 
@@ -48,10 +48,14 @@ class AsyncClient:
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
         """Starts a private bus and member, which last until `close`. It blocks until they are up."""
-        local = LocalFleet()
+        return cls._owning(LocalFleet(), notify)
+
+    @classmethod
+    def _owning(cls, local: LocalFleet, notify: Notify) -> Self:
         try:
+            address = validate(Address, {"bus": local.login()})
             # Nothing restarts a private fleet, so a long silence is the end of it.
-            client = cls(Address(bus=local.start()), patience=Patience(30, 30, 30), notify=notify)
+            client = cls(address, patience=Patience(30, 30, 30), notify=notify)
         except BaseException:
             local.stop()
             raise

@@ -11,8 +11,17 @@ from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.pages import Page, Source, Stretch, stretches_of
 from meshd.client.readiness import ready_urls
 from meshd.client.sending import Parcel
-from meshd_protocol.answers import Accepted, Endpoints, ItemStatus, LogEntry, LogPage, Retried
-from meshd_protocol.api import BatchPage, JobStatus, cursor_text
+from meshd_protocol.answers import (
+    Accepted,
+    BatchPage,
+    Endpoints,
+    ItemStatus,
+    JobStatus,
+    LogEntry,
+    LogPage,
+    Retried,
+    cursor_text,
+)
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.job import JobState

@@ -12,10 +12,10 @@ from meshd.client.connection import Patience
 from meshd.client.discovery import Address
 from meshd.client.draft import Draft, Function
 from meshd.client.fetching import Folder
+from meshd.client.local_fleet import LocalFleet
 from meshd.client.loop_thread import LoopThread
 from meshd.client.pages import Page
-from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, LogEntry
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.results import with_text
@@ -150,8 +150,12 @@ class Client:
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
         """Starts a private bus and member, which last until `close`."""
+        return cls._owning(LocalFleet(), notify)
+
+    @classmethod
+    def _owning(cls, local: LocalFleet, notify: Notify) -> Self:
         client = cls.__new__(cls)
-        client._drive(AsyncClient.local(notify=notify))
+        client._drive(AsyncClient._owning(local, notify))
         return client
 
     def _drive(self, client: AsyncClient) -> None:

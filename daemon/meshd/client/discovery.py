@@ -1,14 +1,14 @@
 """Finds the fleet: the given address, then `NATS_URL`, then `client.toml`, then this user's own daemon."""
 
+import json
 import os
+import socket
 import tomllib
-from pathlib import Path
 
-from platformdirs import user_config_path
 from pydantic import Field
 
-from meshd.bus.settings import BusSettings
-from meshd.embedded import served_bus
+from meshd.bus.settings import BusSettings, loopback_bus
+from meshd.places import client_files, served_bus_file
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.models import Written, validate
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
@@ -51,8 +51,7 @@ def _named(urls: str | None) -> Address | None:
 
 
 def _configured() -> Address | None:
-    for folder in (user_config_path("meshd"), Path("/etc/meshd")):
-        path = folder / "client.toml"
+    for path in client_files():
         try:
             address = validate(Address, tomllib.loads(path.read_text("utf-8-sig")))
         except (FileNotFoundError, NotADirectoryError):
@@ -63,10 +62,14 @@ def _configured() -> Address | None:
             raise invalid(f"{path}: {error}") from None
         if not address.bus.servers:
             raise invalid(f"{path}: [bus] names no servers")
-        return Address(fleet=address.fleet, bus=address.bus.located_in(folder))
+        return Address(fleet=address.fleet, bus=address.bus.located_in(path.parent))
     return None
 
 
 def _served() -> Address | None:
-    bus = served_bus()
-    return Address(bus=bus) if bus else None
+    try:
+        login = json.loads(served_bus_file().read_text())
+        socket.create_connection(("127.0.0.1", login["port"]), timeout=1).close()
+    except OSError:
+        return None
+    return Address(bus=loopback_bus(login["port"], login["password"]))

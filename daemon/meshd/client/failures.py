@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import JobStatus
 from meshd_protocol.errors import MeshdError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from meshd_protocol.api import BatchPage, JobStatus
+from meshd_protocol.answers import BatchPage, JobStatus
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch, records_at

@@ -23,7 +23,8 @@ class Campaign:
 
 
 class Election:
-    def __init__(self, me: Incarnation, timings: Timings, now: float) -> None:
+    def __init__(self, me: Incarnation, timings: Timings, now: float, *, alone: bool = False) -> None:
+        """A daemon that runs its own bus is most likely `alone` on it, and has nobody to let go first."""
         self._me = me
         self._timings = timings
         self._silent_since = self._last_heard = now
@@ -31,7 +32,7 @@ class Election:
         self._patience = timings.takeover
         # With no rank from a leader, ids spread the candidates out.
         self._spread = zlib.crc32(me.id.encode()) / 2**32
-        self._rank = 2 * self._spread
+        self._rank = 0 if alone else 2 * self._spread
         self.beacons = 0
 
     @property

@@ -10,8 +10,9 @@ from meshd.leader.status import status_of
 from meshd.leader.term import Term
 from meshd.scheduling.score import natural
 from meshd_protocol.answers import FleetEvent, FleetEvents, JobPage, MemberPage
-from meshd_protocol.api import PAGE_ROWS, JobsRequest, MembersRequest
+from meshd_protocol.api import JobsRequest, MembersRequest
 from meshd_protocol.fleet import MemberView
+from meshd_protocol.limits import PAGE_ROWS
 
 _LONGEST_FIELD = 200
 

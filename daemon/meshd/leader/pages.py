@@ -6,7 +6,8 @@ from meshd.leader.items import position_of
 from meshd.leader.job_record import JobRecord
 from meshd.leader.plans import PagePlan, Source
 from meshd.leader.setbacks import Setback
-from meshd_protocol.api import JobStatus, ResultsRequest
+from meshd_protocol.answers import JobStatus
+from meshd_protocol.api import ResultsRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.ranges import Ranges

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from meshd.leader.history import Trace
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import JobStatus
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.job import JobDocument
 from meshd_protocol.journal import Admitted

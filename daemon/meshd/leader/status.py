@@ -5,7 +5,7 @@ from meshd.leader.books import Job
 from meshd.leader.job_record import JobRecord
 from meshd.leader.term import Term
 from meshd.scheduling.claims import others_hold
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import JobStatus
 from meshd_protocol.job import JobState
 from meshd_protocol.ranges import Ranges
 

@@ -3,8 +3,7 @@ import pytest
 from meshd.cli.pace import Pace, format_count, format_duration, format_rate
 from meshd.cli.terminal import width_of
 from meshd.cli.top_frame import Sight, frame
-from meshd_protocol.answers import FleetEvent, JobPage
-from meshd_protocol.api import JobStatus
+from meshd_protocol.answers import FleetEvent, JobPage, JobStatus
 from meshd_protocol.fleet import Device, MemberView
 
 UNRULY = "\x1b[2J[bold]\n実験" * 9

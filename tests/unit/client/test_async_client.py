@@ -10,7 +10,7 @@ from meshd.bus.link import Link
 from meshd.bus.settings import BusSettings
 from meshd.client.connection import Patience
 from meshd_protocol import codec
-from meshd_protocol.api import BatchPage, JobStatus, PagePart
+from meshd_protocol.answers import BatchPage, JobStatus, PagePart
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch, StoredObject
 from tests.fleet.harness import PATIENCE, Fleet

@@ -13,7 +13,7 @@ from meshd.member import events as slot
 from meshd.member.machine import Member
 from meshd.quotas import Quotas
 from meshd.timings import Timings
-from meshd_protocol import api
+from meshd_protocol import answers, api
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import KNOWN_FIELDS, parse_job
@@ -107,7 +107,7 @@ class Rig:
         return answer
 
     def status(self, job):
-        return api.JobStatus(**self.ask("status", job=job))
+        return answers.JobStatus(**self.ask("status", job=job))
 
     def reasons(self, job):
         return {each["member"]: each["reason"] for each in self.ask("explain", job=job)["picks"]}

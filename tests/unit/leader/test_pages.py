@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshd_protocol.api import cursor_text
+from meshd_protocol.answers import cursor_text
 from meshd_protocol.ranges import Ranges
 from tests.unit.leader.rig import Rig
 

@@ -21,7 +21,14 @@ from meshd_protocol.units import format_size
 
 class Candidate:
     def __init__(
-        self, scope: Scope, store: Store, bus: BusSettings, setting: Setting, followed: Callable[[], int]
+        self,
+        scope: Scope,
+        store: Store,
+        bus: BusSettings,
+        setting: Setting,
+        followed: Callable[[], int],
+        *,
+        alone: bool,
     ) -> None:
         """`followed` gives the highest epoch number that this daemon's member has seen."""
         self._scope = scope
@@ -29,7 +36,7 @@ class Candidate:
         self._bus = bus
         self._setting = setting
         self._followed = followed
-        self._election = Election(setting.me, setting.timings, now())
+        self._election = Election(setting.me, setting.timings, now(), alone=alone)
         self._stirred = asyncio.Event()
         self._echoed = False
         self._office: Office | None = None

@@ -8,8 +8,7 @@ from meshd.bus.store import Store
 from meshd.leader.plans import PagePlan, Source
 from meshd.leader.shell.shelf import BATCH_OVERHEAD, Large, Shelf
 from meshd_protocol import codec, limits
-from meshd_protocol.answers import RecordPiece
-from meshd_protocol.api import BatchPage, PagePart, cursor_text
+from meshd_protocol.answers import BatchPage, PagePart, RecordPiece, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch, records, with_text

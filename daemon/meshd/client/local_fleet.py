@@ -1,0 +1,42 @@
+"""A private bus and one member, in a process that cleans up after itself when this one ends."""
+
+import json
+import subprocess
+import sys
+from typing import Any, Self
+
+from meshd_protocol.errors import ErrorCode, MeshdError
+
+
+class LocalFleet:
+    """It starts in the background, so that a command can load the client meanwhile."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "meshd.local"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def login(self) -> dict[str, Any]:
+        """Waits until its bus is up. Call it once."""
+        assert self._process.stdout is not None
+        news: dict[str, Any] = json.loads(
+            self._process.stdout.readline() or b'{"error": "it ended without a word"}'
+        )
+        if "error" in news:
+            raise MeshdError(ErrorCode.UNAVAILABLE, f"the local fleet did not start: {news['error']}")
+        return news
+
+    def stop(self) -> None:
+        if self._process.returncode is None:
+            # A signal as well as end of file: a fork of this process may hold the pipe open.
+            self._process.terminate()
+            self._process.communicate()
