@@ -35,11 +35,11 @@ def pack(data: object) -> bytes:
         raise invalid(str(error)) from None
 
 
-def pack_with(fields: dict[str, object], key: str, packed: list[bytes]) -> bytes:
-    """`fields`, and under `key` a list whose entries are packed already."""
+def pack_with(fields: dict[str, object], key: str, packed: list[bytes], count: int) -> bytes:
+    """`fields`, and under `key` a list of `count` entries, which are packed already."""
     packer = msgpack.Packer()
     parts = [pack(part) for pair in fields.items() for part in pair]
-    head = [packer.pack_map_header(len(fields) + 1), *parts, pack(key), packer.pack_array_header(len(packed))]
+    head = [packer.pack_map_header(len(fields) + 1), *parts, pack(key), packer.pack_array_header(count)]
     return b"".join((*head, *packed))
 
 

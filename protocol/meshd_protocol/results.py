@@ -65,6 +65,11 @@ class Body:
     def packed(self) -> bytes:
         return codec.pack(vars(self))
 
+    def packed_with(self, values: list[bytes], count: int) -> bytes:
+        """With `count` values that are packed already."""
+        columns = {name: column for name, column in vars(self).items() if name != "values"}
+        return codec.pack_with(columns, "values", values, count)
+
     @classmethod
     def unpacked(cls, data: bytes) -> "Body":
         columns = codec.unpack(data) if data else {}

@@ -23,6 +23,16 @@ def test_map_returns_a_million_values_in_order(client):
     assert in_order
 
 
+def test_a_value_is_the_same_however_many_come_with_it(client):
+    plain, awkward = [[1, 2.5], {(1, 2): None}, "\udcff", b"a", b"b", 2], [[3], 2**70]
+    kinds = [0] * 30_000 + [1] + [0] * 10_000 + [2]
+    values = client.map(calls.assorted, kinds, attempts=1)
+    in_order = list(islice(values, len(kinds) - 1)) == [(plain, awkward)[kind] for kind in kinds[:-1]]
+    assert in_order
+    with pytest.raises(ItemFailedError, match="it holds a module"):
+        next(values)
+
+
 @pytest.mark.parametrize("inputs", [[], range(5, 20, 5), range(3, -3, -1), [2.5, -1]], ids=str)
 def test_map_takes_a_function_by_name_and_any_iterable(client, inputs):
     assert list(client.map("calls:square", inputs, cwd=WORKLOADS)) == [n * n for n in inputs]

@@ -140,7 +140,7 @@ class Writer:
             self._next, self._not_before = append or Inspect(), now
 
     def _entry(self, records: list[bytes]) -> Append:
-        data = codec.pack_with(self._heading, "records", records)
+        data = codec.pack_with(self._heading, "records", records, len(records))
         return Append(self.tail.seq, entry_id(self._epoch, self.tail.seq + 1), data)
 
     def _land(self, now: float) -> None:

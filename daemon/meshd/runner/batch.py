@@ -11,6 +11,7 @@ import os
 from itertools import chain
 
 from .channel import frame, now
+from .packing import blocks_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _MOST_UNREPORTED_BYTES = 4 << 20
 _SCALARS: list[tuple[Any, Any]] = [
     (int, int),
     (float, float),
-    ((bytes, bytearray), bytes),
+    ((bytes, bytearray, memoryview), bytes),
     (os.PathLike, os.fspath),
 ]
 
@@ -67,9 +68,13 @@ class Batch:
                 return
             self.over = done
             first, count, sent_at = self._reported, len(self.values), now()
+            values = self.values[first:count]
+            blocks = blocks_of(values)
             message = {
                 "first": first,
-                "values": self.values[first:count],
+                "count": len(values),
+                "values": [] if blocks else values,
+                "blocks": blocks,
                 "details": {
                     at - first: each for at, each in list(self.details.items()) if first <= at < count
                 },

@@ -56,3 +56,9 @@ def refuse_odd(number):
     if number % 2:
         raise ValueError("it is odd")
     return number
+
+
+def assorted(kind):
+    """Values that msgpack takes as they are, and then those that it does not."""
+    plain = [(1, 2.5), {(1, 2): None}, "\udcff", bytearray(b"a"), memoryview(b"b"), signal.SIGINT]
+    return [plain, [{3}, 2**70], os][kind]

@@ -1,7 +1,9 @@
 import pytest
 
 from meshd.member.events import Run
-from meshd.member.shell.batches import Finished, Packer
+from meshd.member.shell.batches import INLINE_BYTES, Finished, Packer
+from meshd.member.shell.blocks import Blocks
+from meshd.runner.packing import BLOCK_VALUES
 from meshd_protocol import codec, limits
 from meshd_protocol.job import parse_job
 from meshd_protocol.messages import Epoch, Grant, Holding
@@ -51,3 +53,24 @@ def test_a_long_report_whose_large_values_escape_the_sample_still_fits_messages(
     batches, rows = packed(values)
     assert all(len(codec.encode(batch)) < limits.MESSAGE_BYTES for batch in batches)
     assert [(row["input"], row["value"]) for row in rows] == list(enumerate(values))
+
+
+def as_a_runner_packs(values):
+    spans = range(0, len(values), BLOCK_VALUES)
+    return Blocks([b"".join(map(codec.pack, values[at : at + BLOCK_VALUES])) for at in spans], len(values))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        list(range(BLOCK_VALUES)),
+        [f"{at:0100}" for at in range(5 * BLOCK_VALUES + 1)],
+        # One block is too large for a message, and so is one of its values.
+        [bytes(600_000) if at in (3000, 3001) else at for at in range(3 * BLOCK_VALUES)],
+    ],
+)
+def test_values_that_the_runner_has_packed_give_the_same_records(values):
+    failure = {2047: {"error": "no"}}
+    batches, rows = packed(as_a_runner_packs(values), failure)
+    assert all(len(batch.body) <= INLINE_BYTES or len(batch.items) == 1 for batch in batches)
+    assert rows == packed(values, failure)[1]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshd.member.events import Run
+from meshd.member.shell.blocks import Blocks
+from meshd.runner.packing import BLOCK_VALUES
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -29,7 +31,7 @@ class Finished:
     """A run of a lease's items, from the offset `first`."""
 
     first: int
-    values: list[Any]
+    values: list[Any] | Blocks
     details: dict[int, dict[str, Any]]
     seconds: float
     peak_memory: int | None = None
@@ -59,24 +61,19 @@ class Packer:
             yield from self._fitted(piece)
 
     def _items_a_batch(self, finished: Finished) -> int:
-        count = len(finished.values)
+        values, count = finished.values, len(finished.values)
         if count > 4 * _SAMPLE and self.run.job.results == "all":
-            inputs = (self.inputs or [])[finished.first : finished.first + count : count // _SAMPLE]
-            values = finished.values[:: count // _SAMPLE]
             with suppress(MeshdError):
-                size = len(codec.pack([inputs, values])) * count // len(values)
-                return -(-count // (1 + size // _AIMED_BYTES))
+                size = values.size if isinstance(values, Blocks) else _estimated_size(values)
+                size += _estimated_size((self.inputs or [])[finished.first : finished.first + count])
+                return _share_of(finished, 1 + size // _AIMED_BYTES)
         return max(1, count)
 
     def _fitted(self, finished: Finished) -> Iterator[ResultBatch]:
         count = len(finished.values)
         try:
-            body = self._body(finished).packed()
-            if (
-                count == 1
-                and finished.values[0] is not None
-                and len(body) > limits.OUTPUT_BYTES + INLINE_BYTES
-            ):
+            body = self._packed_body(finished)
+            if count == 1 and len(body) > limits.OUTPUT_BYTES + INLINE_BYTES and finished.values != [None]:
                 raise ValueError(f"it is over the limit of {format_size(limits.OUTPUT_BYTES)}")
         except (MeshdError, ValueError) as error:
             if count == 1:
@@ -86,7 +83,7 @@ class Packer:
             body = None
         size = len(body) if body is not None else 0
         if count > 1 and (body is None or size > INLINE_BYTES or len(finished.details) > _MOST_DETAILS):
-            for piece in finished.pieces(-(-count // (2 + size // INLINE_BYTES))):
+            for piece in finished.pieces(_share_of(finished, 2 + size // INLINE_BYTES)):
                 yield from self._fitted(piece)
         else:
             yield self._batch(finished, body or b"")
@@ -98,19 +95,19 @@ class Packer:
         batch = self._batch(Finished(offset, [None], {}, 0), body.packed())
         return batch.model_copy(update={"items": NOTHING, "stopped": batch.items})
 
-    def _body(self, finished: Finished) -> Body:
+    def _packed_body(self, finished: Finished) -> bytes:
         keep = self.run.job.results
         details = finished.details
         if keep != "all":
             details = {at: kept for at, each in details.items() if (kept := _without_output(each, keep))}
         with_inputs = self.inputs and (keep == "all" or (keep == "failures" and details))
         inputs = (self.inputs or [])[finished.first : finished.first + len(finished.values)]
-        return Body(
-            inputs if with_inputs else None,
-            finished.values if self.has_values and keep == "all" else None,
-            details,
-            self.described | {"peak_memory": finished.peak_memory},
-        )
+        run = self.described | {"peak_memory": finished.peak_memory}
+        body = Body(inputs if with_inputs else None, None, details, run)
+        values = finished.values if self.has_values and keep == "all" else None
+        if isinstance(values, Blocks):
+            return body.packed_with(values.blocks, values.count)
+        return replace(body, values=values).packed()
 
     def _batch(self, finished: Finished, body: bytes) -> ResultBatch:
         lease = self.run.grant.lease
@@ -132,6 +129,19 @@ class Packer:
             part=lease.part,
             files_size=sum(each["files"]["size"] for each in finished.details.values() if "files" in each),
         )
+
+
+def _estimated_size(column: list[Any]) -> int:
+    sample = column[:: max(1, len(column) // _SAMPLE)]
+    return len(codec.pack(sample)) * len(column) // max(1, len(sample))
+
+
+def _share_of(finished: Finished, pieces: int) -> int:
+    """How many items go into each piece. In whole blocks, where that leaves enough pieces."""
+    share = -(-len(finished.values) // pieces)
+    if isinstance(finished.values, Blocks) and share >= BLOCK_VALUES:
+        return -(-share // BLOCK_VALUES) * BLOCK_VALUES
+    return share
 
 
 def _without_output(details: dict[str, Any], keep: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from meshd.member.events import Progress, Run
 from meshd.member.shell.batches import Finished, Packer
+from meshd.member.shell.blocks import Blocks
 from meshd.member.shell.guard_link import Death
 from meshd.member.shell.launch import Launch
 from meshd.member.shell.printed import STREAMS
@@ -96,16 +97,18 @@ class Turn:
 
     def reported(self, report: dict[str, Any]) -> Outcome:
         self._peak_memory = report["peak_memory"] or self._peak_memory
-        finished = Finished(
-            report["first"], report["values"], report["details"], report["seconds"], self._peak_memory
-        )
+        values = report["values"]
+        if report["blocks"]:
+            values = Blocks(report["blocks"], report["count"])
+            values = values.unpacked() if self._supervision.stopping else values
+        finished = Finished(report["first"], values, report["details"], report["seconds"], self._peak_memory)
         if stopped := self._interrupted(report):
             at = stopped.start - finished.first
             self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
             finished = finished.part(0, max(0, at))
         count, timed_out = len(finished.values), self._supervision.timed_out
         if timed_out is not None and 0 <= (at := timed_out - finished.first) < count:
-            finished.values[at] = None
+            finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
             finished.details.setdefault(at, {})["error"] = self._timeout_error()
         self._reported += count
         if self.launch.loaded or self.run.job.service:

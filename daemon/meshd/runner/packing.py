@@ -1,0 +1,39 @@
+"""Packs a long run of values as they will be stored, so that the daemon never has to look at one.
+
+It is only a short cut. What it passes over is pickled, and packed by the daemon, with the same result.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+BLOCK_VALUES = 2048
+
+
+def blocks_of(values: list[Any]) -> list[bytes] | None:
+    """Each block is that many values in msgpack, one after another. The last may have fewer."""
+    if len(values) < BLOCK_VALUES:
+        return None
+    try:
+        packer = _packer()
+        blocks = (values[start : start + BLOCK_VALUES] for start in range(0, len(values), BLOCK_VALUES))
+        return packer and [packer.pack(each)[len(packer.pack_array_header(len(each))) :] for each in blocks]
+    except Exception:
+        return None
+
+
+@lru_cache(maxsize=None)
+def _packer() -> Any:
+    # A program that uses msgpack itself may have patched it, or may return its extension types.
+    if "msgpack" in sys.modules:
+        return None
+    try:
+        from msgpack._cmsgpack import Packer
+    except ImportError:
+        return None
+    return Packer(use_bin_type=True, unicode_errors="surrogatepass")
