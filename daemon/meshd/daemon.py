@@ -11,7 +11,7 @@ from meshd.bus.link import BusError, Link
 from meshd.bus.settings import BusSettings, shown
 from meshd.bus.store import Store
 from meshd.config import Config
-from meshd.driver import Scope, next_multiple_of
+from meshd.driver import Scope
 from meshd.embedded import EmbeddedBus
 from meshd.leader.shell.candidate import Candidate
 from meshd.leader.term import Setting
@@ -21,6 +21,7 @@ from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.service import MemberService
 from meshd.notify import Notifier
 from meshd.state_dir import claim
+from meshd.waking import next_multiple_of
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.messages import Incarnation
 from meshd_protocol.subjects import Subjects

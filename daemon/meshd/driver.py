@@ -16,11 +16,6 @@ Event = TypeVar("Event")
 Event_contra = TypeVar("Event_contra", contravariant=True)
 
 
-async def next_multiple_of(seconds: float) -> None:
-    """Sleeps for about that long. Chores that pace themselves so share one waking of an idle daemon."""
-    await asyncio.sleep(1.5 * seconds - (asyncio.get_running_loop().time() + seconds / 2) % seconds)
-
-
 class Machine(Protocol[Event_contra]):
     @property
     def wake_at(self) -> float: ...

@@ -44,3 +44,18 @@ def test_text_in_a_subject_or_a_header_cannot_become_another_command(fleet):
 
     (message,) = heard_after(fleet, action)
     assert (message.subject, message.data, message.headers) == ("a", b"data", {"Id": "x  Other: y"})
+
+
+def test_listeners_to_one_subject_come_and_go_without_disturbing_each_other(fleet):
+    stayed, left = [], []
+
+    def action(link):
+        link.subscribe("a", stayed.append)
+        link.subscribe("a", left.append)()
+        link.subscribe("c", left.append)()
+        link.subscribe("c", stayed.append)
+        link.publish("a", b"1")
+        link.publish("c", b"2")
+
+    assert [each.data for each in heard_after(fleet, action)] == [b"1"]
+    assert ([each.data for each in stayed], left) == ([b"1", b"2"], [])

@@ -28,9 +28,6 @@ class Connection:
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
                     connect_timeout=_CONNECT_SECONDS,
-                    # A half-open link is noticed in 3 s.
-                    ping_interval=1,
-                    max_outstanding_pings=2,
                     user=settings.user,
                     password=settings.password.get_secret_value() if settings.password else None,
                     user_credentials=settings.creds,

@@ -1,22 +1,28 @@
 """nats-py's client, with its queues taken out of the path of a message.
 
-nats-py still connects, logs in, parses and pings. Its own publish and subscribe pass each message through
+nats-py still connects, logs in and parses. Its own publish and subscribe pass each message through
 two queues and their tasks, which cost a fifth of the time of a short job, can block on a frozen link, and
 drop what a subscriber is slow to take. This is the only module that touches its private names.
 """
 
 import asyncio
 import re
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nats.aio.client import Client
+from nats.errors import StaleConnectionError
 from nats.protocol import command
 
+from meshd.waking import next_multiple_of
 from meshd_protocol.errors import invalid
 from meshd_protocol.limits import MIB
 
 _MOST_UNSENT_BYTES = 64 * MIB
+# A little over the time between beacons.
+_RECENT_SECONDS = 0.6
+_MOST_PINGS_SKIPPED, _MOST_PINGS_UNANSWERED = 4, 2
 _BLANK = re.compile(r"[ \t\r\n]")
 _ON_ONE_LINE = str.maketrans("\r\n", "  ")
 
@@ -35,6 +41,7 @@ class DirectClient(Client):
         super().__init__()
         self.closing = asyncio.Event()
         self._deliver = deliver
+        self._heard_at = 0.0
 
     @property
     def socket(self) -> asyncio.WriteTransport | None:
@@ -68,12 +75,29 @@ class DirectClient(Client):
             socket.write(data)
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        self._heard_at = time.monotonic()
         try:
             parsed = await self._process_headers(headers) if headers else None
             self._deliver(sid, Message(subject.decode(), reply.decode(), data, parsed or {}))
         except Exception as error:
             # Left to rise, it would end the reading of every subscription.
             await self._error_cb(error)
+
+    async def _ping_interval(self) -> None:
+        """Notices a half-open link in about 3 s. While messages arrive, it asks only now and then."""
+        skipped = 0
+        while True:
+            await next_multiple_of(1)
+            heard = time.monotonic() - self._heard_at < _RECENT_SECONDS
+            if heard and not self._pings_outstanding and skipped < _MOST_PINGS_SKIPPED:
+                skipped += 1
+            elif self._pings_outstanding < _MOST_PINGS_UNANSWERED:
+                skipped = 0
+                self._pings_outstanding += 1
+                await self._send_ping()
+            else:
+                await self._process_op_err(StaleConnectionError())
+                return
 
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         # On a frozen link nats-py stalls in here, before it calls anybody back.

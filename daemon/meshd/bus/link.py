@@ -37,7 +37,9 @@ class Link:
         self._connection: Connection | None = None
         self._inbox = f"_INBOX.{secrets.token_hex(12)}"
         self._numbers = itertools.count(1)
-        self._interests: dict[int, tuple[str, Callable[[Message], None]]] = {}
+        self._interests: dict[int, list[Callable[[Message], None]]] = {}
+        # Those who listen to one subject share a subscription, so the server sends each message once.
+        self._subscriptions: dict[str, int] = {}
         self._waiting: dict[str, asyncio.Future[Message]] = {}
         self._keeper: asyncio.Task[None] | None = None
         self.subscribe(f"{self._inbox}.*", self._answered)
@@ -72,15 +74,19 @@ class Link:
 
     def subscribe(self, subject: str, handler: Callable[[Message], None]) -> Callable[[], None]:
         """Returns what ends the subscription. It holds before anything that is published after this call."""
-        number = next(self._numbers)
-        if self._connection:
-            self._connection.client.listen(number, subject)
-        self._interests[number] = subject, handler
+        if not (number := self._subscriptions.get(subject)):
+            number = next(self._numbers)
+            if self._connection:
+                self._connection.client.listen(number, subject)
+            self._subscriptions[subject], self._interests[number] = number, []
+        self._interests[number].append(handler)
 
         def end() -> None:
-            del self._interests[number]
-            if self._connection:
-                self._connection.client.stop_listening(number)
+            self._interests[number].remove(handler)
+            if not self._interests[number]:
+                del self._interests[number], self._subscriptions[subject]
+                if self._connection:
+                    self._connection.client.stop_listening(number)
 
         return end
 
@@ -119,8 +125,8 @@ class Link:
             answer.set_result(message)
 
     def _deliver(self, number: int, message: Message) -> None:
-        if interest := self._interests.get(number):
-            interest[1](message)
+        for handler in tuple(self._interests.get(number, ())):
+            handler(message)
 
     async def _connect(self) -> None:
         causes = []
@@ -134,7 +140,7 @@ class Link:
                 causes.append(f"{shown(url)}: {error}")
                 continue
             self._connection = connection
-            for number, (subject, _) in self._interests.items():
+            for subject, number in self._subscriptions.items():
                 connection.client.listen(number, subject)
             return
         raise BusError(f"cannot reach the bus at {'; '.join(sorted(causes))}")

@@ -18,20 +18,21 @@ def terminal_idle(host_root: Path, items_uid: int | None) -> float | None:
     inputs: list[float] = []
     seen = False
     for folder, names in _TERMINALS.items():
-        with contextlib.suppress(OSError), os.scandir(host_root / folder) as entries:
+        with contextlib.suppress(OSError):
+            path = os.path.join(host_root, folder)
+            inputs += [
+                _last_input(path, name, items_uid) for name in filter(names.fullmatch, os.listdir(path))
+            ]
             seen = True
-            for entry in entries:
-                if names.fullmatch(entry.name):
-                    inputs.append(_last_input(entry, items_uid))
     # A time far in the future is from before the clock was set back, and is no sign of input.
     return min((abs(time.time() - each) for each in inputs), default=math.inf) if seen else None
 
 
-def _last_input(terminal: os.DirEntry[str], items_uid: int | None) -> float:
+def _last_input(folder: str, name: str, items_uid: int | None) -> float:
     with contextlib.suppress(OSError):
-        status = terminal.stat()
+        status = os.stat(f"{folder}/{name}")
         # A console that nobody has logged in at is root's, and was touched at boot.
-        unused = terminal.name.startswith("tty") and status.st_uid == 0
+        unused = name.startswith("tty") and status.st_uid == 0
         if status.st_uid != items_uid and not unused:
             return status.st_atime
     return -math.inf

@@ -69,6 +69,11 @@ class OwnerPolicy:
         if self._busy and (self._stalls.reason or self._shortage.reason):
             self._freeze_ends = now
 
+    def stirring(self, readings: Readings) -> bool:
+        """Whether these may be the first signs of an owner at work."""
+        slight = min(self._settings.others_cpu, OTHERS_PRESENT) / 3
+        return not self._busy and (readings.others_cpu or 0) > slight
+
     def verdict(self, now: float) -> Verdict:
         settings, busy = self._settings, self._busy
         grace = min(settings.max_grace, _SHORTAGE_GRACE) if self._shortage.reason else settings.max_grace

@@ -18,8 +18,9 @@ from meshd.owner.settings import OwnerSettings
 from meshd.owner.slow_sensor import SlowSensor
 
 PERIOD = 0.5
-# Shares span two periods, which evens out bursts of short processes and the kernel's 10 ms ticks.
-_SAMPLES = 3
+RESTING_PERIOD = 2 * PERIOD
+# Shares span about a second, which evens out bursts of short processes and the kernel's 10 ms ticks.
+_LONGEST_SPAN = 2.5 * PERIOD
 # A laptop that starts on battery should not take work first, but a sensor that hangs is not waited for.
 _FIRST_ANSWER_SECONDS = 0.05
 
@@ -41,7 +42,7 @@ class Sensors:
     ) -> None:
         self._counters = Counters(host_root)
         self._our_cpu = our_cpu
-        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self._samples: deque[_Sample] = deque()
         self._slow: dict[str, SlowSensor[float]] = {}
         if settings.policy != "off" and not settings.run_on_battery:
             self._slow["battery"] = SlowSensor(lambda: on_battery(host_root))
@@ -57,6 +58,8 @@ class Sensors:
             now, counters.cpu(), self._our_cpu(), counters.stalled("cpu"), counters.stalled("memory")
         )
         self._samples.append(new)
+        while len(self._samples) > 2 and now - self._samples[0].at > _LONGEST_SPAN:
+            self._samples.popleft()
         old, memory, local = self._samples[0], counters.memory(), time.localtime()
         slow = {name: sensor.value for name, sensor in self._slow.items()}
         idle = [seconds for name in ("desktop", "terminals") if (seconds := slow.get(name)) is not None]

@@ -17,8 +17,9 @@ from meshd.owner.own_cpu import OwnCpu
 from meshd.owner.pause_file import PauseFile
 from meshd.owner.policy import OwnerPolicy, Verdict
 from meshd.owner.readings import Readings
-from meshd.owner.sensors import PERIOD, Sensors
+from meshd.owner.sensors import PERIOD, RESTING_PERIOD, Sensors
 from meshd.runner.channel import now
+from meshd.waking import next_multiple_of
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Load
@@ -28,18 +29,23 @@ _FIRST_SURVEY_SECONDS = 10
 
 
 class OwnerWatch:
-    """It needs no bus. `items_cpu` gives the CPU seconds that all items and runners have used so far."""
+    """It needs no bus. `items_cpu` gives the CPU seconds that all items and runners have used so far.
+
+    `occupied` says whether the member holds anything that the owner could want stopped.
+    """
 
     def __init__(
         self,
         config: Config,
         log: Logger,
         items_cpu: Callable[[], float],
+        occupied: Callable[[], bool],
         tell: Callable[[Verdict, Load], None],
     ) -> None:
         self._config = config
         self._log = log
         self._items_cpu = items_cpu
+        self._occupied = occupied
         self._tell = tell
         self._items_uid = _other_uid(config.run.user)
         self._policy = OwnerPolicy(config.owner)
@@ -68,9 +74,18 @@ class OwnerWatch:
             if shared := os.environ.get("RUNTIME_DIRECTORY"):
                 await self._listen(stack, Path(shared.split(":")[0]), 0o666)
             while True:
-                # With the policy off, readings only go into heartbeats.
-                await asyncio.sleep(max(PERIOD, config.timings.heartbeat * (config.owner.policy == "off")))
+                await self._next_reading()
                 self._sense(sensors)
+
+    async def _next_reading(self) -> None:
+        if self._config.owner.policy == "off":
+            # Readings then only go into heartbeats.
+            await next_multiple_of(max(PERIOD, self._config.timings.heartbeat))
+        elif self._occupied() or self._policy.stirring(self._readings):
+            # Not aligned: three periods could then fall just short of `busy_after`.
+            await asyncio.sleep(PERIOD)
+        else:
+            await next_multiple_of(RESTING_PERIOD)
 
     def _sense(self, sensors: Sensors) -> None:
         earlier, self._readings = self._readings, replace(sensors.read(now()), devices=self._devices)

@@ -31,7 +31,9 @@ async def watching(
     """Gives the actions told so far."""
     actions: list[str] = []
     config = Config(name="ws", state_dir=state_dir, owner={"policy": "off"}, **more)
-    watch = OwnerWatch(config, make_logger("error", "text"), lambda: 0, lambda v, _: actions.append(v.action))
+    watch = OwnerWatch(
+        config, make_logger("error", "text"), lambda: 0, lambda: True, lambda v, _: actions.append(v.action)
+    )
     watch.observe_devices([Device(backend="cuda", index=index) for index in range(2)])
     task = asyncio.create_task(watch.run())
     while not (task.done() or (last_socket or state_dir / "control.sock").exists()):  # noqa: ASYNC110

@@ -10,7 +10,7 @@ from meshd.owner.battery import on_battery
 from meshd.owner.logins import desktop_idle, terminal_idle
 from meshd.owner.policy import OwnerPolicy
 from meshd.owner.readings import Readings
-from meshd.owner.sensors import PERIOD, Sensors
+from meshd.owner.sensors import PERIOD, RESTING_PERIOD, Sensors
 from meshd.owner.settings import OwnerSettings
 from meshd.owner.slow_sensor import SlowSensor
 from tests.fleet.harness import wait_until
@@ -33,9 +33,9 @@ class Watched:
         self.policy = OwnerPolicy(OwnerSettings())
         self.sensors.read(self.now)
 
-    def step(self, *, ours: float = 0, others: float = 0) -> Readings:
-        whole = 4 * PERIOD
-        self.now += PERIOD
+    def step(self, *, ours: float = 0, others: float = 0, seconds: float = PERIOD) -> Readings:
+        whole = 4 * seconds
+        self.now += seconds
         self.ours += ours * whole
         self.host.spend(busy=(ours + others) * whole, idle=(1 - ours - others) * whole)
         readings = self.sensors.read(self.now)
@@ -53,6 +53,19 @@ def test_items_that_fill_every_core_and_queue_for_them_are_not_the_owners_load(h
         host.set_stalled("cpu", watched.now + PERIOD)
         readings = watched.step(ours=0.98, others=0.02)
         assert (readings.others_cpu, readings.cpu_pressure, watched.busy) == (0.02, 1, None)
+
+
+@pytest.mark.parametrize("share", [1, 0.5, 0.3])
+@pytest.mark.parametrize("begins", [1.01, 1.3, 1.6, 1.85, 1.97])
+def test_a_resting_member_notices_load_within_three_seconds_too(host, share, begins):
+    watched = Watched(host)
+    readings = watched.step(seconds=RESTING_PERIOD)
+    while not watched.busy and watched.now < begins + 3:
+        seconds = PERIOD if watched.policy.stirring(readings) else RESTING_PERIOD
+        loaded = min(1, (watched.now + seconds - begins) / seconds)
+        readings = watched.step(others=share * loaded, seconds=seconds)
+    assert watched.busy
+    assert watched.now <= begins + 3
 
 
 @pytest.mark.parametrize("shares", [[1], [0.5], [0.26], [0.8, 0], [0, 0.8]])

@@ -19,7 +19,7 @@ import psutil
 from meshd.config import Config
 from meshd.guard import tree
 from meshd.guard.cgroups import Cgroup
-from meshd.runner.channel import HEADER_BYTES
+from meshd.runner.channel import HEADER_BYTES, now
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 # Long enough for the kernel to free the memory of a very large process.
@@ -71,6 +71,7 @@ class GuardLink:
         self._pids: dict[int, int] = {}
         self._cgroup: Cgroup | None = None
         self._cpu_seconds = 0.0
+        self._hang_seconds, self._reassure_at = config.timings.lease, 0.0
 
     async def run(self) -> None:
         """Never returns: a daemon must not run items without its guard."""
@@ -123,6 +124,12 @@ class GuardLink:
         death = self._deaths[runner] = asyncio.Future[Death]()
         self.tell("spawn", descriptors, id=runner, argv=argv, env=env)
         return runner, death
+
+    def reassure(self, *, items_run: bool) -> None:
+        """Call it at every heartbeat. While items run, the guard then also looks at their sessions."""
+        if items_run or now() >= self._reassure_at:
+            self._reassure_at = now() + self._hang_seconds / 4
+            self.tell("alive")
 
     def tell(self, do: str, descriptors: Sequence[int] = (), **fields: object) -> None:
         payload = json.dumps({"do": do, **fields}).encode()

@@ -42,6 +42,10 @@ class Pool:
     def warm(self) -> list[str]:
         return sorted({launch.program for launch in self._idle.values() if launch.loaded})
 
+    @property
+    def occupied(self) -> bool:
+        return bool(self._busy or self.warm)
+
     def devices(self) -> set[str]:
         """The keys of the devices that a runner may be using."""
         loaded = (launch for launch in self._idle.values() if launch.loaded)

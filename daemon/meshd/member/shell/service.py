@@ -14,7 +14,7 @@ from meshd.bus.stream import StreamFullError
 from meshd.config import Config
 from meshd.devices.survey import Survey
 from meshd.devices.watch import DeviceWatch
-from meshd.driver import Driver, Scope, next_multiple_of
+from meshd.driver import Driver, Scope
 from meshd.engines.settings import offered, serves_rpc
 from meshd.files.workspace import Workspace
 from meshd.member import events
@@ -29,6 +29,7 @@ from meshd.member.shell.tails import tail
 from meshd.owner.policy import Verdict
 from meshd.owner.watch import OwnerWatch
 from meshd.sizing import service as sizing
+from meshd.waking import next_multiple_of
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.job import KNOWN_FIELDS
@@ -60,7 +61,9 @@ class MemberService:
             scope.log,
             self._driver.feed,
         )
-        self._owner = OwnerWatch(config, scope.log, guard.items_cpu, self._sensed)
+        self._owner = OwnerWatch(
+            config, scope.log, guard.items_cpu, lambda: self._pool.occupied, self._sensed
+        )
         self._surveyed = asyncio.Event()
         # The latest of each kind of event that came before the first survey.
         self._early: dict[type, events.Event] = {}
@@ -86,7 +89,7 @@ class MemberService:
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
         scope.start(sizing.serve(scope, subjects, self.machine.me))
         while True:
-            self._guard.tell("alive")
+            self._guard.reassure(items_run=bool(self._executions))
             self._pool.tend()
             await next_multiple_of(self._config.timings.heartbeat)
 
