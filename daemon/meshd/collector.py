@@ -31,3 +31,12 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """For objects that will last. They go straight to the oldest generation, unscanned."""
+    with uncollected():
+        yield
+        gc.freeze()
+        gc.unfreeze()

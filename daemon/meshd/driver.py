@@ -57,12 +57,14 @@ class Scope:
         self._cleanups.append(self.link.subscribe(subject, handler))
 
     def listen(self, subject: str, model: type[M], handler: Callable[[M], None]) -> None:
-        self.subscribe(subject, self.decoding(model, handler))
+        self.subscribe(subject, self.decoding(lambda message: codec.decode(model, message.data), handler))
 
-    def decoding(self, model: type[M], handler: Callable[[M], None]) -> Callable[[Message], None]:
+    def decoding(
+        self, decode: Callable[[Message], M], handler: Callable[[M], None]
+    ) -> Callable[[Message], None]:
         def decoded(message: Message) -> None:
             try:
-                content = codec.decode(model, message.data)
+                content = decode(message)
             except MeshdError as error:
                 self.log.debug("ignored a message", subject=message.subject, why=error.message)
             else:

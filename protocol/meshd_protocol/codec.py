@@ -56,6 +56,21 @@ def unpack(data: bytes) -> Any:
         raise invalid(f"not valid msgpack: {str(error) or 'unknown type'}") from None
 
 
+def packed_fields(data: bytes) -> dict[Any, bytes]:
+    """A map's values, each still packed."""
+    reader = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+    reader.feed(data)
+    fields = {}
+    try:
+        for _ in range(reader.read_map_header()):
+            name, start = reader.unpack(), reader.tell()
+            reader.skip()
+            fields[name] = data[start : reader.tell()]
+    except (TypeError, ValueError, msgpack.UnpackException):
+        raise invalid("not a valid msgpack map") from None
+    return fields
+
+
 def encode(message: BaseModel) -> bytes:
     return pack(message.model_dump(exclude_none=True))
 

@@ -19,14 +19,24 @@ from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
 
 
-class Epoch(Wire):
+class _Identity(Wire):
+    """It is compared several times for every message, and pydantic's own way is slow."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+
+class Epoch(_Identity):
     """The token tells apart two epochs that got one number from a wiped or rolled-back store."""
 
     number: Count
     token: Token
 
 
-class Incarnation(Wire):
+class Incarnation(_Identity):
     """One start of one daemon. `id` lives in its state directory."""
 
     name: Name

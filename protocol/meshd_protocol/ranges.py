@@ -7,10 +7,13 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise, starmap
+from itertools import chain, starmap
+from operator import attrgetter, lt
 from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
+
+_INTEGER = frozenset([int])
 
 
 class Ranges:
@@ -56,8 +59,8 @@ class Ranges:
         if (
             not isinstance(bounds, list | tuple)
             or len(bounds) % 2
-            or any(type(bound) is not int for bound in bounds)
-            or any(low >= high for low, high in pairwise((-1, *bounds, 2**63)))
+            or not _INTEGER.issuperset(map(type, bounds))
+            or not all(map(lt, (-1, *bounds), (*bounds, 2**63)))
         ):
             raise ValueError("ranges are an even number of rising, non-negative integers")
         return cls(tuple(bounds))
@@ -66,7 +69,7 @@ class Ranges:
     def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> CoreSchema:
         return core_schema.no_info_plain_validator_function(
             cls.checked,
-            serialization=core_schema.plain_serializer_function_ser_schema(lambda value: value.bounds),
+            serialization=core_schema.plain_serializer_function_ser_schema(attrgetter("bounds")),
         )
 
     def spans(self) -> Iterator[tuple[int, int]]:

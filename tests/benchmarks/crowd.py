@@ -22,13 +22,26 @@ from meshd_protocol import codec
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import KNOWN_FIELDS
 from meshd_protocol.limits import GIB
-from meshd_protocol.messages import Availability, Beacon, Incarnation, Load, Offer, Orders
+from meshd_protocol.messages import Availability, Beacon, DeviceLoad, Incarnation, Load, Offer, Orders
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
 
 CPUS = 8
 # Every fourth member has this many.
 GPUS = 4
+
+
+class Drifting(Member):
+    """Its measurements differ in every heartbeat, as a real machine's do."""
+
+    def handle(self, event, now):
+        if isinstance(event, events.Tick):
+            load = Load(memory_available=random.randrange(8 * GIB, 60 * GIB), others_cpu=random.random() / 10)
+            event = events.Sensed(Availability(), load, [])
+            self.stock.loads = {
+                key: DeviceLoad(share=1, utilization=random.random()) for key in self.stock.loads
+            }
+        return super().handle(event, now)
 
 
 class StandIn:
@@ -40,11 +53,10 @@ class StandIn:
             electable=False, labels={"rack": str(number % 10)},
         )  # fmt: skip
         me = Incarnation(name=self._name, id=self._name, start=1)
-        machine = Member(me, offer, store.subjects, Timings())
+        machine = Drifting(me, offer, store.subjects, Timings())
         self.feed = Driver(machine, events.Tick(), scope, self._perform).feed
         scope.listen(store.subjects.member("lease", self._name), Orders, self.feed)
-        load = Load(memory_available=random.randrange(8, 60) * GIB, others_cpu=random.random() / 10)
-        self.feed(events.Sensed(Availability(), load, []))
+        self.feed(events.Tick())
         if number % 4 == 0:
             cards = [Device(backend="cuda", index=at, memory=24 * GIB, share=1) for at in range(GPUS)]
             self.feed(events.Probed(Survey(cards, {}, {})))

@@ -1,10 +1,8 @@
 """One try at becoming the leader: replay the store, then append an epoch behind the fence."""
 
 import asyncio
-import contextlib
-import gc
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,7 +10,7 @@ from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
 from meshd.bus.store import Store, read_chunks
 from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream
-from meshd.collector import uncollected
+from meshd.collector import building
 from meshd.leader.events import Append, Tail
 from meshd.leader.machine import Leader
 from meshd.leader.replay import JournalMessage, Replay, UnreadableStoreError, won
@@ -45,7 +43,7 @@ async def read_ahead(store: Store) -> Reading | None:
         await _read(store.results, reading.replay.start_of_results(), reading.fold)
         records = iter(list(reading.replay.ledger.open.values()))
         while some := list(islice(records, _DECODED_AT_ONCE)):
-            with _building():
+            with building():
                 for record in some:
                     _ = record.document
             await asyncio.sleep(0)
@@ -87,7 +85,7 @@ async def campaign(
     # The last leader may have shown clients any result that was stored before it was deposed.
     await _read(store.results, replay.ledger.results_seq, fold)
     tail = Tail(bid.after + 1, bid.id)
-    with _building():
+    with building():
         return Leader(setting, epoch, replay.ledger, tail, now(), silent_for=silent_for, debt=replay.debt)
 
 
@@ -123,18 +121,9 @@ async def _read_journal(store: Store) -> Reading:
     replay = Replay(messages)
     if snapshot := replay.snapshot:
         data = await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
-        with _building():
+        with building():
             replay.restore(data)
     return Reading(replay, journal_seq, Tail(journal_seq, messages[-1].id if messages else ""))
-
-
-@contextlib.contextmanager
-def _building() -> Iterator[None]:
-    """What is built lasts for the term, so it goes straight to the oldest generation, unscanned."""
-    with uncollected():
-        yield
-        gc.freeze()
-        gc.unfreeze()
 
 
 async def _read(stream: Stream, after: int, handle: Callable[[StoredMessage], None]) -> int:

@@ -5,14 +5,16 @@ dead. The order is kept, so the echo of a beacon still proves that what was sent
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshd.bus.link import Message
 from meshd.driver import Scope
 from meshd.runner.channel import now
+from meshd_protocol import codec
 from meshd_protocol.models import M
+from meshd_protocol.rereading import Rereader
 
 _TURN_SECONDS = 0.01
 # A report that has waited this long is replaced by the next on its subject, which bounds the queue.
@@ -55,10 +57,16 @@ class Inbox:
         self._latest: dict[str, _Letter] = {}
 
     def listen(
-        self, subject: str, model: type[M], handler: Callable[[M], None], *, state: bool = True
+        self,
+        subject: str,
+        model: type[M],
+        handler: Callable[[M], None],
+        *,
+        state: bool = True,
+        repetitive: bool = False,
     ) -> None:
         """With `state`, each message says all that the last one did, and so can take its place."""
-        open_ = self._scope.decoding(model, handler)
+        open_ = self._scope.decoding(_rereading(model) if repetitive else _reading(model), handler)
         self._scope.subscribe(subject, lambda message: self._receive(_Letter(message, open_, now()), state))
 
     def _receive(self, letter: _Letter, state: bool) -> None:
@@ -82,3 +90,12 @@ class Inbox:
             letter.open(letter.message)
             if self._letters:
                 await self._turns.share()
+
+
+def _reading(model: type[M]) -> Callable[[Message], M]:
+    return lambda message: codec.decode(model, message.data)
+
+
+def _rereading(model: type[M]) -> Callable[[Message], M]:
+    readers: defaultdict[str, Rereader[M]] = defaultdict(lambda: Rereader(model))
+    return lambda message: readers[message.subject].decode(message.data)

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import itertools
+import json
 
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
 from meshd.bus.settings import BusSettings
 from meshd.bus.store import Store, write_chunks
 from meshd.bus.stream import StoredMessage
+from meshd.collector import building
 from meshd.driver import Driver, Scope
 from meshd.leader import events, retrying
 from meshd.leader.machine import Leader
@@ -19,7 +21,6 @@ from meshd.leader.shell.intake import admission
 from meshd.leader.shell.submitting import RETRIES
 from meshd.leader.shell.tidying import Tidier
 from meshd.leader.term import Term
-from meshd_protocol import codec
 from meshd_protocol.answers import JobEvent
 from meshd_protocol.api import MembersRequest, Request
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
@@ -55,7 +56,7 @@ class Office:
         scope.watch_link(lambda _: self._perform(events.StepDown("the connection to the bus was lost")))
         inbox = Inbox(scope)
         inbox.listen(subjects.leader, Beacon, feed, state=False)
-        inbox.listen(subjects.every_member(Heartbeat.topic), Heartbeat, feed)
+        inbox.listen(subjects.every_member(Heartbeat.topic), Heartbeat, feed, repetitive=True)
         inbox.listen(subjects.every_member(Busy.topic), Busy, feed)
         inbox.listen(subjects.every_member(Inventory.topic), Inventory, feed)
         inbox.listen(subjects.every_member(Perf.topic), Perf, feed)
@@ -64,6 +65,7 @@ class Office:
         scope.subscribe(subjects.api("*"), self._api.receive)
         scope.start(self._read(self._results))
         scope.start(self._read(self._submissions))
+        scope.start(self._adopt_uncollected())
         feed(events.Tick())
         await scope.over
         return self._ending
@@ -78,6 +80,13 @@ class Office:
                     await self._ask(MembersRequest())
         self._driver.carry_out(self._leader.beacon(resigned=True))
         self._scope.end()
+
+    async def _adopt_uncollected(self) -> None:
+        """No inherited job is leased until every member has reported, so that must not wait for a scan."""
+        with building(), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.term.setting.timings.lost_after):
+                while self.term.awaited:  # noqa: ASYNC110
+                    await asyncio.sleep(_RETRY_SECONDS)
 
     async def _read(self, reader: Reader) -> None:
         try:
@@ -130,7 +139,7 @@ class Office:
 
     def _announce(self, event: JobEvent) -> None:
         self._scope.link.publish(
-            self._store.subjects.events(event.job), codec.to_json(event.model_dump()).encode()
+            self._store.subjects.events(event.job), json.dumps(event.model_dump()).encode()
         )
 
     async def _carry_out(self, effect: events.Effect) -> None:
