@@ -126,6 +126,8 @@ class Ranges:
         # Only the part of `other` that can matter is turned inside out.
         first, last = self.bounds[0], self.bounds[-1]
         left, right = bisect_right(other.bounds, first), bisect_left(other.bounds, last)
+        if left == right:
+            return NOTHING if left % 2 else self
         gaps = (first,) * (1 - left % 2) + other.bounds[left:right] + (last,) * (1 - right % 2)
         return self & Ranges(gaps)
 
@@ -133,6 +135,9 @@ class Ranges:
         small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
         if not small.bounds or small.bounds == large.bounds:
             return small
+        left = bisect_right(large.bounds, small.bounds[0])
+        if left == bisect_left(large.bounds, small.bounds[-1]):
+            return small if left % 2 else NOTHING
         bounds: list[int] = []
         for start, stop in small.spans():
             left, right = bisect_right(large.bounds, start), bisect_left(large.bounds, stop)

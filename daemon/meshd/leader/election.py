@@ -40,8 +40,8 @@ class Election:
         return self._echo_at
 
     def next_in_line(self, now: float) -> bool:
-        """The leader named this daemon first, and has missed its beacons for half the time that it may."""
-        return self._rank == 0 and now >= self._silent_since + self._timings.takeover / 2
+        """The leader named this daemon first, and its beacon is late."""
+        return self._rank == 0 and now >= self._silent_since + 1.5 * self._timings.beacon
 
     def beacon(self, beacon: Beacon, now: float) -> None:
         if beacon.leader == self._me:

@@ -43,8 +43,10 @@ def shape_for(term: Term, document: JobDocument) -> Shape:
     key = shape_key(document, {}, marked=marked)
     if key not in term.shapes:
         shape = term.shapes[key] = Shape(key, document, marked)
-        for member in term.members.values():
-            shape.consider(member.standing)
+        # One that is joining is considered when it has joined.
+        for name, member in term.members.items():
+            if name not in term.joining:
+                shape.consider(member.standing)
     return term.shapes[key]
 
 
@@ -105,4 +107,5 @@ def _reconsider(term: Term, shape: Shape, member: Member) -> None:
     # With nowhere to run, a job that was refused or marked may have to fail, or to be given another chance.
     stranded = not viable and (shape.refusals or shape.document.program_key in term.marked)
     if viable != shape.viable or stranded:
-        term.changed_jobs |= {job: term.jobs[job] for job in shape.jobs}
+        jobs = map(term.jobs.__getitem__, shape.jobs)
+        term.changed_jobs |= {job.id: job for job in jobs if not term.adopting(job)}

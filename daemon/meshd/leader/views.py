@@ -6,8 +6,15 @@ from meshd.leader.books import Member
 from meshd.scheduling.room import Room
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import KNOWN_FIELDS
+from meshd_protocol.messages import Offer
 
 _JOINING = "joining: the leader has not heard all of its report yet"
+_KNOWN_FIELDS = frozenset(KNOWN_FIELDS)
+_OFFERED = Offer.model_fields.keys() & MemberView.model_fields.keys()
+_BLANK = {
+    name: MemberView.model_fields[name].get_default(call_default_factory=True)
+    for name in (*_OFFERED, "unknown_fields")
+}
 
 
 def joining(member: Member) -> bool:
@@ -36,15 +43,15 @@ def standing(member: Member, *, leader: bool) -> MemberView:
     }
     if member.inventory:
         offer = member.inventory.offer
-        fields |= {name: value for name, value in offer if name in MemberView.model_fields}
-        fields["unknown_fields"] = sorted(set(KNOWN_FIELDS).difference(offer.job_fields))
+        fields |= {name: getattr(offer, name) for name in _OFFERED}
+        fields["unknown_fields"] = sorted(_KNOWN_FIELDS.difference(offer.job_fields))
         fields["devices"] = [
             device.model_copy(update={"unavailable": why})
             if (why := availability.devices.get(device.key))
             else device
             for device in offer.devices
         ]
-    return MemberView(name=member.name).model_copy(update=fields)
+    return member.standing.model_copy(update=_BLANK | fields)
 
 
 def claimed(member: Member, room: Room | None = None) -> MemberView:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
+from typing import NamedTuple
 
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument
@@ -53,8 +53,7 @@ class Outlook(Enum):
     WHEN_UNMARKED = auto()
 
 
-@dataclass(frozen=True)
-class Rejection:
+class Rejection(NamedTuple):
     cause: Cause
     wanted: str = ""
     actual: str = ""
@@ -138,18 +137,15 @@ def _not_offered(job: JobDocument, member: MemberView) -> str | None:
 
 def _unmet_needs(job: JobDocument, member: MemberView) -> Iterator[Rejection]:
     needs = job.slot_needs
-    backends = sorted({device.backend for device in member.devices})
-    if needs.backends and not {*backends, "cpu"}.intersection(needs.backends):
-        yield Rejection(
-            Cause.BACKENDS, ", ".join(needs.backends), (", ".join(backends) or "cpu") + _probe_errors(member)
-        )
+    if needs.backends:
+        yield from _unmet_backends(needs, member)
     if needs.arch and member.arch and needs.arch != member.arch:
         yield Rejection(Cause.ARCH, needs.arch, member.arch)
-    if not needs.labels.items() <= member.labels.items():
+    if needs.labels and not needs.labels.items() <= member.labels.items():
         yield Rejection(Cause.LABELS, _pairs(needs.labels), _pairs(member.labels))
     if job.slice_type and member.labels.get(TYPE_LABEL) != str(job.slice_type):
         yield Rejection(Cause.LABELS, f"{TYPE_LABEL}={job.slice_type}", _pairs(member.labels))
-    if job.avoid.items() & member.labels.items():
+    if job.avoid and job.avoid.items() & member.labels.items():
         yield Rejection(Cause.AVOID, _pairs(job.avoid), _pairs(member.labels))
     if member.cpus is not None and needs.millicpus > round(member.cpus * 1000):
         yield Rejection(Cause.CPUS, f"{needs.cpus:g}", f"{member.cpus:g}")
@@ -162,6 +158,13 @@ def _unmet_needs(job: JobDocument, member: MemberView) -> Iterator[Rejection]:
             yield from _unmet_devices(needs, member)
         elif needs.devices and not _named(needs, member.name):
             yield Rejection(Cause.DEVICES, ", ".join(needs.devices), "none of them")
+
+
+def _unmet_backends(needs: Needs, member: MemberView) -> Iterator[Rejection]:
+    backends = sorted({device.backend for device in member.devices})
+    if not {*backends, "cpu"}.intersection(needs.backends):
+        actual = (", ".join(backends) or "cpu") + _probe_errors(member)
+        yield Rejection(Cause.BACKENDS, ", ".join(needs.backends), actual)
 
 
 def _unmet_capability(needs: Needs, member: MemberView) -> Iterator[Rejection]:

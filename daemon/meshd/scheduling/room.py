@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device, MemberView
@@ -12,7 +13,12 @@ _PLENTY = 1e6
 
 def claim_of(needs: Needs) -> Claim:
     """The claim of a lease that names none."""
-    return Claim(millicpus=needs.millicpus, memory=needs.memory)
+    return _plain_claim(needs.millicpus, needs.memory)
+
+
+@lru_cache(maxsize=256)
+def _plain_claim(millicpus: int, memory: int) -> Claim:
+    return Claim(millicpus=millicpus, memory=memory)
 
 
 class Room:

@@ -63,8 +63,9 @@ class Shape:
         rejection = next(rejections(self.document, member, self.refusals.get(name)), None)
         if rejection and rejection.cause is Cause.FAILED and not (self.marked or name in self.refusals):
             rejection = None
-        for names in (self.able, self.idle, self.hopeful):
-            names.discard(name)
+        if name in self.able:
+            for names in (self.able, self.idle, self.hopeful):
+                names.discard(name)
         if rejection:
             self.rejected[name] = rejection
         else:
@@ -85,7 +86,7 @@ class Shape:
             self._groups = grouped(self.rejected)
         named = (Cause.NOT_OFFERED, Cause.FAILED)
         return shortfall_of(
-            (replace(why, wanted=job.label) if why.cause in named else why, name, count)
+            (why._replace(wanted=job.label) if why.cause in named else why, name, count)
             for why, name, count in self._groups
         )
 
