@@ -124,7 +124,7 @@ class JobDocument(Written):
             self.model.check_arguments(self.args)
         if self.batch and self.command:
             raise ValueError("batch goes with a function")
-        if self.batch and (self.service or self.gang != 1):
+        if self.batch and self.needs_port:
             raise ValueError("batch cannot be combined with a gang or a service, which run an item at a time")
         if self.batch and self.checkpoint:
             raise ValueError("checkpoint cannot be combined with batch; a checkpoint belongs to one item")
@@ -154,6 +154,11 @@ class JobDocument(Written):
     def service(self) -> bool:
         """Its items are replicas: each is started again whenever it ends."""
         return self.replicas is not None or self.model is not None
+
+    @property
+    def needs_port(self) -> bool:
+        """A service or a gang. Each of its leases has one item, and a port."""
+        return self.service or self.gang != 1
 
     @cached_property
     def slice_type(self) -> SliceType | None:

@@ -6,6 +6,7 @@ None of it is journalled. The next leader learns it from heartbeats.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from meshd.leader.job_record import JobRecord
@@ -117,6 +118,12 @@ class Member:
     def ports(self) -> range:
         first, last = self.inventory.offer.ports if self.inventory else (1, 1)
         return range(first, max(first, last) + 1)
+
+    def room_without(self, slots: Iterable[Slot]) -> Room:
+        room = self.room.copy()
+        for slot in slots:
+            room.remove(slot.claim)
+        return room
 
     @property
     def view(self) -> MemberView:

@@ -72,9 +72,7 @@ def _runs_on(term: Term, job: Job, member: Member) -> bool:
 def _keeps(term: Term, member: Member, slot: Slot) -> bool:
     """If a job that goes first could use what the slot holds, it is left to drain."""
     job, standing = slot.job, member.standing
-    freed = member.room.copy()
-    freed.remove(slot.claim)
-    left = freed
+    left = freed = member.room_without([slot])
     if member.reservation and waiting.yields(term, job, member):
         left = freed.setting_aside(member.reservation.claim, standing.devices)
     if not left.admits(slot.claim, standing.devices):

@@ -33,7 +33,7 @@ _MOST_WEIGHED = 64
 
 def grant(term: Term, seating: Seating) -> None:
     job, work, document = seating.job, seating.work, seating.job.document
-    if not document.service and document.gang == 1:
+    if not document.needs_port:
         member, claim = seating.claims[0]
         _lease(
             term, job, member, work, _items(term, job, member, work), claim=claim if claim.devices else None

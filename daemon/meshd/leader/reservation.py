@@ -14,7 +14,6 @@ from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.claims import claim_for
 from meshd.scheduling.gangs import seated
-from meshd.scheduling.room import Room
 from meshd.scheduling.shape import Shape
 from meshd_protocol.claims import Claim
 
@@ -97,7 +96,8 @@ def _targets(term: Term, job: Job) -> list[_Target]:
     )
     open_to_it = (each for each in members if not (waiting.yields(term, job, each) or _portless(job, each)))
     if document.model:
-        seats = models.place(term, job, {member.name: _drained(job, member) for member in open_to_it})
+        drained = {member.name: member.room_without(_passing(job, member)) for member in open_to_it}
+        seats = models.place(term, job, drained)
         return [_Target(member, claim) for member, claim in seats.claims] if seats else []
     found: Iterator[_Target] = filter(None, (_target(term, job, member) for member in open_to_it))
     # A job that is already served takes members over at a rising rate.
@@ -147,14 +147,5 @@ def _passing(job: Job, member: Member) -> list[Slot]:
 
 def _portless(job: Job, member: Member) -> bool:
     """The job needs a port, and replicas hold them all."""
-    needs_port = job.document.service or job.document.gang != 1
-    return needs_port and sum(slot.job.document.service for slot in member.slots.values()) >= len(
-        member.ports
-    )
-
-
-def _drained(job: Job, member: Member) -> Room:
-    room = member.room.copy()
-    for slot in _passing(job, member):
-        room.remove(slot.claim)
-    return room
+    replicas = (slot.job.document.service for slot in member.slots.values())
+    return job.document.needs_port and sum(replicas) >= len(member.ports)

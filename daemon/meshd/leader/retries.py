@@ -1,6 +1,6 @@
 """Which items a member gets next. Retries go first, and to a member that has not failed them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from meshd.leader.books import Job, Member
@@ -10,6 +10,7 @@ from meshd_protocol.ranges import Ranges
 
 # A member that fails fast could otherwise spend an attempt of every item before one retry has finished.
 _MOST_SETBACKS_A_MEMBER = 64
+_FEW_SETBACKS = 8
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,19 @@ def next_work(job: Job, member: Member, members: Mapping[str, Member]) -> Work |
     return Work(fresh) if fresh else None
 
 
+def likeness(job: Job) -> Hashable:
+    """For a job with only a few retries queued: all that `next_work` asks of it. Otherwise None."""
+    setbacks = job.record.setbacks
+    if not 0 < len(setbacks) <= _FEW_SETBACKS or job.queue - Ranges.union(each.items for each in setbacks):
+        return None
+    retries = frozenset(
+        (each.failed_on, _last_attempt(job, each), each.crashes)
+        for each in setbacks
+        if each.items & job.queue
+    )
+    return retries, frozenset(name for name in job.suspicions if suspect(job, name))
+
+
 def first_item(job: Job) -> Work:
     """For a gang or a service, whose leases have one item each."""
     item = job.leasable.first
@@ -60,23 +74,24 @@ def suspect(job: Job, name: str) -> bool:
 
 
 def _suits(job: Job, member: Member, setback: Setback, members: Mapping[str, Member]) -> bool:
-    last_attempt = setback.charged + 1 >= job.document.attempts
+    last_attempt = _last_attempt(job, setback)
 
     def risk(name: str) -> tuple[bool, bool]:
-        return name in setback.failed_on, last_attempt and bool(setback.charged) and suspect(job, name)
+        return name in setback.failed_on, last_attempt and suspect(job, name)
 
     own = risk(member.name)
     return not any(own) or all(own <= risk(name) or _shut_out(job, members[name]) for name in job.eligible)
+
+
+def _last_attempt(job: Job, setback: Setback) -> bool:
+    return 0 < setback.charged >= job.document.attempts - 1
 
 
 def _shut_out(job: Job, member: Member) -> bool:
     """Replicas never end, so a member that they fill is not worth waiting for."""
     if not member.room.ports:
         return False
-    room = member.room.copy()
-    for slot in member.slots.values():
-        if not slot.job.document.service:
-            room.remove(slot.claim)
+    room = member.room_without(slot for slot in member.slots.values() if not slot.job.document.service)
     return claim_for(job.document, member.standing, room) is None
 
 

@@ -45,8 +45,7 @@ class Usher:
         for job_id in term.backlog.in_order(term.now, wanted.__contains__) if wanted else ():
             job = term.jobs[job_id]
             self._claims = {}
-            whole = job.document.service or job.document.gang != 1
-            if seating := self._seat_whole(job) if whole else self._seat_items(job):
+            if seating := self._seat_whole(job) if job.document.needs_port else self._seat_items(job):
                 return seating
             if job.shape in self._full:
                 wanted.remove(job.shape)
@@ -122,7 +121,7 @@ class Usher:
         document, room = job.document, waiting.room_for(self._term, job, member)
         claim = None
         # A stray's slot is not on the books, so the member would refuse what seems to fit.
-        if not member.strays and not ((document.service or document.gang != 1) and _out_of_ports(member)):
+        if not member.strays and not (document.needs_port and _out_of_ports(member)):
             claim = claim_for(
                 document, member.view if document.slot_needs.device_count else member.standing, room
             )

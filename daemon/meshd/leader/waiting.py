@@ -1,6 +1,7 @@
 """A job's place in the backlog, and the members that are held for it while it waits."""
 
 from meshd.leader.books import Job, Member, Wait
+from meshd.leader.retries import likeness
 from meshd.leader.term import Term
 from meshd.scheduling.room import Room
 
@@ -17,7 +18,14 @@ def enlist(term: Term, job: Job) -> None:
         # A reservation that turned away the others of its shape may not bind this one.
         job.shape.hopeful |= term.reserved & job.eligible
     term.unreviewed |= job.shape not in term.backlog.kinds and len(term.backlog.kinds) < _FEW_SHAPES
-    term.backlog.add(job.id, document.priority, document.user or "", job.shape, overdue=job.wait.overdue)
+    term.backlog.add(
+        job.id,
+        document.priority,
+        document.user or "",
+        job.shape,
+        overdue=job.wait.overdue,
+        likeness=likeness(job),
+    )
 
 
 def withdraw(term: Term, job: Job) -> None:

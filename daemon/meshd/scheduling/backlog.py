@@ -36,9 +36,9 @@ class Backlog(Generic[Kind]):
     def __init__(self) -> None:
         self.kinds: Counter[Kind] = Counter()
         self._priorities: list[int] = []
-        # By priority, account and kind. The overdue jobs are the account None.
-        self._lanes: dict[int, dict[str | None, dict[Kind, list[int]]]] = {}
-        self._places: dict[int, tuple[int, str | None, Kind]] = {}
+        # By priority, account, and kind with likeness. The overdue jobs are the account None.
+        self._lanes: dict[int, dict[str | None, dict[tuple[Kind, Hashable], list[int]]]] = {}
+        self._places: dict[int, tuple[int, str | None, tuple[Kind, Hashable]]] = {}
         self._use: dict[str, _Use] = {}
         # Each account's use as of its last charge, or of `_aged_at`. Working it out for every lease is slow.
         self._recent: defaultdict[str | None, float] = defaultdict(float)
@@ -50,29 +50,41 @@ class Backlog(Generic[Kind]):
     def __len__(self) -> int:
         return len(self._places)
 
-    def add(self, job: int, priority: int, user: str, kind: Kind, *, overdue: bool = False) -> None:
-        """A job that is there already is moved."""
-        place = priority, None if overdue else user, kind
+    def add(
+        self,
+        job: int,
+        priority: int,
+        user: str,
+        kind: Kind,
+        *,
+        overdue: bool = False,
+        likeness: Hashable = None,
+    ) -> None:
+        """A job that is there already is moved. Jobs with one `likeness` can start in the same places."""
+        place = priority, None if overdue else user, (kind, likeness)
         if self._places.get(job) != place:
             self.discard(job)
             self._places[job] = place
             self.kinds[kind] += 1
             if priority not in self._lanes:
                 insort(self._priorities, priority)
-            insort(self._lanes.setdefault(priority, {}).setdefault(place[1], {}).setdefault(kind, []), job)
+            insort(
+                self._lanes.setdefault(priority, {}).setdefault(place[1], {}).setdefault(place[2], []), job
+            )
 
     def discard(self, job: int) -> None:
         if not (place := self._places.pop(job, None)):
             return
-        priority, account, kind = place
+        priority, account, sort = place
+        kind = sort[0]
         self.kinds[kind] -= 1
         if not self.kinds[kind]:
             del self.kinds[kind]
         accounts = self._lanes[priority]
-        lane = accounts[account][kind]
+        lane = accounts[account][sort]
         del lane[bisect_left(lane, job)]
         if not lane:
-            del accounts[account][kind]
+            del accounts[account][sort]
         if not accounts[account]:
             del accounts[account]
         if not accounts:
@@ -91,13 +103,16 @@ class Backlog(Generic[Kind]):
         return -priority, self._recent[self._places[job][1] if job in self._places else user], job
 
     def in_order(self, now: float, wanted: Callable[[Kind], object] = lambda _: True) -> Iterator[int]:
-        """A kind is left out once it is not `wanted`. The backlog must not change meanwhile."""
+        """A kind is left out once it is not `wanted`. Of an account's like jobs, only the first is given.
+
+        The backlog must not change meanwhile.
+        """
         self._age(now)
         recent = self._recent.__getitem__
         for priority in reversed(self._priorities):
             accounts = self._lanes[priority]
             for _, equals in groupby(sorted(accounts, key=recent), recent):
-                heads = [(lane[0], 0, lane, kind) for name in equals for kind, lane in accounts[name].items()]
+                heads = [(lane[0], 0, lane, sort) for name in equals for sort, lane in accounts[name].items()]
                 yield from _oldest_first(heads, wanted)
 
     def _age(self, now: float) -> None:
@@ -109,14 +124,14 @@ class Backlog(Generic[Kind]):
 
 
 def _oldest_first(
-    heads: list[tuple[int, int, list[int], Kind]], wanted: Callable[[Kind], object]
+    heads: list[tuple[int, int, list[int], tuple[Kind, Hashable]]], wanted: Callable[[Kind], object]
 ) -> Iterator[int]:
     heapify(heads)
     while heads:
-        job, at, lane, kind = heads[0]
+        job, at, lane, (kind, likeness) = heads[0]
         if goes_on := wanted(kind):
             yield job
-        if goes_on and at + 1 < len(lane):
-            heapreplace(heads, (lane[at + 1], at + 1, lane, kind))
+        if goes_on and likeness is None and at + 1 < len(lane):
+            heapreplace(heads, (lane[at + 1], at + 1, lane, (kind, likeness)))
         else:
             heappop(heads)
