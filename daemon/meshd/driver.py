@@ -53,6 +53,9 @@ class Scope:
         task.add_done_callback(self._finished)
         return task
 
+    def at_end(self, cleanup: Callable[[], None]) -> None:
+        self._cleanups.append(cleanup)
+
     def subscribe(self, subject: str, handler: Callable[[Message], None]) -> None:
         self._cleanups.append(self.link.subscribe(subject, handler))
 
@@ -100,11 +103,13 @@ class Driver(Generic[Event]):
             return
         try:
             logs = []
-            for effect in self._machine.handle(event, now()):
-                if isinstance(effect, Log):
-                    logs.append(effect)
-                else:
-                    self.carry_out(effect)
+            if effects := self._machine.handle(event, now()):
+                with self._scope.link.one_write():
+                    for effect in effects:
+                        if isinstance(effect, Log):
+                            logs.append(effect)
+                        else:
+                            self.carry_out(effect)
             # After the tasks that the other effects have started or woken.
             for entry in logs:
                 asyncio.get_running_loop().call_soon(write, self._scope.log, entry)

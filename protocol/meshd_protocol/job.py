@@ -223,9 +223,8 @@ def parse_job(data: object) -> JobDocument:
     document = validate(JobDocument, data)
     if document.total > limits.ITEMS:
         raise over_limit(f"the job has more items than the limit of {limits.ITEMS:,}")
-    size = len(
-        codec.pack(document.model_dump(include={*_changed(document)} - {"inputs"}, exclude_defaults=True))
-    )
+    assert isinstance(data, dict)
+    size = len(codec.pack({name: value for name, value in data.items() if name != "inputs"}))
     if size > limits.SPEC_BYTES:
         raise over_limit(
             f"the job without its inputs is {format_size(size)}, "

@@ -34,12 +34,29 @@ class Message(NamedTuple):
     headers: dict[str, str]
 
 
+class _Held:
+    """Gathers writes for as long as it is entered."""
+
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self.parts: list[bytes] | None = None
+        self._write = write
+
+    def __enter__(self) -> None:
+        self.parts = self.parts or []
+
+    def __exit__(self, *_: object) -> None:
+        parts, self.parts = self.parts, None
+        if parts:
+            self._write(b"".join(parts))
+
+
 class DirectClient(Client):
     """Handlers are called in the order in which their messages arrive, across all subscriptions."""
 
     def __init__(self, deliver: Callable[[int, Message], None]) -> None:
         super().__init__()
         self.closing = asyncio.Event()
+        self.held = _Held(self._write)
         self._deliver = deliver
         self._heard_at = 0.0
 
@@ -71,7 +88,9 @@ class DirectClient(Client):
         self._write(command.unsub_cmd(number, 0))
 
     def _write(self, data: bytes) -> None:
-        if (socket := self.socket) and not socket.is_closing():
+        if self.held.parts is not None:
+            self.held.parts.append(data)
+        elif (socket := self.socket) and not socket.is_closing():
             socket.write(data)
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:

@@ -9,6 +9,7 @@ import itertools
 import random
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from meshd.bus.connection import Connection
 from meshd.bus.direct import Message
@@ -100,6 +101,10 @@ class Link:
                 f"a message of {format_size(len(data))} is over the bus's limit of {format_size(most)}"
             )
         self._connection.client.send(subject, data, reply, headers)
+
+    def one_write(self) -> AbstractContextManager[None]:
+        """What is published inside is sent at the end, with one system call. Do not await inside."""
+        return self._connection.client.held if self._connection else contextlib.nullcontext()
 
     async def request(
         self, subject: str, data: bytes, *, timeout: float = 2, headers: dict[str, str] | None = None

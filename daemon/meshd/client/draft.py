@@ -4,6 +4,7 @@ import getpass
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import chain
 from typing import Any
 from uuid import uuid4
@@ -102,11 +103,17 @@ def _scripts(document: JobDocument) -> list[str]:
     ]
 
 
+@cache
+def _login_name() -> str | None:
+    # A container's user may have no name.
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return None
+
+
 def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:
-    if "user" not in fields:
-        # A container's user may have no name.
-        with suppress(KeyError, OSError):
-            fields["user"] = getpass.getuser()
+    if "user" not in fields and (user := _login_name()):
+        fields["user"] = user
     if not sends and not fields.keys() & {"program", "model", "cwd"}:
         try:
             fields["cwd"] = os.getcwd()

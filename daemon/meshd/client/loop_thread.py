@@ -3,10 +3,50 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import aclosing, suppress
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class _Relay(Generic[T]):
+    """Carries a source's values, and then its end or its error, from the loop to one waiting thread."""
+
+    def __init__(self, source: AsyncGenerator[T, None]) -> None:
+        self.over = False
+        self.wanted = asyncio.Event()
+        self.wanted.set()
+        self._source = source
+        self._carried: SimpleQueue[list[T] | BaseException] = SimpleQueue()
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._carry())
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    def take(self) -> list[T]:
+        """One value, or none at the end."""
+        taken = self._carried.get()
+        if isinstance(taken, BaseException):
+            raise taken
+        return taken
+
+    async def _carry(self) -> None:
+        ending: list[T] | BaseException = []
+        try:
+            async with aclosing(self._source):
+                async for value in self._source:
+                    await self.wanted.wait()
+                    self.wanted.clear()
+                    self._carried.put([value])
+        except asyncio.CancelledError:
+            ending = RuntimeError("the client is closed")
+        except Exception as error:
+            ending = error
+        self.over = True
+        self._carried.put(ending)
 
 
 class LoopThread:
@@ -21,25 +61,29 @@ class LoopThread:
         return not self._thread.is_alive()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        async def once() -> AsyncGenerator[T, None]:
+            yield await coroutine
+
         if self.stopped:
             coroutine.close()
-            raise RuntimeError("the client is closed")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            # After Ctrl-C the coroutine must not carry on alone.
-            future.cancel()
+        (value,) = self.iterate(once())
+        return value
 
     def iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
-        async def step() -> list[T]:
-            try:
-                return [await anext(source)]
-            except StopAsyncIteration:
-                return []
-
-        while taken := self.run(step()):
-            yield taken.pop()
+        """The source runs one value ahead, so that its end is known without another crossing."""
+        if self.stopped:
+            raise RuntimeError("the client is closed")
+        relay = _Relay(source)
+        self._loop.call_soon_threadsafe(relay.start)
+        try:
+            while taken := relay.take():
+                if not relay.over:
+                    self.soon(relay.wanted.set)
+                yield taken.pop()
+        finally:
+            # After Ctrl-C the source must not carry on alone.
+            if not relay.over:
+                self.soon(relay.cancel)
 
     def soon(self, callback: Callable[[], None]) -> None:
         """Never blocks, so a generator's clean-up may call it on whichever thread collects the generator."""

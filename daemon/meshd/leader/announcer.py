@@ -4,9 +4,8 @@ from itertools import islice
 
 from meshd.leader.events import Announce
 from meshd.leader.job_record import JobRecord
-from meshd.leader.status import state_of, status_of
+from meshd.leader.status import state_of, status_fields
 from meshd.leader.term import Term
-from meshd_protocol.answers import JobEvent
 from meshd_protocol.job import JobState
 
 PROGRESS_SECONDS = 1.0
@@ -59,9 +58,9 @@ class Announcer:
                     self._emit(job.record, changed_state=False)
 
     def _emit(self, record: JobRecord, *, changed_state: bool) -> None:
-        status = status_of(self._term, record)
-        counts = status.succeeded, status.failed, status.running
-        if changed_state or counts != self._counts.get(status.id, (0, 0, 0)):
-            self._counts[status.id] = counts
-            event = JobEvent(event="state" if changed_state else "progress", job=status.id, **dict(status))
+        status, job = status_fields(self._term, record), record.admitted.job
+        counts = status["succeeded"], status["failed"], status["running"]
+        if changed_state or counts != self._counts.get(job, (0, 0, 0)):
+            self._counts[job] = counts
+            event = status | {"event": "state" if changed_state else "progress", "job": job}
             self._term.emit(Announce(event))

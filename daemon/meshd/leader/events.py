@@ -5,7 +5,6 @@ from typing import Any
 
 from meshd.effects import Log, Publish
 from meshd.leader.plans import PagePlan, RunsPlan
-from meshd_protocol.answers import JobEvent
 from meshd_protocol.api import JobRequest, Request
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.journal import Admitted
@@ -166,9 +165,9 @@ class Trim:
 
 @dataclass(frozen=True)
 class Announce:
-    """Publish it as JSON, on its job's `events` subject."""
+    """Publish this `JobEvent` as JSON, on its job's `events` subject."""
 
-    event: JobEvent
+    event: dict[str, Any]
 
 
 Answer = dict[str, Any] | PagePlan | RunsPlan | MeshdError

@@ -57,7 +57,6 @@ class Leader:
                 at: job for at, job in term.jobs.items() if job.started or job.record.outcome
             }
         self._announcer = Announcer(term)
-        self._news_waits = False
         for member in term.members.values():
             leases.presume(term, member)
             evict_when_due(term, member)
@@ -69,7 +68,7 @@ class Leader:
 
     @property
     def wake_at(self) -> float:
-        return self.term.now if self._news_waits else min(self.term.timers.next, self.term.writer.wake_at)
+        return min(self.term.timers.next, self.term.writer.wake_at)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         term = self.term
@@ -78,13 +77,11 @@ class Leader:
         while key := term.timers.pop_due(now):
             self._ring(key)
         self._settle()
-        effects, term.at_once = [*term.at_once, *term.writer.effects(now)], []
-        # Picks and events wait for the append in any case, so they are worked out while it is on its way.
-        self._news_waits = not self._news_waits and any(isinstance(each, events.Append) for each in effects)
-        if not self._news_waits:
+        self._announcer.announce()
+        # A new job's picks wait for its append in any case, so they are left to the next event.
+        if not isinstance(event, events.Submitted):
             publish_picks(term)
-            self._announcer.announce()
-            effects += term.writer.released()
+        effects, term.at_once = [*term.at_once, *term.writer.effects(now)], []
         return [*effects, *self._compaction.snapshot_if_due()]
 
     def beacon(self, *, resigned: bool = False) -> Publish:

@@ -7,7 +7,7 @@ from meshd.leader.items import plan_runs
 from meshd.leader.job_record import JobRecord
 from meshd.leader.ledger import Ledger
 from meshd.leader.pages import plan_page, plan_record, undelivered
-from meshd.leader.status import status_of, why_waiting
+from meshd.leader.status import status_fields, status_of, why_waiting
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.picks import pick
@@ -127,7 +127,7 @@ class Requests:
                 return self._explain(record).model_dump()
             case api.EndpointsRequest():
                 return self._endpoints(record).model_dump()
-        return status_of(term, record).model_dump()
+        return status_fields(term, record)
 
     def _explain(self, record: JobRecord) -> Explanation:
         term = self._term

@@ -1,5 +1,7 @@
 """A job's state in the words of the API."""
 
+from typing import Any
+
 from meshd.leader import dependencies, lifecycle, models, services
 from meshd.leader.books import Job
 from meshd.leader.job_record import JobRecord
@@ -11,32 +13,37 @@ from meshd_protocol.ranges import Ranges
 
 
 def status_of(term: Term, record: JobRecord) -> JobStatus:
+    return JobStatus(**status_fields(term, record))
+
+
+def status_fields(term: Term, record: JobRecord) -> dict[str, Any]:
+    """A `JobStatus` as it is sent, for a third of the cost."""
     admitted = record.admitted
     job = term.jobs.get(admitted.job)
     document = record.document if admitted.spec else None
     unsettled = admitted.total - len(record.settled)
     # A slot runs one item at a time; the rest of its leases are queued like any other items.
     running = min(job.running, unsettled) if job else 0
-    return JobStatus(
-        id=admitted.job,
-        state=state_of(record, job),
-        reason=record.reason or (_obstacle(term, job) if job else None),
-        name=document.name if document else None,
-        user=document.user if document else None,
-        program=document.label if document else None,
-        priority=document.priority if document else 0,
-        submitted_at=admitted.submitted_at,
-        total=admitted.total,
-        succeeded=len(record.settled) - len(record.failed),
-        failed=len(record.failed),
-        running=running,
-        queued=0 if record.outcome else unsettled - running,
-        by_member=record.credits,
-        retry_of=admitted.retry_of,
-        inherited=sum(record.inherited.values()),
-        service=bool(document and document.service),
-        seconds=(term.clock if record.ended_clock is None else record.ended_clock) - record.admitted_clock,
-    )
+    return {
+        "id": admitted.job,
+        "state": state_of(record, job),
+        "reason": record.reason or (_obstacle(term, job) if job else None),
+        "name": document.name if document else None,
+        "user": document.user if document else None,
+        "program": document.label if document else None,
+        "priority": document.priority if document else 0,
+        "submitted_at": admitted.submitted_at,
+        "total": admitted.total,
+        "succeeded": len(record.settled) - len(record.failed),
+        "failed": len(record.failed),
+        "running": running,
+        "queued": 0 if record.outcome else unsettled - running,
+        "by_member": record.credits,
+        "retry_of": admitted.retry_of,
+        "inherited": sum(record.inherited.values()),
+        "service": bool(document and document.service),
+        "seconds": (term.clock if record.ended_clock is None else record.ended_clock) - record.admitted_clock,
+    }
 
 
 def why_waiting(term: Term, job: Job) -> str | None:

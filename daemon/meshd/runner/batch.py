@@ -37,6 +37,8 @@ class Batch:
         self.retire = False
         self.peak_memory: int | None = None
         self.began = now()
+        self.due: float = self.began + order["overrun"]
+        self.overran = False
         self._channel = channel
         self._lock = _thread.allocate_lock()
         self._kept = sum(len(range(*run)) for run in order["indexes"])

@@ -55,5 +55,5 @@ def frame(message: object) -> bytes:
     return buffer.getvalue()
 
 
-def unframe(payload: bytes | bytearray) -> Any:
+def unframe(payload: bytes | memoryview) -> Any:
     return _PlainUnpickler(io.BytesIO(payload)).load()

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import sys
-from contextlib import suppress
 
 from .batch import Batch, send
 from .channel import HEADER_BYTES, IDLE, OFFSET, SETTING_UP, frame, unframe
 from .commands import Commands
 from .functions import Functions
 from .printing import mark_prints
-from .programs import CannotStartError, Program, die_with_family
+from .programs import CannotStartError, Program
 from .residents import Resident
 from .rings import Rings, open_shared
+from .watcher import Watcher
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-_GUARD = os.getppid()
 
 
 def serve(channel: int, board_descriptor: int) -> None:
@@ -29,6 +26,7 @@ def serve(channel: int, board_descriptor: int) -> None:
     os.set_inheritable(channel, False)
     program: Program | None = None
     launch: dict[str, Any] = {}
+    watcher = Watcher()
     with open(channel, "rb", closefd=False) as orders:
         while header := orders.read(HEADER_BYTES):
             order = unframe(orders.read(int.from_bytes(header, "big")))
@@ -42,7 +40,7 @@ def serve(channel: int, board_descriptor: int) -> None:
                 if order["launch"]:
                     program.prepare(launch)
                 board[OFFSET] = IDLE
-                _run(program, Batch(channel, order))
+                _run(program, Batch(channel, order), watcher)
             except CannotStartError as error:
                 send(channel, frame({"refused": error.kind, "why": error.why}))
                 return
@@ -65,25 +63,10 @@ def _enter(launch: dict[str, Any]) -> None:
             raise CannotStartError(f"{path}: it is not there ({field})", "path")
 
 
-def _run(program: Program, batch: Batch) -> None:
-    finished = _thread.allocate_lock()
-    finished.acquire()
-
-    def watch() -> None:
-        if not finished.acquire(timeout=batch.order["overrun"]):
-            if not batch.order["one_report"]:
-                batch.start_no_more()
-                batch.peak_memory = program.peak_memory()
-                with suppress(OSError):
-                    batch.report(done=False)
-            while not finished.acquire(timeout=1):
-                if os.getppid() != _GUARD:
-                    die_with_family()
-
-    # Not `threading`, which is slow to import and would be joined at exit.
-    _thread.start_new_thread(watch, ())
+def _run(program: Program, batch: Batch, watcher: Watcher) -> None:
+    watcher.watch(batch, program)
     program.run(batch)
-    finished.release()
+    watcher.rest()
     sys.stdout.flush()
     batch.peak_memory = program.peak_memory()
     program.board[OFFSET] = IDLE

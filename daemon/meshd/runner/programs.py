@@ -97,7 +97,7 @@ def die_with_family() -> None:
 
 
 def _children(pid: int) -> list[int]:
-    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as children:
+    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as children:
         return [int(child) for child in children.read().split()]
     return []
 

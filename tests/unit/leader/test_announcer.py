@@ -1,6 +1,7 @@
 """What goes out on a job's events subject."""
 
 from meshd.leader.events import Announce
+from meshd_protocol.answers import JobEvent
 from tests.unit.leader.rig import Rig
 
 
@@ -11,7 +12,9 @@ class Listening(Rig):
 
     def _perform(self, name, effect):
         if isinstance(effect, Announce):
-            self.heard.append((effect.event.event, effect.event.state, effect.event.succeeded))
+            event = JobEvent(**effect.event)
+            assert event.model_dump() == effect.event
+            self.heard.append((event.event, event.state, event.succeeded))
         else:
             super()._perform(name, effect)
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import json
 
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
@@ -16,12 +15,12 @@ from meshd.leader import events, retrying
 from meshd.leader.machine import Leader
 from meshd.leader.shell.api import Api
 from meshd.leader.shell.campaign import append, batch_in, inspect
+from meshd.leader.shell.herald import Herald
 from meshd.leader.shell.inbox import Inbox, Turns
 from meshd.leader.shell.intake import admission
 from meshd.leader.shell.submitting import RETRIES
 from meshd.leader.shell.tidying import Tidier
 from meshd.leader.term import Term
-from meshd_protocol.answers import JobEvent
 from meshd_protocol.api import MembersRequest, Request
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 
@@ -40,6 +39,7 @@ class Office:
         self._submissions = Reader(store.submissions, ledger.submissions_seq, self._submission)
         self._api = Api(scope, store, leader.term, self._submissions, self._ask)
         self._tidier = Tidier(scope, store, bus, self._api.uploads, self._driver.feed)
+        self._herald = Herald(scope, store.subjects)
         self._turns = Turns()
         self._tickets = itertools.count()
         self._asked: dict[int, asyncio.Future[events.Answer]] = {}
@@ -129,18 +129,12 @@ class Office:
             if (answer := self._asked.get(effect.ticket)) and not answer.done():
                 answer.set_result(effect.answer)
         elif isinstance(effect, events.Announce):
-            # After the replies that came with it.
-            asyncio.get_running_loop().call_soon(self._announce, effect.event)
+            self._herald.announce(effect.event)
         elif isinstance(effect, events.StepDown):
             self._ending = effect
             self._scope.end()
         else:
             self._scope.start(self._carry_out(effect))
-
-    def _announce(self, event: JobEvent) -> None:
-        self._scope.link.publish(
-            self._store.subjects.events(event.job), json.dumps(event.model_dump()).encode()
-        )
 
     async def _carry_out(self, effect: events.Effect) -> None:
         feed = self._driver.feed

@@ -16,10 +16,11 @@ from meshd.member.shell.guard_link import Death, GuardLink
 from meshd.member.shell.launch import Interpreter, Launch
 from meshd.member.shell.printed import Printed
 from meshd.runner import channel, rings
-from meshd_protocol.limits import MIB
+from meshd_protocol.limits import KIB, MIB
 
 _START = str(Path(channel.__file__).with_name("start.py"))
 _LARGEST_REPORT = 512 * MIB
+_READ_BYTES = 120 * KIB
 # The runner counts towards its items' memory limit, so the limit is raised by about its size.
 _RUNNER_BYTES = 16 * MIB
 
@@ -42,6 +43,8 @@ class Runner:
             )
         for descriptor in self.printed.their_ends:
             os.close(descriptor)
+        self._unread, self._arrived, self._reading = bytearray(), asyncio.Event(), True
+        asyncio.get_running_loop().add_reader(self._socket, self._read)
         self.death.add_done_callback(lambda _: self.printed.close())
 
     async def send(self, launch: Launch, order: dict[str, Any]) -> None:
@@ -58,9 +61,15 @@ class Runner:
 
     async def receive(self) -> dict[str, Any] | None:
         """None when the runner is dead, or says what no runner would."""
+        unread, start = self._unread, channel.HEADER_BYTES
+        while len(unread) < (end := start + int.from_bytes(unread[:start], "big")):
+            if not self._reading:
+                return None
+            self._arrived.clear()
+            await self._arrived.wait()
+        payload, self._unread = memoryview(unread)[start:end], unread[end:]
         try:
-            size = int.from_bytes(await self._exactly(channel.HEADER_BYTES), "big")
-            return dict(channel.unframe(await self._exactly(size))) if size <= _LARGEST_REPORT else None
+            return dict(channel.unframe(payload))
         except Exception:
             return None
 
@@ -78,20 +87,30 @@ class Runner:
 
     def discard(self) -> None:
         self.signal(signal.SIGKILL, runner=True)
+        self._stop_reading()
         self._socket.close()
 
     async def kill(self) -> Death:
         self.discard()
         return await asyncio.shield(self.death)
 
-    async def _exactly(self, size: int) -> bytearray:
-        data = bytearray(size)
-        view = memoryview(data)
-        while view:
-            if not (count := await asyncio.get_running_loop().sock_recv_into(self._socket, view)):
-                raise EOFError
-            view = view[count:]
-        return data
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._unread += data
+        if not data or len(self._unread) > _LARGEST_REPORT:
+            self._stop_reading()
+        self._arrived.set()
+
+    def _stop_reading(self) -> None:
+        if self._reading:
+            self._reading = False
+            asyncio.get_running_loop().remove_reader(self._socket)
+            self._arrived.set()
 
 
 def _memory_file() -> BinaryIO:
