@@ -20,6 +20,8 @@ from meshd_protocol.fleet import Device
 _WARM_SECONDS = 60.0
 # A command's runner has loaded nothing, so it is not worth keeping its job's files for.
 _SCRATCH_SECONDS = 0.5
+# Starting or ending a runner takes a few milliseconds of CPU, which a short job should not wait for.
+_CHORE_DELAY = 0.02
 
 
 class Pool:
@@ -78,8 +80,7 @@ class Pool:
         else:
             self._idle[runner], self._kept_until[runner] = launch, now() + _WARM_SECONDS
         if not self._busy and self._spare is None:
-            # Not at once: the job's last results come first.
-            loop.call_later(0.02, self.tend)
+            loop.call_later(_CHORE_DELAY, self.tend)
 
     def vacate(self, devices: Collection[str] | None = None) -> None:
         """Ends the idle runners that have a program loaded on any of these devices, or anywhere."""
@@ -106,13 +107,16 @@ class Pool:
         return None
 
     def _fresh(self, launch: Launch) -> Runner:
-        # Idle and busy runners together never outnumber the slots.
-        while self._idle and len(self._idle) + len(self._busy) >= self._slots:
-            self._retire(next(iter(self._idle)))
+        if self._idle:
+            asyncio.get_running_loop().call_later(_CHORE_DELAY, self._trim)
         if self._spare and not self._spare.death.done() and launch.interpreter == Interpreter():
             runner, self._spare = self._spare, None
             return runner
         return Runner(self._guard, launch.interpreter, self._env, self._scope.log)
+
+    def _trim(self) -> None:
+        while self._idle and len(self._idle) + len(self._busy) > self._slots:
+            self._retire(next(iter(self._idle)))
 
     def _make_room(self, launch: Launch, present: Sequence[Device], *, newcomer: bool) -> None:
         """A job finds its devices cleared once. After that, jobs that share one leave each other warm."""
