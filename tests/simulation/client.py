@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from meshd.leader.answers.plans import PagePlan
 from meshd.leader.events import Asked, Reply
-from meshd.leader.plans import PagePlan
 from meshd_protocol import api
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges

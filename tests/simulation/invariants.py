@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from meshd.effects import Publish
+from meshd.leader.durable.replay import Replay
 from meshd.leader.events import Append, Compact
-from meshd.leader.replay import Replay
 from meshd_protocol import codec, journal
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Beacon, Holding, Incarnation, Orders

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator
 
 from meshd.effects import Publish
 from meshd.leader import events
+from meshd.leader.durable.replay import Replay, won
 from meshd.leader.machine import Leader
-from meshd.leader.replay import Replay, won
 from meshd.leader.term import Setting
 from meshd_protocol.journal import Admitted
 

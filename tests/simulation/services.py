@@ -1,6 +1,6 @@
 """Once the faults are over, each service has to come back to strength. Only then is it cancelled."""
 
-from meshd.leader.services import endpoints
+from meshd.leader.jobs.services import endpoints
 from meshd_protocol import api
 from tests.simulation.violation import require
 

@@ -3,8 +3,8 @@
 import copy
 from dataclasses import dataclass, field
 
+from meshd.leader.durable.replay import JournalMessage
 from meshd.leader.events import Append, Compact, Purge, Surveyed, Tail
-from meshd.leader.replay import JournalMessage
 
 
 @dataclass

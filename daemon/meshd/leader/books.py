@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from meshd.leader.job_record import JobRecord
-from meshd.leader.ledger import MemberRecord
+from meshd.leader.durable.job_record import JobRecord
+from meshd.leader.durable.ledger import MemberRecord
 from meshd.scheduling.lease_size import Pace
 from meshd.scheduling.room import Room
 from meshd.scheduling.shape import Shape

@@ -5,20 +5,23 @@ answer exactly once, and drop the machine at `StepDown`.
 """
 
 from meshd.effects import Publish
-from meshd.leader import events, leases, lifecycle, marks, models, reservation, services
-from meshd.leader.announcer import Announcer
+from meshd.leader import events
+from meshd.leader.answers.requests import Requests, evict_when_due
 from meshd.leader.books import Job
-from meshd.leader.compaction import LEAST_DEBT, SURVEY_SECONDS, Compaction
-from meshd.leader.dispatch import dispatch
+from meshd.leader.durable.compaction import LEAST_DEBT, SURVEY_SECONDS, Compaction
+from meshd.leader.durable.ledger import Ledger
+from meshd.leader.durable.writer import Writer
 from meshd.leader.events import Effect, Event, Tail
-from meshd.leader.ledger import Ledger
-from meshd.leader.orders import renew_exclusive_leases, send_orders
-from meshd.leader.pick_feed import publish_picks
-from meshd.leader.requests import Requests, evict_when_due
-from meshd.leader.roster import Roster
+from meshd.leader.jobs import lifecycle, models, services
+from meshd.leader.jobs.announcer import Announcer
+from meshd.leader.leasing import leases, reservation
+from meshd.leader.leasing.dispatch import dispatch
+from meshd.leader.leasing.orders import renew_exclusive_leases, send_orders
+from meshd.leader.leasing.pick_feed import publish_picks
+from meshd.leader.members import marks
+from meshd.leader.members.roster import Roster
 from meshd.leader.term import Setting, Term, weight
 from meshd.leader.timers import Alarm, Key
-from meshd.leader.writer import Writer
 from meshd.scheduling.score import natural
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Pulse

@@ -7,11 +7,11 @@ from typing import Literal
 
 from meshd.effects import Log
 from meshd.leader.books import Job, Member
+from meshd.leader.durable.ledger import Ledger
+from meshd.leader.durable.writer import Writer
 from meshd.leader.events import Effect
-from meshd.leader.ledger import Ledger
-from meshd.leader.ranking import Ranking
+from meshd.leader.leasing.ranking import Ranking
 from meshd.leader.timers import Timers
-from meshd.leader.writer import Writer
 from meshd.quotas import Quotas
 from meshd.scheduling.backlog import Backlog, Turn
 from meshd.scheduling.shape import Shape

@@ -7,8 +7,8 @@ from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
 
-from meshd.leader.listings import described
-from meshd.leader.status import state_of
+from meshd.leader.answers.listings import described
+from meshd.leader.answers.status import state_of
 from meshd.leader.term import Term
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobState

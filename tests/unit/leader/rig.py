@@ -6,8 +6,8 @@ from itertools import count
 from meshd.devices.survey import Survey
 from meshd.effects import Publish
 from meshd.leader import events
+from meshd.leader.durable.replay import JournalMessage, Replay
 from meshd.leader.machine import Leader
-from meshd.leader.replay import JournalMessage, Replay
 from meshd.leader.term import Setting
 from meshd.member import events as slot
 from meshd.member.machine import Member

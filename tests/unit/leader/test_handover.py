@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from meshd.leader.replay import JournalMessage, Replay
+from meshd.leader.durable.replay import JournalMessage, Replay
 from meshd.member.events import Tick
 from meshd.member.machine import Member
 from meshd.timings import Timings

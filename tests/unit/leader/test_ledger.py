@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshd.leader import events
-from meshd.leader.exit_log import Exit, surplus
-from meshd.leader.history import History, Kind, Trace
-from meshd.leader.items import with_interruptions
+from meshd.leader.answers.items import with_interruptions
+from meshd.leader.durable.exit_log import Exit, surplus
+from meshd.leader.durable.history import History, Kind, Trace
 from meshd_protocol.answers import ItemRun
 from meshd_protocol.journal import Admitted
 from meshd_protocol.limits import MIB

@@ -1,7 +1,7 @@
 import pytest
 
-from meshd.leader.ledger import Ledger, Snapshot
-from meshd.leader.replay import JournalMessage, Replay, UnreadableStoreError
+from meshd.leader.durable.ledger import Ledger, Snapshot
+from meshd.leader.durable.replay import JournalMessage, Replay, UnreadableStoreError
 from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION
 from tests.unit.leader.rig import Rig

@@ -4,8 +4,9 @@ from itertools import count
 
 import pytest
 
-from meshd.leader import events, retrying
-from meshd.leader.ledger import Ledger, Snapshot
+from meshd.leader import events
+from meshd.leader.durable.ledger import Ledger, Snapshot
+from meshd.leader.jobs import retrying
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.journal import Admitted

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from meshd.leader.pick_feed import picks_of
+from meshd.leader.leasing.pick_feed import picks_of
 from meshd_protocol.job import KNOWN_FIELDS
 from tests.unit.leader.rig import Rig
 

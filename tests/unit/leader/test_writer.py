@@ -1,8 +1,8 @@
 import pytest
 
 from meshd.effects import Log
+from meshd.leader.durable.writer import Writer
 from meshd.leader.events import Append, Inspect, StepDown, Tail
-from meshd.leader.writer import Writer
 from meshd.timings import Timings
 from meshd_protocol import codec, limits
 from meshd_protocol.journal import Admitted, Entry, Forgotten, Record

@@ -9,9 +9,9 @@ from meshd.bus.reader import Reader
 from meshd.bus.store import Store
 from meshd.bus.stream import MESSAGE_ID
 from meshd.driver import Scope
+from meshd.leader.answers.plans import PagePlan, RunsPlan
+from meshd.leader.answers.requests import record_of
 from meshd.leader.events import Answer
-from meshd.leader.plans import PagePlan, RunsPlan
-from meshd.leader.requests import record_of
 from meshd.leader.shell.inspection import Inspector
 from meshd.leader.shell.paging import Pager
 from meshd.leader.shell.shelf import Shelf

@@ -11,9 +11,9 @@ from meshd.bus.reader import Reader
 from meshd.bus.store import Store, read_chunks
 from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream
 from meshd.collector import building
+from meshd.leader.durable.replay import JournalMessage, Replay, UnreadableStoreError, won
 from meshd.leader.events import Append, Tail
 from meshd.leader.machine import Leader
-from meshd.leader.replay import JournalMessage, Replay, UnreadableStoreError, won
 from meshd.leader.term import Setting
 from meshd.logs import Logger
 from meshd.runner.channel import now

@@ -8,8 +8,8 @@ from meshd.bus.link import BusError
 from meshd.bus.settings import BusSettings
 from meshd.bus.store import Store
 from meshd.driver import Scope
+from meshd.leader.durable.replay import UnreadableStoreError
 from meshd.leader.election import Election
-from meshd.leader.replay import UnreadableStoreError
 from meshd.leader.shell.campaign import Reading, campaign, read_ahead
 from meshd.leader.shell.office import Office
 from meshd.leader.term import Setting, Term

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from meshd.bus.store import Store
-from meshd.leader import items
-from meshd.leader.history import Kind, Trace
-from meshd.leader.plans import ItemPlan, RunsPlan
+from meshd.leader.answers import items
+from meshd.leader.answers.plans import ItemPlan, RunsPlan
+from meshd.leader.answers.transcript import Cursor, Transcript, cursor_of
+from meshd.leader.durable.history import Kind, Trace
 from meshd.leader.shell.shelf import Shelf
-from meshd.leader.transcript import Cursor, Transcript, cursor_of
 from meshd.runner.channel import now
 from meshd_protocol import codec
 from meshd_protocol.answers import ItemRun, ItemStatus, LogPage

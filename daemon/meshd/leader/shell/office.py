@@ -11,7 +11,8 @@ from meshd.bus.store import Store, write_chunks
 from meshd.bus.stream import StoredMessage
 from meshd.collector import building
 from meshd.driver import Driver, Scope
-from meshd.leader import events, retrying
+from meshd.leader import events
+from meshd.leader.jobs import retrying
 from meshd.leader.machine import Leader
 from meshd.leader.shell.api import Api
 from meshd.leader.shell.campaign import append, batch_in, inspect

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 
 from meshd.bus.reader import Reader
 from meshd.bus.store import Store
-from meshd.leader import dependencies, retrying
+from meshd.leader.answers.requests import record_of
 from meshd.leader.events import Answer, Receipt
-from meshd.leader.lifecycle import refusal_to_admit
-from meshd.leader.requests import record_of
+from meshd.leader.jobs import dependencies, retrying
+from meshd.leader.jobs.lifecycle import refusal_to_admit
 from meshd.leader.shell.intake import submitted_job
 from meshd.leader.shell.uploads import Uploads
 from meshd.leader.term import Term

@@ -1,0 +1,1 @@
+"""What outlives a leader: the ledger, and the journal and snapshots that it is rebuilt from."""

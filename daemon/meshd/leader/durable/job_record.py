@@ -1,0 +1,265 @@
+"""One job's durable progress.
+
+An item is settled once: by its first success in stream order, by the failure that uses its last
+attempt, or by the crash limit. Nothing reopens it, so a record that a reader has seen stays true.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pydantic import BaseModel, Field
+
+from meshd.leader.durable.exit_log import Exit, surplus
+from meshd.leader.durable.history import History, Kind, Trace
+from meshd.leader.durable.segments import Segments
+from meshd.leader.durable.setbacks import CRASH_LIMIT, Setback, Try, split
+from meshd_protocol.job import JobDocument, JobState, unpacked_job
+from meshd_protocol.journal import Admitted, Judged
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import ResultBatch
+
+# What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
+_BATCH_OVERHEAD = 512
+
+
+@dataclass(frozen=True)
+class Folded:
+    """What one batch changed. `redeemed` counts, by member, its failed items that now succeeded elsewhere."""
+
+    settled: Ranges
+    redeemed: Counter[str] = field(default_factory=Counter)
+
+
+class GangRun(BaseModel):
+    """One start of a gang's item, as far as its parts have reported. The numbers are results sequences."""
+
+    items: Ranges
+    succeeded: dict[int, int] = Field(default_factory=dict)
+    # The first part to fail. It costs an attempt only once the leader has judged the gang.
+    failure: tuple[int, str] | None = None
+    leading_member: str = ""
+    judged: bool = False
+
+
+class JobRecord(BaseModel):
+    admitted: Admitted
+    admitted_clock: float
+    aliases: list[int] = Field(default_factory=list)
+
+    # Set from when the job starts to stop; `ended_clock` makes it final.
+    outcome: JobState | None = None
+    reason: str | None = None
+    ended_clock: float | None = None
+
+    settled: Ranges = NOTHING
+    failed: Ranges = NOTHING
+    segments: Segments = Field(default_factory=Segments)
+    setbacks: list[Setback] = Field(default_factory=list)
+    crashed: list[Setback] = Field(default_factory=list)
+    gangs: dict[str, GangRun] = Field(default_factory=dict)
+    # By replica, how often it has ended by itself, and under which lease or gang it last did.
+    exits: dict[int, tuple[int, str]] = Field(default_factory=dict)
+    by_member: dict[str, int] = Field(default_factory=dict)
+    size: int = 0
+
+    history: History = Field(default_factory=History)
+    exit_log: list[Exit] = Field(default_factory=list)
+    # The results sequences between which its own batches lie.
+    first_seq: int = 0
+    last_seq: int = 0
+    # By member, the successes that it took over from the job that it retries.
+    inherited: dict[str, int] = Field(default_factory=dict)
+    retried_as: int | None = None
+
+    @cached_property
+    def document(self) -> JobDocument:
+        return unpacked_job(self.admitted.spec)
+
+    @property
+    def final(self) -> bool:
+        return self.ended_clock is not None
+
+    @property
+    def unsettled(self) -> Ranges:
+        return Ranges.span(0, self.admitted.total) - self.settled
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """Those that its results and files are stored under."""
+        return self.admitted.token, *self.admitted.lineage
+
+    @property
+    def owns(self) -> tuple[str, ...]:
+        """Everything in the store that it needs. Other jobs may need the same."""
+        return tuple(
+            dict.fromkeys([*self.tokens, *self.admitted.sent, *filter(None, [self.admitted.upload])])
+        )
+
+    @property
+    def credits(self) -> dict[str, int]:
+        """By member, every success, whether it was this job's or inherited."""
+        return dict(Counter(self.by_member) + Counter(self.inherited) if self.inherited else self.by_member)
+
+    def next_attempt(self, item: int) -> int:
+        if self.document.service:
+            return self.exits.get(item, (0, ""))[0] + 1
+        return next((each.charged for each in self.setbacks if item in each.items), 0) + 1
+
+    def inherit(self, earlier: "JobRecord") -> None:
+        self.settled = earlier.settled - earlier.failed
+        self.segments = earlier.segments.within(self.settled)
+        self.history = earlier.history.within(self.settled)
+        self.inherited = earlier.credits
+
+    def fold(self, seq: int, batch: ResultBatch) -> Folded:
+        every = Ranges.span(0, self.admitted.total)
+        items = batch.items & every
+        self.first_seq, self.last_seq = self.first_seq or seq, seq
+        self.size += batch.size + batch.files_size + _BATCH_OVERHEAD
+        if self.document.service:
+            folded = self._fold_exit(seq, batch, items)
+        elif batch.part:
+            folded = self._fold_part(seq, batch, items - self.settled)
+        else:
+            folded = self._fold_items(seq, batch, items - self.settled)
+        unrecorded = items if batch.part else items - folded.settled
+        self.history.add(unrecorded | (batch.stopped & every), Trace(seq))
+        return folded
+
+    def judge(self, judged: Judged) -> None:
+        if judged.items - self.settled:
+            run = self.gangs.setdefault(judged.gang, GangRun(items=judged.items))
+            run.judged = True
+            if judged.charged and run.failure:
+                seq, member = run.failure
+                self._settle(self._charge(run.items, member, judged.gang), seq)
+
+    def strike(self, member: str, items: Ranges, seq: int) -> None:
+        """These items were running on a member when it was lost."""
+        for setback in self._interrupted(items, Trace(seq, Kind.LOST, member=member)):
+            # A replica is never given up.
+            struck = (
+                setback.evicted()
+                if self.document.service
+                else setback.after(Try(member=member, ending="lost"))
+            )
+            if struck.crashes < CRASH_LIMIT:
+                self.setbacks.append(struck)
+            else:
+                self.crashed.append(struck)
+                self.settled |= struck.items
+                self.failed |= struck.items
+
+    def evict(self, member: str, items: Ranges, seq: int) -> None:
+        for setback in self._interrupted(items, Trace(seq, Kind.EVICTED, member=member)):
+            self.setbacks.append(setback.evicted())
+
+    def forgive(self, member: str) -> None:
+        self.setbacks = [each.forgiven_on(member) for each in self.setbacks]
+
+    def failed_under(self, lease: str) -> Ranges:
+        return Ranges.union(setback.items for setback in self.setbacks if setback.ran_under(lease))
+
+    def rewind(self, seq: int) -> None:
+        """The results after `seq` are gone from the store, so their items have to run again."""
+        gone = self.segments.drop_after(seq)
+        self.settled -= gone
+        self.failed -= gone
+        self.gangs = {}
+        self.history = self.history.between(0, seq)
+        self.exit_log = [each for each in self.exit_log if each.seq <= seq]
+        self.first_seq, self.last_seq = min(self.first_seq, seq), min(self.last_seq, seq)
+
+    def surplus(self, through_seq: int) -> list[Exit]:
+        return surplus(self.exit_log, self.admitted.total, through_seq) if self.exit_log else []
+
+    def trim(self, through_seq: int) -> None:
+        if going := self.surplus(through_seq):
+            del self.exit_log[: len(going)]
+            self.first_seq = going[-1].seq + 1
+            self.history = self.history.between(self.first_seq, 2**62)
+
+    def _interrupted(self, items: Ranges, trace: Trace) -> list[Setback]:
+        """Notes a run that ended with no batch, and withdraws its items."""
+        setbacks = self._histories(items & self.unsettled)
+        for each in setbacks:
+            if self.document.service:
+                for item in each.items:
+                    self.history.add(Ranges.of([item]), trace._replace(attempt=self.next_attempt(item)))
+            else:
+                self.history.add(each.items, trace._replace(attempt=each.charged + 1))
+        return setbacks
+
+    def _fold_items(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        won = items - batch.failed
+        folded = Folded(won | self._charge(items & batch.failed, batch.member, batch.lease))
+        for setback in self._withdraw(won):
+            folded.redeemed.update(dict.fromkeys(setback.failed_on - {batch.member}, len(setback.items)))
+        if won:
+            self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
+        self._settle(folded.settled, seq)
+        return folded
+
+    def _fold_exit(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        # Its output is trimmed, and so does not count toward the quota.
+        self.size = _BATCH_OVERHEAD
+        self.exit_log.append(Exit(seq, batch.size, batch.spilled.name if batch.spilled else None))
+        run = batch.part.gang if batch.part else batch.lease
+        for item in items:
+            count, last = self.exits.get(item, (0, ""))
+            self.exits[item] = count + (last != run), run
+        return Folded(NOTHING)
+
+    def _fold_part(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        """A gang's item succeeds when every part of one start has. Its record is rank 0's."""
+        if not items or not (part := batch.part):
+            return Folded(NOTHING)
+        run = self.gangs.setdefault(part.gang, GangRun(items=items))
+        if batch.failed:
+            run.failure = run.failure or (seq, batch.member)
+            return Folded(NOTHING)
+        run.succeeded.setdefault(part.rank, seq)
+        if part.rank == 0:
+            run.leading_member = batch.member
+        if len(run.succeeded) < part.size or 0 not in run.succeeded:
+            return Folded(NOTHING)
+        self._withdraw(items)
+        self.by_member[run.leading_member] = self.by_member.get(run.leading_member, 0) + len(items)
+        self._settle(items, run.succeeded[0])
+        return Folded(items)
+
+    def _settle(self, items: Ranges, seq: int) -> None:
+        self.settled |= items
+        self.segments.add(items, seq)
+        if self.gangs:
+            self.gangs = {gang: run for gang, run in self.gangs.items() if not run.items & items}
+
+    def _charge(self, items: Ranges, member: str, lease: str) -> Ranges:
+        """Charges one attempt, and returns the items that have none left."""
+        if not items:
+            return NOTHING
+        # A lease runs an item once, so a second failure under it is the same batch stored twice.
+        items -= self.failed_under(lease)
+        spent = NOTHING
+        for earlier in self._histories(items):
+            setback = earlier.after(Try(member=member, lease=lease, ending="failed"))
+            if setback.charged < self.document.attempts:
+                self.setbacks.append(setback)
+            else:
+                spent |= setback.items
+        self.failed |= spent
+        return spent
+
+    def _histories(self, items: Ranges) -> list[Setback]:
+        """Like `_withdraw`, with an empty history for the items that have none."""
+        taken = self._withdraw(items)
+        fresh = items - Ranges.union(setback.items for setback in taken)
+        return [*taken, Setback(items=fresh)] if fresh else taken
+
+    def _withdraw(self, items: Ranges) -> list[Setback]:
+        """Takes `items` out of the setbacks, and returns them with their histories."""
+        kept, taken = split(self.setbacks, items)
+        if taken:
+            self.setbacks = kept
+        return taken

@@ -1,0 +1,1 @@
+"""Which job gets which slot, and the account of who holds what."""
