@@ -63,8 +63,8 @@ async def write_chunks(stream: Stream, prefix: str, data: bytes) -> list[int]:
 
 
 async def read_chunk(stream: Stream, subject: str) -> bytes:
-    if message := await stream.last_on(subject):
-        return message.data
+    if (data := await stream.data_on(subject)) is not None:
+        return data
     raise MeshdError(ErrorCode.RESULTS_LOST, f"the store no longer holds {subject}")
 
 
@@ -85,6 +85,8 @@ async def _ensure(stream: Stream, size: int, replicas: int, *, chosen: bool) -> 
             # A full stream refuses what is new. It never drops what a user has yet to fetch.
             "discard": "new",
             "num_replicas": replicas,
+            # Any replica would answer a direct get, even one that is behind.
+            "allow_direct": replicas == 1,
         }
         return await _with_room(size, lambda room: stream.call("STREAM.CREATE", config | {"max_bytes": room}))
     except BusError as error:
@@ -95,6 +97,7 @@ async def _ensure(stream: Stream, size: int, replicas: int, *, chosen: bool) -> 
     grown = {
         "max_bytes": max(config["max_bytes"], size * chosen),
         "num_replicas": max(config["num_replicas"], replicas),
+        "allow_direct": max(config["num_replicas"], replicas) == 1,
     }
     if config["max_bytes"] > 0 and config | grown != config:
         try:

@@ -47,6 +47,7 @@ class Stream:
         self.role = role
         self.name = f"{fleet}_{role.upper()}"
         self.subject = subject
+        self._may_be_direct = True
 
     async def call(self, verb: str, body: object = None, *, suffix: str = "", timeout: float = 2) -> Any:
         data = b"" if body is None else json.dumps(body).encode()
@@ -92,6 +93,19 @@ class Stream:
 
     async def last_on(self, subject: str) -> StoredMessage | None:
         return await self._get({"last_by_subj": subject})
+
+    async def data_on(self, subject: str) -> bytes | None:
+        """The last message's. A direct get spares both ends base64 and JSON, which take most of the time."""
+        if self._may_be_direct:
+            request = json.dumps({"last_by_subj": subject}).encode()
+            try:
+                if data := await self.link.request(f"$JS.API.DIRECT.GET.{self.name}", request):
+                    return data
+            except BusError:
+                # Unless the link is down, the stream is replicated, and so does not allow it.
+                self._may_be_direct = not self.link.connected
+        message = await self.last_on(subject)
+        return message.data if message else None
 
     async def purge_below(self, seq: int) -> None:
         # To the server, a purge below 1 is a purge of everything.

@@ -93,10 +93,9 @@ class Pager:
     async def chunk(self, tokens: Iterable[str], name: str, number: int) -> bytes:
         """An object's name is its lease's, so at most one job of a lineage has it."""
         for token in tokens:
-            if found := await self._store.objects.last_on(
-                self._store.subjects.object(token, name, str(number))
-            ):
-                return found.data
+            subject = self._store.subjects.object(token, name, str(number))
+            if (data := await self._store.objects.data_on(subject)) is not None:
+                return data
         raise MeshdError(ErrorCode.RESULTS_LOST, f"the store holds no chunk {number} of the object {name}")
 
     async def _batch(self, plan: PagePlan, source: Source) -> ResultBatch:

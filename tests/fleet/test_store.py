@@ -1,0 +1,50 @@
+"""The store's streams against real servers."""
+
+import asyncio
+import os
+
+import pytest
+
+from meshd.bus.link import BusError, Link
+from meshd.bus.settings import BusSettings
+from meshd.bus.store import Store, read_chunk, read_chunks, write_chunks
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.subjects import Subjects
+from tests.fleet.harness import PATIENCE, Fleet
+
+
+async def patiently(attempt):
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            try:
+                return await attempt()
+            except BusError:
+                await asyncio.sleep(0.1)
+
+
+def test_objects_are_read_directly_from_one_replica_and_never_from_several(tmp_path):
+    data = os.urandom(1_200_000)
+
+    async def check(urls):
+        link = Link(BusSettings(servers=urls))
+        await patiently(link.open)
+        store = Store(link, Subjects())
+        objects, prefix = store.objects, store.subjects.object("t", "o")
+        try:
+            for replicas in (1, 3):
+                settings = BusSettings(replicas=replicas)
+                await patiently(lambda settings=settings: store.ensure(settings, only=objects))
+                config = (await patiently(lambda: objects.call("STREAM.INFO")))["config"]
+                assert (config["num_replicas"], config["allow_direct"]) == (replicas, replicas == 1)
+                if replicas == 1:
+                    await patiently(lambda: write_chunks(objects, prefix, data))
+                    await patiently(lambda: objects.append(f"{prefix}.empty", b""))
+                assert await patiently(lambda: read_chunks(objects, prefix, 3)) == data
+                assert await patiently(lambda: read_chunk(objects, f"{prefix}.empty")) == b""
+                with pytest.raises(MeshdError, match="no longer holds"):
+                    await patiently(lambda: read_chunk(objects, f"{prefix}.3"))
+        finally:
+            await link.close()
+
+    with Fleet(tmp_path, servers=3) as fleet:
+        asyncio.run(check(fleet.url.split(",")))
