@@ -71,8 +71,9 @@ class Body:
         return codec.pack_with(columns, "values", values, count)
 
     @classmethod
-    def unpacked(cls, data: bytes) -> "Body":
-        columns = codec.unpack(data) if data else {}
+    def unpacked(cls, data: bytes, *, inputs: bool = True) -> "Body":
+        packed = codec.packed_fields(data) if data else {}
+        columns = {name: codec.unpack(each) for name, each in packed.items() if inputs or name != "inputs"}
         return cls(
             columns.get("inputs"), columns.get("values"), columns.get("details") or {}, columns.get("run")
         )

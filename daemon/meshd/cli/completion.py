@@ -38,7 +38,9 @@ def paths(_context: click.Context, _parameter: click.Parameter, typed: str) -> l
 
 def job_ids(context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     def current(client: "Client") -> list[tuple[str, str]]:
-        return [(str(job.id), f"{job.state} {job.name or job.program}") for job in client.current_jobs().jobs]
+        from meshd.client.for_commands import current_jobs
+
+        return [(str(job.id), f"{job.state} {job.name or job.program}") for job in current_jobs(client).jobs]
 
     return _offered(context, typed, current)
 

@@ -20,14 +20,15 @@ from meshd_protocol.errors import invalid
 def fetch(job: int, folder: str, failed: bool, follow: bool, as_json: bool) -> None:
     """Write a job's collected files to DIR/INDEX/."""
     from meshd.cli.outputs import ending
+    from meshd.client.for_commands import pages, save
     from meshd_protocol.codec import to_json
 
     bar, count = ProgressBar(wanted=follow), 0
     with connect(bar.say) as client:
         handle = client.job(job)
         try:
-            for page in handle.pages(failed=failed, follow=follow):
-                count += handle.save(page, folder, failed=failed)
+            for page in pages(handle, failed=failed, follow=follow):
+                count += save(handle, page, folder, failed=failed)
                 bar.show(page.status)
         finally:
             bar.hide()

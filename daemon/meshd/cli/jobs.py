@@ -44,13 +44,14 @@ def wait(job: int, timeout: float | None, as_json: bool) -> Exit:
 def results(job: int, failed: bool, follow: bool, as_json: bool) -> Exit:
     """Print a job's outputs or values in item order."""
     from meshd.cli.outputs import Outputs, ending
+    from meshd.client.for_commands import pages
 
     bar = ProgressBar(wanted=follow)
     outputs = Outputs(bar, as_json=as_json)
     shown = None
     with connect(bar.say) as client:
         try:
-            for page in client.job(job).pages(failed=failed, follow=follow):
+            for page in pages(client.job(job), failed=failed, follow=follow):
                 if page.status.service:
                     bar.say(f"job {job} is a service, with no results; see `meshd logs`")
                     break

@@ -51,13 +51,14 @@ def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
 
 
 def _ask_fleet(job: "JobDocument") -> tuple["JobDocument", list["MemberView"]]:
+    from meshd.client.for_commands import sized
     from meshd.scheduling.filter import rejections
 
     with connect() as client:
         members = client.members()
         if job.model and not job.model.sized:
             able = [member.name for member in members if not any(rejections(job, member))]
-            job = job.model_copy(update={"model": client.size(job.model, able)}) if able else job
+            job = job.model_copy(update={"model": sized(client, job.model, able)}) if able else job
     return job, members
 
 

@@ -48,12 +48,13 @@ def endpoints(job: int, wait: bool, timeout: float | None, as_json: bool) -> Exi
 def watch(job: "Job", *, as_json: bool) -> "Iterator[JobStatus]":
     """Prints each URL as it becomes ready, and the replicas' output on stderr. The last status is final."""
     from meshd.cli.log_printer import LogPrinter
+    from meshd.client.for_commands import live_logs
 
     yield (now := job.status())
     printer = LogPrinter(sys.stderr.buffer, items=now.total > 1)
     printer.say(f"job {job.id} is a service, and runs until Ctrl-C; its URLs follow as they become ready")
     ready: list[str] = []
-    for entries in job.log_pages(follow=True):
+    for entries in live_logs(job):
         for entry in entries:
             printer.print(entry)
         before, ready = set(ready), job.endpoints()

@@ -136,10 +136,12 @@ def _checked(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
 
 
 def _printed(job: "Job", outputs: "Outputs", folder: str | None) -> Iterator["JobStatus"]:
+    from meshd.client.for_commands import pages, save
+
     files = 0
-    for page in job.pages():
+    for page in pages(job):
         if folder is not None:
-            files += job.save(page, folder)
+            files += save(job, page, folder)
         outputs.print(page)
         yield page.status
     if folder is not None and page.status.succeeded and not files:
@@ -157,14 +159,14 @@ def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence
 
 def _fleet(bar: ProgressBar, early: LocalFleet | None, *, local: bool) -> tuple["Client", bool]:
     """The client, and whether its fleet is a private one."""
-    from meshd.client.blocking import Client
     from meshd.client.discovery import NoFleetError
+    from meshd.client.for_commands import client_of
 
     if not early:
         try:
             return connect(bar.say), False
         except NoFleetError:
             pass
-    client = Client._owning(early or LocalFleet(), bar.say)
+    client = client_of(early or LocalFleet(), bar.say)
     bar.say(f"{'' if local else 'no fleet is configured; '}running on this machine alone, on a private bus")
     return client, True

@@ -62,13 +62,14 @@ class _Watcher:
 
     def look(self) -> "Sight":
         from meshd.cli.top_frame import Sight
+        from meshd.client.for_commands import current_jobs, recent_events
 
         began = time.monotonic()
         self.due = began + _PERIOD
         if began >= self._members_due:
             self._members = self._client.members()
             self._members_due = began + min((time.monotonic() - began) * _REST_PER_SECOND_ASKING, _MOST_REST)
-        jobs, events = self._client.current_jobs(), self._client.events()
+        jobs, events = current_jobs(self._client), recent_events(self._client)
         current = [job for job in jobs.jobs if not job.state.final]
         self._paces = {job.id: self._paces.get(job.id) or Pace() for job in current}
         rates = {job.id: rate for job in current if (rate := self._paces[job.id].rate(job))}

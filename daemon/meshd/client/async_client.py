@@ -2,26 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
 
 from meshd.client.async_job import AsyncJob
 from meshd.client.connection import Connection, Patience
 from meshd.client.discovery import Address, find_fleet
 from meshd.client.draft import Draft, Function
+from meshd.client.following import value_lists
+from meshd.client.job_link import JobLink
 from meshd.client.local_fleet import LocalFleet
-from meshd_protocol.answers import Accepted, FleetEvent, FleetEvents, JobPage, JobStatus, SizedModel
-from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd.client.submissions import Submissions, Upload
+from meshd_protocol.answers import JobStatus
+from meshd_protocol.errors import invalid
 from meshd_protocol.fleet import MemberView
-from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import validate
-from meshd_protocol.placement import ModelSpec
 
 Notify = Callable[[str], None]
 warn: Notify = logging.getLogger("meshd").warning
-# Long enough for a takeover.
-_CANCEL_SECONDS = 6
 _DRAIN_POLL_SECONDS = 0.2
 
 
@@ -41,9 +39,8 @@ class AsyncClient:
     ) -> None:
         address = server if isinstance(server, Address) else find_fleet(server, fleet)
         self._connection = Connection(address, patience or Patience(), notify)
+        self._submissions = Submissions(self._connection)
         self._local: LocalFleet | None = None
-        self._sending: set[asyncio.Task[AsyncJob]] = set()
-        self._attached: dict[AsyncJob, asyncio.Task[None] | None] = {}
 
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
@@ -76,14 +73,7 @@ class AsyncClient:
     async def close(self) -> None:
         """Cancels attached jobs that have not ended, and stops a private fleet. Other jobs run on."""
         try:
-            if self._sending:
-                await asyncio.wait(self._sending, timeout=_CANCEL_SECONDS / 3)
-            for sending in self._sending:
-                sending.cancel()
-            if self._local is None:
-                for job in list(self._attached):
-                    self.release(job)
-            await asyncio.gather(*filter(None, self._attached.values()))
+            await self._submissions.close(cancel=self._local is None)
             await self._connection.close()
         finally:
             local, self._local = self._local, None
@@ -97,7 +87,7 @@ class AsyncClient:
 
         An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
         """
-        return await self._submit(Draft({**(document or {}), **fields}), attached=attached)
+        return AsyncJob(await self._submit(Draft({**(document or {}), **fields}), attached=attached))
 
     async def map(
         self, function: Function, inputs: Iterable[Any], **fields: Any
@@ -105,33 +95,20 @@ class AsyncClient:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
         job = await self._submit(Draft.for_map(function, inputs, fields), attached=True)
         try:
-            async for values in job.value_lists():
+            async for values in value_lists(job):
                 for value in values:
                     yield value
         finally:
-            self.release(job)
+            self._submissions.release(job)
 
     def job(self, job_id: int) -> AsyncJob:
-        return AsyncJob(self._connection, job_id)
+        return AsyncJob(JobLink(self._connection, job_id))
 
     async def jobs(self) -> list[JobStatus]:
         return [validate(JobStatus, row) for row in await self._rows("jobs", "id")]
 
-    async def current_jobs(self) -> JobPage:
-        """One page, however many there are: running jobs first, then waiting ones, then the last to end."""
-        return validate(JobPage, await self._connection.call("jobs", {"current": PAGE_ROWS}))
-
-    async def events(self) -> list[FleetEvent]:
-        """What has happened lately under this leader, oldest first."""
-        return validate(FleetEvents, await self._connection.call("events", {})).events
-
     async def members(self) -> list[MemberView]:
         return [_member(row) for row in await self._rows("members", "name")]
-
-    async def size(self, model: ModelSpec, members: Sequence[str] | None = None) -> ModelSpec:
-        """The model with its figures, from a member that has its files."""
-        request = {"model": model.model_dump(exclude_defaults=True), "members": members}
-        return validate(SizedModel, await self._connection.call("size", request)).model
 
     async def cordon(self, member: str) -> None:
         """The member finishes what it runs and is given nothing new."""
@@ -153,57 +130,15 @@ class AsyncClient:
             rows = await self._rows("members", "name", following=True)
             row = next((each for each in rows if each["name"] == member), None)
 
-    async def upload(self, request: bytes) -> None:
-        """Sends one of `Draft.uploads()`."""
-        await self._connection.call("upload", request)
-
-    async def send(self, draft: Draft, *, attached: bool) -> AsyncJob:
-        """Submits a draft whose uploads have been sent."""
-        if not attached:
-            return await self._send(draft, attached=False)
-        # If the caller is interrupted now, `close` still has to learn the id in order to cancel the job.
-        sending = asyncio.create_task(self._send(draft, attached=True))
-        self._sending.add(sending)
-        sending.add_done_callback(self._sent)
-        return await asyncio.shield(sending)
-
-    def release(self, job: AsyncJob) -> None:
-        """Starts to cancel an attached job, unless it has ended. `close` waits for that."""
-        if job.ended:
-            self._attached.pop(job, None)
-        elif job in self._attached and self._attached[job] is None:
-            self._attached[job] = asyncio.create_task(self._cancel(job))
-
-    async def _submit(self, draft: Draft, *, attached: bool) -> AsyncJob:
-        for request in draft.uploads():
-            await self.upload(request)
-        return await self.send(draft, attached=attached)
-
-    async def _send(self, draft: Draft, *, attached: bool) -> AsyncJob:
-        answer = await draft.parcel.deliver(
-            self._connection, lambda send: self._connection.submit(draft.packed(send), or_store=not attached)
-        )
-        job = AsyncJob.accepted(self._connection, validate(Accepted, answer))
-        if attached:
-            self._attached[job] = None
-        return job
-
-    def _sent(self, sending: asyncio.Task[AsyncJob]) -> None:
-        self._sending.discard(sending)
-        # A failure that nobody waits for any more would be logged with a traceback.
-        with suppress(asyncio.CancelledError):
-            sending.exception()
-
-    async def _cancel(self, job: AsyncJob) -> None:
+    async def _submit(self, draft: Draft, *, attached: bool) -> JobLink:
+        upload = Upload(self._connection)
         try:
-            await asyncio.wait_for(job.cancel(), _CANCEL_SECONDS)
-        except (TimeoutError, MeshdError) as error:
-            if isinstance(error, TimeoutError) or error.code == ErrorCode.UNAVAILABLE:
-                self._connection.notify(
-                    f"job {job.id} may still be running; stop it with `meshd cancel {job.id}`"
-                )
-        finally:
-            self._attached.pop(job, None)
+            for request in draft.uploads():
+                await upload.add(request)
+        except BaseException:
+            upload.abandon()
+            raise
+        return await self._submissions.send(draft, upload, attached=attached)
 
     async def _rows(self, verb: str, key: str, *, following: bool = False) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

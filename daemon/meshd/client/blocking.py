@@ -2,22 +2,23 @@
 
 import atexit
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self, cast
 
+from meshd.client import following
 from meshd.client.async_client import AsyncClient, Notify, warn
 from meshd.client.async_job import AsyncJob
 from meshd.client.connection import Patience
 from meshd.client.discovery import Address
 from meshd.client.draft import Draft, Function
 from meshd.client.fetching import Folder
+from meshd.client.job_link import JobLink
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.loop_thread import LoopThread
-from meshd.client.pages import Page
-from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry
+from meshd.client.submissions import Upload
+from meshd_protocol.answers import ItemStatus, JobStatus, LogEntry
 from meshd_protocol.fleet import MemberView
-from meshd_protocol.placement import ModelSpec
 from meshd_protocol.results import with_text
 
 
@@ -39,7 +40,7 @@ class Values(chain[Any]):
 
 
 class Job:
-    """A handle on one job."""
+    """A handle on one job. `Client` makes it."""
 
     def __init__(self, job: AsyncJob, thread: LoopThread) -> None:
         self.id = job.id
@@ -88,17 +89,6 @@ class Job:
         """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
         return self._thread.run(self._job.endpoints(wait=wait, timeout=timeout))
 
-    def log_pages(
-        self,
-        index: int | None = None,
-        *,
-        attempt: int | None = None,
-        rank: int | None = None,
-        follow: bool = False,
-    ) -> Iterator[list[LogEntry]]:
-        """`logs` as they arrive. While following, a page comes every second, even if it is empty."""
-        return self._thread.iterate(self._job.log_pages(index, attempt=attempt, rank=rank, follow=follow))
-
     def logs(
         self,
         index: int | None = None,
@@ -108,11 +98,12 @@ class Job:
         follow: bool = False,
     ) -> Iterator[LogEntry]:
         """What the items, or one of them, have printed so far. With `follow`, until they end."""
-        return chain.from_iterable(self.log_pages(index, attempt=attempt, rank=rank, follow=follow))
+        pages = following.log_pages(self._job._link, index, attempt=attempt, rank=rank, follow=follow)
+        return chain.from_iterable(self._thread.iterate(pages))
 
     def results(self, *, failed: bool = False, follow: bool = True) -> Iterator[dict[str, Any]]:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
-        for page in self.pages(failed=failed, follow=follow):
+        for page in self._thread.iterate(following.pages(self._job._link, failed=failed, follow=follow)):
             yield from map(with_text, page.records())
 
     def fetch(self, folder: Folder, *, failed: bool = False, follow: bool = True) -> int:
@@ -121,14 +112,6 @@ class Job:
         They are those of the items that succeeded, or with `failed` those of the others' last attempts.
         """
         return self._thread.run(self._job.fetch(folder, failed=failed, follow=follow))
-
-    def save(self, page: Page, folder: Folder, *, failed: bool = False) -> int:
-        """`fetch` for one page."""
-        return self._thread.run(self._job.save(page, folder, failed=failed))
-
-    def pages(self, *, failed: bool = False, follow: bool = True) -> Iterator[Page]:
-        """The same results as they arrive, with outputs as bytes and the job's status beside them."""
-        return self._thread.iterate(self._job.pages(failed=failed, follow=follow))
 
 
 class Client:
@@ -190,7 +173,8 @@ class Client:
 
         An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
         """
-        return Job(self._submit(Draft({**(document or {}), **fields}), attached=attached), self._thread)
+        job = self._submit(Draft({**(document or {}), **fields}), attached=attached)
+        return Job(AsyncJob(job), self._thread)
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
@@ -202,20 +186,8 @@ class Client:
     def jobs(self) -> list[JobStatus]:
         return self._thread.run(self._client.jobs())
 
-    def current_jobs(self) -> JobPage:
-        """One page, however many there are: running jobs first, then waiting ones, then the last to end."""
-        return self._thread.run(self._client.current_jobs())
-
-    def events(self) -> list[FleetEvent]:
-        """What has happened lately under this leader, oldest first."""
-        return self._thread.run(self._client.events())
-
     def members(self) -> list[MemberView]:
         return self._thread.run(self._client.members())
-
-    def size(self, model: ModelSpec, members: Sequence[str] | None = None) -> ModelSpec:
-        """The model with its figures, from a member that has its files."""
-        return self._thread.run(self._client.size(model, members))
 
     def cordon(self, member: str) -> None:
         """The member finishes what it runs and is given nothing new."""
@@ -228,14 +200,19 @@ class Client:
         """Cordons the member and waits until it is empty. Its items are evicted after `timeout` seconds."""
         self._thread.run(self._client.drain(member, timeout))
 
-    def _submit(self, draft: Draft, *, attached: bool) -> AsyncJob:
+    def _submit(self, draft: Draft, *, attached: bool) -> JobLink:
         # Inputs are read on the caller's thread: a database cursor is tied to it, and so is Ctrl-C.
-        for request in draft.uploads():
-            self._thread.run(self._client.upload(request))
-        return self._thread.run(self._client.send(draft, attached=attached))
-
-    def _lists(self, job: AsyncJob) -> Generator[list[Any], None, None]:
+        upload = Upload(self._client._connection)
         try:
-            yield from self._thread.iterate(job.value_lists())
+            for request in draft.uploads():
+                self._thread.run(upload.add(request))
+        except BaseException:
+            self._thread.soon(upload.abandon)
+            raise
+        return self._thread.run(self._client._submissions.send(draft, upload, attached=attached))
+
+    def _lists(self, job: JobLink) -> Generator[list[Any], None, None]:
+        try:
+            yield from self._thread.iterate(following.value_lists(job))
         finally:
-            self._thread.soon(lambda: self._client.release(job))
+            self._thread.soon(lambda: self._client._submissions.release(job))

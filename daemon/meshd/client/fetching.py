@@ -4,9 +4,10 @@ import asyncio
 import io
 import os
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
+from meshd.client.job_link import JobLink
 from meshd.client.pages import Page
 from meshd.files import archive
 from meshd.files.tree import Tree, explained
@@ -28,27 +29,20 @@ def prepare(folder: Folder) -> None:
         raise invalid(f"{os.fspath(folder)}: {error.strerror}") from None
 
 
-async def save(
-    page: Page,
-    folder: Folder,
-    download: Callable[[str, int], Awaitable[bytes]],
-    notify: Callable[[str], None],
-    *,
-    failed: bool,
-) -> int:
+async def save(job: JobLink, page: Page, folder: Folder, *, failed: bool) -> int:
     """Returns the number of files. They are those of the items that succeeded, or else of the `failed`."""
 
     async def save_item(index: int, files: Collected) -> int:
         # Next to its destination: the system's temporary folder is often held in memory.
         with tempfile.TemporaryFile(dir=folder) as spool:
             for chunk in range(files.chunks):
-                await asyncio.to_thread(spool.write, await download(files.object, chunk))
+                await asyncio.to_thread(spool.write, await job.download(files.object, chunk))
             spool.flush()
             os.lseek(spool.fileno(), 0, os.SEEK_SET)
             with archive.ArchiveFile(io.FileIO(spool.fileno(), closefd=False)) as whole:
                 await asyncio.to_thread(_unpack, whole, os.fspath(folder), index)
         for why in files.skipped:
-            notify(f"not collected from item {index}: {why}")
+            job.connection.notify(f"not collected from item {index}: {why}")
         return files.count
 
     prepare(folder)

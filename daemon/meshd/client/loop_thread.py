@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+_CLOSED = "the client is closed"
 
 
 class _Relay(Generic[T]):
@@ -42,7 +43,7 @@ class _Relay(Generic[T]):
                     self.wanted.clear()
                     self._carried.put([value])
         except asyncio.CancelledError:
-            ending = RuntimeError("the client is closed")
+            ending = RuntimeError(_CLOSED)
         except Exception as error:
             ending = error
         self.over = True
@@ -71,8 +72,7 @@ class LoopThread:
 
     def iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
         """The source runs one value ahead, so that its end is known without another crossing."""
-        if self.stopped:
-            raise RuntimeError("the client is closed")
+        self._check_running()
         relay = _Relay(source)
         self._loop.call_soon_threadsafe(relay.start)
         try:
@@ -80,6 +80,8 @@ class LoopThread:
                 if not relay.over:
                     self.soon(relay.wanted.set)
                 yield taken.pop()
+                if not relay.over:
+                    self._check_running()
         finally:
             # After Ctrl-C the source must not carry on alone.
             if not relay.over:
@@ -93,6 +95,10 @@ class LoopThread:
     def stop(self) -> None:
         self.soon(self._loop.stop)
         self._thread.join()
+
+    def _check_running(self) -> None:
+        if self.stopped:
+            raise RuntimeError(_CLOSED)
 
     def _serve(self) -> None:
         # As it exits, the runner cancels the tasks that are left and closes the loop.

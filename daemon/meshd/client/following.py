@@ -1,0 +1,112 @@
+"""Reads a job's results and logs a page at a time."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from meshd.client.ahead import begun, give_up
+from meshd.client.connection import POLL_SECONDS
+from meshd.client.failures import ItemFailedError, JobFailedError
+from meshd.client.job_link import JobLink
+from meshd.client.pages import Page, Source, Stretch, stretches_of
+from meshd_protocol.answers import BatchPage, LogEntry, LogPage, cursor_text
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.job import JobState
+from meshd_protocol.models import validate
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import Body, with_text
+
+
+async def pages(
+    job: JobLink, *, failed: bool = False, follow: bool = True, inputs: bool = True
+) -> AsyncGenerator[Page, None]:
+    """While following, a page comes at least every `POLL_SECONDS`, even if it is empty.
+
+    Without `inputs`, only the records of a batch with a failure have theirs.
+    """
+    request = {"batches": True, "in_order": follow, "failed": failed, "wait": POLL_SECONDS * follow}
+    first = page = await _page(job, request)
+    indexes = Indexes.of_job(page.array)
+    due = page.status.failed + (0 if failed else page.status.succeeded)
+    while page.token == first.token:
+        waiting = sorted(stretches_of(page, indexes), key=lambda stretch: -stretch.start)
+        # Gaps count as delivered, so that an item that finishes late cannot come out of order.
+        cursor = cursor_text(Ranges.span(0, waiting[0].stop)) if waiting else page.cursor
+        due -= sum(stretch.stop - stretch.start for stretch in waiting)
+        last = page.final or (not follow and (due <= 0 or not page.parts))
+        # The leader fills the next page while this one is decoded and used.
+        following = None if last else await begun(_page(job, {**request, "cursor": cursor}))
+        try:
+            ready: list[Stretch] = []
+            while waiting:
+                ready.append(waiting.pop())
+                await _load(job, ready[-1].source, inputs=inputs)
+                if ready[-1].source.batch.spilled:
+                    # A page can name gigabytes of these, so each is handed over before the next is read.
+                    yield Page(page.status, ready)
+                    ready = []
+            yield Page(page.status, ready)
+            if following is None:
+                return
+            page = await following
+        finally:
+            give_up(following)
+    raise job.replaced()
+
+
+async def _page(job: JobLink, request: dict[str, Any]) -> BatchPage:
+    following = request["in_order"]
+    page = validate(BatchPage, await job.call("results", following=following, **request))
+    job.noted(page.status, following=following)
+    return page
+
+
+async def _load(job: JobLink, source: Source, *, inputs: bool) -> None:
+    if source.body is not None:
+        return
+    pieces = [source.batch.body]
+    if stored := source.batch.spilled:
+        for chunk in range(stored.chunks):
+            pieces.append(await job.download(stored.name, chunk))
+    source.body = Body.unpacked(b"".join(pieces), inputs=inputs or bool(source.batch.failed))
+
+
+async def value_lists(job: JobLink) -> AsyncGenerator[list[Any], None]:
+    """Every item's value in order, many at a time. It raises where a value is missing."""
+    position = 0
+    async for page in pages(job, inputs=False):
+        values: list[Any] = []
+        for stretch in page.stretches:
+            if stretch.start != position:
+                yield values
+                raise JobFailedError(page.status)
+            values += stretch.values()
+            if failed := stretch.failed:
+                yield values
+                raise ItemFailedError(job.id, with_text(next(stretch.records(failed))))
+            position = stretch.stop
+        yield values
+    if page.status.state is not JobState.DONE and (position < page.status.total or not position):
+        raise JobFailedError(page.status)
+
+
+async def log_pages(
+    job: JobLink,
+    index: int | None = None,
+    *,
+    attempt: int | None = None,
+    rank: int | None = None,
+    follow: bool = False,
+) -> AsyncGenerator[list[LogEntry], None]:
+    """While following, a page comes at least every `POLL_SECONDS`, even if it is empty."""
+    request: dict[str, Any] = {
+        "index": index,
+        "attempt": attempt,
+        "rank": rank,
+        "wait": POLL_SECONDS * follow,
+    }
+    while True:
+        page = validate(LogPage, await job.call("logs", following=follow, **request))
+        yield page.entries
+        if page.final or not (follow or page.more):
+            return
+        request["cursor"] = page.cursor
