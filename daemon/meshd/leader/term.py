@@ -15,6 +15,7 @@ from meshd.leader.timers import Timers
 from meshd.quotas import Quotas
 from meshd.scheduling.backlog import Backlog, Turn
 from meshd.scheduling.shape import Shape
+from meshd.scheduling.sizes import Sizes
 from meshd.timings import Timings
 from meshd_protocol.journal import Change, Record
 from meshd_protocol.messages import Epoch, Grant, Incarnation
@@ -75,6 +76,7 @@ class Term:
     shapes: dict[Hashable, Shape] = field(default_factory=dict)
     # Shapes with no job, oldest first. A few are kept for the next job like the last.
     spare_shapes: dict[Hashable, None] = field(default_factory=dict)
+    sizes: Sizes = field(default_factory=Sizes)
     # By program, the members that it has failed on.
     marked: dict[str, set[str]] = field(default_factory=dict)
     backlog: Backlog[Shape] = field(default_factory=Backlog)

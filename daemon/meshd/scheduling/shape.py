@@ -10,25 +10,29 @@ from meshd.scheduling.picks import grouped, shortfall_of
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Refusal
+from meshd_protocol.units import format_size
 
 _PLACING = ("members", "avoid", "gang", "strategy", "model")
 
 
-def shape_key(job: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
+def shape_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
     """`job` is from a stored spec, which has no defaults. If `marked`, its program has failed somewhere."""
     given, needs = job.model_fields_set, job.needs
     placing = [getattr(job, name) for name in _PLACING if name in given]
-    wanted = [getattr(needs, name) for name in sorted(needs.model_fields_set) if name != "paths"]
-    refused = frozenset((name, each.kind, each.why) for name, each in refusals.items()) if refusals else None
+    wanted = [
+        getattr(needs, name) for name in sorted(needs.model_fields_set) if name not in ("paths", "memory")
+    ]
+    refused = frozenset((name, each.kind) for name, each in refusals.items()) if refusals else None
     program = job.program_key if marked or job.program else None
     fields = frozenset(given), frozenset(needs.model_fields_set)
-    return program, loader_variable(job), fields, repr([placing, wanted]), refused
+    return program, loader_variable(job), fields, repr([placing, wanted]), memory, refused
 
 
 @dataclass(eq=False)
 class Shape:
     key: Hashable
-    # Any one of its jobs. Unless `marked`, what has failed under that job's name is not the shape's affair.
+    # Any one of its jobs, with its memory as the leader counts it. Unless `marked`, what has failed under
+    # that job's name is not the shape's affair.
     document: JobDocument
     marked: bool
     refusals: dict[str, Refusal] = field(default_factory=dict)
@@ -80,13 +84,19 @@ class Shape:
             self.hopeful.add(name)
         return before != (rejection, name in self.able, name in self.idle)
 
-    def shortfall(self, job: JobDocument) -> str:
+    def shortfall(self, job: JobDocument, refusals: Mapping[str, Refusal]) -> str:
         """Why no member is able. The groups are kept, since every job of the shape may be asked about."""
-        if self._groups is None:
-            self._groups = grouped(self.rejected)
-        named = (Cause.NOT_OFFERED, Cause.FAILED)
+        if self._groups is None or refusals:
+            self._groups = grouped(
+                {name: _worded(why, refusals.get(name)) for name, why in self.rejected.items()}
+            )
+        own = {
+            Cause.NOT_OFFERED: job.label,
+            Cause.FAILED: job.label,
+            Cause.MEMORY: format_size(job.needs.memory),
+        }
         return shortfall_of(
-            (why._replace(wanted=job.label) if why.cause in named else why, name, count)
+            (why._replace(wanted=own.get(why.cause, why.wanted)), name, count)
             for why, name, count in self._groups
         )
 
@@ -98,3 +108,10 @@ class Shape:
         return replace(
             self, key=key, document=document, marked=marked, refusals=dict(refusals), jobs={}, **sets
         )
+
+
+def _worded(rejection: Rejection, refusal: Refusal | None) -> Rejection:
+    """A shape's jobs were refused by the same members, but each in its own words."""
+    if refusal and rejection.cause in (Cause.PATH, Cause.FAILED):
+        return rejection._replace(actual=refusal.why)
+    return rejection

@@ -1,8 +1,12 @@
 """What one event costs the leader, counted in Python calls, must not grow with the fleet or the backlog."""
 
+import random
 import sys
 
+import pytest
+
 from meshd.member import events as slot
+from meshd_protocol.limits import GIB
 from tests.unit.leader.rig import Rig
 
 
@@ -48,3 +52,31 @@ def test_retries_that_wait_for_a_full_member_are_passed_over_in_one_step():
         return calls
 
     assert cost(200) < 1.2 * cost(20)
+
+
+def test_jobs_that_each_ask_for_another_size_cost_what_a_few_sizes_do():
+    def cost(jobs):
+        rig, chance = Rig({"a": 8, "b": 8}), random.Random(0)
+        for _ in range(jobs):
+            rig.submit(needs={"memory": chance.randrange(GIB, 4 * GIB)})
+        return calls_in(lambda: [rig.finish("a") for _ in range(10)])
+
+    assert cost(1500) < 1.5 * cost(150)
+
+
+@pytest.mark.parametrize("kind", ["path", "start"])
+def test_jobs_that_a_member_has_each_refused_cost_what_a_few_do(kind):
+    def cost(jobs):
+        rig = Rig({})
+        for name in ("lacking", "slow"):
+            rig.join(name, allow_adhoc=True)
+        rig.submit(members=["slow"])
+        for number in range(jobs):
+            last = rig.submit(command=["tool", str(number)])
+            rig.refuse("lacking", kind, f"no /data/{number}")
+        calls = calls_in(lambda: rig.finish("slow"))
+        rig.ask("cordon", member="slow")
+        assert f"no /data/{jobs - 1};" in rig.status(last).reason
+        return calls
+
+    assert cost(400) < 1.2 * cost(40)

@@ -6,6 +6,8 @@ import pytest
 
 from meshd.leader.leasing.pick_feed import picks_of
 from meshd_protocol.job import KNOWN_FIELDS
+from meshd_protocol.limits import GIB
+from meshd_protocol.units import format_size
 from tests.unit.leader.rig import Rig
 
 JOBS = [
@@ -45,6 +47,23 @@ def test_every_jobs_eligible_members_are_those_of_its_picks(seed):
         term = rig.leader.term
         for job in term.jobs.values():
             assert job.eligible == {each.member for each in picks_of(term, job) if each.eligible}
+
+
+def test_rounded_requests_for_memory_keep_their_members_and_their_words():
+    rig, chance = Rig({}), random.Random(0)
+    sizes = {rig.submit(needs={"memory": size}): size for size in chance.sample(range(GIB, 2 * GIB), 150)}
+    members = sorted(chance.sample(sorted(sizes.values()), 5))
+    for name, size in zip("edcba", reversed(members), strict=True):
+        rig.join(name, memory=size)
+        for job in rig.leader.term.jobs.values():
+            assert job.eligible == {each.member for each in picks_of(rig.leader.term, job) if each.eligible}
+    assert len(rig.leader.term.shapes) < 80
+    while rig.runs:
+        rig.finish(next(iter(rig.runs.values()))[0])
+    for job, size in sizes.items():
+        status = rig.status(job)
+        assert (status.state == "done") == (size <= members[-1])
+        assert status.state == "done" or f"memory {format_size(size)}: it has" in status.reason
 
 
 def test_one_users_broken_command_bars_no_other_command_of_the_same_shape():

@@ -6,6 +6,7 @@ from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Heartbeat
 from meshd_protocol.rereading import Rereader
+from tests.unit.protocol.seeded import seeded
 
 EPOCH = {"number": 1, "token": "e"}
 LEASE = {"epoch": EPOCH, "number": 1, "job": 1, "token": "t", "slot": "s", "items": [0, 5]}
@@ -27,6 +28,7 @@ def outcome(decode, data):
         return error.message
 
 
+@seeded
 @given(st.lists(fields, max_size=6))
 def test_each_message_is_read_as_if_it_were_the_first(messages):
     reader = Rereader(Heartbeat)

@@ -124,12 +124,13 @@ def review(term: Term, job: Job) -> None:
 def shortfall(term: Term, job: Job) -> str | None:
     """What the fleet lacks for the job, even if it were empty."""
     if not job.shape.able:
-        return job.shape.shortfall(job.document)
+        return job.shape.shortfall(job.document, job.refusals)
     if job.shape.viable and not job.document.slice_type:
         return None
     lack = gang_shortfall(job.document, [term.members[name].standing for name in job.eligible])
     if lack and job.shape.rejected:
-        return f"{lack} {job.shape.shortfall(job.document).removeprefix('no member can run it ')}"
+        others = job.shape.shortfall(job.document, job.refusals)
+        return f"{lack} {others.removeprefix('no member can run it ')}"
     return lack
 
 

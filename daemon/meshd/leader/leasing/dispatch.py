@@ -86,7 +86,7 @@ def _keeps(term: Term, member: Member, slot: Slot) -> bool:
             break
         # A gang or a model needs more than this member, and says so with a reservation.
         alone = other.document.gang_size == 1 and not other.document.model
-        if alone and claim_for(other.document, member.view, freed):
+        if alone and claim_for(other.shape.document, member.view, freed):
             return False
         passed.add(other.shape)
     return True

@@ -119,7 +119,7 @@ def _targets(term: Term, job: Job) -> list[_Target]:
 
 def _target(term: Term, job: Job, member: Member) -> _Target | None:
     """What the job would claim there once the fewest and youngest slots have ended."""
-    document, view, room = job.document, member.view, member.room.copy()
+    document, view, room = job.shape.document, member.view, member.room.copy()
     if claim := claim_for(document, view, room):
         return _Target(member, claim, 0, some_suffice=True, all_suffice=True)
     slots = sorted(_passing(job, member), key=lambda slot: -slot.leases[0].since)

@@ -92,7 +92,7 @@ def _shut_out(job: Job, member: Member) -> bool:
     if not member.room.ports:
         return False
     room = member.room_without(slot for slot in member.slots.values() if not slot.job.document.service)
-    return claim_for(job.document, member.standing, room) is None
+    return claim_for(job.shape.document, member.standing, room) is None
 
 
 def _holds_isolated(member: Member) -> bool:

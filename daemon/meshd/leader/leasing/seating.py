@@ -119,7 +119,7 @@ class Usher:
         return term.ranking.best_first(job, names, term.members, lambda each: self._fits(job, each), term.now)
 
     def _fits(self, job: Job, member: Member) -> bool:
-        document, room = job.document, waiting.room_for(self._term, job, member)
+        document, room = job.shape.document, waiting.room_for(self._term, job, member)
         claim = None
         # A stray's slot is not on the books, so the member would refuse what seems to fit.
         if not member.strays and not (document.needs_port and _out_of_ports(member)):

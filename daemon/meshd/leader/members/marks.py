@@ -12,6 +12,8 @@ from meshd_protocol.results import ResultBatch
 MARK_SECONDS = 300.0
 # Fewer would mark a healthy member for one or two flaky items.
 _EVIDENCE = 3
+# Each ad-hoc command line is a program. Beyond these, a refusal keeps only its own job from the member.
+_MOST_MARKS = 32
 
 
 def weigh(term: Term, job: Job, batch: ResultBatch, folded: Folded) -> None:
@@ -38,7 +40,7 @@ def hear_refusals(term: Term, heartbeat: Heartbeat) -> None:
         if job and member.name not in job.refusals:
             job.refusals[member.name] = refusal
             term.log("warning", "member cannot run the job", job=job.id, member=member.name, why=refusal.why)
-            if refusal.kind == "start":
+            if refusal.kind == "start" and (job.document.program or len(member.record.marks) < _MOST_MARKS):
                 _mark(term, member, job, refusal.why)
             selection.reshape(term, job)
 

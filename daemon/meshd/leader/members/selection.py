@@ -1,12 +1,18 @@
 """Keeps each shape's eligible members up to date, and each job in the shape that it belongs to."""
 
+from collections.abc import Mapping
+
 from meshd.leader.books import Job, Member
 from meshd.leader.members import views
 from meshd.leader.term import Term
 from meshd.scheduling.shape import Shape, shape_key
+from meshd.scheduling.sizes import asking_for
 from meshd_protocol.job import JobDocument
+from meshd_protocol.messages import Refusal
 
 _SPARE_SHAPES = 16
+# Beyond these, requests for memory are rounded.
+_EXACT_SHAPES = 48
 
 
 def refresh(term: Term, member: Member) -> None:
@@ -22,6 +28,8 @@ def refresh(term: Term, member: Member) -> None:
         term.joining.add(member.name)
     else:
         term.joining.discard(member.name)
+    if standing.memory and term.sizes.add(standing.memory):
+        _round_down_to(term, standing.memory)
     if not (was_joining and member.name in term.joining):
         term.freed_members.add(member.name)
         for shape in term.shapes.values():
@@ -39,15 +47,12 @@ def refresh(term: Term, member: Member) -> None:
 
 def shape_for(term: Term, document: JobDocument) -> Shape:
     """For a job that no member has refused yet. The caller puts the job in it with `enter`."""
-    marked = _marked(term, document)
-    key = shape_key(document, {}, marked=marked)
-    if key not in term.shapes:
-        shape = term.shapes[key] = Shape(key, document, marked)
-        # One that is joining is considered when it has joined.
-        for name, member in term.members.items():
-            if name not in term.joining:
-                shape.consider(member.standing)
-    return term.shapes[key]
+    memory = document.needs.memory
+    # On unified memory, `vram` comes on top, and the rounded sum might never fit.
+    roundable = memory and not (document.model or document.needs.vram)
+    if roundable and len(term.shapes) - len(term.spare_shapes) >= _EXACT_SHAPES:
+        memory = term.sizes.rounded(memory)
+    return _shape(term, document, memory, {})
 
 
 def enter(term: Term, job: Job) -> None:
@@ -72,10 +77,10 @@ def leave(term: Term, job: Job) -> None:
 def reshape(term: Term, job: Job) -> None:
     """Call it when the job's refusals have changed, or its program is first marked."""
     document, old = job.document, job.shape
-    marked = _marked(term, document)
-    key = shape_key(document, job.refusals, marked=marked)
+    marked, memory = _marked(term, document), old.document.needs.memory
+    key = shape_key(document, memory, job.refusals, marked=marked)
     if key not in term.shapes:
-        shape = term.shapes[key] = old.variant(key, document, job.refusals, marked=marked)
+        shape = term.shapes[key] = old.variant(key, asking_for(document, memory), job.refusals, marked=marked)
         names = {
             name
             for name in {*old.refusals, *job.refusals}
@@ -83,9 +88,33 @@ def reshape(term: Term, job: Job) -> None:
         }
         for name in names | term.marked.get(document.program_key, set()):
             shape.consider(term.members[name].standing)
-    shape = term.shapes[key]
-    if shape is not old:
-        term.spare_shapes.pop(key, None)
+    _move(term, job, term.shapes[key])
+
+
+def _shape(term: Term, document: JobDocument, memory: int, refusals: Mapping[str, Refusal]) -> Shape:
+    marked = _marked(term, document)
+    key = shape_key(document, memory, refusals, marked=marked)
+    if key not in term.shapes:
+        shape = term.shapes[key] = Shape(key, asking_for(document, memory), marked, dict(refusals))
+        # One that is joining is considered when it has joined.
+        for name, member in term.members.items():
+            if name not in term.joining:
+                shape.consider(member.standing)
+    return term.shapes[key]
+
+
+def _round_down_to(term: Term, size: int) -> None:
+    """Jobs that fit a member of this size must not be rounded up past it."""
+    next_step = term.sizes.rounded(size + 1)
+    for shape in [each for each in term.shapes.values() if size < each.document.needs.memory <= next_step]:
+        for job in [term.jobs[each] for each in shape.jobs]:
+            if job.document.needs.memory <= size:
+                _move(term, job, _shape(term, job.document, size, job.refusals))
+
+
+def _move(term: Term, job: Job, shape: Shape) -> None:
+    if shape is not job.shape:
+        term.spare_shapes.pop(shape.key, None)
         leave(term, job)
         job.shape = shape
         enter(term, job)
