@@ -106,11 +106,13 @@ class Judged(Wire):
 
 
 class Hosting(Wire):
-    """The leases of a member that leads. No other record of them would survive it. None clears them."""
+    """A change to the leases of a member that leads. No other record of them would survive it."""
 
     kind: Literal["hosting"] = "hosting"
     member: str
+    # Those that are new or have changed. None clears them all.
     leases: list[Holding] | None = None
+    ended: list[str] = Field(default_factory=list)
 
 
 class Cordoned(Wire):

@@ -86,6 +86,14 @@ class Holdings:
             if (items := held.pending | held.unstored)
         ]
 
+    def timed(self) -> list[Held]:
+        """The leases that a clock can stop. Most are not, and a large machine holds hundreds."""
+        return [
+            held
+            for held in self.leases.values()
+            if held.expires is not None or held.waits_until is not None or held.devices
+        ]
+
     def running(self, held: Held) -> bool:
         return not held.waiting and held in self._slots.get(held.grant.lease.slot, [])[:1]
 
@@ -158,7 +166,7 @@ class Holdings:
         return [Freeze(held.id, frozen=False) for held in frozen]
 
     def expire(self, now: float) -> list[Effect]:
-        due = [held for held in self.leases.values() if held.stop_at <= now]
+        due = [held for held in self.timed() if held.stop_at <= now]
         return [effect for held in due for effect in self.stop(held, _LAST_GRACE, now)]
 
     def give_back(self, held: Held, items: Ranges) -> None:

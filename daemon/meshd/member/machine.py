@@ -47,7 +47,7 @@ class Member:
 
     @property
     def wake_at(self) -> float:
-        stops = (min(held.stop_at, held.abandon_at) for held in self.holdings.leases.values())
+        stops = (min(held.stop_at, held.abandon_at) for held in self.holdings.timed())
         return min(self._reporter.wake_at, self._outbox.wake_at, *stops)
 
     @property

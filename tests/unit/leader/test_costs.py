@@ -80,3 +80,15 @@ def test_jobs_that_a_member_has_each_refused_cost_what_a_few_do(kind):
         return calls
 
     assert cost(400) < 1.2 * cost(40)
+
+
+def test_a_lease_of_the_leaders_own_member_costs_the_journal_the_same_on_a_large_machine():
+    def journalled(cpus):
+        rig = Rig({"head": cpus})
+        rig.submit(count=10**6)
+        rig.finish("head")
+        hosted = rig.leader.term.ledger.members["head"].hosting
+        assert [each.id for each in hosted] == list(rig.runs)
+        return len(rig.journal[-1].data)
+
+    assert journalled(100) < 1.1 * journalled(2)

@@ -256,8 +256,13 @@ class Ledger:
                 member.up, member.hosting = False, None
                 for job_id, items in change.running.items():
                     self._changing(job_id).strike(change.member, items, results_seq)
+            case journal.Hosting(leases=list(changed)):
+                leases = {each.id: each for each in (*(member.hosting or ()), *changed)}
+                for ended in change.ended:
+                    del leases[ended]
+                member.hosting = list(leases.values())
             case journal.Hosting():
-                member.hosting = change.leases
+                member.hosting = None
             case journal.Cordoned():
                 member.cordoned, member.evict_at = change.cordoned, change.evict_at
             case journal.Marked():

@@ -27,14 +27,25 @@ def renew_exclusive_leases(term: Term) -> None:
 def send_orders(term: Term) -> None:
     if term.hosting_grew:
         term.hosting_grew = False
-        me = term.members[term.setting.me.name]
-        held = [lease.holding.model_copy(update={"items": lease.items}) for lease in me.leases.values()]
-        term.record(Hosting(member=me.name, leases=held))
+        term.record(_hosting(term.members[term.setting.me.name]))
     for name, draft in term.drafts.items():
         if name in term.listening:
             for grants in _fitted(draft):
                 _send(term, term.members[name], draft, grants)
     term.drafts.clear()
+
+
+def _hosting(me: Member) -> Hosting:
+    recorded = {each.id: each for each in me.record.hosting or ()}
+    changed = [
+        lease.holding.model_copy(update={"items": lease.items})
+        for lease in me.leases.values()
+        # A gang's part or a replica also changes as it starts.
+        if not (known := recorded.pop(lease.id, None))
+        or known.items != lease.items
+        or lease.job.document.needs_port
+    ]
+    return Hosting(member=me.name, leases=changed, ended=list(recorded))
 
 
 def _fitted(draft: Draft) -> list[list[Grant]]:
