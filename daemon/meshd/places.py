@@ -17,4 +17,13 @@ def served_bus_file() -> Path:
 
 def may_name_a_fleet() -> bool:
     files = *client_files(), served_bus_file()
-    return bool(os.environ.get("NATS_URL")) or any(map(os.path.lexists, files))
+    return bool(os.environ.get("NATS_URL")) or not all(map(_absent, files))
+
+
+def _absent(path: Path) -> bool:
+    """A folder that cannot be read may hold it."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

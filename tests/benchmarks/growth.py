@@ -1,5 +1,6 @@
 """Time and memory at the usual size, and at ten times that."""
 
+import random
 from collections import deque
 from collections.abc import Callable
 
@@ -27,11 +28,23 @@ def _failures(client: Client, count: int) -> None:
         raise AssertionError("the wrong items failed")
 
 
+def _jobs(client: Client, count: int) -> None:
+    """They all wait behind one item. Memory, and not the CPUs, then limits how many run."""
+    (member,) = client.members()
+    sizes = random.Random(0).sample(range(member.memory // 4, member.memory * 3 // 4), count)
+    barrier = client.submit(command=["sleep", "inf"], needs={"memory": member.memory})
+    jobs = [client.submit(program="square", needs={"memory": size}) for size in sizes]
+    barrier.cancel()
+    if any(job.wait().state != "done" for job in jobs):
+        raise AssertionError("a job failed")
+
+
 _WORK: dict[str, tuple[Callable[[Client, int], None], int]] = {
     "calls": (_calls, 2_000_000),
     "uploaded inputs": (_texts, 1_000_000),
     "commands": (_commands, 2000),
     "calls, every other one failing twice": (_failures, 10_000),
+    "one-item jobs, each of another size": (_jobs, 900),
 }
 
 

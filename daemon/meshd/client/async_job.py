@@ -10,13 +10,7 @@ from meshd.client.connection import POLL_SECONDS
 from meshd.client.job_link import JobLink
 from meshd.client.readiness import ready_urls
 from meshd.client.sending import Parcel
-from meshd_protocol.answers import (
-    Endpoints,
-    ItemStatus,
-    JobStatus,
-    LogEntry,
-    Retried,
-)
+from meshd_protocol.answers import Endpoints, ItemStatus, JobStatus, LogEntry, Retried
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
 from meshd_protocol.results import with_text

@@ -28,7 +28,7 @@ class Values(chain[Any]):
     _lists: Generator[list[Any], None, None]
 
     @classmethod
-    def of(cls, lists: Generator[list[Any], None, None]) -> Self:
+    def _of(cls, lists: Generator[list[Any], None, None]) -> Self:
         values = cast(Self, cls.from_iterable(lists))
         values._lists = lists
         return values
@@ -178,7 +178,7 @@ class Client:
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        return Values.of(self._lists(self._submit(Draft.for_map(function, inputs, fields), attached=True)))
+        return Values._of(self._lists(self._submit(Draft.for_map(function, inputs, fields), attached=True)))
 
     def job(self, job_id: int) -> Job:
         return Job(self._client.job(job_id), self._thread)

@@ -44,7 +44,7 @@ class _Relay(Generic[T]):
                     self._carried.put([value])
         except asyncio.CancelledError:
             ending = RuntimeError(_CLOSED)
-        except Exception as error:
+        except BaseException as error:
             ending = error
         self.over = True
         self._carried.put(ending)

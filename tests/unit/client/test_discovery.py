@@ -2,6 +2,7 @@ import pytest
 from platformdirs import user_config_path
 
 from meshd.client.discovery import find_fleet
+from meshd.places import may_name_a_fleet
 from meshd_protocol.errors import MeshdError
 
 
@@ -45,3 +46,13 @@ def test_a_bad_file_is_an_error_and_not_passed_over(client_file, text, cause):
 def test_an_inline_certificate_is_not_taken_for_a_file_name(client_file):
     client_file.write_text('[bus]\nservers = ["127.0.0.1:1"]\nca = "-----BEGIN CERTIFICATE-----"')
     assert find_fleet().bus.ca == "-----BEGIN CERTIFICATE-----"
+
+
+def test_a_folder_that_cannot_be_read_does_not_pass_for_having_no_fleet(client_file):
+    assert may_name_a_fleet()
+    client_file.unlink()
+    client_file.parent.rmdir()
+    client_file.parent.symlink_to(client_file.parent)
+    assert may_name_a_fleet()
+    with pytest.raises(MeshdError, match=r"client\.toml: Too many levels"):
+        find_fleet()
