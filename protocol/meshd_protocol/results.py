@@ -72,8 +72,11 @@ class Body:
 
     @classmethod
     def unpacked(cls, data: bytes, *, inputs: bool = True) -> "Body":
-        packed = codec.packed_fields(data) if data else {}
-        columns = {name: codec.unpack(each) for name, each in packed.items() if inputs or name != "inputs"}
+        if inputs or not data:
+            columns = codec.unpack(data) if data else {}
+        else:
+            packed = codec.packed_fields(data)
+            columns = {name: codec.unpack(each) for name, each in packed.items() if name != "inputs"}
         return cls(
             columns.get("inputs"), columns.get("values"), columns.get("details") or {}, columns.get("run")
         )

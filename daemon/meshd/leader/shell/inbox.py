@@ -5,7 +5,7 @@ dead. The order is kept, so the echo of a beacon still proves that what was sent
 """
 
 import asyncio
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -65,7 +65,10 @@ class Inbox:
         state: bool = True,
         repetitive: bool = False,
     ) -> None:
-        """With `state`, each message says all that the last one did, and so can take its place."""
+        """With `state`, each message says all that the last one did, and so can take its place.
+
+        Of a `repetitive` one, only what has changed is decoded.
+        """
         open_ = self._scope.decoding(_rereading(model) if repetitive else _reading(model), handler)
         self._scope.subscribe(subject, lambda message: self._receive(_Letter(message, open_, now()), state))
 
@@ -97,5 +100,13 @@ def _reading(model: type[M]) -> Callable[[Message], M]:
 
 
 def _rereading(model: type[M]) -> Callable[[Message], M]:
-    readers: defaultdict[str, Rereader[M]] = defaultdict(lambda: Rereader(model))
-    return lambda message: readers[message.subject].decode(message.data)
+    readers: dict[str, Rereader[M]] = {}
+
+    def read(message: Message) -> M:
+        reader = readers.get(message.subject) or Rereader(model)
+        content = reader.decode(message.data)
+        # Only now, so that junk on ever new subjects leaves nothing behind.
+        readers[message.subject] = reader
+        return content
+
+    return read

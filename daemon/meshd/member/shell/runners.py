@@ -63,7 +63,7 @@ class Runner:
         """None when the runner is dead, or says what no runner would."""
         unread, start = self._unread, channel.HEADER_BYTES
         while len(unread) < (end := start + int.from_bytes(unread[:start], "big")):
-            if not self._reading:
+            if not self._reading or end > _LARGEST_REPORT:
                 return None
             self._arrived.clear()
             await self._arrived.wait()
