@@ -29,6 +29,8 @@ TRUE = "/bin/true"
 CHUNK = 1000
 # Before each run, so that it finds everything idle.
 _REST_SECONDS = 0.1
+# The default policy, except that this terminal, the client and the bus are not taken for an owner at work.
+_OWNER = {"policy": "workstation", "others_cpu": 1, "idle_after": 0}
 _NAMES = itertools.count()
 
 Work = Callable[[int], None]
@@ -70,7 +72,7 @@ def _new() -> dict[str, str]:
 def _meshd_client() -> Iterator[Any]:
     from meshd import Client
 
-    with running_fleet("only", cpus=SLOTS) as fleet, Client(fleet.url) as client:
+    with running_fleet("only", cpus=SLOTS, owner=_OWNER) as fleet, Client(fleet.url) as client:
         yield client
 
 
