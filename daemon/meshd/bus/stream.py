@@ -85,27 +85,18 @@ class Stream:
             if not page or len(found) >= info.get("total", 0):
                 return found
 
-    async def at(self, seq: int) -> StoredMessage | None:
-        return await self._get({"seq": seq})
-
     async def first_after(self, seq: int, subject: str | None = None) -> StoredMessage | None:
         return await self._get({"seq": seq + 1, "next_by_subj": subject or self.subject})
 
     async def last_on(self, subject: str) -> StoredMessage | None:
         return await self._get({"last_by_subj": subject})
 
+    async def data_at(self, seq: int) -> bytes | None:
+        return await self._data({"seq": seq})
+
     async def data_on(self, subject: str) -> bytes | None:
-        """The last message's. A direct get spares both ends base64 and JSON, which take most of the time."""
-        if self._may_be_direct:
-            request = json.dumps({"last_by_subj": subject}).encode()
-            try:
-                if data := await self.link.request(f"$JS.API.DIRECT.GET.{self.name}", request):
-                    return data
-            except BusError:
-                # Unless the link is down, the stream is replicated, and so does not allow it.
-                self._may_be_direct = not self.link.connected
-        message = await self.last_on(subject)
-        return message.data if message else None
+        """The last message's."""
+        return await self._data({"last_by_subj": subject})
 
     async def purge_below(self, seq: int) -> None:
         # To the server, a purge below 1 is a purge of everything.
@@ -124,6 +115,20 @@ class Stream:
         if "cluster" in info and not info["cluster"].get("leader"):
             raise BusError(f"the {self.role} stream has no leader yet")
         return info
+
+    async def _data(self, request: dict[str, object]) -> bytes | None:
+        """A direct get spares both ends base64 and JSON, which take most of the time."""
+        if self._may_be_direct:
+            try:
+                if data := await self.link.request(
+                    f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request).encode()
+                ):
+                    return data
+            except BusError:
+                # Unless the link is down, the stream is replicated, and so does not allow it.
+                self._may_be_direct = not self.link.connected
+        message = await self._get(request)
+        return message.data if message else None
 
     async def _get(self, request: dict[str, object]) -> StoredMessage | None:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, Self
 
 from meshd.client.async_job import AsyncJob
@@ -95,8 +96,8 @@ class AsyncClient:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
         job = await self._submit(Draft.for_map(function, inputs, fields), attached=True)
         try:
-            async for values in value_lists(job):
-                for value in values:
+            async for lists in value_lists(job):
+                for value in chain.from_iterable(lists):
                     yield value
         finally:
             self._submissions.release(job)

@@ -213,6 +213,7 @@ class Client:
 
     def _lists(self, job: JobLink) -> Generator[list[Any], None, None]:
         try:
-            yield from self._thread.iterate(following.value_lists(job))
+            for lists in self._thread.iterate(following.value_lists(job)):
+                yield from lists
         finally:
             self._thread.soon(lambda: self._client._submissions.release(job))

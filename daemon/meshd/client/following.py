@@ -70,21 +70,21 @@ async def _load(job: JobLink, source: Source, *, inputs: bool) -> None:
     source.body = Body.unpacked(b"".join(pieces), inputs=inputs or bool(source.batch.failed))
 
 
-async def value_lists(job: JobLink) -> AsyncGenerator[list[Any], None]:
-    """Every item's value in order, many at a time. It raises where a value is missing."""
+async def value_lists(job: JobLink) -> AsyncGenerator[list[list[Any]], None]:
+    """Every item's value in order, in a few lists for each page. It raises where a value is missing."""
     position = 0
     async for page in pages(job, inputs=False):
-        values: list[Any] = []
+        lists: list[list[Any]] = []
         for stretch in page.stretches:
             if stretch.start != position:
-                yield values
+                yield lists
                 raise JobFailedError(page.status)
-            values += stretch.values()
+            lists.append(stretch.values())
             if failed := stretch.failed:
-                yield values
+                yield lists
                 raise ItemFailedError(job.id, with_text(next(stretch.records(failed))))
             position = stretch.stop
-        yield values
+        yield lists
     if page.status.state is not JobState.DONE and (position < page.status.total or not position):
         raise JobFailedError(page.status)
 

@@ -17,9 +17,9 @@ _LEASES_A_SECOND = 250
 _LEAST_SECONDS = 0.008
 _LEAST_OVERRUN_SECONDS = 0.08
 _GROWTH = 8
-_MOST_ITEMS = 100_000
-# Two stored batches, or one page. More would hold the daemon up while it packs them.
-_MOST_BYTES = 750 * KIB
+_MOST_ITEMS = 250_000
+# A few stored batches. More would hold the daemon up while it packs them.
+_MOST_BYTES = 1500 * KIB
 # A member holds a lease's inputs in memory. Only to fill one batch does it take more than a few chunks.
 _MOST_CHUNKS = 4
 _MOST_CHUNKS_A_BATCH = 256

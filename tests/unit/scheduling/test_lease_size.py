@@ -25,7 +25,7 @@ PLENTY = 10**9
         pytest.param(Pace(0.001, 0, proven=100), 60, 10, id="the tail shrinks"),
         pytest.param(Pace(0.01, 0, proven=100), 2, 1, id="never below the floor"),
         pytest.param(Pace(1e-5, 0, proven=100), 60, 800, id="the tail is not cut finer than a lease costs"),
-        pytest.param(Pace(0.001, 180_000, proven=100), PLENTY, 4, id="large results shrink it"),
+        pytest.param(Pace(0.001, 180_000, proven=100), PLENTY, 8, id="large results shrink it"),
     ],
 )
 def test_the_measured_pace_sets_the_size(pace, queued, size):

@@ -33,7 +33,7 @@ class Reading:
     tail: Tail
 
     def fold(self, message: StoredMessage) -> None:
-        self.replay.fold(message.seq, batch_in(message))
+        self.replay.fold(message.seq, batch_in(message.data))
 
 
 async def read_ahead(store: Store) -> Reading | None:
@@ -105,9 +105,9 @@ async def inspect(store: Store) -> Tail | None:
     return Tail(last.seq, last.headers.get(MESSAGE_ID, "")) if last else Tail(0, "")
 
 
-def batch_in(message: StoredMessage) -> ResultBatch | None:
+def batch_in(data: bytes) -> ResultBatch | None:
     try:
-        return codec.decode(ResultBatch, message.data)
+        return codec.decode(ResultBatch, data)
     except MeshdError:
         return None
 

@@ -107,7 +107,7 @@ class Office:
 
     async def _result(self, message: StoredMessage) -> None:
         await self._turns.share()
-        batch = batch_in(message)
+        batch = batch_in(message.data)
         if batch:
             self._api.shelf.remember(message.seq, batch)
         self._driver.feed(events.ResultRead(message.seq, batch))

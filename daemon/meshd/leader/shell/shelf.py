@@ -61,8 +61,8 @@ class Shelf:
     async def batch(self, seq: int, tokens: Collection[str]) -> ResultBatch | None:
         """None when the store has lost it, or has given its sequence to another job's."""
         batch = self._recent.get(seq)
-        if batch is None and (message := await self._store.results.at(seq)):
-            batch = batch_in(message)
+        if batch is None and (data := await self._store.results.data_at(seq)):
+            batch = batch_in(data)
         if batch is None or batch.token not in tokens:
             return None
         self.remember(seq, batch)
@@ -75,7 +75,7 @@ class Shelf:
         message = await self._store.results.first_after(seq, self._store.subjects.results(token))
         if message is None:
             return None
-        batch = batch_in(message)
+        batch = batch_in(message.data)
         return message.seq, batch if batch and batch.token == token else None
 
     async def body(self, batch: ResultBatch) -> Body:
