@@ -107,3 +107,9 @@ def test_run_shows_progress_on_a_terminal_only(team, gate):
                 pass
     assert run.communicate(timeout=PATIENCE)[0] == b"0\n1\n2\n3\n4\n5\n6\n"
     assert "\x1b" not in team.cli("run", "--", "true").stderr
+
+
+def test_a_job_runs_under_a_python_that_was_built_without_memfd_create(sandbox, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)")
+    sandbox.env["PYTHONPATH"] = str(tmp_path)
+    assert sandbox.cli("run", "--", "echo", "ran").stdout == b"ran\n"

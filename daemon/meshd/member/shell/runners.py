@@ -5,7 +5,6 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -115,4 +114,7 @@ class Runner:
 
 def _memory_file() -> BinaryIO:
     """Off the disk where that is possible: on a full one, writing to a mapped file kills the writer."""
-    return open(os.memfd_create("meshd"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
+    # conda's builds of Python lack it even on Linux.
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("meshd"), "r+b")
+    return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
