@@ -18,13 +18,15 @@ from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, parts_of
 
 _TYPES = {Kind.FILE: tarfile.REGTYPE, Kind.FOLDER: tarfile.DIRTYPE, Kind.LINK: tarfile.SYMTYPE}
+# Content is read through a buffer, whose size depends on the version of Python.
+_LONGEST_READ = max(COPY_BYTES, io.DEFAULT_BUFFER_SIZE)
 
 
 class ArchiveFile(io.BufferedReader):
-    """tarfile reads a header whole, whatever length it claims. Content is read in steps of `COPY_BYTES`."""
+    """tarfile reads a header whole, whatever length it claims. Content is read in steps."""
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > COPY_BYTES:
+        if size is not None and size > _LONGEST_READ:
             raise tarfile.ReadError("a header is too long")
         return super().read(size)
 

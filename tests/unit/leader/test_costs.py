@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from meshd.collector import uncollected
 from meshd.member import events as slot
 from meshd_protocol.limits import GIB
 from tests.unit.leader.rig import Rig
@@ -12,11 +13,13 @@ from tests.unit.leader.rig import Rig
 
 def calls_in(action):
     calls = []
-    sys.setprofile(lambda _frame, event, _arg: event == "call" and calls.append(None))
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
+    # Otherwise the finalizers of other tests' garbage could be counted.
+    with uncollected():
+        sys.setprofile(lambda _frame, event, _arg: event == "call" and calls.append(None))
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
     return len(calls)
 
 
