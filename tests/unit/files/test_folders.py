@@ -81,7 +81,7 @@ def test_an_archive_cannot_reach_outside_its_folder(tmp_path, members, cause):
     assert contents(tmp_path) == {"target/": None}
 
 
-@pytest.mark.parametrize(("repeats", "length"), [(1, 200_000), (2000, 200)])
+@pytest.mark.parametrize(("repeats", "length"), [(1, max(100_000, io.DEFAULT_BUFFER_SIZE + 1)), (2000, 200)])
 def test_endless_headers_are_refused(tmp_path, repeats, length):
     header = tarfile.TarInfo("x" * length).tobuf(tarfile.GNU_FORMAT)
     with pytest.raises(MeshdError, match="not a whole"):
