@@ -16,6 +16,10 @@ Event = TypeVar("Event")
 Event_contra = TypeVar("Event_contra", contravariant=True)
 
 
+def reading(model: type[M]) -> Callable[[Message], M]:
+    return lambda message: codec.decode(model, message.data)
+
+
 class Machine(Protocol[Event_contra]):
     @property
     def wake_at(self) -> float: ...
@@ -57,10 +61,10 @@ class Scope:
         self._cleanups.append(cleanup)
 
     def subscribe(self, subject: str, handler: Callable[[Message], None]) -> None:
-        self._cleanups.append(self.link.subscribe(subject, handler))
+        self.at_end(self.link.subscribe(subject, handler))
 
     def listen(self, subject: str, model: type[M], handler: Callable[[M], None]) -> None:
-        self.subscribe(subject, self.decoding(lambda message: codec.decode(model, message.data), handler))
+        self.subscribe(subject, self.decoding(reading(model), handler))
 
     def decoding(
         self, decode: Callable[[Message], M], handler: Callable[[M], None]
@@ -77,7 +81,7 @@ class Scope:
 
     def watch_link(self, watcher: Callable[[str | None], None]) -> None:
         self.link.watchers.append(watcher)
-        self._cleanups.append(lambda: self.link.watchers.remove(watcher))
+        self.at_end(lambda: self.link.watchers.remove(watcher))
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

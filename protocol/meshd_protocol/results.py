@@ -72,8 +72,10 @@ class Body:
 
     @classmethod
     def unpacked(cls, data: bytes, *, inputs: bool = True) -> "Body":
-        if inputs or not data:
-            columns = codec.unpack(data) if data else {}
+        if not data:
+            return cls()
+        if inputs:
+            columns = codec.unpack(data)
         else:
             packed = codec.packed_fields(data)
             columns = {name: codec.unpack(each) for name, each in packed.items() if name != "inputs"}

@@ -94,10 +94,11 @@ async def _ensure(stream: Stream, size: int, replicas: int, *, chosen: bool) -> 
             raise BusError("the bus has no JetStream; start nats-server with -js") from None
         raise
     # A stream is never made smaller here, since the server would drop its oldest messages.
+    replicas = max(config["num_replicas"], replicas)
     grown = {
         "max_bytes": max(config["max_bytes"], size * chosen),
-        "num_replicas": max(config["num_replicas"], replicas),
-        "allow_direct": max(config["num_replicas"], replicas) == 1,
+        "num_replicas": replicas,
+        "allow_direct": replicas == 1,
     }
     if config["max_bytes"] > 0 and config | grown != config:
         try:

@@ -17,7 +17,7 @@ def status_of(term: Term, record: JobRecord) -> JobStatus:
 
 
 def status_fields(term: Term, record: JobRecord) -> dict[str, Any]:
-    """A `JobStatus` as it is sent, for a third of the cost."""
+    """A `JobStatus` as it is sent, without the cost of a model."""
     admitted = record.admitted
     job = term.jobs.get(admitted.job)
     document = record.document if admitted.spec else None

@@ -159,6 +159,8 @@ class JobRecord(BaseModel):
         self.setbacks = [each.forgiven_on(member) for each in self.setbacks]
 
     def failed_under(self, lease: str) -> Ranges:
+        if not self.setbacks:
+            return NOTHING
         return Ranges.union(setback.items for setback in self.setbacks if setback.ran_under(lease))
 
     def rewind(self, seq: int) -> None:

@@ -108,7 +108,7 @@ class Writer:
             self._deposed = f"the journal has been out of reach for {patience:g} s"
         if self._deposed:
             return [StepDown(self._deposed)]
-        effects = self.released()
+        effects = self._released()
         if self._flight is None:
             self._take_off(now)
         if self._next and now >= self._not_before:
@@ -116,7 +116,7 @@ class Writer:
             self._next = None
         return effects
 
-    def released(self) -> list[Effect]:
+    def _released(self) -> list[Effect]:
         effects: list[Effect] = []
         while self._gate and self._gate[0][0] <= self._done and not self._deposed:
             effects.append(self._gate.popleft()[1])

@@ -165,8 +165,7 @@ def _unreported(job: Job, holding: Holding) -> Ranges:
     # The list can be older than results that are already folded.
     record = job.record
     items = holding.items & Ranges.span(0, record.admitted.total)
-    items -= record.settled
-    return items - record.failed_under(holding.id) if record.setbacks else items
+    return items - record.settled - record.failed_under(holding.id)
 
 
 def _end(term: Term, lease: Lease) -> None:

@@ -11,10 +11,8 @@ from meshd_protocol.messages import Offer
 _JOINING = "joining: the leader has not heard all of its report yet"
 _KNOWN_FIELDS = frozenset(KNOWN_FIELDS)
 _OFFERED = Offer.model_fields.keys() & MemberView.model_fields.keys()
-_BLANK = {
-    name: MemberView.model_fields[name].get_default(call_default_factory=True)
-    for name in (*_OFFERED, "unknown_fields")
-}
+# Copying it is far quicker than filling in a new view's defaults.
+_BLANK = MemberView.model_construct(name="")
 
 
 def joining(member: Member) -> bool:
@@ -34,6 +32,7 @@ def standing(member: Member, *, leader: bool) -> MemberView:
     """All that the filter reads, and none of the measurements."""
     record, availability = member.record, member.availability
     fields = {
+        "name": member.name,
         "up": record.up,
         "leader": leader,
         "cordoned": record.cordoned,
@@ -51,7 +50,7 @@ def standing(member: Member, *, leader: bool) -> MemberView:
             else device
             for device in offer.devices
         ]
-    return member.standing.model_copy(update=_BLANK | fields)
+    return _BLANK.model_copy(update=fields)
 
 
 def claimed(member: Member, room: Room | None = None) -> MemberView:

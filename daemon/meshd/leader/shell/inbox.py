@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshd.bus.link import Message
-from meshd.driver import Scope
+from meshd.driver import Scope, reading
 from meshd.runner.channel import now
-from meshd_protocol import codec
 from meshd_protocol.models import M
 from meshd_protocol.rereading import Rereader
 
@@ -69,7 +68,7 @@ class Inbox:
 
         Of a `repetitive` one, only what has changed is decoded.
         """
-        open_ = self._scope.decoding(_rereading(model) if repetitive else _reading(model), handler)
+        open_ = self._scope.decoding(_rereading(model) if repetitive else reading(model), handler)
         self._scope.subscribe(subject, lambda message: self._receive(_Letter(message, open_, now()), state))
 
     def _receive(self, letter: _Letter, state: bool) -> None:
@@ -93,10 +92,6 @@ class Inbox:
             letter.open(letter.message)
             if self._letters:
                 await self._turns.share()
-
-
-def _reading(model: type[M]) -> Callable[[Message], M]:
-    return lambda message: codec.decode(model, message.data)
 
 
 def _rereading(model: type[M]) -> Callable[[Message], M]:

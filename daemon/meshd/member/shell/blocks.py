@@ -17,10 +17,10 @@ class Blocks:
 
     def __getitem__(self, span: slice) -> "Blocks | list[Any]":
         start, stop, _ = span.indices(self.count)
-        first = start // BLOCK_VALUES
-        covered = min(self.count, -(-stop // BLOCK_VALUES) * BLOCK_VALUES) - first * BLOCK_VALUES
-        whole = Blocks(self.blocks[first : -(-stop // BLOCK_VALUES)], covered)
-        skipped = start % BLOCK_VALUES
+        first, skipped = divmod(start, BLOCK_VALUES)
+        end = -(-stop // BLOCK_VALUES)
+        covered = min(self.count, end * BLOCK_VALUES) - first * BLOCK_VALUES
+        whole = Blocks(self.blocks[first:end], covered)
         return whole if covered == stop - start else whole.unpacked()[skipped : skipped + stop - start]
 
     @property
