@@ -23,6 +23,12 @@ def calls_in(action):
     return len(calls)
 
 
+def growth(cost, small, large):
+    """The first run of each size builds schemas and fills caches, unless another test happened to."""
+    before, after = ([cost(size) for _ in range(2)][-1] for size in (small, large))
+    return after / before
+
+
 def crowded(members, jobs):
     rig = Rig({f"m{number}": 1 for number in range(members)})
     for _ in range(jobs):
@@ -32,13 +38,21 @@ def crowded(members, jobs):
     return rig
 
 
-def test_a_result_and_a_heartbeat_cost_the_same_in_a_fleet_ten_times_the_size():
-    def cost(rig):
-        rig.members["m1"].holdings.changed = True
-        return calls_in(lambda: rig.finish("m0")), calls_in(lambda: rig.send("m1", slot.Tick()))
+def test_a_result_costs_the_same_in_a_fleet_ten_times_the_size():
+    def cost(members):
+        rig = crowded(members, 2 * members)
+        return calls_in(lambda: rig.finish("m0"))
 
-    for small, large in zip(cost(crowded(20, 40)), cost(crowded(200, 400)), strict=True):
-        assert 0 < large < 1.2 * small
+    assert 0 < growth(cost, 20, 200) < 1.2
+
+
+def test_a_heartbeat_costs_the_same_in_a_fleet_ten_times_the_size():
+    def cost(members):
+        rig = crowded(members, 2 * members)
+        rig.members["m1"].holdings.changed = True
+        return calls_in(lambda: rig.send("m1", slot.Tick()))
+
+    assert 0 < growth(cost, 20, 200) < 1.2
 
 
 def test_retries_that_wait_for_a_full_member_are_passed_over_in_one_step():
@@ -54,7 +68,7 @@ def test_retries_that_wait_for_a_full_member_are_passed_over_in_one_step():
         assert rig.running("full") == [(2, 0)]
         return calls
 
-    assert cost(200) < 1.2 * cost(20)
+    assert growth(cost, 20, 200) < 1.2
 
 
 def test_jobs_that_each_ask_for_another_size_cost_what_a_few_sizes_do():
@@ -64,7 +78,7 @@ def test_jobs_that_each_ask_for_another_size_cost_what_a_few_sizes_do():
             rig.submit(needs={"memory": chance.randrange(GIB, 4 * GIB)})
         return calls_in(lambda: [rig.finish("a") for _ in range(10)])
 
-    assert cost(1500) < 1.5 * cost(150)
+    assert growth(cost, 150, 1500) < 1.5
 
 
 @pytest.mark.parametrize("kind", ["path", "start"])
@@ -82,7 +96,7 @@ def test_jobs_that_a_member_has_each_refused_cost_what_a_few_do(kind):
         assert f"no /data/{jobs - 1};" in rig.status(last).reason
         return calls
 
-    assert cost(400) < 1.2 * cost(40)
+    assert growth(cost, 40, 400) < 1.2
 
 
 def test_a_lease_of_the_leaders_own_member_costs_the_journal_the_same_on_a_large_machine():
