@@ -47,6 +47,12 @@ def slowdown(rounds: int) -> Figures:
     for name, (owner, cgroups, command) in cases.items():
         with _machine(command, owner=owner, run={"cgroups": cgroups}) as fleet:
             yield f"(run + wait) / run, {name}", spread([_slowdown(fleet) for _ in range(rounds)], ".3f")
+    with _machine(None, owner=WORKSTATION) as fleet:
+        fleet.submit(program="square", count=10**12)
+        for name, cores in (("every core", CORES), ("half the cores", max(1, CORES // 2))):
+            # The member turns busy during the first.
+            _, *samples = (_slowdown(fleet, cores) for _ in range(1 + rounds))
+            yield f"(run + wait) / run, trivial calls, the owner on {name}", spread(samples, ".3f")
 
 
 def notice(rounds: int) -> Figures:
@@ -115,10 +121,11 @@ def _wait_for_calm(fleet: Fleet) -> None:
     wait_until(lambda: not fleet.members()["ws"]["busy"], "this machine to be calm")
 
 
-def _slowdown(fleet: Fleet) -> float:
+def _slowdown(fleet: Fleet, cores: int = CORES) -> float:
     program = (sys.executable, "-S", "-c", _OWNERS_PROGRAM)
-    loops = [fleet.spawn(*program, core, stdout=subprocess.PIPE) for core in os.sched_getaffinity(0)]
-    return sum(float(loop.communicate()[0]) for loop in loops) / CORES
+    chosen = sorted(os.sched_getaffinity(0))[:cores]
+    loops = [fleet.spawn(*program, core, stdout=subprocess.PIPE) for core in chosen]
+    return sum(float(loop.communicate()[0]) for loop in loops) / cores
 
 
 def _seconds_to_notice(fleet: Fleet, command: list[str]) -> float:

@@ -29,8 +29,8 @@ TRUE = "/bin/true"
 CHUNK = 1000
 # Before each run, so that it finds everything idle.
 _REST_SECONDS = 0.1
-# The default policy, except that this terminal, the client and the bus are not taken for an owner at work.
-_OWNER = {"policy": "workstation", "others_cpu": 1, "idle_after": 0}
+# The default, which the test harness turns off.
+_OWNER = {"policy": "workstation"}
 _NAMES = itertools.count()
 
 Work = Callable[[int], None]

@@ -85,6 +85,14 @@ def lease_size(
     return whole_batches(int(size), batch)
 
 
+def busy_floor(pace: Pace | None, batch: int = 1) -> int:
+    """One call, or several if they are very quick: a lease for each would load the machine more than they do.
+
+    The daemon and the bus, which spend that time, do not run at idle priority.
+    """
+    return whole_batches(int(_WORTHWHILE_SECONDS / pace.item_seconds), batch) if pace else batch
+
+
 def _grown(pace: Pace) -> float:
     """Two steps at once while a lease is still less work than it costs."""
     return max(_GROWTH * pace.proven, min(_GROWTH**2 * pace.proven, _LEAST_SECONDS / pace.item_seconds))

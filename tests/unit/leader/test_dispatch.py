@@ -130,13 +130,17 @@ def test_a_second_lease_waits_behind_short_items_only(item_seconds, held):
     assert len(rig.members["a"].holdings.listed()) == held
 
 
-def test_a_busy_member_gets_work_only_when_none_is_idle_and_then_the_floor():
+@pytest.mark.parametrize(
+    ("item_seconds", "sizes"), [(0.02, [1, 1, 1, 1]), (2**-10, [1, 8, 30, 30]), (2**-18, [1, 64, 2097, 7864])]
+)
+def test_a_busy_member_gets_work_only_when_none_is_idle_and_then_the_floor(item_seconds, sizes):
     rig = Rig({"a": 1, "b": 1})
     rig.sense("b", busy="cpu psi 0.40")
     rig.submit(count=10**6)
     assert not rig.running("b")
     rig.ask("cordon", member="a")
-    assert [len(rig.finish("b", item_seconds=0.001).items) for _ in range(3)] == [1, 1, 1]
+    assert [len(rig.finish("b", item_seconds=item_seconds).items) for _ in sizes] == sizes
+    assert len(rig.members["b"].holdings.listed()) == 1
 
 
 def test_picks_are_published_at_the_start_and_when_eligibility_changes():

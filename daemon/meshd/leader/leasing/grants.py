@@ -11,6 +11,7 @@ from meshd.leader.leasing.seating import Seating
 from meshd.leader.term import Term
 from meshd.scheduling.lease_size import (
     TARGET_SECONDS,
+    busy_floor,
     lease_size,
     overrun_seconds,
     slots_like,
@@ -120,10 +121,12 @@ def _items(term: Term, job: Job, member: Member, work: Work) -> Ranges:
     batch = job.document.batch or 1
     if work.isolated:
         size = 1
-    elif member.standing.busy or (suspect(job, member.name) and job.record.by_member):
+    elif suspect(job, member.name) and job.record.by_member:
         size = batch
     else:
         size = _size(job, member, target_seconds(term.slots_held))
+        if member.standing.busy:
+            size = min(size, busy_floor(job.paces.get(member.name), batch))
     size = max(1, size // _SUSPECT_DIVISOR) if work.crashes else size
     return work.items.first_spans(_MOST_SPANS).slice(0, size)
 
