@@ -60,6 +60,24 @@ def test_deleted_objects_and_snapshots_are_made_anew_in_time_for_the_next_leader
     assert [(each["ok"], each["stdout"]) for each in records] == [(True, ""), (True, "mended\n")]
 
 
+def test_a_snapshot_lost_with_no_leader_is_told_with_a_way_out(fleet):
+    (daemon,) = fleet.start("a")
+    earlier = fleet.submit(command=["true"])
+    fleet.wait(earlier)
+    force_snapshot(fleet, "a")
+    wait_until(lambda: stored_messages(fleet, "meshd.submit") == 0, "old submissions to go")
+    later = fleet.submit(command=["echo", "again"])
+    daemon.kill()
+    assert streams.jetstream(fleet, "STREAM.PURGE.meshd_SNAPSHOTS")["success"]
+
+    daemon.start()
+    wait_until(lambda: "`nats stream rm meshd_JOURNAL`" in daemon.log(), "the daemon to say what to do")
+    assert streams.jetstream(fleet, "STREAM.DELETE.meshd_JOURNAL")["success"]
+
+    assert [each["stdout"] for each in fleet.records(later)] == ["again\n"]
+    assert [each["id"] for each in fleet.api("jobs")["jobs"]] == [later]
+
+
 def test_a_daemon_that_meets_a_newer_journal_says_so_and_does_not_lead(fleet):
     (daemon,) = fleet.start("a")
     daemon.stop()

@@ -18,7 +18,8 @@ from meshd.leader.term import Setting
 from meshd.logs import Logger
 from meshd.runner.channel import now
 from meshd_protocol import codec
-from meshd_protocol.errors import MeshdError
+from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.journal import Snapshotted
 from meshd_protocol.results import ResultBatch
 
 _DECODED_AT_ONCE = 500
@@ -120,10 +121,23 @@ async def _read_journal(store: Store) -> Reading:
     ]
     replay = Replay(messages)
     if snapshot := replay.snapshot:
-        data = await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
+        data = await _read_snapshot(store, snapshot)
         with building():
             replay.restore(data)
     return Reading(replay, journal_seq, Tail(journal_seq, messages[-1].id if messages else ""))
+
+
+async def _read_snapshot(store: Store, snapshot: Snapshotted) -> bytes:
+    try:
+        return await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
+    except MeshdError as error:
+        if error.code != ErrorCode.RESULTS_LOST:
+            raise
+        # Never done unasked: a replica that is only behind would then cost the fleet all of its jobs.
+        raise UnreadableStoreError(
+            f"the job table is missing: {error}. Restore the bus's storage, or give up the earlier jobs "
+            f"with `nats stream rm {store.journal.name}`"
+        ) from None
 
 
 async def _read(stream: Stream, after: int, handle: Callable[[StoredMessage], None]) -> int:
