@@ -60,6 +60,7 @@ class JobDocument(Written):
     array: str | None = None
     inputs: list[Any] | None = None
     upload: Token | None = None
+    append_input: StrictBool = False
 
     setup: Any = None
     batch: Annotated[StrictInt, Field(ge=1, le=limits.BATCH)] | None = None

@@ -11,6 +11,7 @@ _GATED = 'echo $$ > "$0/new"$$; mv "$0/new"$$ "$0/{index}.pid"; until [ -e "$0/o
 
 PROGRAMS = {
     "greet": {"command": ["echo", "hello", "{}"]},
+    "say": {"command": ["echo"]},
     "square": {"function": "calls:square", "cwd": WORKLOADS},
     "scale": {"function": "scaled:scale", "cwd": WORKLOADS},
     "add": {"resident": [sys.executable, "resident.py"], "cwd": WORKLOADS},

@@ -53,6 +53,11 @@ def test_inputs_come_from_standard_input(team, option, data, placeholders):
     assert team.cli("run", option, "-", "--", "printf", "[%s]", *placeholders, stdin=data).text == "[a b][c]"
 
 
+@pytest.mark.parametrize(("program", "printed"), [("say", "to a b\n"), ("greet", "hello a b to\n")])
+def test_a_line_is_appended_to_a_members_command_that_has_no_place_for_it(team, program, printed):
+    assert team.cli("run", "--each-line", "-", "--program", program, "--", "to", stdin=b"a b").text == printed
+
+
 def test_a_function_is_imported_from_the_callers_directory_and_prints_json_lines(team):
     ran = team.cli(
         "run", "--function", "scaled:scale", "--setup", '{"factor": 3}', "--count", 3, cwd=WORKLOADS

@@ -8,7 +8,6 @@ from meshd.cli.csv_inputs import read_csv_rows
 from meshd.cli.files import read_job, read_lines
 from meshd.cli.json_inputs import read_json_values
 from meshd.cli.placeholders import watched
-from meshd.runner.template import has_placeholder
 from meshd_protocol.errors import invalid
 
 _NEEDS = (
@@ -37,13 +36,9 @@ def document_from(options: dict[str, Any]) -> dict[str, Any]:
         raise invalid(f"--{next(iter(document['model'])).replace('_', '-')} goes with --model")
     if isinstance(model := document.get("model"), dict) and isinstance(model.get("path"), str):
         model.setdefault("engine", "llama.cpp" if model["path"].lower().endswith(".gguf") else "vllm")
+    if options["each_line"] is not None and document.keys() & {"program", "command"}:
+        document.setdefault("append_input", True)
     command = document.get("command")
-    if (
-        options["each_line"] is not None
-        and isinstance(command, list)
-        and not any(has_placeholder(str(part)) for part in command)
-    ):
-        document["command"] = [*command, "{}"]
     if (options["from_csv"] or options["from_json"]) and isinstance(command, list):
         document["inputs"] = watched(document["inputs"], command)
     return document

@@ -75,6 +75,10 @@ _SETTINGS = (
     _option("--file", "FILE", "A job document in JSON or TOML. Other options override it."),
     _option("--program", "NAME", "A program that members offer. COMMAND then holds its arguments."),
     _option("--function", "MODULE:CALLABLE", "A Python function to call for each item."),
+    _flag(
+        "--append-input/--no-append-input",
+        "Add the input to a command with no {}. Default: with --each-line.",
+    ),
     _option("--setup", "VALUE", "JSON or text for the program's set-up.", _value),
     _option("--batch", "N", "Items a call: the function takes and returns lists.", int),
     _option("--python", "PATH", "The interpreter for --function.", _interpreter),

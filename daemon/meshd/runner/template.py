@@ -27,8 +27,10 @@ def parse(argument: str) -> Pieces:
     return [*pieces, (literal + argument[at:], None)]
 
 
-def has_placeholder(argument: str) -> bool:
-    return any(name in ("", "index") for _, name in parse(argument))
+def with_input(argv: list[str]) -> list[str]:
+    """The input comes last, unless the command says where it or the index goes."""
+    placed = any(name in ("", "index") for argument in argv for _, name in parse(argument))
+    return argv if placed else [*argv, "{}"]
 
 
 def fill(pieces: Pieces, index: int, value: Any) -> str:

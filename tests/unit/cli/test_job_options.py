@@ -51,17 +51,17 @@ def test_options_become_a_valid_document(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "appended"),
+    ("arguments", "appended"),
     [
-        ("wc", True),
-        ("awk {print}", True),
-        ("echo {{}} ${}", True),
-        ("cp {} {}.bak", False),
-        ("echo {index}", False),
+        ("--each-line lines wc", True),
+        ("--each-line lines --no-append-input wc", False),
+        ("--each-line lines --function a:b", None),
+        ("--count 2 wc", None),
+        ("--count 2 --append-input wc", True),
     ],
 )
-def test_the_line_is_appended_only_without_a_placeholder(command, appended):
-    assert document(f"--each-line lines -- {command}")["command"] == command.split() + ["{}"] * appended
+def test_only_lines_are_appended_unasked(arguments, appended):
+    assert document(arguments).get("append_input") is appended
 
 
 def test_a_misspelt_field_is_told_and_other_braces_are_not(tmp_path, capsys):
@@ -91,6 +91,7 @@ def test_options_override_a_file_and_keep_the_rest_of_it(tmp_path):
     assert document("--file job.toml --each-line lines --cpus 4") == {
         "program": "p",
         "inputs": ["a"],
+        "append_input": True,
         "no_overlap": True,
         "needs": {"cpus": 4, "gpus": 1},
     }

@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.runner.template import fill, has_placeholder, parse
+from meshd.runner.template import fill, parse, with_input
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,15 @@ def test_placeholders_are_filled_once_and_other_braces_stay(argument, value, fil
 
 
 @pytest.mark.parametrize(
-    ("argument", "found"), [("a{}", True), ("{index}", True), ("{{}}", False), ("${}", False), ("{a}", False)]
+    ("command", "appended"),
+    [
+        ("wc", True),
+        ("awk {print}", True),
+        ("echo {{}} ${}", True),
+        ("cp {} {}.bak", False),
+        ("echo a{}", False),
+        ("echo {index}", False),
+    ],
 )
-def test_only_the_input_and_the_index_count_as_placeholders(argument, found):
-    assert has_placeholder(argument) is found
+def test_the_input_is_appended_only_without_a_placeholder(command, appended):
+    assert with_input(command.split()) == command.split() + ["{}"] * appended

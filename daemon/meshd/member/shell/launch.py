@@ -14,6 +14,7 @@ from meshd.files.scratch import Scratch
 from meshd.files.workspace import wants_scratch
 from meshd.member.events import Run
 from meshd.member.shell import anchoring, gang_variables
+from meshd.runner import template
 from meshd.scheduling.room import claim_of
 from meshd_protocol import codec, limits
 from meshd_protocol.claims import Claim
@@ -90,6 +91,8 @@ class Launcher:
             added |= anchoring.import_variables(argv, homes, added)
             argv = anchoring.anchored(argv, homes)
         argv += () if engine else job.args
+        if job.append_input and kind == "command":
+            argv = template.with_input(argv)
         own_paths = homes if job.program else [cwd, job.cwd or cwd]
         order = {
             "kind": kind,
