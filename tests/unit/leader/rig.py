@@ -119,7 +119,7 @@ class Rig:
         """The job and items of each lease that runs there, oldest first."""
         return [(grant.lease.job, *grant.lease.items) for grant in self.grants(name)]
 
-    def finish(self, name, *, ok=True, item_seconds=SLOW, which=0):
+    def finish(self, name, *, ok=True, item_seconds=SLOW, which=0, body=b""):
         grant = self.grants(name)[which]
         lease = grant.lease
         batch = ResultBatch(
@@ -133,6 +133,7 @@ class Rig:
             error=None if ok else "exit code 1",
             seconds=item_seconds * len(lease.items),
             part=lease.part,
+            body=body,
         )
         self._end(lease.id, batches=(batch,))
         return lease

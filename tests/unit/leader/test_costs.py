@@ -109,3 +109,14 @@ def test_a_lease_of_the_leaders_own_member_costs_the_journal_the_same_on_a_large
         return len(rig.journal[-1].data)
 
     assert journalled(100) < 1.1 * journalled(2)
+
+
+def test_a_page_plans_only_a_few_batches_when_they_are_large():
+    def planned(size):
+        rig = Rig({"a": 1})
+        job = rig.submit(count=300)
+        for _ in range(300):
+            rig.finish("a", body=bytes(size))
+        return len(rig.ask("results", job=job).sources)
+
+    assert (planned(0), planned(400_000)) == (256, 12)

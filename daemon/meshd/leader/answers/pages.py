@@ -10,10 +10,12 @@ from meshd_protocol.answers import JobStatus
 from meshd_protocol.api import ResultsRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.indexes import Indexes
+from meshd_protocol.limits import MIB
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch
 
 _MOST_SEGMENTS = 256
+_PLANNED_BYTES = 4 * MIB
 _MOST_CURSOR_SPANS = 1000
 
 
@@ -28,8 +30,10 @@ def undelivered(record: JobRecord, request: ResultsRequest) -> Ranges:
 
 def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> PagePlan:
     ready = undelivered(record, request)
-    rows = list(islice(record.segments.find(ready), _MOST_SEGMENTS))
-    planned = ready & Ranges.span(0, rows[-1][1]) if len(rows) == _MOST_SEGMENTS else ready
+    # Of large batches a page holds only a few, and planning the rest for each page would be wasted.
+    most = min(_MOST_SEGMENTS, 2 + _PLANNED_BYTES * len(record.segments) // max(1, record.size))
+    rows = list(islice(record.segments.find(ready), most))
+    planned = ready & Ranges.span(0, rows[-1][1]) if len(rows) == most else ready
     spans: dict[int, list[Ranges]] = {}
     for start, stop, seq in rows:
         spans.setdefault(seq, []).append(Ranges.span(start, stop))

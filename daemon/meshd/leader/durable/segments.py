@@ -26,6 +26,9 @@ class Segments:
             serialization=core_schema.plain_serializer_function_ser_schema(lambda value: bytes(value._rows)),
         )
 
+    def __len__(self) -> int:
+        return len(self._rows) // _ROW.size
+
     def add(self, items: Ranges, seq: int) -> None:
         for start, stop in items.spans():
             at = self._after(start) * _ROW.size
@@ -52,4 +55,4 @@ class Segments:
         return _ROW.unpack_from(self._rows, row * _ROW.size)
 
     def _after(self, position: int) -> int:
-        return bisect_right(range(len(self._rows) // _ROW.size), position, key=lambda row: self._row(row)[0])
+        return bisect_right(range(len(self)), position, key=lambda row: self._row(row)[0])
