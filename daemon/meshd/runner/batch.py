@@ -10,8 +10,8 @@ import _thread
 import os
 from itertools import chain
 
-from .channel import frame, now
-from .packing import blocks_of
+from .channel import now
+from .reports import messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,12 +19,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_UNREPORTED_BYTES = 4 << 20
-_SCALARS: list[tuple[Any, Any]] = [
-    (int, int),
-    (float, float),
-    ((bytes, bytearray, memoryview), bytes),
-    (os.PathLike, os.fspath),
-]
 
 
 class Batch:
@@ -70,13 +64,9 @@ class Batch:
                 return
             self.over = done
             first, count, sent_at = self._reported, len(self.values), now()
-            values = self.values[first:count]
-            blocks = blocks_of(values)
-            message = {
+            report = {
                 "first": first,
-                "count": len(values),
-                "values": [] if blocks else values,
-                "blocks": blocks,
+                "values": self.values[first:count],
                 "details": {
                     at - first: each for at, each in list(self.details.items()) if first <= at < count
                 },
@@ -88,42 +78,11 @@ class Batch:
                 "done": done,
             }
             self._reported, self._reported_at = count, sent_at if count > first else self._reported_at
-            try:
-                data = frame(message)
-            except Exception:
-                _make_plain(message)
-                data = frame(message)
-            send(self._channel, data)
+            for data in messages(report, divisible=not self.order["one_report"]):
+                send(self._channel, data)
 
 
 def send(channel: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(channel, view) :]
-
-
-def _make_plain(message: dict[str, Any]) -> None:
-    values = message["values"]
-    for offset, value in enumerate(values):
-        try:
-            values[offset] = _plain(value)
-        except Exception as error:
-            values[offset] = None
-            message["details"][offset] = {"error": f"its value cannot be sent: {error}"}
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, dict):
-        return {_plain(key): _plain(part) for key, part in value.items()}
-    if isinstance(value, (list, tuple, set, frozenset, range)):
-        return tuple(map(_plain, value))
-    for kind, plain in _SCALARS:
-        if isinstance(value, kind):
-            return plain(value)
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    raise TypeError(f"it holds a {type(value).__name__}; return numbers, text, bytes, lists or dicts")

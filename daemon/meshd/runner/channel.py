@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER_BYTES = 8
-BOARD_BYTES = 24
-# The board's words: the offset of the current item in its lease, when that item began, and how many of
-# the items after it are in the same call.
-OFFSET, BEGAN, MATES = 0, 1, 2
+BOARD_BYTES = 32
+# The board's words: the offset of the current item in its lease, when that item began, how many of the items
+# after it are in the same call, and, while the last report is made, how many items have run.
+OFFSET, BEGAN, MATES, REPORTING = 0, 1, 2, 3
 IDLE, SETTING_UP = -1, -2
 
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -32,6 +32,19 @@ def stamp(board: memoryview) -> None:
     board[BEGAN] = int(now() * 1e6)
 
 
+class TooLargeError(Exception):
+    pass
+
+
+class _Buffer(io.BytesIO):
+    most = float("inf")
+
+    def write(self, data: Any, /) -> int:
+        if self.tell() + len(data) > self.most:
+            raise TooLargeError
+        return super().write(data)
+
+
 class _PlainPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         # Called only for what is not a plain built-in value, so plain data pays nothing.
@@ -44,10 +57,14 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
-def frame(message: object) -> bytes:
-    buffer = io.BytesIO()
+def frame(message: object, most: float = _Buffer.most) -> bytes:
+    """Raises `TooLargeError` as soon as it is over `most` bytes."""
+    buffer = _Buffer()
+    buffer.most = most
     buffer.write(bytes(HEADER_BYTES))
     pickler = _PlainPickler(buffer, protocol=4)
+    # An object that is there twice is stored twice in the end, so it has to count twice here.
+    pickler.fast = True
     pickler.dump(message)
     size = buffer.tell() - HEADER_BYTES
     buffer.seek(0)

@@ -6,7 +6,7 @@ import os
 import sys
 
 from .batch import Batch, send
-from .channel import HEADER_BYTES, IDLE, OFFSET, SETTING_UP, frame, unframe
+from .channel import HEADER_BYTES, IDLE, OFFSET, REPORTING, SETTING_UP, frame, unframe
 from .commands import Commands
 from .functions import Functions
 from .printing import mark_prints
@@ -70,4 +70,6 @@ def _run(program: Program, batch: Batch, watcher: Watcher) -> None:
     sys.stdout.flush()
     batch.peak_memory = program.peak_memory()
     program.board[OFFSET] = IDLE
+    program.board[REPORTING] = len(batch.values)
     batch.report(done=True)
+    program.board[REPORTING] = 0

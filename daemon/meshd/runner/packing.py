@@ -6,7 +6,7 @@ It is only a short cut. What it passes over is pickled, and packed by the daemon
 from __future__ import annotations
 
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,16 +15,22 @@ if TYPE_CHECKING:
 BLOCK_VALUES = 2048
 
 
-def blocks_of(values: list[Any]) -> list[bytes] | None:
+def blocks_of(values: list[Any], most: int) -> list[bytes] | None:
     """Each block is that many values in msgpack, one after another. The last may have fewer."""
-    if len(values) < BLOCK_VALUES:
-        return None
+    blocks = []
     try:
-        packer = _packer()
-        blocks = (values[start : start + BLOCK_VALUES] for start in range(0, len(values), BLOCK_VALUES))
-        return packer and [packer.pack(each)[len(packer.pack_array_header(len(each))) :] for each in blocks]
+        if len(values) < BLOCK_VALUES or not (make_packer := _packer()):
+            return None
+        # A new one, since a packer keeps the largest buffer that it has needed.
+        packer = make_packer()
+        for start in range(0, len(values), BLOCK_VALUES):
+            block = values[start : start + BLOCK_VALUES]
+            blocks.append(packer.pack(block)[len(packer.pack_array_header(len(block))) :])
+            if (most := most - len(blocks[-1])) < 0:
+                return None
     except Exception:
         return None
+    return blocks
 
 
 @lru_cache(maxsize=None)
@@ -36,4 +42,4 @@ def _packer() -> Any:
         from msgpack._cmsgpack import Packer
     except ImportError:
         return None
-    return Packer(use_bin_type=True, unicode_errors="surrogatepass")
+    return partial(Packer, use_bin_type=True, unicode_errors="surrogatepass")

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from meshd import Client
 from meshd.runner.rings import KEPT_BYTES
 from meshd_protocol.limits import MIB, OUTPUT_BYTES
 from tests.fleet.harness import wait_until
@@ -104,6 +105,24 @@ def test_an_item_that_is_killed_for_its_memory_leaves_what_it_had_printed(solo):
     (record,) = solo.run(command=[sys.executable, "-c", hog], needs={"memory": "64MiB"}, attempts=1)
     assert record["stdout"] == "allocating\n"
     assert "needs.memory" in record["error"]
+
+
+def test_a_value_far_over_the_limit_fails_only_its_own_item(solo):
+    small, large = solo.run(**function("calls:zeros"), inputs=[0, 600 * MIB], attempts=1)
+    assert (small["ok"], large["ok"]) == (True, False)
+    assert "cannot be stored" in large["error"]
+
+
+def test_a_runner_that_dies_while_it_packs_a_value_is_charged_for_it(solo):
+    (record,) = solo.run(**function("calls:fatal_to_pack"), attempts=2)
+    assert (record["attempt"], record["error"]) == (2, "its runner died: exit code 3")
+
+
+def test_values_that_turn_large_within_a_lease_all_arrive_once(solo):
+    with Client(solo.url) as client:
+        sizes = [0] * 20_000 + [400_000] * 50 + [0] * 20_000
+        job = client.submit(**function("calls:zeros"), inputs=sizes, max_parallel=1)
+        assert [(len(each["value"]), each["attempt"]) for each in job.results()] == [(n, 1) for n in sizes]
 
 
 def test_a_crash_in_a_batched_call_is_laid_on_one_input(solo):

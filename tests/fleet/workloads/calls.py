@@ -29,6 +29,11 @@ def die_on_seven(number):
     return number
 
 
+def fatal_to_pack(_):
+    """As when there is memory for a value, and none for its copy."""
+    return type("Fatal", (), {"tolist": lambda _: os._exit(3)})()
+
+
 def nap(seconds):
     time.sleep(seconds)
     return seconds

@@ -15,7 +15,7 @@ from meshd.member.shell.launch import Launch
 from meshd.member.shell.printed import STREAMS
 from meshd.member.shell.runners import Runner
 from meshd.member.shell.supervision import Supervision, running
-from meshd.runner.channel import BEGAN, OFFSET, SETTING_UP, now
+from meshd.runner.channel import BEGAN, OFFSET, REPORTING, SETTING_UP, now
 from meshd.runner.programs import ending
 from meshd.runner.rings import KEPT_BYTES
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
@@ -105,7 +105,7 @@ class Turn:
         if stopped := self._interrupted(report):
             at = stopped.start - finished.first
             self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
-            finished = finished.part(0, max(0, at))
+            finished = finished.part(0, min(max(0, at), len(values)))
         count, timed_out = len(finished.values), self._supervision.timed_out
         if timed_out is not None and 0 <= (at := timed_out - finished.first) < count:
             finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
@@ -137,6 +137,9 @@ class Turn:
             return Outcome(refusal=refusal(lease, "start", death.error or ": ".join(filter(None, said))))
         else:
             error = f"its runner died: {ending(death.code)}"
+        if not on and (ran := self.runner.board[REPORTING]):
+            # Free of charge, values that cannot be packed in the memory there is would be made for ever.
+            on = range(ran - 1, ran)
         if not on or on.start < self._reported:
             return Outcome()
         details = self._printed(on.start, on.stop).get(0, {}) | {"error": error}
