@@ -65,6 +65,7 @@ class JobDocument(Written):
     setup: Any = None
     batch: Annotated[StrictInt, Field(ge=1, le=limits.BATCH)] | None = None
     python: OsText | None = None
+    runner_key: Name | None = None
     env: Environment = Field(default_factory=dict)
     cwd: OsText | None = None
     send: Send = Field(default_factory=list)

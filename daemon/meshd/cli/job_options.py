@@ -82,6 +82,7 @@ _SETTINGS = (
     _option("--setup", "VALUE", "JSON or text for the program's set-up.", _value),
     _option("--batch", "N", "Items a call: the function takes and returns lists.", int),
     _option("--python", "PATH", "The interpreter for --function.", _interpreter),
+    _option("--runner-key", "KEY", "Jobs with one key and --function share warm runners."),
     _option("--env", "NAME[=VALUE]", "Set a variable, or copy yours.", _variable, multiple=True),
     _option("--cwd", "DIR", "Where items run. Default for ad-hoc work: here.", os.path.abspath),
     _option("--send", "PATH", "A file or folder to ship; items run beside it.", multiple=True),

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any, Self
+from uuid import uuid4
 
 from meshd.client.async_job import AsyncJob
 from meshd.client.connection import Connection, Patience
@@ -42,6 +43,7 @@ class AsyncClient:
         self._connection = Connection(address, patience or Patience(), notify)
         self._submissions = Submissions(self._connection)
         self._local: LocalFleet | None = None
+        self._runner_key = uuid4().hex
 
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
@@ -88,13 +90,15 @@ class AsyncClient:
 
         An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
         """
-        return AsyncJob(await self._submit(Draft({**(document or {}), **fields}), attached=attached))
+        return AsyncJob(
+            await self._submit(Draft({**(document or {}), **fields}, self._runner_key), attached=attached)
+        )
 
     async def map(
         self, function: Function, inputs: Iterable[Any], **fields: Any
     ) -> AsyncGenerator[Any, None]:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
-        job = await self._submit(Draft.for_map(function, inputs, fields), attached=True)
+        job = await self._submit(Draft.for_map(function, inputs, fields, self._runner_key), attached=True)
         try:
             async for lists in value_lists(job):
                 for value in chain.from_iterable(lists):

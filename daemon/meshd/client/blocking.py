@@ -173,12 +173,13 @@ class Client:
 
         An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
         """
-        job = self._submit(Draft({**(document or {}), **fields}), attached=attached)
+        job = self._submit(Draft({**(document or {}), **fields}, self._client._runner_key), attached=attached)
         return Job(AsyncJob(job), self._thread)
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        return Values._of(self._lists(self._submit(Draft.for_map(function, inputs, fields), attached=True)))
+        draft = Draft.for_map(function, inputs, fields, self._client._runner_key)
+        return Values._of(self._lists(self._submit(draft, attached=True)))
 
     def job(self, job_id: int) -> Job:
         return Job(self._client.job(job_id), self._thread)

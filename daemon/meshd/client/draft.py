@@ -23,8 +23,11 @@ _LARGEST_INDEX = 10**15 - 1
 class Draft:
     """Checked as it is made, so a mistake costs no connection and no upload. Inputs are read once, later."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, fields: Mapping[str, Any], runner_key: str | None = None) -> None:
         given = {key: value for key, value in fields.items() if value is not None}
+        # A set-up often names a file that has been written anew since the last job, such as a model.
+        if runner_key and "function" in given and "setup" not in given:
+            given.setdefault("runner_key", runner_key)
         self.parcel = Parcel(given.pop("send", ()))
         if self.parcel.references:
             given["send"] = self.parcel.references
@@ -47,12 +50,18 @@ class Draft:
             self.document = self.document.model_copy(update={"model": model})
 
     @classmethod
-    def for_map(cls, function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> "Draft":
+    def for_map(
+        cls,
+        function: Function,
+        inputs: Iterable[Any],
+        fields: Mapping[str, Any],
+        runner_key: str | None = None,
+    ) -> "Draft":
         if fields.get("results", "all") != "all":
             raise invalid("map returns every value, so results has to be 'all'; use submit")
         if taken := {"count", "array", "upload"}.intersection(fields):
             raise invalid(f"map takes its items from its inputs, not from {min(taken)}")
-        return cls({**fields, "function": function, **_items(inputs)})
+        return cls({**fields, "function": function, **_items(inputs)}, runner_key)
 
     def uploads(self) -> Iterator[bytes]:
         """The upload requests to send before `packed()`. There are none when the inputs fit the document."""

@@ -8,6 +8,7 @@ from itertools import islice
 
 from .channel import MATES, OFFSET, stamp
 from .programs import CannotStartError, Program
+from .sources import Sources
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,13 +23,16 @@ _NARROWING = 16
 
 class Functions(Program):
     _function: Callable[[Any], Any] | None = None
+    _sources: Sources
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._timed = launch["timed"]
         self._width = launch["batch"]
         if self._function is not None:
             os.environ["MESHD_JOB"] = launch["env"]["MESHD_JOB"]
+            self._outdated = self._sources.changed
             return
+        self._sources, self._outdated = Sources(launch["import_paths"]), False
         os.environ.update(launch["env"])
         sys.path[:0] = launch["import_paths"]
         sys.argv[1:] = launch["argv"]
@@ -52,10 +56,15 @@ class Functions(Program):
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
-        if self._width:
+        if self._outdated:
+            # The items go back unstarted, and come to a new runner.
+            batch.start_no_more()
+            batch.retire = True
+        elif self._width:
             self._run_batched(batch, self._width)
         else:
             self._run_singly(batch)
+        self._sources.note()
 
     def _run_singly(self, batch: Batch) -> None:
         board, append, todo = self.board, batch.values.append, batch.todo

@@ -42,7 +42,7 @@ def document_for(ledger: Ledger, record: JobRecord, options: dict[str, Any]) -> 
     for name in _ITEM_FIELDS:
         if options.get(name, fields.get(name)) != fields.get(name):
             raise invalid(f"{name} would change the items, and a retry keeps them; submit a new job")
-    for name in ("idempotency_key", "after", "after_any"):
+    for name in ("idempotency_key", "runner_key", "after", "after_any"):
         fields.pop(name, None)
     if "after" not in options and "after_any" not in options:
         fields |= _dependencies(ledger, record)

@@ -112,7 +112,7 @@ class Launcher:
         }
         # These win over the job's `env`, which could otherwise widen its claim.
         visible = visibility.variables(run.devices, run.present, config.devices)
-        key = _key(run, kind, [order, added], visible, claim)
+        key = _key(run, kind, [order, added, program.python], visible, claim)
         own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **gang_variables.fixed(run)}
         env = {**self.environment, **added, **visible, **own, **(scratch.env if scratch else {})}
         order["env"] = {name: value for name, value in env.items() if value is not None}
@@ -173,12 +173,11 @@ def _key(run: Run, kind: Kind, program: object, visible: visibility.Variables, c
     scratch = wants_scratch(run.job)
     if kind == "command":
         return run.grant.lease.token.encode() if scratch else b""
-    # An ad-hoc function may have been edited since the last job, and a resident was told its job at start.
-    across_jobs = run.job.program and kind == "function" and not scratch
+    # An ad-hoc function's data may have changed since the last job, and a resident was told its job at start.
+    sharing = [run.job.program, run.job.runner_key]
+    across_jobs = any(sharing) and kind == "function" and not scratch
     devices = [(each.key, each.millis, each.memory) for each in claim.devices]
-    return codec.pack(
-        [[run.job.program, program] if across_jobs else run.grant.lease.token, visible, devices]
-    )
+    return codec.pack([[sharing, program] if across_jobs else run.grant.lease.token, visible, devices])
 
 
 def _relative(executable: str) -> bool:

@@ -1,0 +1,60 @@
+"""Notices when a module that a runner has imported is no longer what its file holds."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Tuple
+
+    Version = Tuple[int, int, int]
+
+
+class Sources:
+    def __init__(self, roots: list[str]) -> None:
+        """Make it before the program is imported. `roots` are where the user's own modules are found."""
+        self._roots = roots
+        self._names = set(sys.modules)
+        self._began = time.time_ns()
+        self._versions: dict[str, Version] = {}
+        self._doubtful = False
+
+    def note(self) -> None:
+        """Call it after anything that may have imported a module."""
+        if len(sys.modules) == len(self._names):
+            return
+        modules = sys.modules.copy()
+        for name in modules.keys() - self._names:
+            if not (path := _file_of(modules[name])) or not (version := _version(path)):
+                continue
+            if version[0] < self._began:
+                self._versions[path] = version
+            else:
+                # The user's may have been edited since its import. Any other is one that a library generates.
+                package = name.partition(".")[0]
+                self._doubtful |= any(path.startswith(os.path.join(root, package)) for root in self._roots)
+        self._names = set(modules)
+
+    @property
+    def changed(self) -> bool:
+        return self._doubtful or any(_version(path) != version for path, version in self._versions.items())
+
+
+def _file_of(module: object) -> str | None:
+    try:
+        # Past the module's own `__getattribute__`, with which a lazy one would load itself.
+        path = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return None
+    return path if isinstance(path, str) else None
+
+
+def _version(path: str) -> Version | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ctime_ns, status.st_size, status.st_ino
