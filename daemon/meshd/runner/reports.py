@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # The daemon does nothing else while it stores one message, and it may be the leader.
 _MESSAGE_BYTES = 8 << 20
 # Several times what an item may store, since a pickle can be that much larger than msgpack.
-_UNDIVIDED_BYTES = 256 << 20
+_UNDIVIDED_BYTES = 128 << 20
 _PARTS = 16
 _SCALARS: list[tuple[Any, Any]] = [
     (int, int),
