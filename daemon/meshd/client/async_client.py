@@ -90,9 +90,8 @@ class AsyncClient:
 
         An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
         """
-        return AsyncJob(
-            await self._submit(Draft({**(document or {}), **fields}, self._runner_key), attached=attached)
-        )
+        draft = Draft({**(document or {}), **fields}, self._runner_key)
+        return AsyncJob(await self._submit(draft, attached=attached))
 
     async def map(
         self, function: Function, inputs: Iterable[Any], **fields: Any

@@ -1,4 +1,4 @@
-"""How many items go into one lease. A lease fills one slot, so the floor is one call: an item, or a batch."""
+"""How many items go into one lease. A lease fills one slot, so the least is one call: an item, or a batch."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping

@@ -72,7 +72,9 @@ def test_a_snapshot_lost_with_no_leader_is_told_with_a_way_out(fleet):
 
     daemon.start()
     wait_until(lambda: "`nats stream rm meshd_JOURNAL`" in daemon.log(), "the daemon to say what to do")
+    daemon.kill()
     assert streams.jetstream(fleet, "STREAM.DELETE.meshd_JOURNAL")["success"]
+    daemon.start()
 
     assert [each["stdout"] for each in fleet.records(later)] == ["again\n"]
     assert [each["id"] for each in fleet.api("jobs")["jobs"]] == [later]

@@ -121,22 +121,23 @@ async def _read_journal(store: Store) -> Reading:
     ]
     replay = Replay(messages)
     if snapshot := replay.snapshot:
-        data = await _read_snapshot(store, snapshot)
+        data = await _read_snapshot(store, snapshot, journal_seq)
         with building():
             replay.restore(data)
     return Reading(replay, journal_seq, Tail(journal_seq, messages[-1].id if messages else ""))
 
 
-async def _read_snapshot(store: Store, snapshot: Snapshotted) -> bytes:
+async def _read_snapshot(store: Store, snapshot: Snapshotted, journal_seq: int) -> bytes:
     try:
         return await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
     except MeshdError as error:
-        if error.code != ErrorCode.RESULTS_LOST:
+        # If the journal has moved, a leader has replaced the snapshot meanwhile.
+        if error.code != ErrorCode.RESULTS_LOST or await store.journal.last_seq() != journal_seq:
             raise
         # Never done unasked: a replica that is only behind would then cost the fleet all of its jobs.
         raise UnreadableStoreError(
             f"the job table is missing: {error}. Restore the bus's storage, or give up the earlier jobs "
-            f"with `nats stream rm {store.journal.name}`"
+            f"with `nats stream rm {store.journal.name}` while the daemons are stopped"
         ) from None
 
 
