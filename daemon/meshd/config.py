@@ -18,13 +18,14 @@ from meshd.files.settings import FileSettings
 from meshd.metrics.settings import MetricsSettings
 from meshd.owner.settings import OwnerSettings
 from meshd.quotas import Quotas
+from meshd.small_files import read_limited
 from meshd.timings import Timings
 from meshd_protocol.claims import Port
 from meshd_protocol.command_text import Argv, Environment, FunctionName, OsText
 from meshd_protocol.errors import invalid
 from meshd_protocol.models import Name, Written, explained, refuse_unknown
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
-from meshd_protocol.units import Size
+from meshd_protocol.units import Size, check_memory_size
 
 _PREFIX = "MESHD_CONFIG_"
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -87,7 +88,7 @@ class Config(BaseSettings):
     ports: Annotated[list[Port], AfterValidator(_port_range)] = [20000, 29999]
     state_dir: UserPath = Field(default_factory=lambda: platformdirs.user_state_path("meshd"))
     cpus: float = Field(default_factory=usable_cpus, ge=0, le=100_000)
-    memory: Size | None = None
+    memory: Annotated[Size, AfterValidator(check_memory_size)] | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     # Unset, it is true only on the embedded bus, which nobody but this user can reach.
     allow_adhoc: bool | None = None
@@ -134,7 +135,10 @@ def load_config(path: Path | None) -> Config:
     except ValueError as error:
         raise invalid(f"{_PREFIX}* variables: {error}") from None
     try:
-        data: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        data: dict[str, Any] = {}
+        if path:
+            with path.open(encoding="utf-8-sig") as file:
+                data = tomllib.loads(read_limited(file, path))
         refuse_unknown(data, Config.model_fields)
         config = Config(**data)
     except ValidationError as error:

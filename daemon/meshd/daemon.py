@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import resource
 import signal
 from collections.abc import Callable
@@ -27,29 +28,31 @@ from meshd_protocol.messages import Incarnation
 from meshd_protocol.subjects import Subjects
 
 _CONNECT_RETRY_SECONDS = 0.5
-# A CPU can hold ten slots.
-_FILES_A_CPU = 50
+# A CPU can hold ten slots, and a runner that waits for the guard to start it takes eight.
+_FILES_A_CPU = 100
 
 
-def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None = None) -> None:
-    """With `on_private_bus`, the bus lasts for this run only, and only that function is told of it."""
+def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None = None) -> bool:
+    """With `on_private_bus`, the bus lasts for this run only, and only that function is told of it.
+
+    Returns whether every runner that was no longer needed exited by itself.
+    """
     collector.started()
     log = make_logger(config.log_level, config.log_format)
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:
-        asyncio.run(_run(config, config.bus, me, lock, log, None))
-        return
+        return asyncio.run(_run(config, config.bus, me, lock, log, None))
     with EmbeddedBus(config.state_dir / "bus", private=on_private_bus is not None) as embedded:
         bus = config.bus.model_copy(update=embedded.login)
         log.info("no bus is configured, so this daemon runs its own on loopback", server=bus.servers[0])
         if on_private_bus:
             on_private_bus(bus)
-        asyncio.run(_run(config, bus, me, lock, log, embedded))
+        return asyncio.run(_run(config, bus, me, lock, log, embedded))
 
 
 async def _run(
     config: Config, bus: BusSettings, me: Incarnation, lock: int, log: Logger, embedded: EmbeddedBus | None
-) -> None:
+) -> bool:
     link, guard = Link(bus), GuardLink(config, me.id, lock)
     _allow_more_files(config)
     daemon = None
@@ -60,6 +63,7 @@ async def _run(
             scope.start(daemon.run())
             await scope.over
         log.info("stopped")
+        return daemon.runners_exited
     finally:
         guard.close()
         await link.close()
@@ -86,6 +90,7 @@ class _Daemon:
         guard: GuardLink,
         embedded: EmbeddedBus | None,
     ) -> None:
+        self.runners_exited = True
         self._scope = scope
         self._config = config
         self._servers = ", ".join(map(shown, bus.servers))
@@ -114,6 +119,9 @@ class _Daemon:
             async with asyncio.timeout(LEAVING_GRACE + 2):
                 await self._member.left.wait()
         await self._candidate.resign()
+        # systemd waits only so long for a service to stop. A private fleet's user waits for the job's grace.
+        private = self._embedded and self._embedded.private
+        self.runners_exited = await self._member.dismiss_runners(math.inf if private else LEAVING_GRACE)
         scope.end()
 
     async def close(self) -> None:

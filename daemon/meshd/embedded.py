@@ -42,7 +42,7 @@ class EmbeddedBus:
         self.login: dict[str, Any] = {}
         self._binary = find_server()
         self._folder = folder.absolute()
-        self._private = private
+        self.private = private
         self._log = self._folder / "nats.log"
 
     def __enter__(self) -> Self:
@@ -61,7 +61,7 @@ class EmbeddedBus:
                 start_new_session=True,
             )
         login["port"] = self._await_port()
-        if not self._private:
+        if not self.private:
             write_private(kept, json.dumps(login))
             served_bus_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_private(served_bus_file(), json.dumps(login))
@@ -80,7 +80,7 @@ class EmbeddedBus:
         return "".join(self._log.read_text(errors="replace").strip().splitlines()[-1:])
 
     def _configuration(self, login: dict[str, Any]) -> str:
-        synced = not self._private and self._version() >= (2, 10)
+        synced = not self.private and self._version() >= (2, 10)
         return (
             f'listen: "127.0.0.1:{login["port"]}"\n'
             f'authorization {{ user: meshd, password: "{login["password"]}" }}\n'

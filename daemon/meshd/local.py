@@ -42,7 +42,8 @@ def _main() -> None:
             state_dir=Path(folder), owner=OwnerSettings(policy="off"), log_level="error"
         )
         try:
-            serve(config, _announce)
+            if not serve(config, _announce):
+                print(json.dumps({"cut_short": True}), flush=True)
         except MeshdError as error:
             print(json.dumps({"error": error.message}), flush=True)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -18,6 +18,9 @@ class Timings(Written):
     # Outlasts a JetStream election, which stops writes for up to 7 s.
     journal_patience: Period = 10
     lease: Period = 15
+    # Of an attached job's client: the silence after which no item starts, and after which it is cancelled.
+    client_silence: Period = 30
+    client_patience: Period = 86400
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -26,6 +29,7 @@ class Timings(Written):
             "takeover is at least three beacons": self.takeover / (3 * self.beacon),
             "lost_after is at least takeover": self.lost_after / self.takeover,
             "journal_patience is at least takeover": self.journal_patience / self.takeover,
+            "client_patience is at least client_silence": self.client_patience / self.client_silence,
             "lease is at least lost_after plus takeover": self.lease / (self.lost_after + self.takeover),
         }
         if broken := [rule for rule, ratio in rules.items() if round(ratio, 9) < 1]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import WithJsonSchema
 
 from meshd_protocol.errors import ErrorCode
-from meshd_protocol.files import Collected
+from meshd_protocol.files import CodeFolder, Collected
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.models import Wire
@@ -69,6 +69,21 @@ class Retried(Accepted):
 
 class Forgot(Wire):
     job: int
+
+
+class Attended(Wire):
+    """Ask again in `again_in` seconds, without the jobs that have `ended`."""
+
+    again_in: float
+    ended: list[int]
+
+
+class JobCode(Wire):
+    """What a client needs of a job to make the `code` of its retry."""
+
+    cwd: str | None
+    in_scratch: bool
+    code: list[CodeFolder]
 
 
 class Uploaded(Wire):
@@ -169,6 +184,8 @@ class BatchPage(Wire):
     parts: list[PagePart]
     # The job's token: a job that got the same id from a wiped store has another.
     token: str
+    # The tokens of the jobs that it retries.
+    lineage: list[str] = []
     array: str | None = None
     cursor: str
     final: bool

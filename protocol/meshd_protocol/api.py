@@ -109,6 +109,16 @@ class UploadRequest(Request):
     inputs: list[Any] = Field(min_length=1)
 
 
+class AttendRequest(Request):
+    """Says that the client of these attached jobs is still there."""
+
+    jobs: list[Count]
+
+
+class CodeRequest(JobRequest):
+    pass
+
+
 class JobsRequest(Request):
     after: Count = 0
     # In place of a page by id: this many, with running jobs first, then waiting ones, then the last to end.
@@ -154,6 +164,8 @@ REQUESTS: dict[str, type[Request]] = {
     "logs": LogsRequest,
     "endpoints": EndpointsRequest,
     "retry": RetryRequest,
+    "attend": AttendRequest,
+    "code": CodeRequest,
     "explain": ExplainRequest,
     "cancel": CancelRequest,
     "forget": ForgetRequest,

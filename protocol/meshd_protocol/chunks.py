@@ -25,9 +25,9 @@ def chunk_name(start: int, stop: int) -> str:
 def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
     """Reads `inputs` a chunk at a time, so that a long generator is never held whole."""
     rest, count = iter(inputs), 64
-    while values := list(islice(rest, count)):
+    while values := codec.pack_each(islice(rest, count)):
         size = 0
-        for chunk in fitted(values, start):
+        for chunk in _fitted(values, start):
             size += len(chunk.data)
             yield chunk
         start += len(values)
@@ -35,7 +35,11 @@ def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
 
 
 def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
-    data = codec.pack(values)
+    return _fitted(codec.pack_each(values), start)
+
+
+def _fitted(values: list[bytes], start: int) -> Iterator[Chunk]:
+    data = codec.packed_list(values)
     if len(data) <= limits.INPUT_BYTES:
         yield Chunk(start, start + len(values), data)
     elif len(values) == 1:
@@ -44,8 +48,8 @@ def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
         )
     else:
         half = len(values) // 2
-        yield from fitted(values[:half], start)
-        yield from fitted(values[half:], start + half)
+        yield from _fitted(values[:half], start)
+        yield from _fitted(values[half:], start + half)
 
 
 def bounds_of(names: Iterable[str]) -> list[int]:

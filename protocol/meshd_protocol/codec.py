@@ -6,6 +6,7 @@ Text keeps lone surrogates, so a file name that is not UTF-8 comes out as it wen
 import base64
 import json
 import math
+from collections.abc import Iterable
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -33,6 +34,22 @@ def pack(data: object) -> bytes:
         return msgpack.packb(data, default=_packable, unicode_errors="surrogatepass")
     except (TypeError, ValueError) as error:
         raise invalid(str(error)) from None
+
+
+def pack_each(values: Iterable[object]) -> list[bytes]:
+    """Packs each value before it takes the next, since an iterator may fill one object again and again."""
+    packer = msgpack.Packer(default=_packable, unicode_errors="surrogatepass")
+    packed = []
+    for value in values:
+        try:
+            packed.append(packer.pack(value))
+        except (TypeError, ValueError) as error:
+            raise invalid(str(error)) from None
+    return packed
+
+
+def packed_list(entries: list[bytes]) -> bytes:
+    return b"".join((msgpack.Packer().pack_array_header(len(entries)), *entries))
 
 
 def pack_with(fields: dict[str, object], key: str, packed: list[bytes], count: int) -> bytes:

@@ -2,10 +2,12 @@
 
 import base64
 import binascii
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
+from meshd_protocol.command_text import OsText
 from meshd_protocol.limits import KIB
 from meshd_protocol.models import Count, Token, Wire, Written
 
@@ -17,6 +19,9 @@ ENTRIES = 1000
 ARCHIVE_ENTRIES = 200_000
 DEPTH = 100
 _NAME_BYTES = 255
+# The innermost braces that hold a list or a range of numbers. Other braces are placeholders, or text.
+_BRACES = re.compile(r"\{(?:((?:[^{},]|\{[^{},]*\})*(?:,(?:[^{},]|\{[^{},]*\})*)+)|(\d{1,9})\.\.(\d{1,9}))\}")
+_LONGEST_GLOB = 4096
 
 
 def parts_of(path: str) -> tuple[str, ...]:
@@ -41,6 +46,34 @@ def _glob(pattern: str) -> str:
     if not pattern:
         raise ValueError("is empty; use . for everything")
     return _inside(pattern)
+
+
+def expand_braces(patterns: list[str]) -> list[str]:
+    """Expands `*.{zip,html}` and `part{01..12}` as a shell does."""
+    pending, expanded = patterns.copy(), []
+    while pending:
+        pattern = pending.pop()
+        if found := _BRACES.search(pattern) if len(pattern) <= _LONGEST_GLOB else None:
+            pending += (pattern[: found.start()] + each + pattern[found.end() :] for each in _choices(found))
+        else:
+            expanded.append(pattern)
+        if len(pending) + len(expanded) > ENTRIES:
+            raise ValueError(f"with its braces expanded, it has more than the limit of {ENTRIES:,} globs")
+    return expanded[::-1]
+
+
+def _choices(braces: re.Match[str]) -> list[str]:
+    listed, *ends = braces.groups()
+    if listed is not None:
+        return listed.split(",")
+    width = max(map(len, ends)) if any(len(end) > 1 and end.startswith("0") for end in ends) else 0
+    first, last = sorted(map(int, ends))
+    return [f"{number:0{width}}" for number in range(first, last + 1)[: ENTRIES + 1]]
+
+
+def _expandable(patterns: list[str]) -> list[str]:
+    expand_braces(patterns)
+    return patterns
 
 
 def _reference(entry: object) -> object:
@@ -115,6 +148,20 @@ class Collected(Wire):
     skipped: list[str] = []
 
 
+class CodeFolder(Written):
+    """The caller's copies of the job's scripts and modules in one folder, for members to compare theirs with.
+
+    `inode` and `changed`, the files' latest change time in nanoseconds, tell a member that it has the
+    caller's own folder, where a later edit is no fault.
+    """
+
+    path: OsText
+    inode: Annotated[int, Field(ge=0, lt=2**64)]
+    changed: Count
+    # By name, each file's size and CRC-32.
+    files: dict[OsText, tuple[Count, Count]]
+
+
 def _entries(value: Any) -> Any:
     if isinstance(value, str):
         raise ValueError("should be a list, even of one")
@@ -127,5 +174,8 @@ Send = Annotated[
     BeforeValidator(_entries),
 ]
 Collect = Annotated[
-    list[Annotated[str, AfterValidator(_glob)]], Field(max_length=ENTRIES), BeforeValidator(_entries)
+    list[Annotated[str, AfterValidator(_glob)]],
+    Field(max_length=ENTRIES),
+    AfterValidator(_expandable),
+    BeforeValidator(_entries),
 ]

@@ -1,6 +1,7 @@
 """The job document and a job's states."""
 
 import hashlib
+import re
 import shlex
 from enum import StrEnum
 from functools import cache, cached_property, lru_cache
@@ -11,14 +12,14 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_valida
 
 from meshd_protocol import codec, limits
 from meshd_protocol.command_text import Argv, Environment, FunctionName, OsText
-from meshd_protocol.errors import over_limit
-from meshd_protocol.files import Collect, Send
+from meshd_protocol.errors import invalid, over_limit
+from meshd_protocol.files import CodeFolder, Collect, Send, Sha256
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.models import Name, Token, Written, validate
 from meshd_protocol.needs import Needs
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.tpu import SliceType
-from meshd_protocol.units import Duration, format_size
+from meshd_protocol.units import Duration, check_memory_size, format_size
 
 
 class JobState(StrEnum):
@@ -45,6 +46,14 @@ def _gang(value: object) -> int | str:
     return int(value)
 
 
+def _octal(value: object) -> object:
+    if isinstance(value, str) and not re.fullmatch(r"0?[0-7]{1,3}", value):
+        raise ValueError(f"{value[:40]!r} is not a mask in octal, such as 022")
+    return int(value, 8) if isinstance(value, str) else value
+
+
+DEFAULT_ATTEMPTS = 3
+Umask = Annotated[StrictInt, Field(ge=0, le=0o777), BeforeValidator(_octal)]
 Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
 JobIds = Annotated[list[Annotated[StrictInt, Field(ge=1, lt=2**62)]], Field(max_length=limits.DEPENDENCIES)]
 
@@ -63,13 +72,18 @@ class JobDocument(Written):
     append_input: StrictBool = False
 
     setup: Any = None
+    setup_timeout: Annotated[Duration, Field(gt=0)] = 3600
     batch: Annotated[StrictInt, Field(ge=1, le=limits.BATCH)] | None = None
     python: OsText | None = None
     runner_key: Name | None = None
     env: Environment = Field(default_factory=dict)
     cwd: OsText | None = None
+    umask: Umask | None = None
+    stdin: Sha256 | None = None
+    code: list[CodeFolder] = Field(default_factory=list)
     send: Send = Field(default_factory=list)
-    collect: Collect = Field(default_factory=list)
+    # None keeps every file that an item adds or changes among the sent ones.
+    collect: Collect | None = None
 
     needs: Needs = Field(default_factory=Needs)
     members: Annotated[list[Name], Field(min_length=1)] | None = None
@@ -79,7 +93,8 @@ class JobDocument(Written):
     replicas: Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)] | None = None
     strategy: Literal["binpack", "spread"] = "spread"
 
-    attempts: StrictInt = Field(3, ge=1, le=100)
+    # None is `DEFAULT_ATTEMPTS`, with no retry of an item that ran into a limit.
+    attempts: Annotated[StrictInt, Field(ge=1, le=100)] | None = None
     timeout: Annotated[Duration, Field(gt=0)] | None = None
     deadline: Annotated[Duration, Field(gt=0)] | None = None
     grace: Duration = 10
@@ -89,6 +104,7 @@ class JobDocument(Written):
     after: JobIds = Field(default_factory=list)
     after_any: JobIds = Field(default_factory=list)
     no_overlap: StrictBool = False
+    attached: StrictBool = False
     checkpoint: StrictBool = False
     results: Literal["all", "failures", "none"] = "all"
 
@@ -106,6 +122,8 @@ class JobDocument(Written):
             raise ValueError("args goes with program or model; a command holds its own arguments")
         if self.python and self.function is None:
             raise ValueError("python goes with function")
+        if self.stdin and (self.function or self.model):
+            raise ValueError("stdin goes with a command; give a function its data as inputs, or send a file")
         if self.cwd is not None and not self.cwd.startswith("/"):
             raise ValueError(f"cwd: {self.cwd[:80]!r} is not an absolute path")
         try:
@@ -151,6 +169,25 @@ class JobDocument(Written):
         if self.inputs is not None:
             return len(self.inputs)
         return 1 if self.count is None else self.count
+
+    @property
+    def has_items(self) -> bool:
+        """Whether it says what its items are. Otherwise it has one, and its arguments are taken as typed."""
+        return bool(self._given("count", "array", "inputs", "upload", "replicas"))
+
+    @property
+    def max_attempts(self) -> int:
+        return self.attempts or DEFAULT_ATTEMPTS
+
+    @property
+    def keeps_new_files(self) -> bool:
+        return self.collect is None and bool(self.send) and not self.service
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """The uploaded content that it names: by SHA-256, the place that names it."""
+        sent = {entry.sha256: f"send: the content of {entry.path[:200]!r}" for entry in self.send}
+        return sent | {self.stdin: "stdin: its content"} if self.stdin else sent
 
     @property
     def service(self) -> bool:
@@ -225,6 +262,12 @@ def parse_job(data: object) -> JobDocument:
     document = validate(JobDocument, data)
     if document.total > limits.ITEMS:
         raise over_limit(f"the job has more items than the limit of {limits.ITEMS:,}")
+    # Not in the model, which also has to read the jobs that are stored already.
+    for name in ("memory", "vram"):
+        try:
+            check_memory_size(getattr(document.needs, name))
+        except ValueError as error:
+            raise invalid(f"needs.{name}: {error}") from None
     assert isinstance(data, dict)
     size = len(codec.pack({name: value for name, value in data.items() if name != "inputs"}))
     if size > limits.SPEC_BYTES:

@@ -14,7 +14,7 @@ from meshd_protocol.models import Count, Token, Wire
 from meshd_protocol.ranges import Ranges
 
 # Raise it for any change that an older daemon would fold differently: that daemon then does not lead.
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 
 class Elected(Wire):
@@ -36,7 +36,7 @@ class Admitted(Wire):
     chunks: list[Count] = Field(default_factory=list)
     key: str | None = None
     rejected: str | None = None
-    # The contents of `send`, by their SHA-256.
+    # The contents of `send` and `stdin`, by their SHA-256.
     sent: list[Token] = Field(default_factory=list)
     # It begins with the successes of this job, which has ended.
     retry_of: Count | None = None
@@ -66,6 +66,14 @@ class Ended(Wire):
     job: Count
     state: JobState
     reason: str | None = None
+
+
+class Attendance(Wire):
+    """The client of an attached job has fallen silent, or is back. No item starts while it is away."""
+
+    kind: Literal["attendance"] = "attendance"
+    job: Count
+    present: bool
 
 
 class Forgotten(Wire):
@@ -161,6 +169,7 @@ Change = (
     | Aliased
     | Stopped
     | Ended
+    | Attendance
     | Forgotten
     | Joined
     | Lost

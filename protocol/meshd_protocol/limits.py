@@ -13,7 +13,12 @@ ITEMS = 10**12
 ARRAY_RANGES = 10_000
 INPUT_BYTES = 512 * KIB
 INPUT_CHUNKS = 20_000
-OUTPUT_BYTES = 32 * MIB
+# A function's or a resident program's. A command's output is limited by its job's quota alone.
+VALUE_BYTES = 32 * MIB
+STDIN_BYTES = GIB
+# A job document, a fleet file or a configuration file.
+FILE_BYTES = 64 * MIB
+CODE_FILES = 1000
 BATCH = 100_000
 GANG = 1024
 REPLICAS = 10_000

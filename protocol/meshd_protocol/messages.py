@@ -240,6 +240,8 @@ class Orders(Message):
     # `no_overlap` leases, granted or renewed, run for a lease period from when this beat was sent.
     answers: Count | None = None
     renew: list[str] = Field(default_factory=list)
+    # Jobs that have ended, by token. A runner that can serve no other is free to exit.
+    ended: list[str] = Field(default_factory=list)
     resend_inventory: bool = False
     name_taken: bool = False
 

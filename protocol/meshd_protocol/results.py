@@ -13,11 +13,13 @@ from pydantic import Field
 from meshd_protocol import codec
 from meshd_protocol.claims import Part
 from meshd_protocol.indexes import Indexes
-from meshd_protocol.models import Count, Message, Name, Token, Wire
+from meshd_protocol.limits import KIB
+from meshd_protocol.models import Count, Message, Name, Token, Wire, validate
 from meshd_protocol.ranges import NOTHING, Ranges
 
 # Details that `logs` and an item's status show, and that are no part of its record.
-_FOR_DEBUGGING = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped"))
+_FOR_DEBUGGING = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry"))
+CHUNK_BYTES = 512 * KIB
 
 
 class StoredObject(Wire):
@@ -28,6 +30,27 @@ class StoredObject(Wire):
     size: Count
 
 
+class StoredOutput(StoredObject):
+    """The beginning of a long stdout or stderr, in chunks of `CHUNK_BYTES`. The item's details hold its end.
+
+    They name it under `stored`, by stream. They also say `truncated`, which a reader that puts the two
+    together leaves out.
+    """
+
+    # Whether the whole stream is UTF-8.
+    text: bool
+
+
+def stored_outputs(details: dict[str, Any]) -> dict[str, StoredOutput]:
+    """Of an item's details, or of its record."""
+    return {stream: validate(StoredOutput, each) for stream, each in details.get("stored", {}).items()}
+
+
+def without_stored(record: dict[str, Any]) -> dict[str, Any]:
+    """The record for a reader that is given the stored beginnings too."""
+    return {key: value for key, value in record.items() if key not in ("stored", "truncated")}
+
+
 class ResultBatch(Message):
     job: Count
     token: Token
@@ -36,6 +59,8 @@ class ResultBatch(Message):
     attempt: Count
     items: Ranges
     failed: Ranges = NOTHING
+    # Failed items that are not tried again, whatever attempts they have left.
+    spent: Ranges = NOTHING
     # The cause of the first failure, in one line.
     error: str | None = None
     seconds: float = Field(ge=0)
@@ -44,7 +69,7 @@ class ResultBatch(Message):
     part: Part | None = None
     # In a batch with no `items`: one that was stopped from outside. The body holds its output so far.
     stopped: Ranges = NOTHING
-    # The bytes of the files that its items collected. They count towards the job's quota.
+    # The bytes of its items' collected files and stored outputs. They count towards the job's quota.
     files_size: Count = 0
 
     @property

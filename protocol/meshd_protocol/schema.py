@@ -30,6 +30,8 @@ _ANSWERS: dict[str, Models] = {
     "logs": (answers.LogPage,),
     "endpoints": (answers.Endpoints,),
     "retry": (answers.Retried,),
+    "attend": (answers.Attended,),
+    "code": (answers.JobCode,),
     "explain": (answers.Explanation,),
     "cancel": (answers.JobStatus,),
     "forget": (answers.Forgot,),

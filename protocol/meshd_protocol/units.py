@@ -37,6 +37,15 @@ def format_size(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
+def check_memory_size(size: int) -> int:
+    """Refuses a size under 1 MiB. Other schedulers read a bare number as megabytes or gigabytes."""
+    if 0 < size < 2**20:
+        number = size if size % 1024 or size < 2**17 else size // 1024
+        likely = f"{number}{'G' if size < 100 else 'M'}"
+        raise ValueError(f"{size:,} bytes is under 1 MiB; a bare number is bytes, so did you mean {likely}?")
+    return size
+
+
 Duration = Annotated[
     float,
     Field(ge=0, le=_CENTURY, strict=True),

@@ -7,7 +7,9 @@ from tests.fleet.harness import Json, wait_until
 
 WORKLOADS = str(Path(__file__).with_name("workloads"))
 
-_GATED = 'echo $$ > "$0/new"$$; mv "$0/new"$$ "$0/{index}.pid"; until [ -e "$0/open" ]; do sleep 0.05; done'
+_GATED = (
+    'echo $$ > "$0/new"$$; mv "$0/new"$$ "$0/$MESHD_INDEX.pid"; until [ -e "$0/open" ]; do sleep 0.05; done'
+)
 
 PROGRAMS = {
     "greet": {"command": ["echo", "hello", "{}"]},
@@ -15,7 +17,7 @@ PROGRAMS = {
     "square": {"function": "calls:square", "cwd": WORKLOADS},
     "scale": {"function": "scaled:scale", "cwd": WORKLOADS},
     "add": {"resident": [sys.executable, "resident.py"], "cwd": WORKLOADS},
-    "gated": {"command": ["sh", "-c", _GATED + "; echo {index}"]},
+    "gated": {"command": ["sh", "-c", _GATED + "; echo $MESHD_INDEX"]},
 }
 
 

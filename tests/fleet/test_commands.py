@@ -130,11 +130,3 @@ def test_binary_output_larger_than_a_message_arrives_intact(team, tmp_path):
         (tmp_path / str(index)).write_bytes(blob)
     intact = team.cli("run", "--count", len(blobs), "--", "cat", "{}", cwd=tmp_path).stdout == b"".join(blobs)
     assert intact
-
-
-def test_output_over_the_limit_is_cut_and_results_says_so(team):
-    job = team.submit(command=["head", "-c", "40000000", "/dev/zero"])
-    team.wait(job)
-    ran = team.cli("results", job, code=1)
-    assert len(ran.stdout) == 32 * 2**20
-    assert "item 0 was cut short" in ran.stderr

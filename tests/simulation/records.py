@@ -73,14 +73,15 @@ class Records:
         require(all(item in each.failed for each in earlier), 2, f"{what} had an earlier success")
         if item in batch.failed:
             failures = len({each.lease for each in (*earlier, batch)})
-            require(failures >= document.attempts, 9, f"{what} was given up after {failures} failures")
+            spent = failures >= document.max_attempts or item in batch.spent
+            require(spent, 9, f"{what} was given up after {failures} failures")
 
     def _check_gang(self, document, batch, what: str) -> None:
         results = self._world.store.results.messages.values()
         parts = [each for each in results if (each.token, each.items) == (batch.token, batch.items)]
         if batch.failed:
             failures = len({each.part.gang for each in parts if each.failed})
-            require(failures >= document.attempts, 9, f"{what} was given up after {failures} failures")
+            require(failures >= document.max_attempts, 9, f"{what} was given up after {failures} failures")
         else:
             ranks = {
                 each.part.rank for each in parts if each.part.gang == batch.part.gang and not each.failed

@@ -11,10 +11,10 @@ from meshd.bus.settings import BusSettings
 from meshd.bus.stream import STREAM_NOT_FOUND, JetStreamError, Stream
 from meshd_protocol.chunks import Chunk, chunk_name
 from meshd_protocol.errors import ErrorCode, MeshdError
-from meshd_protocol.limits import GIB, KIB, MIB
+from meshd_protocol.limits import GIB, MIB
+from meshd_protocol.results import CHUNK_BYTES
 from meshd_protocol.subjects import Subjects
 
-_CHUNK_BYTES = 512 * KIB
 _SMALLEST_STREAM = 16 * MIB
 
 
@@ -56,9 +56,9 @@ class Store:
 async def write_chunks(stream: Stream, prefix: str, data: bytes) -> list[int]:
     """Returns the sequence of each chunk."""
     seqs = []
-    for number, start in enumerate(range(0, len(data), _CHUNK_BYTES)):
+    for number, start in enumerate(range(0, len(data), CHUNK_BYTES)):
         subject = f"{prefix}.{number}"
-        seqs.append((await stream.append(subject, data[start : start + _CHUNK_BYTES])).seq)
+        seqs.append((await stream.append(subject, data[start : start + CHUNK_BYTES])).seq)
     return seqs
 
 

@@ -22,7 +22,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 def read_csv_rows(path: str) -> Iterator[dict[str, str]]:
     """An object for each row, with the first row's names as its fields. Every value stays text."""
-    return _Table(path, open_text(path, newline=None)).objects()
+    return _Table(path, open_text(path, newline="")).objects()
 
 
 class _Table:
@@ -51,7 +51,7 @@ class _Table:
             start, header = _next_filled(lines, start)
         self._line = start
         head = [header, *islice(lines, _LINES_LOOKED_AT)]
-        outline = _QUOTED.sub("x", "".join(head)).split("\n")
+        outline = re.split("\r\n?|\n", _QUOTED.sub("x", "".join(head)))
         delimiter = stated[1] if stated else _delimiter(outline[0], _next_filled(iter(outline[1:]), 0)[1])
         # Someone who types `a, b` does not mean the space. A program that writes one does.
         spaced = delimiter + " " in outline[0]
@@ -75,7 +75,7 @@ class _Table:
 
 
 def _next_filled(lines: Iterator[str], passed: int) -> tuple[int, str]:
-    filled = (each for each in enumerate(lines, passed + 1) if each[1].strip(' \n"' + "".join(_DELIMITERS)))
+    filled = (each for each in enumerate(lines, passed + 1) if each[1].strip(' \r\n"' + "".join(_DELIMITERS)))
     return next(filled, (passed, ""))
 
 

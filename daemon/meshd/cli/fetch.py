@@ -1,13 +1,9 @@
 """`meshd fetch`, and the folder of `meshd run --output`."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import click
 
 from meshd.cli.options import connect, fleet_options, job_argument, json_option
 from meshd.cli.progress import ProgressBar
-from meshd_protocol.errors import invalid
 
 
 @click.command()
@@ -20,15 +16,16 @@ from meshd_protocol.errors import invalid
 def fetch(job: int, folder: str, failed: bool, follow: bool, as_json: bool) -> None:
     """Write a job's collected files to DIR/INDEX/."""
     from meshd.cli.outputs import ending
+    from meshd.client.fetching import Target
     from meshd.client.for_commands import pages, save
     from meshd_protocol.codec import to_json
 
     bar, count = ProgressBar(wanted=follow), 0
     with connect(bar.say) as client:
-        handle = client.job(job)
+        handle, target = client.job(job), Target(folder, failed=failed)
         try:
             for page in pages(handle, failed=failed, follow=follow):
-                count += save(handle, page, folder, failed=failed)
+                count += save(handle, page, target)
                 bar.show(page.status)
         finally:
             bar.hide()
@@ -40,12 +37,3 @@ def fetch(job: int, folder: str, failed: bool, follow: bool, as_json: bool) -> N
         bar.say(f"job {job} has no files{' of failed items' * failed}; --collect says which an item keeps")
     if page.status.state != "done":
         bar.say(ending(page.status) + ("" if page.status.state.final else "; --follow waits for the rest"))
-
-
-def output_folder(folder: str, document: Mapping[str, Any]) -> None:
-    """Tells a mistake before the job runs, and not when its first files come."""
-    from meshd.client.fetching import prepare
-
-    if not document.get("collect"):
-        raise invalid("--output needs --collect, to say which files come back")
-    prepare(folder)

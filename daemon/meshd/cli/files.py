@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any
 
+from meshd.small_files import read_limited
 from meshd_protocol import limits
 from meshd_protocol.errors import MeshdError, invalid, over_limit
 
@@ -38,7 +39,7 @@ def read_data(path: str, *, toml: bool = True) -> Any:
 def read_text(path: str) -> str:
     try:
         with open_text(path, errors="strict") as file:
-            return file.read()
+            return read_limited(file, path)
     except UnicodeError as error:
         raise invalid(f"{path}: not UTF-8 text ({error})") from None
 
@@ -83,6 +84,8 @@ def _split(path: str, file: io.TextIOWrapper, end: str | None) -> Iterator[str]:
                 if end != "\0" and "\0" in block:
                     number += next(at for at, line in enumerate([*lines, rest]) if "\0" in line)
                     raise invalid(f"{path}: line {number} holds a NUL; for `find -print0`, add -0")
+                if len(lines) == _BLOCK and end == "\0":
+                    raise invalid(f"{path}: it holds nothing but NULs; give a list of names")
                 yield from lines
                 number += len(lines)
                 if len(rest) > limits.INPUT_BYTES:

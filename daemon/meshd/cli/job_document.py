@@ -7,7 +7,7 @@ from typing import Any
 from meshd.cli.csv_inputs import read_csv_rows
 from meshd.cli.files import read_job, read_lines
 from meshd.cli.json_inputs import read_json_values
-from meshd.cli.placeholders import watched
+from meshd.cli.placeholders import refuse_slot_number, watched
 from meshd_protocol.errors import invalid
 
 _NEEDS = (
@@ -39,6 +39,8 @@ def document_from(options: dict[str, Any]) -> dict[str, Any]:
     if options["each_line"] is not None and document.keys() & {"program", "command"}:
         document.setdefault("append_input", True)
     command = document.get("command")
+    if isinstance(command, list) and document.keys() & _ITEM_SOURCES:
+        refuse_slot_number(command)
     if (options["from_csv"] or options["from_json"]) and isinstance(command, list):
         document["inputs"] = watched(document["inputs"], command)
     return document
@@ -49,6 +51,10 @@ def fields_from(options: dict[str, Any]) -> dict[str, Any]:
     given = {key: _shaped(key, value) for key, value in options.items() if value not in (None, ())}
     inputs = _inputs(given)
     document = read_job(given.pop("file")) if "file" in given else {}
+    if given.pop("any_code", False):
+        given["code"] = []
+    if given.pop("no_collect", False) and given.setdefault("collect", []):
+        raise invalid("--collect and --no-collect cannot be combined")
     if inputs is not None:
         given["inputs"] = inputs
     if given.keys() & _ITEM_SOURCES:

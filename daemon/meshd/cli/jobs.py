@@ -50,12 +50,13 @@ def results(job: int, failed: bool, follow: bool, as_json: bool) -> Exit:
     outputs = Outputs(bar, as_json=as_json)
     shown = None
     with connect(bar.say) as client:
+        handle = client.job(job)
         try:
-            for page in pages(client.job(job), failed=failed, follow=follow):
+            for page in pages(handle, failed=failed, follow=follow):
                 if page.status.service:
                     bar.say(f"job {job} is a service, with no results; see `meshd logs`")
                     break
-                outputs.print(page)
+                outputs.print(handle, page)
                 # Without --follow, what was printed is the job as the first page found it.
                 shown = page.status if follow or shown is None else shown
         finally:

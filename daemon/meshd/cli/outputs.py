@@ -1,15 +1,19 @@
 """Prints results: an item's own bytes or value on stdout, and what went wrong on stderr."""
 
 import sys
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, TextIO
 
 from meshd.cli.failure_summary import FailureSummary
 from meshd.cli.progress import ProgressBar
 from meshd.cli.terminal import write_all
+from meshd.client.blocking import Job
+from meshd.client.for_commands import beginning_of, json_pieces
 from meshd.client.pages import Page
 from meshd_protocol import codec
 from meshd_protocol.answers import JobStatus
-from meshd_protocol.results import with_text
+from meshd_protocol.results import stored_outputs, with_text
 
 _LONGEST_INPUT = 80
 
@@ -23,11 +27,11 @@ class Outputs:
         self._terminals = {stream for stream in (sys.stdout, sys.stderr) if stream.isatty()}
         self._pending: list[bytes] = []
 
-    def print(self, page: Page) -> None:
+    def print(self, job: Job, page: Page) -> None:
         for stretch in page.stretches:
             if self._as_json or stretch.body.details or stretch.failed:
                 for record in stretch.records():
-                    self._record(record)
+                    self._record(job, record)
             else:
                 self._pending += map(_json_line, stretch.values())
         self._flush()
@@ -41,25 +45,36 @@ class Outputs:
         self._flush()
         self._bar.say(message)
 
-    def _record(self, record: dict[str, Any]) -> None:
+    def _record(self, job: Job, record: dict[str, Any]) -> None:
         if not record["ok"]:
             self.failures.add(record)
-        if self._as_json:
+        stored = stored_outputs(record) if "stored" in record else {}
+        if self._as_json and stored:
+            self._stream(sys.stdout, map(str.encode, json_pieces(job, record["index"])))
+            self._pending.append(b"\n")
+        elif self._as_json:
             self._pending.append(_json_line(with_text(record)))
         else:
+            if "stdout" in stored:
+                self._stream(sys.stdout, beginning_of(job, stored["stdout"]))
             if "stdout" in record:
                 self._pending.append(record["stdout"])
             # A command has no value of its own.
             if "value" in record and "exit_code" not in record:
                 self._pending.append(_json_line(record["value"]))
             if record.get("stderr"):
-                self._flush()
-                self._write(sys.stderr, record["stderr"])
+                beginning = beginning_of(job, stored["stderr"]) if "stderr" in stored else ()
+                self._stream(sys.stderr, chain(beginning, [record["stderr"]]))
             if not record["ok"]:
                 self.say(f"{_item(record)} failed on {record['member']}: {record.get('error')}")
-        if record.get("truncated"):
+        if record.get("truncated") and not stored:
             self.truncated = True
-            self.say(f"the output of {_item(record)} was cut short at the limit for one item")
+            self.say(f"the output of {_item(record)} was cut short")
+
+    def _stream(self, stream: TextIO, pieces: Iterable[bytes]) -> None:
+        self._flush()
+        for piece in pieces:
+            self._write(stream, piece)
 
     def _flush(self) -> None:
         data, self._pending = b"".join(self._pending), []

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from meshd.cli import services
+from meshd.cli import services, standard_input
 from meshd.cli.exits import Exit, unwind_on_signals
-from meshd.cli.fetch import output_folder
 from meshd.cli.job_document import document_from, fields_from
 from meshd.cli.job_options import job_options, retry_options
 from meshd.cli.options import (
@@ -24,8 +23,10 @@ from meshd.places import may_name_a_fleet
 from meshd_protocol.errors import invalid
 
 if TYPE_CHECKING:
+    from meshd.cli.output_folder import OutputFolder
     from meshd.cli.outputs import Outputs
     from meshd.client.blocking import Client, Job
+    from meshd.client.draft import Draft
     from meshd_protocol.answers import JobStatus
 
 # What follows the command's first word is the command's own.
@@ -46,36 +47,39 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
     """
     if local and chosen_server():
         raise invalid("--local and --server cannot be combined")
-    early = None
+    watches_stdin, early = standard_input.settle(options), None
     if local or not (chosen_server() is not None or may_name_a_fleet()):
         # Before the client is imported, which takes half as long as the fleet's start.
         early = click.get_current_context().with_resource(LocalFleet())
+    from meshd.cli.output_folder import OutputFolder
     from meshd.cli.outputs import Outputs, ending
 
-    document, service = _checked(options)
-    if output is not None:
-        output_folder(output, document)
+    document, draft = _checked(options)
+    service = draft.document.service
+    folder = OutputFolder(output, draft.document, sends=bool(draft.parcel.paths or draft.document.send))
     unwind_on_signals()
     bar = ProgressBar()
     outputs = Outputs(bar, as_json=as_json)
     client, private = _fleet(bar, early, local=local)
-    unfetched = output is None and bool(document.get("collect"))
+    dropped_stdin = False
     with client:
-        if private and unfetched:
-            raise invalid("--collect needs --output DIR here, since a private fleet keeps nothing")
+        if private:
+            folder.on_private_fleet()
         job = client.submit(document, attached=True)
         try:
-            for status in services.watch(job, as_json=as_json) if service else _printed(job, outputs, output):
+            for status in services.watch(job, as_json=as_json) if service else _printed(job, outputs, folder):
                 if private and status.state == "waiting" and status.reason:
                     bar.say("giving up: no other member can join a private fleet")
                     return Exit.JOB_FAILED
+                # A slow producer writes only after the job has begun.
+                if watches_stdin and not dropped_stdin and (dropped_stdin := standard_input.has_data()):
+                    bar.say(standard_input.UNREAD)
         except KeyboardInterrupt:
             bar.say(f"interrupted; cancelling job {job.id}")
             raise
         finally:
             bar.hide()
-    if unfetched and status.succeeded:
-        bar.say(f"to get its files: {command_line('fetch', job.id, 'DIR')}")
+    folder.report(job, bar.say, any_succeeded=bool(status.succeeded))
     if status.state != "done":
         bar.say(ending(status))
         outputs.summarize()
@@ -85,7 +89,10 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> Exit:
             _advise(bar, job.id, outputs.failures.first_index, options["send"])
     elif not status.total:
         bar.say(f"job {job.id} had no items")
-    return Exit.OK if status.state == "done" and not outputs.truncated else Exit.JOB_FAILED
+    if dropped_stdin:
+        return Exit.BAD_INPUT
+    clean = status.state == "done" and not outputs.truncated and not (private and private.cut_short)
+    return Exit.OK if clean else Exit.JOB_FAILED
 
 
 @click.command(context_settings=_SETTINGS)
@@ -99,6 +106,7 @@ def submit(as_json: bool, **options: Any) -> None:
     """
     from meshd_protocol.codec import to_json
 
+    standard_input.settle(options)
     document, _ = _checked(options)
     with connect() as client:
         job = client.submit(document)
@@ -117,35 +125,34 @@ def retry(job: int, as_json: bool, **options: Any) -> None:
     """
     from meshd_protocol.codec import to_json
 
+    options["stdin"] = bool(options["stdin"])
+    standard_input.settle(options)
     changes = fields_from(options)
     with connect() as client:
         again = client.job(job).retry(**changes)
         print(to_json({"job": again.id, "reason": again.reason}) if as_json else again.id)
 
 
-def _checked(options: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The document, and whether it is a service. A mistake is told before any fleet is reached."""
+def _checked(options: dict[str, Any]) -> tuple[dict[str, Any], "Draft"]:
+    """The document, and what a client will make of it. A mistake is told before any fleet is reached."""
     from meshd.client.draft import Draft
 
-    document = document_from(options)
-    parsed = Draft(document).document
-    if parsed.model:
+    # No other job will come from this client, so its runners need not wait for one.
+    document = {"runner_key": None} | document_from(options)
+    draft = Draft(document)
+    if model := draft.document.model:
         # With its figures, so that its files are read once.
-        document["model"] = parsed.model.model_dump(exclude_defaults=True)
-    return document, parsed.service
+        document["model"] = model.model_dump(exclude_defaults=True)
+    return document, draft
 
 
-def _printed(job: "Job", outputs: "Outputs", folder: str | None) -> Iterator["JobStatus"]:
-    from meshd.client.for_commands import pages, save
+def _printed(job: "Job", outputs: "Outputs", folder: "OutputFolder") -> Iterator["JobStatus"]:
+    from meshd.client.for_commands import pages
 
-    files = 0
     for page in pages(job):
-        if folder is not None:
-            files += save(job, page, folder)
-        outputs.print(page)
+        folder.take(job, page)
+        outputs.print(job, page)
         yield page.status
-    if folder is not None and page.status.succeeded and not files:
-        outputs.say(f"no item left a file that --collect matches, so nothing was written to {folder}")
 
 
 def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence[str]) -> None:
@@ -157,16 +164,17 @@ def _advise(bar: ProgressBar, job: int, failed_index: int | None, sent: Sequence
     bar.say(f"to retry what did not succeed: {command_line('retry', job, *sending)}")
 
 
-def _fleet(bar: ProgressBar, early: LocalFleet | None, *, local: bool) -> tuple["Client", bool]:
-    """The client, and whether its fleet is a private one."""
+def _fleet(bar: ProgressBar, early: LocalFleet | None, *, local: bool) -> tuple["Client", LocalFleet | None]:
+    """The client, and its fleet if that is a private one."""
     from meshd.client.discovery import NoFleetError
     from meshd.client.for_commands import client_of
 
     if not early:
         try:
-            return connect(bar.say), False
+            return connect(bar.say), None
         except NoFleetError:
             pass
-    client = client_of(early or LocalFleet(), bar.say)
+    private = early or LocalFleet()
+    client = client_of(private, bar.say)
     bar.say(f"{'' if local else 'no fleet is configured; '}running on this machine alone, on a private bus")
-    return client, True
+    return client, private

@@ -23,6 +23,10 @@ from meshd_protocol.models import validate
 Notify = Callable[[str], None]
 warn: Notify = logging.getLogger("meshd").warning
 _DRAIN_POLL_SECONDS = 0.2
+_CUT_SHORT = (
+    "a function's process, or one that it started, was still running after the job's grace and was killed, "
+    "so what it was writing may be cut short; end it in an `atexit` handler, or raise grace"
+)
 
 
 class AsyncClient:
@@ -44,6 +48,7 @@ class AsyncClient:
         self._submissions = Submissions(self._connection)
         self._local: LocalFleet | None = None
         self._runner_key = uuid4().hex
+        self._defaults: dict[str, Any] = {}
 
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
@@ -59,7 +64,7 @@ class AsyncClient:
         except BaseException:
             local.stop()
             raise
-        client._local = local
+        client._local, client._defaults = local, {"export_env": True}
         return client
 
     async def __aenter__(self) -> Self:
@@ -82,22 +87,23 @@ class AsyncClient:
             local, self._local = self._local, None
             if local:
                 local.stop()
+                if local.cut_short:
+                    self._connection.notify(_CUT_SHORT)
 
     async def submit(
         self, document: Mapping[str, Any] | None = None, /, *, attached: bool = False, **fields: Any
     ) -> AsyncJob:
         """Submits a job document, given as a mapping, as keywords or as both. `inputs` is any iterable.
 
-        An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
+        An `attached` job is cancelled if the client closes first, and starts no item while it is silent.
         """
-        draft = Draft({**(document or {}), **fields}, self._runner_key)
-        return AsyncJob(await self._submit(draft, attached=attached))
+        return AsyncJob(await self._submit(self._draft(document, fields, attached)))
 
     async def map(
         self, function: Function, inputs: Iterable[Any], **fields: Any
     ) -> AsyncGenerator[Any, None]:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
-        job = await self._submit(Draft.for_map(function, inputs, fields, self._runner_key), attached=True)
+        job = await self._submit(self._draft_for_map(function, inputs, fields))
         try:
             async for lists in value_lists(job):
                 for value in chain.from_iterable(lists):
@@ -134,7 +140,16 @@ class AsyncClient:
             rows = await self._rows("members", "name", following=True)
             row = next((each for each in rows if each["name"] == member), None)
 
-    async def _submit(self, draft: Draft, *, attached: bool) -> JobLink:
+    def _draft(self, document: Mapping[str, Any] | None, fields: Mapping[str, Any], attached: bool) -> Draft:
+        given = {**self._defaults, **(document or {}), **fields}
+        return Draft(given | {"attached": True} if attached else given, self._runner_key)
+
+    def _draft_for_map(self, function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> Draft:
+        return Draft.for_map(
+            function, inputs, {**self._defaults, **fields, "attached": True}, self._runner_key
+        )
+
+    async def _submit(self, draft: Draft) -> JobLink:
         upload = Upload(self._connection)
         try:
             for request in draft.uploads():
@@ -142,7 +157,7 @@ class AsyncClient:
         except BaseException:
             upload.abandon()
             raise
-        return await self._submissions.send(draft, upload, attached=attached)
+        return await self._submissions.send(draft, upload)
 
     async def _rows(self, verb: str, key: str, *, following: bool = False) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

@@ -6,11 +6,14 @@ from typing import Any
 from uuid import uuid4
 
 from meshd.client import fetching, following
+from meshd.client.code import code_of_retry
 from meshd.client.connection import POLL_SECONDS
+from meshd.client.environment import with_environment
 from meshd.client.job_link import JobLink
 from meshd.client.readiness import ready_urls
 from meshd.client.sending import Parcel
-from meshd_protocol.answers import Endpoints, ItemStatus, JobStatus, LogEntry, Retried
+from meshd_protocol import codec
+from meshd_protocol.answers import Endpoints, ItemStatus, JobCode, JobStatus, LogEntry, Retried
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
 from meshd_protocol.results import with_text
@@ -76,10 +79,14 @@ class AsyncJob:
         """
         # The key makes one job of a request that is repeated.
         options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
-        parcel = Parcel(options.pop("send", ()))
+        options = with_environment(options)
+        parcel = Parcel(options.pop("send", ()), options.pop("stdin", None))
+        if "code" not in options:
+            earlier = validate(JobCode, await self._link.call("code"))
+            options["code"] = code_of_retry(earlier, codec.unpack(codec.pack(options)), parcel.paths)
 
-        def request(send: list[Any]) -> Awaitable[dict[str, Any]]:
-            return self._link.call("retry", options=options | {"send": send} if send else options)
+        def request(delivered: dict[str, Any]) -> Awaitable[dict[str, Any]]:
+            return self._link.call("retry", options=options | delivered)
 
         answer = validate(Retried, await parcel.deliver(self._link.connection, request))
         if answer.job == self.id:
@@ -121,7 +128,7 @@ class AsyncJob:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
         async for page in following.pages(self._link, failed=failed, follow=follow):
             for record in page.records():
-                yield with_text(record)
+                yield with_text(await following.whole(self._link, record))
 
     async def fetch(self, folder: fetching.Folder, *, failed: bool = False, follow: bool = True) -> int:
         """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
@@ -129,4 +136,5 @@ class AsyncJob:
         They are those of the items that succeeded, or with `failed` those of the others' last attempts.
         """
         pages = following.pages(self._link, failed=failed, follow=follow)
-        return sum([await fetching.save(self._link, page, folder, failed=failed) async for page in pages])
+        target = fetching.Target(folder, failed=failed)
+        return sum([await target.save(self._link, page) async for page in pages])

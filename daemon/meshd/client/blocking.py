@@ -2,7 +2,8 @@
 
 import atexit
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, Self, cast
 
@@ -26,15 +27,18 @@ class Values(chain[Any]):
     """What `map` returns. Unlike a generator, it runs no Python for each value."""
 
     _lists: Generator[list[Any], None, None]
+    _cancel: Callable[[], None]
 
     @classmethod
-    def _of(cls, lists: Generator[list[Any], None, None]) -> Self:
+    def _of(cls, lists: Generator[list[Any], None, None], cancel: Callable[[], None]) -> Self:
         values = cast(Self, cls.from_iterable(lists))
-        values._lists = lists
+        values._lists, values._cancel = lists, cancel
         return values
 
     def close(self) -> None:
-        """Cancels the rest, as dropping it does."""
+        """Cancels the rest."""
+        # A generator that has not started has no clean-up to run.
+        self._cancel()
         self._lists.close()
         deque(self, maxlen=0)
 
@@ -104,7 +108,11 @@ class Job:
     def results(self, *, failed: bool = False, follow: bool = True) -> Iterator[dict[str, Any]]:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
         for page in self._thread.iterate(following.pages(self._job._link, failed=failed, follow=follow)):
-            yield from map(with_text, page.records())
+            for record in page.records():
+                stored = "stored" in record
+                yield with_text(
+                    self._thread.run(following.whole(self._job._link, record)) if stored else record
+                )
 
     def fetch(self, folder: Folder, *, failed: bool = False, follow: bool = True) -> int:
         """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
@@ -171,15 +179,14 @@ class Client:
     ) -> Job:
         """Submits a job document, given as a mapping, as keywords or as both. `inputs` is any iterable.
 
-        An `attached` job is cancelled if the client closes first, and is never left waiting for a daemon.
+        An `attached` job is cancelled if the client closes first, and starts no item while it is silent.
         """
-        job = self._submit(Draft({**(document or {}), **fields}, self._client._runner_key), attached=attached)
-        return Job(AsyncJob(job), self._thread)
+        return Job(AsyncJob(self._submit(self._client._draft(document, fields, attached))), self._thread)
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        draft = Draft.for_map(function, inputs, fields, self._client._runner_key)
-        return Values._of(self._lists(self._submit(draft, attached=True)))
+        job = self._submit(self._client._draft_for_map(function, inputs, fields))
+        return Values._of(self._lists(job), partial(self._release, job))
 
     def job(self, job_id: int) -> Job:
         return Job(self._client.job(job_id), self._thread)
@@ -201,7 +208,7 @@ class Client:
         """Cordons the member and waits until it is empty. Its items are evicted after `timeout` seconds."""
         self._thread.run(self._client.drain(member, timeout))
 
-    def _submit(self, draft: Draft, *, attached: bool) -> JobLink:
+    def _submit(self, draft: Draft) -> JobLink:
         # Inputs are read on the caller's thread: a database cursor is tied to it, and so is Ctrl-C.
         upload = Upload(self._client._connection)
         try:
@@ -210,11 +217,14 @@ class Client:
         except BaseException:
             self._thread.soon(upload.abandon)
             raise
-        return self._thread.run(self._client._submissions.send(draft, upload, attached=attached))
+        return self._thread.run(self._client._submissions.send(draft, upload))
 
     def _lists(self, job: JobLink) -> Generator[list[Any], None, None]:
         try:
             for lists in self._thread.iterate(following.value_lists(job)):
                 yield from lists
         finally:
-            self._thread.soon(lambda: self._client._submissions.release(job))
+            self._release(job)
+
+    def _release(self, job: JobLink) -> None:
+        self._thread.soon(lambda: self._client._submissions.release(job))

@@ -2,21 +2,23 @@
 
 import getpass
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import chain
 from typing import Any
 from uuid import uuid4
 
+from meshd.client.code import SCRIPT_SUFFIXES, code_of
+from meshd.client.environment import with_environment
 from meshd.client.functions import locate
 from meshd.client.sending import Parcel
+from meshd.kernel_files import current_umask
 from meshd_protocol import chunks, codec, limits
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import JobDocument, parse_job
 
 Function = str | Callable[[Any], Any]
-_SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".js", ".pl", ".rb")
 _LARGEST_INDEX = 10**15 - 1
 
 
@@ -24,11 +26,11 @@ class Draft:
     """Checked as it is made, so a mistake costs no connection and no upload. Inputs are read once, later."""
 
     def __init__(self, fields: Mapping[str, Any], runner_key: str | None = None) -> None:
-        given = {key: value for key, value in fields.items() if value is not None}
+        given = with_environment({key: value for key, value in fields.items() if value is not None})
         # A set-up often names a file that has been written anew since the last job, such as a model.
-        if runner_key and "function" in given and "setup" not in given:
-            given.setdefault("runner_key", runner_key)
-        self.parcel = Parcel(given.pop("send", ()))
+        if runner_key and "function" in given and "setup" not in given and "runner_key" not in fields:
+            given["runner_key"] = runner_key
+        self.parcel = Parcel(given.pop("send", ()), given.pop("stdin", None))
         if self.parcel.references:
             given["send"] = self.parcel.references
         self._fields = _with_defaults(given, sends=bool(self.parcel.paths or self.parcel.references))
@@ -39,9 +41,12 @@ class Draft:
             self._fields["inputs"] = []
         codec.check_nesting(self._fields)
         # Through the codec, so that paths and tuples are judged as the leader will see them.
-        self.document = parse_job(codec.unpack(codec.pack(self._fields)))
+        self.document = parse_job(codec.unpack(codec.pack(self._fields | self.parcel.stand_ins)))
         if self.document.collect and not self.parcel.paths and not self.parcel.references:
-            self.parcel = Parcel(_scripts(self.document))
+            for script in _scripts(self.document):
+                self.parcel.add(script)
+        if "code" not in self._fields and (code := code_of(self.document, self.parcel.paths)):
+            self._fields["code"] = code
         if self.document.model:
             from meshd.sizing import sized_if_here
 
@@ -82,9 +87,9 @@ class Draft:
             # The chunk is packed already. It takes the place of the last byte, which is the nil.
             yield codec.pack({"upload": upload, "offset": chunk.start, "inputs": None})[:-1] + chunk.data
 
-    def packed(self, send: Sequence[Any] = ()) -> bytes:
-        """`send` is what the parcel has become."""
-        return codec.pack(self._fields | {"send": send} if send else self._fields)
+    def packed(self, delivered: dict[str, Any] | None = None) -> bytes:
+        """`delivered` are the fields that the parcel has become."""
+        return codec.pack(self._fields | (delivered or {}))
 
 
 def _items(inputs: Iterable[Any]) -> dict[str, Any]:
@@ -108,7 +113,7 @@ def _scripts(document: JobDocument) -> list[str]:
         if not os.path.isabs(word)
         and ".." not in word.split("/")
         and os.path.isfile(word)
-        and (word == program or word.endswith(_SCRIPT_SUFFIXES))
+        and (word == program or word.endswith(SCRIPT_SUFFIXES))
     ]
 
 
@@ -123,6 +128,7 @@ def _login_name() -> str | None:
 def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:
     if "user" not in fields and (user := _login_name()):
         fields["user"] = user
+    fields.setdefault("umask", current_umask())
     if not sends and not fields.keys() & {"program", "model", "cwd"}:
         try:
             fields["cwd"] = os.getcwd()

@@ -1,12 +1,14 @@
 """Writes the files that items collected to `<folder>/<index>/`."""
 
 import asyncio
+import contextlib
 import io
 import os
 import tempfile
 from collections.abc import Iterator
 from itertools import islice
 
+from meshd.client.earlier_files import EarlierFiles
 from meshd.client.job_link import JobLink
 from meshd.client.pages import Page
 from meshd.files import archive
@@ -29,47 +31,79 @@ def prepare(folder: Folder) -> None:
         raise invalid(f"{os.fspath(folder)}: {error.strerror}") from None
 
 
-async def save(job: JobLink, page: Page, folder: Folder, *, failed: bool) -> int:
-    """Returns the number of files. They are those of the items that succeeded, or else of the `failed`."""
+class Target:
+    """A folder for one job's files: those of the items that succeeded, or else of the `failed`."""
 
-    async def save_item(index: int, files: Collected) -> int:
+    def __init__(self, folder: Folder, *, failed: bool = False) -> None:
+        self.folder = os.fspath(folder)
+        self._failed = failed
+        self._earlier = EarlierFiles(self.folder)
+        self._cleared = self._told = False
+
+    async def save(self, job: JobLink, page: Page) -> int:
+        """Returns the number of files."""
+        prepare(self.folder)
+        collected = await asyncio.to_thread(self._make_room, page)
+        if self._earlier.moved_to and not self._told:
+            self._told = True
+            job.connection.notify(
+                f"{self.folder} held an earlier run's files; they are now in {self._earlier.moved_to}"
+            )
+        count, items = 0, iter(collected)
+        while some := list(islice(items, _AT_A_TIME)):
+            saves = (self._save_item(job, *each) for each in some)
+            for outcome in await asyncio.gather(*saves, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                count += outcome
+        return count
+
+    def _make_room(self, page: Page) -> list[tuple[int, Collected]]:
+        """Returns the files to write, by item."""
+        if not self._cleared:
+            self._earlier.clear_other_jobs(page.tokens)
+            self._cleared = True
+        collected = []
+        for stretch in page.stretches:
+            batch = stretch.source.batch
+            for record in stretch.records() if batch.files_size or batch.failed else ():
+                if "files" in record and record["ok"] != self._failed:
+                    files = validate(Collected, record["files"])
+                    with _writing(self.folder, record["index"]):
+                        self._earlier.claim(record["index"], batch.token, files.object)
+                    collected.append((record["index"], files))
+                elif not record["ok"]:
+                    self._earlier.clear_failed(record["index"], page.tokens)
+        return collected
+
+    async def _save_item(self, job: JobLink, index: int, files: Collected) -> int:
         # Next to its destination: the system's temporary folder is often held in memory.
-        with tempfile.TemporaryFile(dir=folder) as spool:
+        with tempfile.TemporaryFile(dir=self.folder) as spool:
             for chunk in range(files.chunks):
                 await asyncio.to_thread(spool.write, await job.download(files.object, chunk))
             spool.flush()
             os.lseek(spool.fileno(), 0, os.SEEK_SET)
             with archive.ArchiveFile(io.FileIO(spool.fileno(), closefd=False)) as whole:
-                await asyncio.to_thread(_unpack, whole, os.fspath(folder), index)
+                await asyncio.to_thread(_unpack, whole, self.folder, index)
         for why in files.skipped:
             job.connection.notify(f"not collected from item {index}: {why}")
         return files.count
 
-    prepare(folder)
-    count, items = 0, _collected(page, failed=failed)
-    while some := list(islice(items, _AT_A_TIME)):
-        for outcome in await asyncio.gather(*(save_item(*each) for each in some), return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            count += outcome
-    return count
 
-
-def _collected(page: Page, *, failed: bool) -> Iterator[tuple[int, Collected]]:
-    for stretch in page.stretches:
-        for record in stretch.records() if stretch.source.batch.files_size else ():
-            if "files" in record and record["ok"] != failed:
-                yield record["index"], validate(Collected, record["files"])
+@contextlib.contextmanager
+def _writing(folder: str, index: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        why = explained(error)
+        raise invalid(f"the files of item {index} cannot be written to {folder}: {why}") from None
 
 
 def _unpack(file: archive.ArchiveFile, folder: str, index: int) -> None:
-    try:
-        with Tree.at(folder) as tree:
+    with _writing(folder, index), Tree.at(folder) as tree:
+        try:
             for _ in archive.unpack(file, tree, links=False, under=(str(index),)):
                 pass
-    except OSError as error:
-        raise invalid(
-            f"the files of item {index} cannot be written to {folder}: {explained(error)}"
-        ) from None
-    except MeshdError as error:
-        raise MeshdError(ErrorCode.RESULTS_LOST, f"the files of item {index} are damaged: {error}") from None
+        except MeshdError as error:
+            why = f"the files of item {index} are damaged: {error}"
+            raise MeshdError(ErrorCode.RESULTS_LOST, why) from None

@@ -8,12 +8,12 @@ from meshd.client.connection import POLL_SECONDS
 from meshd.client.failures import ItemFailedError, JobFailedError
 from meshd.client.job_link import JobLink
 from meshd.client.pages import Page, Source, Stretch, stretches_of
-from meshd_protocol.answers import BatchPage, LogEntry, LogPage, cursor_text
+from meshd_protocol.answers import BatchPage, LogEntry, LogPage, RecordPiece, cursor_text
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.job import JobState
 from meshd_protocol.models import validate
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import Body, with_text
+from meshd_protocol.results import Body, StoredOutput, stored_outputs, with_text, without_stored
 
 
 async def pages(
@@ -25,7 +25,7 @@ async def pages(
     """
     request = {"batches": True, "in_order": follow, "failed": failed, "wait": POLL_SECONDS * follow}
     first = page = await _page(job, request)
-    indexes = Indexes.of_job(page.array)
+    indexes, tokens = Indexes.of_job(page.array), (page.token, *page.lineage)
     due = page.status.failed + (0 if failed else page.status.succeeded)
     while page.token == first.token:
         waiting = sorted(stretches_of(page, indexes), key=lambda stretch: -stretch.start)
@@ -42,9 +42,9 @@ async def pages(
                 await _load(job, ready[-1].source, inputs=inputs)
                 if ready[-1].source.batch.spilled:
                     # A page can name gigabytes of these, so each is handed over before the next is read.
-                    yield Page(page.status, ready)
+                    yield Page(page.status, ready, tokens)
                     ready = []
-            yield Page(page.status, ready)
+            yield Page(page.status, ready, tokens)
             if following is None:
                 return
             page = await following
@@ -70,10 +70,39 @@ async def _load(job: JobLink, source: Source, *, inputs: bool) -> None:
     source.body = Body.unpacked(b"".join(pieces), inputs=inputs or bool(source.batch.failed))
 
 
+async def beginning_of(job: JobLink, stored: StoredOutput) -> AsyncGenerator[bytes, None]:
+    """What comes before the end that a record holds of a long output."""
+    for chunk in range(stored.chunks):
+        yield await job.download(stored.name, chunk)
+
+
+async def whole(job: JobLink, record: dict[str, Any]) -> dict[str, Any]:
+    """The record with all of its long outputs."""
+    if "stored" not in record:
+        return record
+    outputs = {
+        stream: b"".join([*[chunk async for chunk in beginning_of(job, stored)], record[stream]])
+        for stream, stored in stored_outputs(record).items()
+    }
+    return without_stored(record) | outputs
+
+
+async def json_pieces(job: JobLink, index: int) -> AsyncGenerator[str, None]:
+    """One whole record as JSON text, however long it is."""
+    offset: int | None = 0
+    while offset is not None:
+        piece = validate(RecordPiece, await job.call("record", following=True, index=index, offset=offset))
+        offset = piece.next
+        yield piece.text
+
+
 async def value_lists(job: JobLink) -> AsyncGenerator[list[list[Any]], None]:
     """Every item's value in order, in a few lists for each page. It raises where a value is missing."""
-    position = 0
+    position, told_of_files = 0, False
     async for page in pages(job, inputs=False):
+        if not told_of_files and page.has_files:
+            told_of_files = True
+            job.connection.notify(f"job {job.id} left files; to get them, call job({job.id}).fetch(folder)")
         lists: list[list[Any]] = []
         for stretch in page.stretches:
             if stretch.start != position:

@@ -12,6 +12,7 @@ from meshd_protocol.answers import FleetEvent, FleetEvents, JobPage, LogEntry, S
 from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import M, validate
 from meshd_protocol.placement import ModelSpec
+from meshd_protocol.results import StoredOutput
 
 
 def client_of(local: LocalFleet, notify: Notify) -> Client:
@@ -24,9 +25,17 @@ def pages(job: Job, *, failed: bool = False, follow: bool = True) -> Iterator[Pa
     return job._thread.iterate(following.pages(job._job._link, failed=failed, follow=follow))
 
 
-def save(job: Job, page: Page, folder: fetching.Folder, *, failed: bool = False) -> int:
+def save(job: Job, page: Page, target: fetching.Target) -> int:
     """`Job.fetch` for one page."""
-    return job._thread.run(fetching.save(job._job._link, page, folder, failed=failed))
+    return job._thread.run(target.save(job._job._link, page))
+
+
+def beginning_of(job: Job, stored: StoredOutput) -> Iterator[bytes]:
+    return job._thread.iterate(following.beginning_of(job._job._link, stored))
+
+
+def json_pieces(job: Job, index: int) -> Iterator[str]:
+    return job._thread.iterate(following.json_pieces(job._job._link, index))
 
 
 def live_logs(job: Job) -> Iterator[list[LogEntry]]:

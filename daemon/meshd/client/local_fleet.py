@@ -12,6 +12,8 @@ class LocalFleet:
     """It starts in the background, so that a command can load the client meanwhile."""
 
     def __init__(self) -> None:
+        # Once it has stopped: whether it had to kill a runner that did not exit.
+        self.cut_short = False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "meshd.local"],
             stdin=subprocess.PIPE,
@@ -39,4 +41,4 @@ class LocalFleet:
         if self._process.returncode is None:
             # A signal as well as end of file: a fork of this process may hold the pipe open.
             self._process.terminate()
-            self._process.communicate()
+            self.cut_short = b'"cut_short"' in self._process.communicate()[0]

@@ -55,6 +55,14 @@ class Page:
 
     status: JobStatus
     stretches: list[Stretch]
+    # The job's, and those of the jobs that it retries.
+    tokens: tuple[str, ...] = ()
+
+    @property
+    def has_files(self) -> bool:
+        """Whether an item of it has succeeded and left files."""
+        stretches = (each for each in self.stretches if each.source.batch.files_size)
+        return any("files" in record and record["ok"] for each in stretches for record in each.records())
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Outputs are bytes here."""

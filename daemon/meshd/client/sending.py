@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -42,7 +43,8 @@ class _Content:
 class Parcel:
     """A path that is missing is told at once. What is in the files is read only as they are delivered."""
 
-    def __init__(self, send: object) -> None:
+    def __init__(self, send: object, stdin: object = None) -> None:
+        self._stdin = _standard_input(stdin)
         if isinstance(send, str | bytes | os.PathLike | Mapping) or not isinstance(send, Iterable):
             raise invalid("send: should be a list of paths, even of one")
         # Entries that name content which has been uploaded already.
@@ -50,7 +52,7 @@ class Parcel:
         self._named: dict[Parts, str] = {}
         for each in send:
             if isinstance(each, str | bytes | os.PathLike):
-                self._add(os.fsdecode(each))
+                self.add(os.fsdecode(each))
             else:
                 self.references.append(each)
 
@@ -58,19 +60,28 @@ class Parcel:
     def paths(self) -> list[str]:
         return list(self._named.values())
 
-    async def deliver(self, connection: Connection, request: Callable[[list[Any]], Awaitable[T]]) -> T:
-        """Uploads what the store lacks, then makes the request that names it."""
-        if not self._named:
-            return await request(self.references)
+    @property
+    def stand_ins(self) -> dict[str, Any]:
+        """Fields for checking a document before anything has been hashed."""
+        return (
+            {}
+            if self._stdin is None
+            else {"stdin": self._stdin if isinstance(self._stdin, str) else "0" * 64}
+        )
+
+    async def deliver(self, connection: Connection, request: Callable[[dict[str, Any]], Awaitable[T]]) -> T:
+        """Uploads what the store lacks, then makes the request with the fields that name it."""
         try:
             return await request(await self._uploaded(connection))
         except MeshdError as error:
-            if error.code != ErrorCode.UNKNOWN_UPLOAD:
+            if error.code != ErrorCode.UNKNOWN_UPLOAD or not (
+                self._named or isinstance(self._stdin, _Content)
+            ):
                 raise
         # The store had it, and then the leader changed and the last job to use it was forgotten.
         return await request(await self._uploaded(connection))
 
-    def _add(self, path: str) -> None:
+    def add(self, path: str) -> None:
         try:
             mode = os.stat(path).st_mode
             place = _place_of(path)
@@ -84,18 +95,23 @@ class Parcel:
         if (other := self._named.setdefault(place, source)) != source:
             raise invalid(f"send: {other!r} and {source!r} would both arrive as {'/'.join(place)!r}")
 
-    async def _uploaded(self, connection: Connection) -> list[Any]:
-        entries, stored = [], set()
+    async def _uploaded(self, connection: Connection) -> dict[str, Any]:
+        entries, stored = self.references.copy(), set()
+
+        async def upload(content: _Content) -> str:
+            sha256, size = await _measure(content)
+            if sha256 not in stored:
+                await _upload(connection, content, sha256, size)
+                stored.add(sha256)
+            return sha256
+
         try:
-            for content in await asyncio.to_thread(self._contents):
-                sha256, size = await _measure(content)
-                if sha256 not in stored:
-                    await _upload(connection, content, sha256, size)
-                    stored.add(sha256)
-                entries.append(content.entry | {"sha256": sha256})
+            for content in await asyncio.to_thread(self._contents) if self._named else ():
+                entries.append(content.entry | {"sha256": await upload(content)})
+            stdin = await upload(self._stdin) if isinstance(self._stdin, _Content) else self._stdin
         except OSError as error:
             raise invalid(f"send: {explained(error)}") from None
-        return [*self.references, *entries]
+        return {name: value for name, value in (("send", entries), ("stdin", stdin)) if value}
 
     def _contents(self) -> list[_Content]:
         groups = {place: _entries(place, source) for place, source in self._named.items()}
@@ -112,6 +128,18 @@ class Parcel:
                 rest = [entry for entry in entries if entry.parts != place and entry.parts not in apart]
                 contents.append(_archive(place, rest))
         return [*contents, *map(_file, apart.values())]
+
+
+def _standard_input(given: object) -> _Content | str | None:
+    """Text is the hash of content that has been uploaded already."""
+    if isinstance(given, bytes):
+        starts = range(0, len(given), PIECE_BYTES)
+        return _Content({"path": "stdin"}, lambda: (given[at : at + PIECE_BYTES] for at in starts))
+    if isinstance(given, os.PathLike) and os.path.isfile(given):
+        return _file(Entry(("stdin",), Kind.FILE, os.fsdecode(given)))
+    if given is None or (isinstance(given, str) and re.fullmatch("[0-9a-fA-F]{64}", given)):
+        return given
+    raise invalid("stdin: should be bytes, the Path of a file, or the SHA-256 of uploaded content")
 
 
 def _place_of(path: str) -> Parts:

@@ -1,4 +1,4 @@
-"""Sends jobs, and cancels the attached ones that are left when the client closes."""
+"""Sends jobs. It keeps the attached ones running, and cancels those that are left when the client closes."""
 
 import asyncio
 from typing import Any
@@ -7,12 +7,13 @@ from meshd.client.ahead import begun, give_up
 from meshd.client.connection import Connection
 from meshd.client.draft import Draft
 from meshd.client.job_link import JobLink
-from meshd_protocol.answers import Accepted
+from meshd_protocol.answers import Accepted, Attended
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
 
 # Long enough for a takeover.
 _CANCEL_SECONDS = 6
+_FIRST_ATTENDANCE_SECONDS = 0.5
 
 
 class Upload:
@@ -39,10 +40,11 @@ class Submissions:
         self._connection = connection
         self._sending: set[asyncio.Task[JobLink]] = set()
         self._attached: dict[JobLink, asyncio.Task[None] | None] = {}
+        self._attending: asyncio.Task[None] | None = None
 
-    async def send(self, draft: Draft, upload: Upload, *, attached: bool) -> JobLink:
+    async def send(self, draft: Draft, upload: Upload) -> JobLink:
         await upload.finish()
-        if not attached:
+        if not draft.document.attached:
             return await self._send(draft, attached=False)
         # If the caller is interrupted now, `close` still has to learn the id in order to cancel the job.
         sending = asyncio.create_task(self._send(draft, attached=True))
@@ -63,18 +65,37 @@ class Submissions:
             await asyncio.wait(self._sending, timeout=_CANCEL_SECONDS / 3)
         for sending in self._sending:
             sending.cancel()
+        give_up(self._attending)
         for job in list(self._attached) if cancel else ():
             self.release(job)
         await asyncio.gather(*filter(None, self._attached.values()))
 
     async def _send(self, draft: Draft, *, attached: bool) -> JobLink:
         answer = await draft.parcel.deliver(
-            self._connection, lambda send: self._connection.submit(draft.packed(send), or_store=not attached)
+            self._connection,
+            lambda fields: self._connection.submit(draft.packed(fields), or_store=not attached),
         )
         job = JobLink.accepted(self._connection, validate(Accepted, answer))
         if attached:
             self._attached[job] = None
+            if self._attending is None or self._attending.done():
+                self._attending = asyncio.create_task(self._attend())
         return job
+
+    async def _attend(self) -> None:
+        """Tells the leader again and again that this client is there, whether or not it reads results."""
+        await asyncio.sleep(_FIRST_ATTENDANCE_SECONDS)
+        while jobs := [job for job, cancelling in self._attached.items() if not cancelling]:
+            try:
+                reply = await self._connection.call("attend", {"jobs": [job.id for job in jobs]})
+                answer = validate(Attended, reply)
+            except MeshdError:
+                answer = Attended(again_in=_FIRST_ATTENDANCE_SECONDS, ended=[])
+            ended = set(answer.ended)
+            for job in jobs:
+                if job.id in ended and not self._attached.get(job):
+                    self._attached.pop(job, None)
+            await asyncio.sleep(answer.again_in)
 
     async def _cancel(self, job: JobLink) -> None:
         try:

@@ -8,6 +8,7 @@ member that was cut off cannot replace the work of the one that took over.
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from meshd.files.archive import ArchiveFile
 from meshd.files.cache import Cache
@@ -27,6 +28,11 @@ class _Save(Wire):
     sha256: str
 
 
+class Saved(NamedTuple):
+    file: ArchiveFile
+    sha256: str
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """That of one item under one lease. It goes by index, which a retry keeps, and by a gang's rank."""
@@ -35,20 +41,22 @@ class Checkpoint:
     lease: Holding
     index: int
 
-    async def latest(self, lineage: Sequence[str], cache: Cache, log: Logger) -> ArchiveFile | None:
+    async def latest(self, lineage: Sequence[str], cache: Cache, log: Logger) -> Saved | None:
         """The best save that is whole, of this job or else of the nearest one that it retries."""
         for token in (self.lease.token, *lineage):
             spoiled: list[_Save] = []
             # Listed anew each time: a save also goes missing when a better one has just replaced it.
             while save := next((each for each in await self._saves(token) if each not in spoiled), None):
                 try:
-                    return await cache.spool(self.transfers.get(token, save.object, save.chunks), save.sha256)
+                    pieces = self.transfers.get(token, save.object, save.chunks)
+                    return Saved(await cache.spool(pieces, save.sha256), save.sha256)
                 except MeshdError as error:
                     log.warning("a checkpoint is not whole", job=self.lease.job, why=error.message)
                     spoiled.append(save)
         return None
 
-    async def save(self, pieces: AsyncIterator[bytes]) -> None:
+    async def save(self, pieces: AsyncIterator[bytes]) -> str:
+        """Returns the archive's SHA-256."""
         transfers, token = self.transfers, self.lease.token
         name = f"{self.lease.id}-{self.index}-saved"
         written = await transfers.put(token, name, pieces)
@@ -62,6 +70,7 @@ class Checkpoint:
         if best > min(listed, default=0):
             request = {"filter": self._subject(token), "seq": best}
             await transfers.repeated(partial(transfers.store.objects.call, "STREAM.PURGE", request))
+        return written.sha256
 
     async def drop(self) -> None:
         """The item has succeeded. What an earlier job saved stays with that job."""

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from meshd.runner import template
+from meshd_protocol.files import expand_braces
 
 _ANY_DEPTH = "**"
 _LONGEST_PATTERN = 1024
@@ -19,15 +20,19 @@ class Globs:
     rests: frozenset[tuple[str, ...]] = frozenset({()})
 
     @classmethod
-    def for_item(cls, patterns: Iterable[str], index: int, value: Any) -> Self:
-        """Placeholders are filled as in a command. What they hold is never read as a wildcard."""
-        filled = (
-            "".join(
-                literal + glob.escape(template.fill([("", name)], index, value))
-                for literal, name in template.parse(pattern)
+    def for_item(cls, patterns: list[str], item: tuple[int, Any] | None, *, with_common: bool = True) -> Self:
+        """Placeholders are filled from the item's index and input. What they hold is never a wildcard.
+
+        The common patterns are those with no placeholder.
+        """
+        filled = []
+        for pattern in expand_braces(patterns):
+            pieces = template.parse(pattern) if item else [(pattern, None)]
+            own = "".join(
+                text + glob.escape(template.fill([("", name)], *(item or (0, None)))) for text, name in pieces
             )
-            for pattern in patterns
-        )
+            if with_common or own != pattern:
+                filled.append(own)
         return cls._of(tuple(part for part in each.split("/") if part not in ("", ".")) for each in filled)
 
     @classmethod

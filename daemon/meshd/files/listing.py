@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -41,7 +42,13 @@ class Listing:
         return sum(entry.size for entry in self.entries)
 
 
-def listing_of(folder: str, globs: Globs = _EVERYTHING, *, keep_links: bool) -> Listing:
+def listing_of(
+    folder: str,
+    globs: Globs = _EVERYTHING,
+    *,
+    keep_links: bool,
+    passed_over: Callable[[Parts, os.stat_result], bool] | None = None,
+) -> Listing:
     """In a fixed order. Without `keep_links`, a link to a file of this folder counts as that file."""
     root, found = os.path.realpath(folder), Listing()
     pending: list[tuple[Parts, Globs]] = [((), globs)]
@@ -54,6 +61,8 @@ def listing_of(folder: str, globs: Globs = _EVERYTHING, *, keep_links: bool) -> 
             entry = _entry(root, parts, keep_links=keep_links)
             if isinstance(entry, Entry) and entry.kind is Kind.FOLDER:
                 pending.append((parts, inner))
+            if passed_over and passed_over(parts, os.lstat(os.path.join(root, *parts))):
+                continue
             if inner.matched and isinstance(entry, Entry):
                 found.entries.append(entry)
             elif inner.matched:

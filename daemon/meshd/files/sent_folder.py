@@ -44,6 +44,10 @@ class SentFolder:
         self._lacking.update(number for parts, (number, _) in self._laid.items() if parts not in kept)
         self._laid = kept
 
+    def is_no_output(self, parts: Parts, status: os.stat_result) -> bool:
+        """Whether it is as it was sent, or is only Python's cache of something that was."""
+        return "__pycache__" in parts or (parts in self._laid and self._laid[parts][1] == _mark(status))
+
     def _sweep(self, folder: Tree, above: Parts, kept: dict[Parts, tuple[int, _Mark]]) -> None:
         for name in folder.names():
             parts = (*above, name)

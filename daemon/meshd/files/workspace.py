@@ -24,7 +24,7 @@ _SHARED_FOLDER = Path("/var/tmp")
 
 
 def wants_scratch(job: JobDocument) -> bool:
-    return bool(job.send or job.collect or job.checkpoint)
+    return bool(job.send or job.collect or job.checkpoint or job.stdin)
 
 
 class Workspace:

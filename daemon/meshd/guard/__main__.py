@@ -2,7 +2,8 @@
 
 It is the parent of every runner and a subreaper, and so is each runner. So a process of an item is
 always below its runner while that lives, and becomes the guard's own child when the runner dies,
-however it detached itself. Any child that is not a live runner is therefore killed.
+however it detached itself. Any child that is not a live runner is therefore killed, unless its runner
+was asked to exit: what that leaves in its session has until the runner's deadline.
 
 A killed process can be stuck in the kernel for good, as on a device that has hung. It will never run
 again, so after a while its runner is reported dead all the same, and no other work waits for it.
@@ -24,14 +25,15 @@ from typing import Any
 from meshd.guard import priority, tree
 from meshd.guard.cell import Cell
 from meshd.guard.cgroups import open_items_cgroup
-from meshd.runner.channel import HEADER_BYTES, now
+from meshd.guard.connection import Connection
+from meshd.runner.channel import now
 
 # How often memory is checked. Expiries are too, since `select` does not count time spent asleep.
 _ROUND_SECONDS = 0.1
 
 
 class Guard:
-    def __init__(self, channel: socket.socket, settings: dict[str, Any]) -> None:
+    def __init__(self, channel: Connection, settings: dict[str, Any]) -> None:
         self._channel = channel
         self._settings = settings
         self._cells: dict[int, Cell] = {}
@@ -55,15 +57,19 @@ class Guard:
         try:
             self._tell(cgroup=self._cgroup and str(self._cgroup.path))
             while True:
-                ready = select.select([self._channel.fileno(), wake], [], [], self._wait())[0]
-                if self._channel.fileno() in ready:
-                    self._obey(*self._receive())
+                channel = self._channel.fileno()
+                writers = [channel] if self._channel.backlogged else []
+                ready = select.select([channel, wake], writers, [], self._wait())[0]
+                self._channel.flush()
+                for order in self._channel.receive() if channel in ready else ():
+                    self._obey(order)
+                    self._last_heard = time.monotonic()
                 if wake in ready:
                     os.read(wake, 4096)
                 if wake in ready or any(map(self._overdue, self._doomed())):
                     self._reap()
                 self._enforce()
-        except (EOFError, ConnectionError):
+        except EOFError:
             pass
         finally:
             if self._cgroup:
@@ -72,22 +78,11 @@ class Guard:
             if self._cgroup:
                 self._cgroup.remove()
 
-    def _receive(self) -> tuple[dict[str, Any], list[int]]:
-        header, descriptors, _, _ = socket.recv_fds(self._channel, HEADER_BYTES, 4)
-        size = int.from_bytes(header, "big")
-        payload = b""
-        while header and len(payload) < size and (part := self._channel.recv(size - len(payload))):
-            payload += part
-        if not header or len(payload) < size:
-            raise EOFError
-        self._last_heard = time.monotonic()
-        return json.loads(payload), descriptors
-
-    def _obey(self, order: dict[str, Any], descriptors: list[int]) -> None:
+    def _obey(self, order: dict[str, Any]) -> None:
         cell = self._cells.get(order.get("id", 0))
         match order["do"]:
             case "spawn":
-                self._spawn(order, descriptors)
+                self._spawn(order, order["descriptors"])
             case "alive" if self._settings["idle"]:
                 # An item that calls setsid starts a session at normal priority.
                 for pid in (pid for each in self._cells.values() for pid in each.pids):
@@ -96,6 +91,8 @@ class Guard:
                 cell.signal(order["signal"], runner=order["runner"])
             case "expire" if cell:
                 cell.expires = math.inf if order["at"] is None else order["at"]
+            case "exiting" if cell:
+                cell.exit_by = min(cell.exit_by, order["by"])
             case "freeze" if cell:
                 cell.freeze(order["frozen"])
             case "limit" if cell:
@@ -120,10 +117,13 @@ class Guard:
 
     def _reap(self) -> None:
         for key, cell in list(self._cells.items()):
-            if cell.process.poll() is not None or self._overdue(cell):
+            if (cell.process.poll() is not None and not cell.leftovers()) or self._overdue(cell):
                 self._ending[key] = self._cells.pop(key)
                 cell.clear()
-        strays = tree.kill_strays({cell.process.pid for cell in self._cells.values()})
+        strays = tree.kill_strays(
+            {cell.process.pid for cell in self._cells.values()},
+            {cell.process.pid for cell in self._cells.values() if cell.exiting},
+        )
         self._stuck &= strays
         if dying := strays - self._stuck:
             if not any(map(self._overdue, self._ending.values())):
@@ -148,14 +148,14 @@ class Guard:
         if new_round := awake >= self._next_round:
             self._next_round = awake + _ROUND_SECONDS
         for cell in self._living():
-            if hung or cell.expires <= now():
+            if hung or cell.deadline <= now():
                 cell.kill("expired")
             elif new_round and cell.watched_memory and tree.memory_over(cell.pids, cell.watched_memory):
                 cell.kill("memory")
 
     def _wait(self) -> float | None:
         living = self._living()
-        if self._doomed() or any(cell.watched_memory or cell.expires < math.inf for cell in living):
+        if self._doomed() or any(cell.watched_memory or cell.deadline < math.inf for cell in living):
             return _ROUND_SECONDS
         return (
             max(0, self._last_heard + self._settings["hang_seconds"] - time.monotonic()) if living else None
@@ -165,8 +165,8 @@ class Guard:
         return [cell for cell in self._cells.values() if not cell.verdict]
 
     def _tell(self, **news: object) -> None:
-        self._channel.sendall(json.dumps(news).encode() + b"\n")
+        self._channel.send(news)
 
 
 if __name__ == "__main__":
-    Guard(socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])).serve()
+    Guard(Connection(socket.socket(fileno=int(sys.argv[1]))), json.loads(sys.argv[2])).serve()

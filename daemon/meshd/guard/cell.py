@@ -25,6 +25,8 @@ class Cell:
         user: str | None,
     ) -> None:
         self.expires = math.inf
+        # Set once the runner is asked to exit. Until then, the processes that it leaves may finish.
+        self.exit_by = math.inf
         # Why the guard killed it: "expired" or "memory".
         self.verdict: str | None = None
         # A memory limit that no cgroup enforces, so the guard has to watch it.
@@ -59,8 +61,28 @@ class Cell:
         )
 
     @property
+    def exiting(self) -> bool:
+        return self.exit_by < math.inf
+
+    @property
+    def deadline(self) -> float:
+        return min(self.expires, self.exit_by)
+
+    @property
     def pids(self) -> list[int]:
-        return tree.family(self.process.pid)
+        if self.process.returncode is None:
+            return tree.family(self.process.pid)
+        return [pid for orphan in tree.orphans_of(self.process.pid) for pid in tree.family(orphan)]
+
+    def leftovers(self) -> bool:
+        """Whether a runner that has exited on request has left processes that still run."""
+        if not self.exiting or self.doomed_at < math.inf:
+            return False
+        # Listed again after each death, which can hand over more.
+        while orphans := tree.orphans_of(self.process.pid):
+            if not [pid for pid in orphans if os.waitpid(pid, os.WNOHANG)[0]]:
+                return True
+        return False
 
     def signal(self, number: int, *, runner: bool) -> None:
         """The runner first, so that it knows why its item ends."""

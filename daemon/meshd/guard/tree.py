@@ -41,6 +41,11 @@ def family(pid: int) -> list[int]:
     return found
 
 
+def orphans_of(session: int) -> list[int]:
+    """For a subreaper: its children that are in a session whose leader has died."""
+    return [pid for pid in children(os.getpid()) if os.getsid(pid) == session]
+
+
 def send(pids: list[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -57,10 +62,11 @@ def kill_children(spared: set[int]) -> None:
                 os.waitpid(pid, 0)
 
 
-def kill_strays(spared: set[int]) -> set[int]:
+def kill_strays(spared: set[int], spared_sessions: set[int]) -> set[int]:
     """As `kill_children`, without waiting. Returns those that have yet to die."""
     while True:
-        doomed = {pid for pid in children(os.getpid()) if pid not in spared}
+        strays = (pid for pid in children(os.getpid()) if pid not in spared)
+        doomed = {pid for pid in strays if os.getsid(pid) not in spared_sessions}
         for pid in doomed:
             send(family(pid), signal.SIGKILL)
         if not [pid for pid in doomed if os.waitpid(pid, os.WNOHANG)[0]]:
@@ -83,18 +89,25 @@ def peak_memory(pids: list[int]) -> int | None:
 
 
 def memory_over(pids: list[int], limit: int) -> bool:
-    resident = 0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            resident += psutil.Process(pid).memory_info().rss
+    """Pages of mapped files do not count: as under a cgroup's limit, the kernel can drop them."""
     # Forked processes share pages. Counting each page once is slow, so it is done only to confirm.
-    return resident > limit and sum(map(_share_of_memory, pids)) > limit
+    return sum(map(_resident, pids)) > limit and sum(map(_share_of_resident, pids)) > limit
 
 
-def _share_of_memory(pid: int) -> int:
+def _resident(pid: int) -> int:
+    if sys.platform == "linux":
+        return _sum_of_fields(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:"))
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        with contextlib.suppress(psutil.AccessDenied, AttributeError):
-            return int(process.memory_full_info().pss)
-        return int(process.memory_info().rss)
+        return int(psutil.Process(pid).memory_info().rss)
+    return 0
+
+
+def _share_of_resident(pid: int) -> int:
+    """The whole, where the system does not say: on an old kernel, or of another user's process."""
+    return _sum_of_fields(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) or _resident(pid)
+
+
+def _sum_of_fields(path: str, names: tuple[bytes, ...]) -> int:
+    with contextlib.suppress(OSError), open(path, "rb") as lines:
+        return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(names))
     return 0

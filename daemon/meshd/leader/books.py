@@ -222,6 +222,10 @@ class Job:
         return self.queue - self.resting if self.resting else self.queue
 
     @property
+    def unattended(self) -> bool:
+        return self.record.unattended_since is not None
+
+    @property
     def at_cap(self) -> bool:
         cap = self.document.max_parallel
         return cap is not None and self.running >= cap

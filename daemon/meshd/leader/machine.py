@@ -12,7 +12,7 @@ from meshd.leader.durable.compaction import LEAST_DEBT, SURVEY_SECONDS, Compacti
 from meshd.leader.durable.ledger import Ledger
 from meshd.leader.durable.writer import Writer
 from meshd.leader.events import Effect, Event, Tail
-from meshd.leader.jobs import lifecycle, models, services
+from meshd.leader.jobs import attendance, lifecycle, models, services
 from meshd.leader.jobs.announcer import Announcer
 from meshd.leader.leasing import leases, reservation
 from meshd.leader.leasing.dispatch import dispatch
@@ -158,7 +158,7 @@ class Leader:
                 if lease and lease.id not in lease.member.leases:
                     leases.release(term, lease)
             case Alarm.MARK:
-                marks.expire(term, term.members[name], detail)
+                marks.unmark(term, term.members[name], detail)
             case Alarm.EVICT:
                 evict_when_due(term, term.members[name])
             case Alarm.RETENTION:
@@ -182,6 +182,12 @@ class Leader:
                 services.rested(term, job, int(name))
             case Alarm.SIZING if job:
                 term.touch(job)
+            case Alarm.REFUSAL if job:
+                marks.forget_refusal(term, job, name)
+            case Alarm.CLIENT if job and job.unattended:
+                lifecycle.stop(term, job, JobState.CANCELLED, "its client went silent and did not return")
+            case Alarm.CLIENT if job:
+                attendance.note(term, job, present=False)
 
     def _beat(self) -> None:
         term = self.term

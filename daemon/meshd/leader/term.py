@@ -48,6 +48,7 @@ class Draft:
     start: list[str] = field(default_factory=list)
     answers: int | None = None
     renew: list[str] = field(default_factory=list)
+    ended: list[str] = field(default_factory=list)
     resend_inventory: bool = False
 
 

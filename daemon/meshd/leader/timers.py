@@ -19,6 +19,8 @@ class Alarm(IntEnum):
     RESERVE = auto()
     REST = auto()
     SIZING = auto()
+    CLIENT = auto()
+    REFUSAL = auto()
 
 
 # What an alarm is about: a job id or ticket, and up to two names.

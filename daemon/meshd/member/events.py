@@ -110,9 +110,16 @@ class Freeze:
 
 @dataclass(frozen=True)
 class Vacate:
-    """Kill the idle runners that have used any of these devices, named by key: they may hold its memory."""
+    """End the idle runners that have used any of these devices, named by key: they may hold its memory."""
 
     devices: frozenset[str]
+
+
+@dataclass(frozen=True)
+class JobsEnded:
+    """End the idle runners that only these jobs, named by token, could use."""
+
+    tokens: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -129,4 +136,4 @@ class Exit:
     error: str | None = None
 
 
-Effect = Publish | Log | Run | Extend | Stop | Freeze | Vacate | Store | Exit
+Effect = Publish | Log | Run | Extend | Stop | Freeze | Vacate | JobsEnded | Store | Exit

@@ -134,6 +134,8 @@ class Member:
         self._reporter.introduce |= orders.resend_inventory
         expires = self._reporter.sent_at(orders.answers) + self._timings.lease
         effects = self._revoke(orders.revoke, now) + self._renew(orders.renew, expires)
+        if orders.ended:
+            effects.append(events.JobsEnded(frozenset(orders.ended)))
         for held in filter(None, map(self.holdings.leases.get, orders.start)):
             effects += self.holdings.start(held)
         # By then a silent peer has long been given up, so a start would be a stale one.

@@ -10,12 +10,12 @@ import _thread
 import os
 from itertools import chain
 
-from .channel import now
+from .channel import frame, now
 from .reports import messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 _MOST_UNREPORTED_BYTES = 4 << 20
@@ -35,7 +35,7 @@ class Batch:
         self.overran = False
         self._channel = channel
         self._lock = _thread.allocate_lock()
-        self._kept = sum(len(range(*run)) for run in order["indexes"])
+        self.size = self._kept = sum(len(range(*run)) for run in order["indexes"])
         self._reported = 0
         self._reported_at = self.began
         self._bytes = 0
@@ -51,8 +51,20 @@ class Batch:
             self.details[len(self.values)] = details
             self._bytes += len(details.get("stdout", b"")) + len(details.get("stderr", b""))
         self.values.append(value)
-        if self._bytes > _MOST_UNREPORTED_BYTES:
+        if self._bytes > _MOST_UNREPORTED_BYTES or "skipped" in details:
             self.start_no_more()
+
+    def amend_last(self, find_details: Callable[[int], dict[str, Any]]) -> None:
+        """Adds to the last item's details, unless it has been reported."""
+        with self._lock:
+            last = len(self.values) - 1
+            if last >= self._reported and (details := find_details(last)):
+                self.details[last] = {**details, **self.details.get(last, {})}
+
+    def send_output(self, stream: str, data: bytes) -> None:
+        """The next bytes of the current item's long output. It blocks while the daemon is behind."""
+        with self._lock:
+            send(self._channel, frame({"output": stream, "offset": len(self.values), "data": data}))
 
     def start_no_more(self) -> None:
         if rest := list(self.todo):

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER_BYTES = 8
-BOARD_BYTES = 32
+BOARD_BYTES = 40
 # The board's words: the offset of the current item in its lease, when that item began, how many of the items
-# after it are in the same call, and, while the last report is made, how many items have run.
-OFFSET, BEGAN, MATES, REPORTING = 0, 1, 2, 3
+# after it are in the same call, while the last report is made how many items have run, and by how many
+# bytes earlier calls have raised the runner's peak memory.
+OFFSET, BEGAN, MATES, REPORTING, GROWTH = 0, 1, 2, 3, 4
+UNKNOWN = 2**62
 IDLE, SETTING_UP = -1, -2
 
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)

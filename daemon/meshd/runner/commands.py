@@ -1,16 +1,14 @@
-"""Runs a command as one process for each item, and captures its output."""
+"""Runs a command as one process for each item."""
 
 from __future__ import annotations
 
 import errno
 import os
-import select
 
 from . import template
+from .capture import Capture
 from .channel import OFFSET, stamp
-from .memory import RUSAGE_UNIT
-from .programs import CannotStartError, Spawner, encoded, ending, executable, exit_code, spawn
-from .rings import CHUNK_BYTES, STDERR, STDOUT
+from .programs import CannotStartError, Spawner, encoded, executable, spawn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
     from .batch import Batch
     from .rings import Rings
 
-_POLL_MILLISECONDS = 200
 # The kernel refuses a longer variable. A long input can still reach the command by its fields.
 _LONGEST_VARIABLE = 120_000
 
@@ -32,7 +29,7 @@ class Commands(Spawner):
     def prepare(self, launch: dict[str, Any]) -> None:
         self._launch = launch
         self._argv: list[str] = launch["argv"]
-        parsed = () if launch["kind"] == "engine" else enumerate(map(template.parse, self._argv))
+        parsed = enumerate(map(template.parse, self._argv[: launch["templated"]]))
         self._templates = {at: pieces for at, pieces in parsed if pieces != [(self._argv[at], None)]}
         self._env = encoded(launch["env"])
         self._paths: dict[str, str] = {}
@@ -50,27 +47,30 @@ class Commands(Spawner):
             stamp(self.board)
             self._rings.clear()
             self.board[OFFSET] = offset
-            details = self._item(index, value)
+            capture = Capture(self, self._launch, self._rings, batch)
+            details = self._item(index, value, capture)
             if self.stopping:
                 batch.interrupted = offset
-            # Only the guard can find every process that an item left behind. It does so as the runner goes.
-            batch.retire = _children_remain(wait=self.stopping) or self.stopping
+            batch.retire = capture.abandoned or self.stopping
             batch.finish(**details)
             if batch.retire:
                 break
 
-    def _item(self, index: int, value: Any) -> dict[str, Any]:
+    def _item(self, index: int, value: Any, capture: Capture) -> dict[str, Any]:
         stdout, stdout_end = os.pipe()
         stderr, stderr_end = os.pipe()
+        theirs = {1: stdout_end, 2: stderr_end}
         try:
             try:
-                pid = self._spawn(index, value, {1: stdout_end, 2: stderr_end})
+                if self._launch["stdin"]:
+                    theirs[0] = os.open(self._launch["stdin"], os.O_RDONLY)
+                pid = self._spawn(index, value, theirs)
+            except (OSError, ValueError, TypeError) as error:
+                return {"error": f"the command cannot be started with this input: {error}"}
             finally:
-                os.close(stdout_end)
-                os.close(stderr_end)
-            return _outcome(pid, stdout, stderr, self._launch["output_limit"], self._rings)
-        except (OSError, ValueError, TypeError) as error:
-            return {"error": f"the command cannot be started with this input: {error}"}
+                for descriptor in theirs.values():
+                    os.close(descriptor)
+            return capture.outcome(pid, stdout, stderr)
         finally:
             os.close(stdout)
             os.close(stderr)
@@ -80,7 +80,13 @@ class Commands(Spawner):
         for at, pieces in self._templates.items():
             argv[at] = template.fill(pieces, index, value)
         self._env[b"MESHD_INDEX"] = b"%d" % index
-        self._env[b"MESHD_INPUT"] = b"%d" % value if type(value) is int else _variable(value)
+        text = b"%d" % value if type(value) is int else os.fsencode(template.as_text(value))
+        if len(text) < _LONGEST_VARIABLE and b"\0" not in text:
+            self._env[b"MESHD_INPUT"] = text
+        elif argv == self._argv or any("MESHD_INPUT" in each for each in self._argv):
+            raise ValueError("it is too long for $MESHD_INPUT, or holds a NUL; send it as a file")
+        else:
+            self._env.pop(b"MESHD_INPUT", None)
         try:
             if argv[0] not in self._paths:
                 self._paths = {argv[0]: executable(argv[0], self._launch["env"])}
@@ -89,66 +95,3 @@ class Commands(Spawner):
             if 0 not in self._templates and error.errno not in (errno.E2BIG, errno.EAGAIN, errno.ENOMEM):
                 raise CannotStartError(f"{argv[0]}: {error.strerror}") from None
             raise OSError(f"{argv[0][:200]}: {error.strerror}") from None
-
-
-def _variable(value: Any) -> bytes:
-    text = os.fsencode(template.as_text(value))
-    return text if len(text) < _LONGEST_VARIABLE and b"\0" not in text else b""
-
-
-def _outcome(pid: int, stdout: int, stderr: int, limit: int, rings: Rings) -> dict[str, Any]:
-    outputs = {stdout: bytearray(), stderr: bytearray()}
-    poller = select.poll()
-    poller.register(stdout, select.POLLIN)
-    poller.register(stderr, select.POLLIN)
-    open_pipes, ended, truncated = 2, None, False
-    while open_pipes:
-        ready = poller.poll(_POLL_MILLISECONDS)
-        for descriptor, events in ready:
-            if events != select.POLLHUP and (data := os.read(descriptor, CHUNK_BYTES)):
-                rings.write(STDOUT if descriptor == stdout else STDERR, data)
-                room = limit - len(outputs[descriptor])
-                outputs[descriptor] += data[:room]
-                truncated |= len(data) > room
-            else:
-                poller.unregister(descriptor)
-                open_pipes -= 1
-        if open_pipes == 1 and ready and ready[-1][1] == select.POLLHUP:
-            # The other pipe is about to close too.
-            continue
-        if ended is None:
-            ended = _end_of(pid, wait=not open_pipes)
-        elif not ready or truncated:
-            # A background process holds the pipe. The item has ended all the same.
-            break
-    assert ended is not None
-    code, peak_memory = ended
-    details = {
-        "exit_code": code,
-        "stdout": bytes(outputs.pop(stdout)),
-        "stderr": bytes(outputs.pop(stderr)),
-        "peak_memory": peak_memory,
-    }
-    if code:
-        details["error"] = ending(code)
-    if truncated:
-        details["truncated"] = True
-    return details
-
-
-def _end_of(pid: int, *, wait: bool) -> tuple[int, int] | None:
-    """Its exit code and peak memory. Reaps its orphans on the way, or they could fill the process table."""
-    while True:
-        exited, status, usage = os.wait4(-1, 0 if wait else os.WNOHANG)
-        if exited in (0, pid):
-            return (exit_code(status), usage.ru_maxrss * RUSAGE_UNIT) if exited else None
-
-
-def _children_remain(*, wait: bool) -> bool:
-    """The runner is a subreaper, so every orphan of an item is its child."""
-    try:
-        while os.waitpid(-1, 0 if wait else os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True

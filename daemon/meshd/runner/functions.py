@@ -1,14 +1,25 @@
-"""Calls a Python function for each item, or for each batch of items, in the runner itself."""
+"""Calls a Python function for each item, or for each batch of items, in the runner itself.
+
+A call gives what it would give in a fresh process, apart from the state of its modules: its inputs are as
+they were submitted, its value is as it was returned, and what it does to the process is undone.
+"""
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
 from itertools import islice
 
-from .channel import MATES, OFFSET, stamp
-from .programs import CannotStartError, Program
+from .channel import GROWTH, MATES, OFFSET, UNKNOWN, stamp
+from .loading import load, summary
+from .memory import own_peak
+from .new_files import NewFiles
+from .printing import replace_streams
+from .process_state import ProcessState
+from .programs import Program
 from .sources import Sources
+from .values import IMMUTABLE, Unsendable, snapshot
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,44 +30,41 @@ if TYPE_CHECKING:
 
 # A call that crashes or times out is nobody's fault yet. Its items start again in calls this much smaller.
 _NARROWING = 16
+# In a lease with no more calls than this, the process is checked after each, which also sees what compiled
+# code has done. Calls in a longer one take microseconds.
+_CHECKED_CALLS = 1000
 
 
 class Functions(Program):
     _function: Callable[[Any], Any] | None = None
-    _sources: Sources
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._timed = launch["timed"]
         self._width = launch["batch"]
         if self._function is not None:
-            os.environ["MESHD_JOB"] = launch["env"]["MESHD_JOB"]
+            self._state.set_variable("MESHD_JOB", launch["env"]["MESHD_JOB"])
             self._outdated = self._sources.changed
             return
-        self._sources, self._outdated = Sources(launch["import_paths"]), False
+        self._sources: Sources = Sources(launch["import_paths"])
+        self._outdated = False
         os.environ.update(launch["env"])
         sys.path[:0] = launch["import_paths"]
         sys.argv[1:] = launch["argv"]
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        module_name, _, attributes = launch["function"].partition(":")
-        try:
-            __import__(module_name)
-            module = function = sys.modules[module_name]
-            for attribute in attributes.split("."):
-                function = getattr(function, attribute)
-            if not callable(function):
-                raise TypeError(f"{launch['function']} is not callable")
-            if callable(setup := getattr(module, "setup", None)):
-                setup(launch["setup"])
-            elif launch["setup"] is not None:
-                raise TypeError(f"the job gives setup, but {module_name} defines no setup(value)")
-        except BaseException as error:
-            sys.excepthook(type(error), error, error.__traceback__)
-            raise CannotStartError(_summary(error)[:300] + _place(error)) from None
-        self._function = function
+        # Not empty while the process has to be checked after a call.
+        self._due: list[bool] = []
+        replace_streams(self.board, self._due)
+        self._state: ProcessState = ProcessState(self._due, self._sources)
+        self._function = load(launch["function"], launch["setup"])
+        self._state.save()
+        self._state.flush()
+        self._peak_at_setup = own_peak()
+        if launch["outbox"]:
+            self.new_files = NewFiles(launch["scratch"], launch["outbox"], moves=True)
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
-        if self._outdated:
+        self._checking = batch.size <= _CHECKED_CALLS
+        if self._outdated or not self._restore():
             # The items go back unstarted, and come to a new runner.
             batch.start_no_more()
             batch.retire = True
@@ -67,17 +75,35 @@ class Functions(Program):
         self._sources.note()
 
     def _run_singly(self, batch: Batch) -> None:
-        board, append, todo = self.board, batch.values.append, batch.todo
+        board, append, todo, due, immutable = (
+            self.board,
+            batch.values.append,
+            batch.todo,
+            self._due,
+            IMMUTABLE,
+        )
         call: Any = self._stamped if self._timed else self._function
+        stdin, stdout, stderr = sys.stdin, sys.stdout, sys.stderr
         if self._timed:
             stamp(board)
         while True:
             try:
                 for board[OFFSET], value in todo:
-                    append(call(value))
-                return
+                    value = call(value)
+                    if due or sys.stdout is not stdout or sys.stderr is not stderr or sys.stdin is not stdin:
+                        break
+                    if type(value) not in immutable and type(value := snapshot(value)) is Unsendable:
+                        break
+                    append(value)
+                else:
+                    return
             except BaseException as error:
-                batch.finish(error=_summary(error), stderr=_traceback(error))
+                self._state.leave_if_forked(error)
+                value, details = None, _failure(error)
+            else:
+                self._state.leave_if_forked(None)
+                value, details = value if type(value) is Unsendable else snapshot(value), {}
+            self._finish(batch, [value], {**self._after_call(batch, len(batch.values)), **details})
 
     def _run_batched(self, batch: Batch, width: int) -> None:
         restarts = batch.order["start"] - batch.order["attempt"]
@@ -88,28 +114,72 @@ class Functions(Program):
     def _call(self, batch: Batch, inputs: list[Any]) -> None:
         """After an exception each half is called apart, until the inputs that raise it stand alone."""
         assert self._function is not None
+        count, first = len(inputs), len(batch.values)
         stamp(self.board)
-        self.board[MATES] = len(inputs) - 1
-        self.board[OFFSET] = len(batch.values)
+        self.board[MATES] = count - 1
+        self.board[OFFSET] = first
+        # The call may change what it is given, and then raise.
+        given = (
+            inputs.copy() if IMMUTABLE.issuperset(map(type, inputs)) else marshal.loads(marshal.dumps(inputs))
+        )
+        values, details = [None] * count, {}
         try:
-            answer = self._function(inputs.copy())
-            values = _listed(answer, len(inputs))
+            answer = self._function(given)
+            listed = _listed(answer, count)
         except BaseException as error:
-            if len(inputs) == 1:
-                batch.finish(error=_summary(error), stderr=_traceback(error))
-                return
+            self._state.leave_if_forked(error)
+            details = _failure(error)
         else:
-            if values is not None and len(values) == len(inputs):
-                batch.values.extend(values)
+            self._state.leave_if_forked(None)
+            if listed is not None and len(listed) == count:
+                values = listed
             else:
-                wrong = _wrong_answer(answer, values, len(inputs))
-                for _ in inputs:
-                    batch.finish(error=wrong)
-            return
+                details = {"error": _wrong_answer(answer, listed, count)}
         # Outside the handler, so that the failed call's frames, and the memory that they hold, are freed.
-        half = len(inputs) // 2
-        self._call(batch, inputs[:half])
-        self._call(batch, inputs[half:])
+        aftermath = self._after_call(batch, first)
+        if count == 1 or "stderr" not in details:
+            self._finish(batch, values, {**aftermath, **details})
+            return
+        if self.new_files:
+            self.new_files.discard(first)
+        for half in (inputs[: count // 2], inputs[count // 2 :]):
+            if batch.retire:
+                # Its runner dies on a call of several items, and they start again in smaller calls.
+                os._exit(1)
+            self._call(batch, half)
+
+    def _after_call(self, batch: Batch, offset: int) -> dict[str, Any]:
+        """Readies the process for the next call. Returns what to add to the details of this one's items."""
+        details: dict[str, Any] = {}
+        try:
+            self._state.flush()
+        except OSError as error:
+            details["error"] = f"what it wrote to an open file cannot be flushed: {error}"
+            batch.retire = True
+        if self.new_files and (self._state.wrote or self.new_files.due):
+            details.update(self.take_new_files(offset))
+        self._state.wrote = False
+        batch.retire |= not self._restore()
+        if batch.retire:
+            batch.start_no_more()
+        if self._timed:
+            stamp(self.board)
+        return details
+
+    def _restore(self) -> bool:
+        whole = self._state.restore()
+        if self._checking:
+            self._due[:] = (True,)
+        self.board[GROWTH] = own_peak() - self._peak_at_setup if self._checking or self._width else UNKNOWN
+        return whole
+
+    def _finish(self, batch: Batch, values: list[Any], details: dict[str, Any]) -> None:
+        if not details and Unsendable not in map(type, values):
+            batch.values.extend(values)
+            return
+        for value in values:
+            own = {"error": value.error, **details} if type(value) is Unsendable else details
+            batch.finish(None if "error" in own else value, **own)
 
     def _stamped(self, value: Any) -> Any:
         assert self._function is not None
@@ -126,7 +196,9 @@ def _listed(answer: Any, expected: int) -> list[Any] | None:
         answer = answer.tolist()
     if isinstance(answer, (str, bytes, dict, set, frozenset)) or not hasattr(answer, "__iter__"):
         return None
-    return list(answer if isinstance(answer, (list, tuple)) else islice(answer, expected + 1))
+    if not isinstance(answer, (list, tuple)):
+        answer = islice(answer, expected + 1)
+    return [value if type(value) in IMMUTABLE else snapshot(value) for value in answer]
 
 
 def _wrong_answer(answer: Any, values: list[Any] | None, expected: int) -> str:
@@ -137,23 +209,11 @@ def _wrong_answer(answer: Any, values: list[Any] | None, expected: int) -> str:
     )
 
 
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:2000]
-
-
-def _place(error: BaseException) -> str:
-    """The last line of the user's module that ran. Frames below it are a library's, or the importer's."""
-    import traceback
-
-    frames = [each for each in traceback.extract_tb(error.__traceback__)[1:] if "<" not in each.filename]
-    own = [each for each in frames if each.filename == frames[0].filename]
-    return f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno} in {own[-1].name})" if own else ""
-
-
-def _traceback(error: BaseException) -> bytes:
+def _failure(error: BaseException) -> dict[str, Any]:
     import traceback
 
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))[-20_000:].encode(errors="replace")
+    told = "".join(traceback.format_exception(type(error), error, frames))
+    return {"error": summary(error), "stderr": told[-20_000:].encode(errors="replace")}

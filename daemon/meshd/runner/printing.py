@@ -36,9 +36,28 @@ def header(data: bytes, at: int) -> tuple[int, int]:
     return int.from_bytes(fields[:4], "big", signed=True), int.from_bytes(fields[4:], "big")
 
 
-class _Marking(io.FileIO):
-    def __init__(self, descriptor: int, board: memoryview) -> None:
-        super().__init__(descriptor, "wb", closefd=False)
+class _Standard(io.FileIO):
+    """A standard stream that a call can close for itself alone. `closings` is filled when one does."""
+
+    def __init__(self, descriptor: int, mode: str, closings: list[bool]) -> None:
+        super().__init__(descriptor, mode, closefd=False)
+        self._closings = closings
+        self._shut = False
+
+    @property
+    def closed(self) -> bool:
+        return self._shut
+
+    def close(self) -> None:
+        self._shut, self._closings[:] = True, (True,)
+
+    def reopen(self) -> None:
+        self._shut = False
+
+
+class _Marking(_Standard):
+    def __init__(self, descriptor: int, closings: list[bool], board: memoryview) -> None:
+        super().__init__(descriptor, "wb", closings)
         self._board = board
         self._pipe = os.fstat(descriptor)
 
@@ -52,12 +71,12 @@ class _Marking(io.FileIO):
         return len(data)
 
 
-def mark_prints(board: memoryview) -> None:
+def replace_streams(board: memoryview, closings: list[bool]) -> None:
     """Unbuffered, or a line that has not ended would go to a later item."""
-    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         usual = getattr(sys, name)
-        marking = _Marking(descriptor, board)
-        stream = io.TextIOWrapper(marking, usual.encoding, usual.errors, write_through=True)
+        raw = _Marking(descriptor, closings, board) if descriptor else _Standard(0, "rb", closings)
+        stream = io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True)
         # Under both names, so that a program can wrap its `buffer` anew without that being closed.
         vars(sys).update({name: stream, f"__{name}__": stream})
         vars(stream)["mode"] = usual.mode

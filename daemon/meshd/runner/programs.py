@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .batch import Batch
+    from .new_files import NewFiles
 
 # Python ignores these, and a child would inherit that.
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -32,6 +33,9 @@ class CannotStartError(Exception):
 class Program:
     def __init__(self, board: memoryview) -> None:
         self.board = board
+        # Set where its items share a scratch folder, and their new files are kept.
+        self.new_files: NewFiles | None = None
+        self.pid = os.getpid()
 
     def prepare(self, launch: dict[str, Any]) -> None:
         """Called for each new job that the runner serves."""
@@ -40,14 +44,24 @@ class Program:
     def run(self, batch: Batch) -> None:
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Called once the runner is no longer needed, before it exits."""
+
+    def take_new_files(self, offset: int) -> dict[str, Any]:
+        """Returns what to add to the details of the item at that offset."""
+        try:
+            return {"outbox": offset} if self.new_files and self.new_files.take(offset, self.pid) else {}
+        except OSError as error:
+            return {"error": f"its files cannot be collected: {error}"}
+
     def peak_memory(self) -> int | None:
         """Of the process that serves all of its items."""
         return own_peak()
 
-    def reap_orphans(self, spared: int = 0) -> None:
+    def reap_orphans(self) -> None:
         """Only once they pile up: a few dead children may be ones that the program has yet to wait for."""
-        if len(children := _children(os.getpid())) > _MOST_CHILDREN:
-            for pid in set(children) - {spared}:
+        if len(pids := children(os.getpid())) > _MOST_CHILDREN:
+            for pid in set(pids) - {self.pid}:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, os.WNOHANG)
 
@@ -90,15 +104,15 @@ def die_with_family() -> None:
     """For when the guard and the daemon were killed together, and nobody else is left to do it."""
     family = [os.getpid()]
     for pid in family:
-        family += _children(pid)
+        family += children(pid)
     for pid in reversed(family):
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
 
 
-def _children(pid: int) -> list[int]:
-    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as children:
-        return [int(child) for child in children.read().split()]
+def children(pid: int) -> list[int]:
+    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as file:
+        return [int(child) for child in file.read().split()]
     return []
 
 

@@ -5,8 +5,6 @@ A lease is sized by the items before it, so one whose values are suddenly large 
 
 from __future__ import annotations
 
-import os
-
 from .channel import TooLargeError, frame
 from .packing import blocks_of
 
@@ -20,12 +18,6 @@ _MESSAGE_BYTES = 8 << 20
 # Several times what an item may store, since a pickle can be that much larger than msgpack.
 _UNDIVIDED_BYTES = 128 << 20
 _PARTS = 16
-_SCALARS: list[tuple[Any, Any]] = [
-    (int, int),
-    (float, float),
-    ((bytes, bytearray, memoryview), bytes),
-    (os.PathLike, os.fspath),
-]
 
 
 def messages(report: dict[str, Any], *, divisible: bool) -> Iterator[bytes]:
@@ -61,37 +53,4 @@ def _framed(report: dict[str, Any], most: int) -> bytes:
     values = report["values"]
     blocks = blocks_of(values, most)
     message = {**report, "count": len(values), "values": [] if blocks else values, "blocks": blocks}
-    try:
-        return frame(message, most)
-    except TooLargeError:
-        raise
-    except Exception:
-        _make_plain(message)
-        return frame(message, most)
-
-
-def _make_plain(message: dict[str, Any]) -> None:
-    values = message["values"]
-    for offset, value in enumerate(values):
-        try:
-            values[offset] = _plain(value)
-        except Exception as error:
-            values[offset] = None
-            message["details"][offset] = {"error": f"its value cannot be sent: {error}"}
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, dict):
-        return {_plain(key): _plain(part) for key, part in value.items()}
-    if isinstance(value, (list, tuple, set, frozenset, range)):
-        return tuple(map(_plain, value))
-    for kind, plain in _SCALARS:
-        if isinstance(value, kind):
-            return plain(value)
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    raise TypeError(f"it holds a {type(value).__name__}; return numbers, text, bytes, lists or dicts")
+    return frame(message, most)

@@ -7,6 +7,7 @@ import select
 
 from .channel import OFFSET, stamp
 from .memory import peak_of
+from .new_files import NewFiles
 from .printing import emit
 from .programs import CannotStartError, Spawner, encoded, ending, executable, exit_code, spawn
 from .rings import CHUNK_BYTES
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 
 class Resident(Spawner):
     def prepare(self, launch: dict[str, Any]) -> None:
-        self._limit = launch["output_limit"]
+        self._limit = launch["value_limit"]
         self._name = launch["argv"][0]
+        if launch["outbox"]:
+            self.new_files = NewFiles(launch["scratch"], launch["outbox"], moves=False)
         theirs = {}
         theirs[0], self._input = os.pipe()
         self._output, theirs[1] = os.pipe()
@@ -30,7 +33,7 @@ class Resident(Spawner):
         self._errors, theirs[2] = os.pipe()
         try:
             path = executable(self._name, launch["env"])
-            self._pid = spawn(path, launch["argv"], encoded(launch["env"]), theirs)
+            self.pid = spawn(path, launch["argv"], encoded(launch["env"]), theirs)
         except OSError as error:
             raise CannotStartError(f"{self._name}: {error.strerror}") from None
         for descriptor in theirs.values():
@@ -43,10 +46,10 @@ class Resident(Spawner):
         self._write({"setup": launch["setup"]})
 
     def peak_memory(self) -> int | None:
-        return peak_of(self._pid)
+        return peak_of(self.pid)
 
     def run(self, batch: Batch) -> None:
-        self.reap_orphans(spared=self._pid)
+        self.reap_orphans()
         for index, (offset, value) in zip(batch.indexes(), batch.todo):
             if self.stopping:
                 batch.retire = True
@@ -57,15 +60,25 @@ class Resident(Spawner):
             answer = self._answer(index)
             batch.retire = answer is None or "truncated" in answer or self.stopping
             if answer is None:
-                answer = {"error": f"{self._name} ended: {ending(exit_code(os.waitpid(self._pid, 0)[1]))}"}
+                answer = {"error": f"{self._name} ended: {ending(exit_code(os.waitpid(self.pid, 0)[1]))}"}
             if self.stopping:
                 batch.interrupted = offset
-            if answer.get("error") is None:
-                batch.finish(answer.get("value"))
-            else:
-                batch.finish(error=as_text(answer["error"])[:2000])
+            details = self.take_new_files(offset) if self.new_files and self.new_files.due else {}
+            if answer.get("error") is not None:
+                details["error"] = as_text(answer["error"])[:2000]
+            batch.finish(None if "error" in details else answer.get("value"), **details)
             if batch.retire:
                 break
+
+    def close(self) -> None:
+        """Ends its input, and passes on what it prints until it has closed its output."""
+        self._poller.register(self._input)
+        self._poller.unregister(self._input)
+        os.close(self._input)
+        while line := self._line():
+            emit(1, self.board[OFFSET], line)
+        while said := os.read(self._errors, CHUNK_BYTES):
+            emit(2, self.board[OFFSET], said)
 
     def _write(self, message: dict[str, Any]) -> None:
         import json

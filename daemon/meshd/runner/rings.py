@@ -18,6 +18,7 @@ _RING_BYTES = KEPT_BYTES + CHUNK_BYTES
 _RINGS_AT = BOARD_BYTES + 16
 SHARED_BYTES = _RINGS_AT + 2 * _RING_BYTES
 STDOUT, STDERR = 0, 1
+STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 def open_shared(descriptor: int) -> tuple[memoryview, Rings]:

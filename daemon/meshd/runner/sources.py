@@ -1,4 +1,4 @@
-"""Notices when a module that a runner has imported is no longer what its file holds."""
+"""Notices when a module that a runner has imported, or a file that it has read, has changed since."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
     Version = Tuple[int, int, int]
 
+# Beyond these, checking them would take longer than most imports, and the next job gets a new runner.
+_MAX_FILES = 20_000
+_NOT_DATA = ("/proc/", "/sys/", "/dev/")
+
 
 class Sources:
     def __init__(self, roots: list[str]) -> None:
@@ -19,8 +23,20 @@ class Sources:
         self._roots = roots
         self._names = set(sys.modules)
         self._began = time.time_ns()
-        self._versions: dict[str, Version] = {}
+        self._versions: dict[str, Version | None] = {}
         self._doubtful = False
+
+    def opened(self, name: object) -> None:
+        """Call it before a file is read or a folder is listed. One that is missing may be made later."""
+        if self._doubtful or not isinstance(name, (str, bytes, os.PathLike)):
+            return
+        try:
+            path = os.path.abspath(os.fsdecode(name))
+        except (OSError, TypeError):
+            return
+        if path not in self._versions and not path.startswith(_NOT_DATA) and not path.endswith(".pyc"):
+            self._versions[path] = _version(path)
+            self._doubtful = len(self._versions) > _MAX_FILES
 
     def note(self) -> None:
         """Call it after anything that may have imported a module."""
@@ -31,7 +47,7 @@ class Sources:
             if not (path := _file_of(modules[name])) or not (version := _version(path)):
                 continue
             if version[0] < self._began:
-                self._versions[path] = version
+                self._versions.setdefault(path, version)
             else:
                 # The user's may have been edited since its import. Any other is one that a library generates.
                 package = name.partition(".")[0]
@@ -40,7 +56,9 @@ class Sources:
 
     @property
     def changed(self) -> bool:
-        return self._doubtful or any(_version(path) != version for path, version in self._versions.items())
+        return self._doubtful or any(
+            _version(path) != version for path, version in self._versions.copy().items()
+        )
 
 
 def _file_of(module: object) -> str | None:
@@ -55,6 +73,6 @@ def _file_of(module: object) -> str | None:
 def _version(path: str) -> Version | None:
     try:
         status = os.stat(path)
-    except OSError:
+    except (OSError, ValueError):
         return None
     return status.st_ctime_ns, status.st_size, status.st_ino

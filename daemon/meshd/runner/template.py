@@ -4,10 +4,36 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, List, Tuple
 
-    # Literal text, then the name in the braces that follow it. The last pair has None.
+    # Literal text, then what is in the braces that follow it: `{name}` for doubled ones. The last has None.
     Pieces = List[Tuple[str, "str | None"]]
+
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+
+
+def _base_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _folder(path: str) -> str:
+    above, slash, _ = path.rstrip("/").rpartition("/")
+    return above.rstrip("/") or ("/" if slash or path.startswith("/") else ".")
+
+
+def _without_extension(path: str) -> str:
+    stem, dot, extension = path.rpartition(".")
+    return stem if dot and "/" not in extension else path
+
+
+# GNU parallel's, which may follow a field's name too. The longer ones are tried first.
+_FORMS: dict[str, Callable[[str], str]] = {
+    "//": _folder,
+    "/.": lambda path: _without_extension(_base_name(path)),
+    "/": _base_name,
+    ".": _without_extension,
+}
 
 
 def parse(argument: str) -> Pieces:
@@ -17,9 +43,10 @@ def parse(argument: str) -> Pieces:
         closing = argument.find("}", opening)
         name = argument[opening + 1 : closing]
         literal += argument[at:opening]
-        if argument.startswith("{{}}", opening):
-            literal, at = literal + "{}", opening + 4
-        elif closing < 0 or "{" in name or argument[:opening].endswith("$"):
+        if name.rfind("{") == 0 and closing > 0 and argument.startswith("}}", closing):
+            pieces.append((literal, name + "}"))
+            literal, at = "", closing + 2
+        elif closing < 0 or "{" in name or argument.endswith("$", 0, opening):
             literal, at = literal + "{", opening + 1
         else:
             pieces.append((literal, name))
@@ -27,10 +54,30 @@ def parse(argument: str) -> Pieces:
     return [*pieces, (literal + argument[at:], None)]
 
 
+def names_in(argv: list[str]) -> set[str]:
+    """What is in single braces, whether or not an input fills it."""
+    return {name for each in argv for _, name in parse(each) if name is not None and name[:1] != "{"}
+
+
+def field_of(name: str) -> str:
+    """The name without the form that follows it. For the input itself, that leaves nothing."""
+    return next((name[: -len(form)] for form in _FORMS if name.endswith(form)), name)
+
+
 def with_input(argv: list[str]) -> list[str]:
     """The input comes last, unless the command says where it or the index goes."""
-    placed = any(name in ("", "index") for argument in argv for _, name in parse(argument))
-    return argv if placed else [*argv, "{}"]
+    if any(name in ("index", "#") or not field_of(name) for name in names_in(argv)):
+        return argv
+    # A shell takes the first argument after its script for `$0`, and only the next for `$1`.
+    if _ends_in_shell_script(argv) and (_uses(argv[-1], "1") or not _uses(argv[-1], "0")):
+        return [*argv, "{}", "{}"]
+    return [*argv, "{}"]
+
+
+def filled(argv: list[str], templated: int | None, index: int, value: Any) -> list[str]:
+    """Fills the first `templated` arguments, or all of them."""
+    first = [fill(parse(each), index, value) for each in argv[:templated]]
+    return first + argv[len(first) :]
 
 
 def fill(pieces: Pieces, index: int, value: Any) -> str:
@@ -50,8 +97,40 @@ def as_text(value: Any) -> str:
 def _replacement(name: str | None, index: int, value: Any) -> str:
     if name is None:
         return ""
+    # Doubled braces escape only what would be filled. Go's and Jinja's templates stay as they are.
+    if name[:1] == "{":
+        return "{" + name + "}" if _meaning(name[1:-1], index, value) is None else name
+    text = _meaning(name, index, value)
+    return "{" + name + "}" if text is None else text
+
+
+def _meaning(name: str, index: int, value: Any) -> str | None:
     if name == "":
         return as_text(value)
     if name == "index":
         return str(index)
-    return as_text(value[name]) if isinstance(value, dict) and name in value else "{" + name + "}"
+    fields = value if isinstance(value, dict) else {}
+    if name in fields:
+        return as_text(fields[name])
+    if name == "#":
+        return str(index + 1)
+    field = field_of(name)
+    if field == name or (field and field not in fields):
+        return None
+    return _FORMS[name[len(field) :]](as_text(fields[field] if field else value))
+
+
+def _ends_in_shell_script(argv: list[str]) -> bool:
+    """Whether it ends as `sh -c SCRIPT` and `timeout 5 bash -eo pipefail -c SCRIPT` do."""
+    words, has_c = argv[:-1], False
+    while words and _base_name(words[-1]) not in _SHELLS:
+        word = words.pop()
+        if word[:1] in ("-", "+"):
+            has_c |= word[:2] != "--" and "c" in word
+        elif not (words and words[-1][:1] in ("-", "+") and words[-1][-1] in "oO"):
+            return False
+    return has_c and bool(words)
+
+
+def _uses(script: str, parameter: str) -> bool:
+    return f"${parameter}" in script or "${" + parameter in script

@@ -11,6 +11,7 @@ from meshd.config import Config, load_config
 from meshd.embedded import find_server
 from meshd.setup import bus_config, units
 from meshd.setup.hosts import BusHost
+from meshd.small_files import read_limited
 from meshd_protocol.errors import invalid
 
 _UNITS = Path("/etc/systemd/system")
@@ -114,7 +115,8 @@ def _under(root: Path, path: Path) -> Path:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        with path.open(encoding="utf-8") as file:
+            return read_limited(file, path)
     except OSError as error:
         raise invalid(f"{path}: {error.strerror}") from None
     except ValueError:

@@ -47,7 +47,9 @@ def host(request, tmp_path_factory):
 
 
 def escapee(fleet, note: Path, then: str) -> tuple[int, int]:
-    job = fleet.api("submit", command=[sys.executable, "-c", ESCAPE, str(note), then], grace=0.2)["job"]
+    job = fleet.api("submit", command=[sys.executable, "-c", ESCAPE, str(note), then], grace=0.2, attempts=1)[
+        "job"
+    ]
     wait_until(note.exists, "the item to detach a process")
     return job, int(note.read_text())
 
@@ -73,7 +75,8 @@ def test_nothing_survives_a_cancel(host, tmp_path):
 
 def test_nothing_survives_its_item(host, tmp_path):
     job, pid = escapee(host, tmp_path / "pid", "leave")
-    assert host.wait(job)["state"] == "done"
+    (record,) = host.records(job)
+    assert "was killed after the grace of 0.2 s" in record["error"]
     assert not is_running(pid)
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from meshd.runner.channel import HEADER_BYTES
+from meshd.guard.connection import Connection
 from tests.fleet.harness import PATIENCE, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containment is Linux's")
@@ -18,8 +18,8 @@ SETTINGS = {"hang_seconds": 600, "stuck_seconds": 0.3, "idle": False, "user": No
 
 
 def tell(channel, descriptors=(), **order):
-    payload = json.dumps(order).encode()
-    socket.send_fds(channel, [len(payload).to_bytes(HEADER_BYTES, "big") + payload], descriptors)
+    Connection(channel).send(order, list(map(os.dup, descriptors)))
+    channel.settimeout(PATIENCE)
 
 
 @pytest.mark.parametrize("stuck", ["$$", "$!"], ids=["the runner", "its child"])

@@ -22,6 +22,7 @@ def script(text: str) -> Json:
 EVERYWHERE = {
     "p": script('case $0 in block) sleep 600;; fail) echo why >&2; exit 3;; esac; echo "old $0"'),
     "files": script("cp sent.txt out.txt; head -c 600000 /dev/zero"),
+    "long": script("yes | head -c 1100000"),
     "ranks": script('[ "$MESHD_RANK" = 0 ]'),
 }
 # Only the member that leaves has these, so their jobs are still open in the store.
@@ -42,6 +43,7 @@ def before_the_snapshot(fleet: Fleet) -> Json:
     jobs = {
         "finished": ended(fleet, program="p", inputs=["x", "fail", {"k": 1}], idempotency_key="kept"),
         "files": ended(fleet, program="files", send=send, collect=["out.txt"]),
+        "long": ended(fleet, program="long"),
         "service": fleet.submit(program="crashing", replicas=1),
         "saving": fleet.submit(program="saving", checkpoint=True, send=send),
     }
@@ -52,7 +54,7 @@ def before_the_snapshot(fleet: Fleet) -> Json:
     return jobs
 
 
-def after_the_snapshot(fleet: Fleet) -> Json:
+def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     """Every kind of journal record."""
     with fleet.connect() as connection:
         connection.request("meshd.submit", {"program": "p", "idempotency_key": "kept"})
@@ -63,10 +65,13 @@ def after_the_snapshot(fleet: Fleet) -> Json:
     for _ in range(2):
         ended(fleet, program="broken", members=["gone"])
     ended(fleet, program="p", members=["absent"], deadline=2)
+    timed_out = ended(fleet, program="p", inputs=["block"], timeout=0.2)
+    unattended = fleet.submit(program="p", inputs=["held"], members=["a"], attached=True, after_any=[service])
+    wait_until(lambda: "silent" in (fleet.status(unattended)["reason"] or ""), "the job to be held")
     fleet.api("drain", member="gone", timeout=0)
     wait_until(lambda: fleet.members()["gone"]["slots"] == 0, "the member to be empty")
     fleet.daemons["gone"].stop()
-    return {"retry": retry, "gang": gang}
+    return {"retry": retry, "gang": gang, "timed_out": timed_out, "unattended": unattended}
 
 
 def written_store(fleet: Fleet) -> Json:
@@ -78,11 +83,11 @@ def written_store(fleet: Fleet) -> Json:
     daemon.stop()
     daemon.start()
     fleet.wait_up("a", "gone")
-    jobs |= after_the_snapshot(fleet)
+    jobs |= after_the_snapshot(fleet, jobs["service"])
 
     jobs["open"] = fleet.submit(program="p", upload=upload)
     wait_until(lambda: fleet.status(jobs["open"])["succeeded"] == 2, "the open job to block")
-    records = {name: fleet.records(jobs[name]) for name in ("finished", "retry", "gang")}
+    records = {name: fleet.records(jobs[name]) for name in ("finished", "retry", "gang", "timed_out")}
     member = streams.next_message(fleet, "meshd.heartbeat.a", Heartbeat).member
     daemon.kill()
     with fleet.connect() as connection:
@@ -102,6 +107,6 @@ if __name__ == "__main__":
         sys.exit(f"{target} exists, and later versions have to open it as it is")
     with (
         TemporaryDirectory() as folder,
-        Fleet(Path(folder), timings={"lost_after": 30, "lease": 40}) as fleet,
+        Fleet(Path(folder), timings={"lost_after": 30, "lease": 40, "client_silence": 1}) as fleet,
     ):
         target.write_text(json.dumps(written_store(fleet), indent=1) + "\n")

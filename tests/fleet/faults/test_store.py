@@ -131,6 +131,9 @@ def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, versio
     outputs = [record["stdout"] for record in fleet.records(jobs["open"])]
     assert outputs == ["old x\n", "old y\n", "new block\n", "new z\n"]
     assert [record["stdout"] for record in fleet.records(jobs["unread"])] == ["new 0\n"]
+    if version >= 2:
+        assert fleet.cli("results", jobs["long"]).stdout == b"y\n" * 550_000
+        assert "its client is silent" in fleet.status(jobs["unattended"])["reason"]
     assert fleet.members()["gone"]["cordoned"]
     me = streams.next_message(fleet, "meshd.heartbeat.a", Heartbeat).member
     assert (me.id, me.start) == (store["member"]["id"], store["member"]["start"] + 1)

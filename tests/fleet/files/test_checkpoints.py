@@ -97,8 +97,10 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
             return Checkpoint(transfers, lease, 0)
 
         async def latest():
-            with await under(9, 9).latest([], cache, structlog.get_logger()) or io.BytesIO() as file:
-                return file.read()
+            saved = await under(9, 9).latest([], cache, structlog.get_logger())
+
+        with saved.file if saved else io.BytesIO() as file:
+            return file.read()
 
         await under(1, 5).save(pieces(b"first"))
         await under(2, 1).save(pieces(b"go", b"od"))

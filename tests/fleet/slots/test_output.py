@@ -6,24 +6,12 @@ import pytest
 
 from meshd import Client
 from meshd.runner.rings import KEPT_BYTES
-from meshd_protocol.limits import MIB, OUTPUT_BYTES
+from meshd_protocol.limits import MIB
 from tests.fleet.harness import wait_until
 from tests.fleet.programs import function, shell
 from tests.fleet.slots.reading import entries, owner, printed, runs
 
 EVERY_BYTE = "import os; os.write(1, bytes(range(256))); os.write(2, bytes(range(255, -1, -1)))"
-
-
-def test_endless_output_is_capped_and_marked_while_heartbeats_go_on(solo):
-    job = solo.submit(command=["yes"], timeout=2, attempts=1)
-    wait_until(lambda: solo.status(job)["state"] != "waiting", "it to start")
-    with solo.connect() as bus:
-        bus.subscribe("meshd.heartbeat.a")
-        assert [bus.receive()[0] for _ in range(2)] == ["meshd.heartbeat.a"] * 2
-    assert solo.wait(job)["failed"] == 1
-    ran = solo.cli("results", job, code=1)
-    assert ran.stdout == b"y\n" * (OUTPUT_BYTES // 2)
-    assert "cut short" in ran.stderr
 
 
 def test_every_byte_value_comes_back_from_both_streams(solo):

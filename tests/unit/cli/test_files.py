@@ -127,7 +127,7 @@ def test_csv_rows_read_the_same_however_they_were_saved(saved, data):
     ("data", "rows"),
     [
         (b"a,b\n 1 ,1e3\n", [{"a": " 1 ", "b": "1e3"}]),
-        (b'"a\r\nb",c\r\n"1\r\n\r\n2",\r\n', [{"a\nb": "1\n\n2", "c": ""}]),
+        (b'"a\r\nb",c\r\n"1\r\n\r\n2",\r\n', [{"a\r\nb": "1\r\n\r\n2", "c": ""}]),
         (b"dose, mg;name\n2;x\n", [{"dose, mg": "2", "name": "x"}]),
         (b'only\n"x;y"\n', [{"only": "x;y"}]),
         (b"a,b\r\n", []),

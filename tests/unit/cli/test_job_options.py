@@ -25,7 +25,7 @@ def document(arguments):
 def test_every_field_of_the_document_has_an_option():
     options = {parameter.name for parameter in submit.params}
     fields = {name.removeprefix("needs.") for name in KNOWN_FIELDS}
-    assert fields - options == {"args", "inputs", "upload", "needs"}
+    assert fields - options == {"args", "inputs", "upload", "needs", "attached", "code"}
 
 
 def test_options_become_a_valid_document(monkeypatch, tmp_path):
@@ -36,7 +36,7 @@ def test_options_become_a_valid_document(monkeypatch, tmp_path):
             """--member c --timeout 1m --max-failures 0 --no-overlap --setup '{"n": 1}' echo -n --count"""
         )
     ).document
-    assert job.model_dump(exclude_defaults=True, exclude={"user"}) == {
+    assert job.model_dump(exclude_defaults=True, exclude={"user", "umask"}) == {
         "command": ["echo", "-n", "--count"],
         "array": "1-3",
         "env": {"MINE": "x=y", "A": "b=c"},

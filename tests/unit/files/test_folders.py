@@ -127,7 +127,7 @@ def test_globs_match_as_in_a_shell(tmp_path, patterns, expected):
     names = ["a.txt", ".a.txt", "a[1].txt", "7.log", "out/b.txt", "out/.hidden", "out/deep/c.txt"]
     found = listing_of(
         str(plant(tmp_path, dict.fromkeys(names, b"x"))),
-        Globs.for_item(patterns, 7, "a[1]"),
+        Globs.for_item(patterns, (7, "a[1]")),
         keep_links=False,
     )
     assert sorted("/".join(entry.parts) for entry in found.entries if entry.size) == expected

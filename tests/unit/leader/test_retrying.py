@@ -115,7 +115,7 @@ SENT = [{"path": "run.sh", "sha256": A}, {"path": "data", "sha256": A}]
 @pytest.mark.parametrize(
     ("old", "options", "new"),
     [
-        ({"needs": {"cpus": 2}}, {"needs": {"memory": "1KiB"}}, {"needs": {"cpus": 2, "memory": 1024}}),
+        ({"needs": {"cpus": 2}}, {"needs": {"memory": "1MiB"}}, {"needs": {"cpus": 2, "memory": 2**20}}),
         ({"env": {"A": "1", "B": "1"}}, {"env": {"A": None, "C": "2"}}, {"env": {"B": "1", "C": "2"}}),
         ({"timeout": 5, "idempotency_key": "k"}, {"timeout": None}, {}),
         ({"args": ["-x"]}, {"command": ["-y"]}, {"args": ["-y"]}),

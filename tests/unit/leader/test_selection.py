@@ -70,11 +70,12 @@ def test_one_users_broken_command_bars_no_other_command_of_the_same_shape():
     rig = Rig({})
     rig.join("a", allow_adhoc=True)
     rig.join("b", allow_adhoc=True)
-    rig.submit(command=["broken"], count=9)
+    broken = rig.submit(command=["broken"], count=9)
     other = rig.submit(command=["sound"], count=9)
     rig.refuse("a", "start", "not found")
     assert rig.running("a") == [(other, 0)]
-    assert "failed there" in rig.reasons(rig.submit(command=["broken"]))["a"]
+    assert "failed there" in rig.reasons(broken)["a"]
+    assert rig.reasons(rig.submit(command=["broken"]))["a"] is None
 
 
 def test_an_older_member_gets_no_job_that_uses_a_field_it_lacks():

@@ -96,8 +96,8 @@ def test_the_number_of_items_comes_from_whichever_field_is_given(fields, total):
 
 
 def test_defaults_are_not_sent_so_an_older_member_can_read_the_job():
-    document = parse_job({"program": "p", "attempts": 3, "timeout": "1m", "needs": {"memory": "1K"}})
-    assert codec.unpack(document.packed()) == {"program": "p", "timeout": 60, "needs": {"memory": 1024}}
+    document = parse_job({"program": "p", "grace": 10, "timeout": "1m", "needs": {"memory": "1M"}})
+    assert codec.unpack(document.packed()) == {"program": "p", "timeout": 60, "needs": {"memory": 2**20}}
 
 
 def test_one_command_in_two_directories_is_two_programs():

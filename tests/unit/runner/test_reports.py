@@ -44,10 +44,3 @@ def test_values_that_turn_large_come_in_bounded_messages_that_add_up_to_the_repo
 def test_a_call_whose_files_are_collected_is_reported_whole():
     _, (only,) = sent([bytes(5 * MIB)] * 2, divisible=False)
     assert (only["count"], only["details"]) == (2, {})
-
-
-def test_a_value_that_holds_itself_fails_only_its_own_item():
-    endless = []
-    endless.append(endless)
-    _, (only,) = sent([1, endless, 3])
-    assert (only["values"], list(only["details"])) == ([1, None, 3], [1])

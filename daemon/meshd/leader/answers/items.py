@@ -63,7 +63,7 @@ def stored_run(plan: RunsPlan, item: ItemPlan, value: Any, batch: ResultBatch, b
     failed = item.position in batch.failed
     arguments = run.get("argv", plan.document.command)
     if arguments and run.get("kind", "command") == "command":
-        arguments = [template.fill(template.parse(each), item.index, value) for each in arguments]
+        arguments = template.filled(arguments, run.get("templated"), item.index, value)
     error = details.get("error", batch.error) if failed else None
     return ItemRun(
         attempt=batch.attempt,

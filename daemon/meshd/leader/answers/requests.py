@@ -8,14 +8,14 @@ from meshd.leader.books import Member
 from meshd.leader.durable.job_record import JobRecord
 from meshd.leader.durable.ledger import Ledger
 from meshd.leader.events import Answer, Asked, Receipt, Reply
-from meshd.leader.jobs import lifecycle, models, services
+from meshd.leader.jobs import attendance, lifecycle, models, retrying, services
 from meshd.leader.leasing import leases, pick_feed
 from meshd.leader.members import selection
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.picks import pick
 from meshd_protocol import api
-from meshd_protocol.answers import Endpoint, Endpoints, Explanation, Forgot
+from meshd_protocol.answers import Endpoint, Endpoints, Explanation, Forgot, JobCode
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Cordoned
@@ -73,7 +73,7 @@ class Requests:
         """The stream has given a new job its id, and a final record fixes a job's results."""
         if isinstance(request, api.ResultsRequest | api.WaitRequest):
             return self._record(request.job).final
-        return isinstance(request, Receipt)
+        return isinstance(request, Receipt | api.AttendRequest)
 
     def _wait_of(self, request: api.JobRequest) -> float:
         """How long the request would wait for its job as it is now."""
@@ -97,6 +97,8 @@ class Requests:
             if not record.final:
                 raise MeshdError(ErrorCode.NOT_FINAL, f"job {request.job} has not ended; cancel it first")
             lifecycle.forget(term, record)
+        elif isinstance(request, api.AttendRequest):
+            attendance.hear(term, request.jobs)
         elif isinstance(request, api.MemberRequest):
             self._cordon(self._member(request.member), request)
 
@@ -109,6 +111,8 @@ class Requests:
                 return self._about(self._record(request.job), request)
             case api.MemberRequest():
                 return listings.described(self._member(request.member)).model_dump()
+            case api.AttendRequest():
+                return attendance.answer(term, request.jobs).model_dump()
             case api.MembersRequest():
                 return listings.members(term, request).model_dump()
             case api.JobsRequest():
@@ -128,6 +132,12 @@ class Requests:
                 return plan_runs(term, record, request.index)
             case api.ExplainRequest():
                 return self._explain(record).model_dump()
+            case api.CodeRequest():
+                retrying.check_retriable(record)
+                job = record.document
+                return JobCode(
+                    cwd=job.cwd, in_scratch=bool(job.send or job.collect), code=job.code
+                ).model_dump()
             case api.EndpointsRequest():
                 return self._endpoints(record).model_dump()
         return status_fields(term, record)

@@ -4,7 +4,7 @@ from typing import Any
 
 from meshd.leader.books import Job
 from meshd.leader.durable.job_record import JobRecord
-from meshd.leader.jobs import dependencies, lifecycle, models, services
+from meshd.leader.jobs import attendance, dependencies, lifecycle, models, services
 from meshd.leader.term import Term
 from meshd.scheduling.claims import others_hold
 from meshd_protocol.answers import JobStatus
@@ -84,7 +84,7 @@ def _obstacle(term: Term, job: Job) -> str | None:
         return None
     if job.held_back and job.queue:
         return "no_overlap: the leases of the last leader have to run out first"
-    if reason := dependencies.obstacle(job) or services.obstacle(job):
+    if reason := attendance.obstacle(job) or dependencies.obstacle(job) or services.obstacle(job):
         return reason
     if not term.members or term.joining:
         return None

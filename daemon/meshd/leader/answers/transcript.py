@@ -7,7 +7,7 @@ sent. It holds nothing of the leader's, so any leader can carry on from it.
 import base64
 import codecs
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshd.leader.answers.items import clipped, offset_of
 from meshd.leader.answers.plans import RunsPlan
@@ -18,7 +18,7 @@ from meshd_protocol.api import LogsRequest
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.models import Count, Wire
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import Body, ResultBatch
+from meshd_protocol.results import Body, ResultBatch, StoredOutput, stored_outputs
 from meshd_protocol.runs import LiveRun, Offsets, Output, TailRequest
 
 # Other running items are passed over, and their output comes when they end.
@@ -26,6 +26,20 @@ _MOST_FOLLOWED = 1024
 _ENTRY_BYTES = 400
 _ERROR_CHARACTERS = 300
 _STREAMS = ("stdout", "stderr")
+
+
+# By item and stream.
+Windows = dict[tuple[int, str], Output]
+
+
+class LongOutput(NamedTuple):
+    """One stream of one run: `stored`, and then `end`. The reader has the bytes before `sent`."""
+
+    item: int
+    stream: str
+    stored: StoredOutput
+    end: bytes
+    sent: int
 
 
 class Cursor(Wire):
@@ -73,11 +87,14 @@ class Transcript:
             and request.rank in (None, rank or 0)
         )
 
-    def stored(self, seq: int, batch: ResultBatch, body: Body) -> bool:
-        """Returns whether all of it fitted."""
+    def stored(self, seq: int, batch: ResultBatch, body: Body, windows: Windows | None = None) -> bool:
+        """Returns whether all of it fitted. `windows` has what comes next of its `long_outputs`."""
         for position, details in self._details(batch, body):
             self._item = position
-            outputs = [_stored_output(details, stream) for stream in _STREAMS]
+            outputs = [
+                (windows or {}).get((position, stream)) or _stored_output(details, stream)
+                for stream in _STREAMS
+            ]
             run = LiveRun(
                 lease=batch.lease,
                 item=position,
@@ -93,6 +110,13 @@ class Transcript:
             del self._offsets[key]
         self.passed(seq)
         return True
+
+    def long_outputs(self, batch: ResultBatch, body: Body) -> Iterator[LongOutput]:
+        """Those that `stored` needs a window of. A batch has one item at most with any."""
+        for position, details in self._details(batch, body):
+            sent = self._offsets.get((batch.lease, position))
+            for stream, stored in stored_outputs(details).items():
+                yield LongOutput(position, stream, stored, details[stream], getattr(sent, stream, 0))
 
     def passed(self, seq: int) -> None:
         self.seq, self._item = seq, 0
@@ -158,7 +182,7 @@ class Transcript:
             output, offset = getattr(run, stream), getattr(sent, stream)
             start = max(0, offset - output.at)
             piece = output.data[start : start + max(0, self.room)]
-            cut = start + len(piece) < len(output.data)
+            cut = output.at + start + len(piece) < output.end
             pieces[stream] = _whole_characters(piece) if cut or not ended else piece
             reached[stream] = max(offset, output.at) + len(pieces[stream])
             skipped += max(0, output.at - offset)

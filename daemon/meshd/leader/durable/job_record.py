@@ -36,9 +36,11 @@ class GangRun(BaseModel):
 
     items: Ranges
     succeeded: dict[int, int] = Field(default_factory=dict)
-    # The first part to fail. It costs an attempt only once the leader has judged the gang.
+    # The first part to fail, or to run into a limit. It costs an attempt only once the gang is judged.
     failure: tuple[int, str] | None = None
     leading_member: str = ""
+    # A part ran into a limit, so the item is not tried again.
+    spent: bool = False
     judged: bool = False
 
 
@@ -51,6 +53,9 @@ class JobRecord(BaseModel):
     outcome: JobState | None = None
     reason: str | None = None
     ended_clock: float | None = None
+
+    # On the fleet's clock, since when its client has been away.
+    unattended_since: float | None = None
 
     settled: Ranges = NOTHING
     failed: Ranges = NOTHING
@@ -133,7 +138,7 @@ class JobRecord(BaseModel):
             run.judged = True
             if judged.charged and run.failure:
                 seq, member = run.failure
-                self._settle(self._charge(run.items, member, judged.gang), seq)
+                self._settle(self._charge(run.items, member, judged.gang, last=run.spent), seq)
 
     def strike(self, member: str, items: Ranges, seq: int) -> None:
         """These items were running on a member when it was lost."""
@@ -195,7 +200,10 @@ class JobRecord(BaseModel):
 
     def _fold_items(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
         won = items - batch.failed
-        folded = Folded(won | self._charge(items & batch.failed, batch.member, batch.lease))
+        failed = items & batch.failed
+        spent = self._charge(failed - batch.spent, batch.member, batch.lease)
+        spent |= self._charge(failed & batch.spent, batch.member, batch.lease, last=True)
+        folded = Folded(won | spent)
         for setback in self._withdraw(won):
             folded.redeemed.update(dict.fromkeys(setback.failed_on - {batch.member}, len(setback.items)))
         if won:
@@ -219,7 +227,8 @@ class JobRecord(BaseModel):
             return Folded(NOTHING)
         run = self.gangs.setdefault(part.gang, GangRun(items=items))
         if batch.failed:
-            run.failure = run.failure or (seq, batch.member)
+            if not run.failure or (batch.spent and not run.spent):
+                run.failure, run.spent = (seq, batch.member), bool(batch.spent)
             return Folded(NOTHING)
         run.succeeded.setdefault(part.rank, seq)
         if part.rank == 0:
@@ -237,7 +246,7 @@ class JobRecord(BaseModel):
         if self.gangs:
             self.gangs = {gang: run for gang, run in self.gangs.items() if not run.items & items}
 
-    def _charge(self, items: Ranges, member: str, lease: str) -> Ranges:
+    def _charge(self, items: Ranges, member: str, lease: str, *, last: bool = False) -> Ranges:
         """Charges one attempt, and returns the items that have none left."""
         if not items:
             return NOTHING
@@ -246,7 +255,7 @@ class JobRecord(BaseModel):
         spent = NOTHING
         for earlier in self._histories(items):
             setback = earlier.after(Try(member=member, lease=lease, ending="failed"))
-            if setback.charged < self.document.attempts:
+            if setback.charged < self.document.max_attempts and not last:
                 self.setbacks.append(setback)
             else:
                 spent |= setback.items

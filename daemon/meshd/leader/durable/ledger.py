@@ -149,6 +149,8 @@ class Ledger:
                 self._changing(change.job).evict(change.member, change.items, record.at)
             case journal.Judged():
                 self._changing(change.job).judge(change)
+            case journal.Attendance():
+                self._changing(change.job).unattended_since = None if change.present else self.clock
             case journal.Forgotten():
                 self._remove(change.job)
             case journal.Joined():

@@ -2,7 +2,7 @@
 
 from meshd.leader.books import Job
 from meshd.leader.durable.job_record import JobRecord
-from meshd.leader.jobs import dependencies, gangs, models, services
+from meshd.leader.jobs import attendance, dependencies, gangs, models, services
 from meshd.leader.leasing import leases, waiting
 from meshd.leader.members import marks, selection
 from meshd.leader.term import Term, weight
@@ -53,6 +53,8 @@ def open_job(term: Term, record: JobRecord, *, inherited: bool) -> Job:
         due = record.admitted_clock + job.document.deadline
         term.timers.set(due - term.clock_offset, Alarm.DEADLINE, job.id)
         term.timed_jobs.add(job.id)
+    if document.attached:
+        attendance.set_alarm(term, job)
     if document.no_overlap:
         term.exclusive_jobs[job.id] = job
     if inherited and job.document.no_overlap:
@@ -155,7 +157,7 @@ def _unknown_dependency(term: Term, admitted: Admitted) -> str | None:
 def _may_start(term: Term, job: Job) -> bool:
     held = job.record.outcome or job.held_back or job.blockers or term.adopting(job) or job.at_cap
     unsized = job.document.model and not job.model
-    return bool(job.shape.viable and job.leasable and not held and not unsized)
+    return bool(job.shape.viable and job.leasable and not held and not unsized and not job.unattended)
 
 
 def _tolerated(job: Job) -> int:
@@ -203,13 +205,16 @@ def _end(term: Term, job: Job, state: JobState, reason: str | None = None) -> No
             lease.member.strays.append(lease.id)
             term.draft(lease.member)
         leases.release(term, lease)
+    if job.document.function and (job.document.send or not job.document.runner_key):
+        for member in filter(None, map(term.listening.get, job.paces)):
+            term.draft(member).ended.append(job.token)
     waiting.withdraw(term, job)
     selection.leave(term, job)
     del term.jobs[job.id]
     term.exclusive_jobs.pop(job.id, None)
     term.timed_jobs.discard(job.id)
     term.touch(job)
-    for alarm in (Alarm.DEADLINE, Alarm.OVERLAP_HOLD, Alarm.SIZING):
+    for alarm in (Alarm.DEADLINE, Alarm.OVERLAP_HOLD, Alarm.SIZING, Alarm.CLIENT):
         term.timers.cancel(alarm, job.id)
     failed = len(job.record.failed)
     counts = {"succeeded": len(job.record.settled) - failed, "failed": failed}

@@ -17,7 +17,7 @@ LONGEST_CHAIN = 100
 _ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas")
 _PROGRAM_FIELDS = {
     "program": {"args"},
-    "command": set(),
+    "command": {"stdin"},
     "function": {"python", "batch"},
     "model": {"args"},
 }
@@ -42,7 +42,7 @@ def document_for(ledger: Ledger, record: JobRecord, options: dict[str, Any]) -> 
     for name in _ITEM_FIELDS:
         if options.get(name, fields.get(name)) != fields.get(name):
             raise invalid(f"{name} would change the items, and a retry keeps them; submit a new job")
-    for name in ("idempotency_key", "runner_key", "after", "after_any"):
+    for name in ("idempotency_key", "runner_key", "attached", "after", "after_any"):
         fields.pop(name, None)
     if "after" not in options and "after_any" not in options:
         fields |= _dependencies(ledger, record)
@@ -96,6 +96,8 @@ def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         options["args"] = options.pop("command")
     elif new and old not in new:
         fields = {name: value for name, value in fields.items() if name not in {old, *_PROGRAM_FIELDS[old]}}
+    if new:
+        fields = {name: value for name, value in fields.items() if name != "code"}
     model = options.get("model")
     if isinstance(model, dict) and model.keys() & _SIZED_FROM and "path" in fields.get("model", ()):
         # The old figures were read for another model, so a member has to read them anew.

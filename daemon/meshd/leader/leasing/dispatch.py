@@ -66,7 +66,8 @@ def _queue_second_leases(term: Term, member: Member) -> None:
 
 
 def _runs_on(term: Term, job: Job, member: Member) -> bool:
-    return member.name in job.eligible and not (job.record.outcome or job.held_back or term.adopting(job))
+    held = job.record.outcome or job.held_back or job.unattended or term.adopting(job)
+    return member.name in job.eligible and not held
 
 
 def _keeps(term: Term, member: Member, slot: Slot) -> bool:

@@ -80,6 +80,7 @@ def _send(term: Term, member: Member, draft: Draft, grants: list[Grant]) -> None
         start=draft.start,
         answers=draft.answers,
         renew=draft.renew,
+        ended=draft.ended,
         resend_inventory=draft.resend_inventory,
     )
     term.emit(Publish(term.setting.subjects.member("lease", member.name), orders))

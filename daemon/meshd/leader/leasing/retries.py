@@ -84,7 +84,7 @@ def _suits(job: Job, member: Member, setback: Setback, members: Mapping[str, Mem
 
 
 def _last_attempt(job: Job, setback: Setback) -> bool:
-    return 0 < setback.charged >= job.document.attempts - 1
+    return 0 < setback.charged >= job.document.max_attempts - 1
 
 
 def _shut_out(job: Job, member: Member) -> bool:

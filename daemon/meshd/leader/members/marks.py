@@ -12,8 +12,10 @@ from meshd_protocol.results import ResultBatch
 MARK_SECONDS = 300.0
 # Fewer would mark a healthy member for one or two flaky items.
 _EVIDENCE = 3
-# Each ad-hoc command line is a program. Beyond these, a refusal keeps only its own job from the member.
-_MOST_MARKS = 32
+# With any of these, a program that does not start may be the job's own fault.
+_JOBS_OWN = frozenset(
+    ("args", "setup", "setup_timeout", "batch", "env", "cwd", "stdin", "send", "collect", "needs.memory")
+)
 
 
 def weigh(term: Term, job: Job, batch: ResultBatch, folded: Folded) -> None:
@@ -40,8 +42,10 @@ def hear_refusals(term: Term, heartbeat: Heartbeat) -> None:
         if job and member.name not in job.refusals:
             job.refusals[member.name] = refusal
             term.log("warning", "member cannot run the job", job=job.id, member=member.name, why=refusal.why)
-            if refusal.kind == "start" and (job.document.program or len(member.record.marks) < _MOST_MARKS):
-                _mark(term, member, job, refusal.why)
+            if refusal.kind == "start":
+                term.timers.set(term.now + MARK_SECONDS, Alarm.REFUSAL, job.id, member.name)
+                if job.document.program and not job.document.fields_used & _JOBS_OWN:
+                    _mark(term, member, job, refusal.why)
             selection.reshape(term, job)
 
 
@@ -51,14 +55,10 @@ def unmark(term: Term, member: Member, program: str) -> None:
         selection.refresh(term, member)
 
 
-def expire(term: Term, member: Member, program: str) -> None:
-    """The member gets another chance, from the jobs that it refused too."""
-    unmark(term, member, program)
-    for job in term.jobs.values():
-        refusal = job.refusals.get(member.name)
-        if refusal and refusal.kind == "start" and job.document.program_key == program:
-            del job.refusals[member.name]
-            selection.reshape(term, job)
+def forget_refusal(term: Term, job: Job, member: str) -> None:
+    """Gives the member another chance to start the job's program."""
+    if job.refusals.pop(member, None):
+        selection.reshape(term, job)
 
 
 def set_alarm(term: Term, mark: Marked) -> None:

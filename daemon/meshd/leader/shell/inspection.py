@@ -18,7 +18,7 @@ from meshd_protocol.api import LONGEST_WAIT, LogsRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.results import Body, ResultBatch, with_text
-from meshd_protocol.runs import TAIL_BYTES, LiveRun, Tail, TailRequest
+from meshd_protocol.runs import TAIL_BYTES, LiveRun, Output, Tail, TailRequest
 
 _POLL_SECONDS = 0.2
 _TAIL_SECONDS = 0.75
@@ -111,7 +111,7 @@ class Inspector:
             seq, batch = found
             if batch is None or not transcript.wants(batch.attempt, batch.part.rank if batch.part else None):
                 transcript.passed(seq)
-            elif not transcript.stored(seq, batch, await self._body(batch)):
+            elif not await self._add_stored(transcript, seq, batch):
                 return transcript.page()
             if now() > deadline:
                 return transcript.page()
@@ -120,6 +120,13 @@ class Inspector:
             for member, run in await self._live(members, transcript.tail_request(len(members))):
                 transcript.live(member, run)
         return transcript.page()
+
+    async def _add_stored(self, transcript: Transcript, seq: int, batch: ResultBatch) -> bool:
+        body, windows = await self._body(batch), {}
+        for item, stream, stored, end, sent in transcript.long_outputs(batch, body):
+            data = await self._shelf.output(batch.token, stored, end, sent, max(0, transcript.room))
+            windows[item, stream] = Output(at=sent, data=data, end=stored.size + len(end))
+        return transcript.stored(seq, batch, body, windows)
 
     async def _next(
         self, plan: RunsPlan, after: int, of_item: int | None

@@ -42,7 +42,7 @@ async def admission(store: Store, uploads: Uploads, message: StoredMessage) -> A
             "total": bounds[-1] if bounds else document.total,
             "upload": document.upload,
             "chunks": bounds,
-            "sent": sorted({entry.sha256 for entry in document.send}),
+            "sent": sorted(document.contents),
             "key": document.idempotency_key,
         }
     )

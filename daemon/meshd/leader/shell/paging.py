@@ -1,6 +1,8 @@
 """Reads the batches that a page plan names, and fills one message with them."""
 
 import asyncio
+import base64
+import codecs
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ from meshd_protocol import codec, limits
 from meshd_protocol.answers import BatchPage, PagePart, RecordPiece, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.results import ResultBatch, records, with_text
+from meshd_protocol.results import ResultBatch, records, stored_outputs, with_text, without_stored
 
 _PAGE_BYTES = 800 * limits.KIB
 # Records are built one by one, and the leader does nothing else meanwhile.
@@ -21,13 +23,15 @@ _CUT_OUTPUT_BYTES = 32 * limits.KIB
 _PIECE_CHARACTERS = 480 * limits.KIB
 # A multiple of three, so that slices of base64 join.
 _SLICE = 48 * limits.KIB
+# Of a stored output. As JSON that is quoted again, a byte can take seven.
+_OUTPUT_PIECE_BYTES = 2 * _SLICE
 
 
 class Pager:
     def __init__(self, store: Store, shelf: Shelf) -> None:
         self._store = store
         self._shelf = shelf
-        self._texts = Large[str]()
+        self._texts = Large[tuple[dict[str, Any], str]]()
 
     async def batches(self, plan: PagePlan) -> dict[str, Any]:
         parts: list[PagePart] = []
@@ -45,6 +49,7 @@ class Pager:
         return BatchPage(
             parts=parts,
             token=plan.token,
+            lineage=plan.lineage,
             array=plan.array,
             cursor=cursor_text(plan.delivered | Ranges.union(part.items for part in parts)),
             final=plan.final and not left_out,
@@ -68,7 +73,7 @@ class Pager:
             record = next(opened[id(source)])
             shown = with_text(record) if _may_fit(record) else None
             if shown is None or (size := size + len(codec.dump(shown, form)) + 2) > _PAGE_BYTES:
-                page = page or [_cut(record)]
+                page = page or [await self._cut(await self._batch(plan, source), record)]
                 break
             page.append(shown)
         sent = wanted.slice(0, len(page))
@@ -79,16 +84,54 @@ class Pager:
         }
 
     async def piece(self, plan: PagePlan, offset: int) -> RecordPiece:
+        """Offsets count the text of the record's other fields, and then the bytes of each stored output."""
         (source,) = plan.sources
+        batch = await self._batch(plan, source)
 
-        async def render() -> str:
-            batch = await self._batch(plan, source)
+        async def render() -> tuple[dict[str, Any], str]:
             record = next(records(batch, await self._shelf.body(batch), source.items, plan.indexes))
-            return await asyncio.to_thread(lambda: "".join(json_parts(with_text(record))))
+            rest = record
+            if stored := stored_outputs(record):
+                rest = {key: value for key, value in without_stored(record).items() if key not in stored}
+            text = await asyncio.to_thread(lambda: "".join(json_parts(with_text(rest))))
+            return record, text.removesuffix("}") if stored else text
 
-        text = await self._texts.get((plan.token, source.items), render)
-        stop = offset + _PIECE_CHARACTERS
-        return RecordPiece(text=text[offset:stop], next=stop if stop < len(text) else None)
+        record, text = await self._texts.get((plan.token, source.items), render)
+        if "stored" in record and offset >= len(text):
+            return await self._output_piece(batch, record, offset, len(text))
+        stop = min(offset + _PIECE_CHARACTERS, len(text))
+        return RecordPiece(
+            text=text[offset:stop], next=stop if stop < len(text) or "stored" in record else None
+        )
+
+    async def _output_piece(
+        self, batch: ResultBatch, record: dict[str, Any], offset: int, begins: int
+    ) -> RecordPiece:
+        for stream, stored in stored_outputs(record).items():
+            start, size = offset - begins, stored.size + len(record[stream])
+            begins += size
+            if start >= size:
+                continue
+            data = await self._shelf.output(batch.token, stored, record[stream], start, _OUTPUT_PIECE_BYTES)
+            if stored.text:
+                # A character that is cut in two is left for the next piece.
+                text, taken = codecs.utf_8_decode(data, "replace", start + len(data) == size)
+            else:
+                text, taken = base64.b64encode(data).decode(), len(data)
+            name = stream if stored.text else f"{stream}_base64"
+            opening = "" if start else f', "{name}": "'
+            closing = '"' if start + taken == size else ""
+            return RecordPiece(text=opening + codec.to_json(text)[1:-1] + closing, next=offset + taken)
+        return RecordPiece(text="}", next=None)
+
+    async def _cut(self, batch: ResultBatch, record: dict[str, Any]) -> dict[str, Any]:
+        """What can be sent of a record that is too large for one message."""
+        cut = {key: value for key, value in record.items() if key not in ("input", "value", "stored")}
+        for stream, stored in stored_outputs(record).items():
+            cut[stream] = await self._shelf.output(batch.token, stored, b"", 0, _CUT_OUTPUT_BYTES)
+        for key in cut.keys() & {"stdout", "stderr", "error"}:
+            cut[key] = cut[key][:_CUT_OUTPUT_BYTES]
+        return with_text(cut) | {"truncated": True, "partial": True}
 
     async def chunk(self, tokens: Iterable[str], name: str, number: int) -> bytes:
         """An object's name is its lease's, so at most one job of a lineage has it."""
@@ -126,15 +169,7 @@ def json_parts(record: dict[str, Any]) -> Iterator[str]:
 
 def _may_fit(record: dict[str, Any]) -> bool:
     """False for a record that is plainly too large, which saves encoding megabytes to learn so."""
-    return (
+    return "stored" not in record and (
         sum(len(each) for each in record.values() if isinstance(each, str | bytes | list | dict))
         <= _PAGE_BYTES
     )
-
-
-def _cut(record: dict[str, Any]) -> dict[str, Any]:
-    """What can be sent of a record that is too large for one message."""
-    cut = {key: value for key, value in record.items() if key not in ("input", "value")}
-    for key in cut.keys() & {"stdout", "stderr", "error"}:
-        cut[key] = cut[key][:_CUT_OUTPUT_BYTES]
-    return with_text(cut) | {"truncated": True, "partial": True}

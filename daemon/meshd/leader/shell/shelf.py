@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from typing import Generic, TypeVar
 
-from meshd.bus.store import Store, read_chunks
+from meshd.bus.store import Store, read_chunk, read_chunks
 from meshd.leader.shell.campaign import batch_in
 from meshd_protocol import limits
-from meshd_protocol.results import Body, ResultBatch
+from meshd_protocol.results import CHUNK_BYTES, Body, ResultBatch, StoredOutput
 
 T = TypeVar("T")
 
@@ -77,6 +77,16 @@ class Shelf:
             return None
         batch = batch_in(message.data)
         return message.seq, batch if batch and batch.token == token else None
+
+    async def output(self, token: str, stored: StoredOutput, end: bytes, start: int, size: int) -> bytes:
+        """`size` bytes from `start` of a long output, which is `stored` and then `end`."""
+        pieces, stop = [], start + size
+        while start < min(stop, stored.size):
+            number, at = divmod(start, CHUNK_BYTES)
+            subject = self._store.subjects.object(token, stored.name, str(number))
+            pieces.append((await read_chunk(self._store.objects, subject))[at : at + stop - start])
+            start = min(stop, stored.size, (number + 1) * CHUNK_BYTES)
+        return b"".join((*pieces, end[max(0, start - stored.size) : max(0, stop - stored.size)]))
 
     async def body(self, batch: ResultBatch) -> Body:
         if not (spilled := batch.spilled):

@@ -70,16 +70,15 @@ class Uploads:
     async def check(self, document: JobDocument) -> list[int]:
         """Raises unless the store has all that the document names. Returns its input chunks' bounds."""
         sizes: dict[str, int] = {}
-        for entry in document.send:
-            async with self._lock(entry.sha256):
-                size = await content.size_of(self._store, entry.sha256)
+        for sha256, place in document.contents.items():
+            async with self._lock(sha256):
+                size = await content.size_of(self._store, sha256)
             if size is None:
                 raise MeshdError(
                     ErrorCode.UNKNOWN_UPLOAD,
-                    f"send: the content of {entry.path[:200]!r} ({entry.sha256[:12]}) was not uploaded, or "
-                    "it has expired; upload it with api.upload",
+                    f"{place} ({sha256[:12]}) was not uploaded, or it has expired; upload it with api.upload",
                 )
-            sizes[entry.sha256] = size
+            sizes[sha256] = size
         self._check_size("send: the files are", sum(sizes.values()))
         if not document.upload:
             return []
@@ -90,7 +89,7 @@ class Uploads:
     @contextlib.contextmanager
     def admitting(self, document: JobDocument) -> Iterator[None]:
         """The job has to reach the ledger with no `await` after this ends."""
-        named = Counter({*(entry.sha256 for entry in document.send), *filter(None, [document.upload])})
+        named = Counter({*document.contents, *filter(None, [document.upload])})
         self._admitting += named
         try:
             yield

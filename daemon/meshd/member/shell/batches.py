@@ -1,6 +1,6 @@
 """Packs a runner's report into result batches that each fit a message."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +11,7 @@ from meshd.runner.packing import BLOCK_VALUES
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges
-from meshd_protocol.results import Body, ResultBatch
+from meshd_protocol.results import Body, ResultBatch, stored_outputs
 from meshd_protocol.units import format_size
 
 # A larger body is split, or stored as an object if it is one item's.
@@ -73,8 +73,8 @@ class Packer:
         count = len(finished.values)
         try:
             body = self._packed_body(finished)
-            if count == 1 and len(body) > limits.OUTPUT_BYTES + INLINE_BYTES and finished.values != [None]:
-                raise ValueError(f"it is over the limit of {format_size(limits.OUTPUT_BYTES)}")
+            if count == 1 and len(body) > limits.VALUE_BYTES + INLINE_BYTES and finished.values != [None]:
+                raise ValueError(f"it is over the limit of {format_size(limits.VALUE_BYTES)}")
         except (MeshdError, ValueError) as error:
             if count == 1:
                 details = {0: {"error": f"its value cannot be stored: {error}"}}
@@ -120,15 +120,23 @@ class Packer:
             member=self.member,
             attempt=self.run.grant.attempt,
             items=items,
-            failed=Ranges.of(each for at, each in enumerate(items) if at in failures)
-            if failures
-            else Ranges(),
+            failed=_at_offsets(items, failures),
+            spent=_at_offsets(items, {at for at, each in failures.items() if "no_retry" in each}),
             error=_summary(failures[min(failures)]) if failures else None,
             seconds=finished.seconds,
             body=body,
             part=lease.part,
-            files_size=sum(each["files"]["size"] for each in finished.details.values() if "files" in each),
+            files_size=sum(map(_size_of_objects, finished.details.values())),
         )
+
+
+def _at_offsets(items: Ranges, offsets: Collection[int]) -> Ranges:
+    return Ranges.of(each for at, each in enumerate(items) if at in offsets) if offsets else NOTHING
+
+
+def _size_of_objects(details: dict[str, Any]) -> int:
+    size = sum(each.size for each in stored_outputs(details).values()) if "stored" in details else 0
+    return size + int(details["files"]["size"]) if "files" in details else size
 
 
 def _estimated_size(column: list[Any]) -> int:

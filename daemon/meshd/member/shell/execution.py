@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from meshd import engines
-from meshd.files.scratch import Scratch
+from meshd.files.scratch import Item, Scratch
 from meshd.files.workspace import Workspace, wants_scratch
 from meshd.logs import Logger
 from meshd.member.events import Progress, Run
@@ -16,6 +16,7 @@ from meshd.member.shell.inputs import Inputs
 from meshd.member.shell.launch import Launch, Launcher
 from meshd.member.shell.pool import Pool
 from meshd.member.shell.runners import Runner
+from meshd.member.shell.spools import Spools
 from meshd.member.shell.supervision import StoppedError, Supervision
 from meshd.member.shell.turn import Outcome, Turn, part_of, refusal
 from meshd.runner.channel import now
@@ -35,6 +36,7 @@ class Facilities:
     pool: Pool
     inputs: Inputs
     workspace: Workspace
+    spools: Spools
     log: Logger
     tell: Callable[[Progress], None]
 
@@ -61,9 +63,9 @@ class Execution:
                 inputs = await self._facilities.inputs.of(self._run)
                 launch, runner = await self._prepare()
             self.supervision.attach(runner)
-            if runner.scratch and runner.scratch.item_by_item(not launch.loaded):
+            if runner.scratch and runner.scratch.item_by_item(command=not launch.loaded):
                 return await self._item_by_item(inputs, launch, runner, runner.scratch)
-            turn = Turn(self._run, inputs, launch, runner, self.supervision, self._facilities.name)
+            turn = self._turn(self._run, inputs, launch, runner)
             return turn.progress(await self._take(turn, one_report=False))
         except StoppedError:
             return last
@@ -84,7 +86,7 @@ class Execution:
         if wants_scratch(run.job):
             runner.scratch = runner.scratch or await facilities.workspace.open(run)
             launch = facilities.launcher.launch(run, runner.scratch)
-        if run.devices:
+        if run.devices or launch.claim.memory:
             await facilities.pool.released(launch)
         if launch.claim.port is not None:
             port = await ports.free_port(facilities.launcher.address, launch.claim.port)
@@ -103,14 +105,32 @@ class Execution:
             )
         self._facilities.tell(Progress(self._lease.id, ready=True))
 
+    def _turn(self, run: Run, inputs: list[Any] | None, launch: Launch, runner: Runner) -> Turn:
+        facilities = self._facilities
+        return Turn(run, inputs, launch, runner, self.supervision, facilities.name, facilities.spools)
+
+    async def _dismiss(self, turn: Turn, finished: Finished) -> None:
+        """Lets a runner exit that will not serve again. If it has to be killed, its last item fails."""
+        turn.runner.dismiss(turn.launch.grace)
+        if (await asyncio.shield(turn.runner.death)).verdict and (count := len(finished.values)):
+            error = f"its process had not exited after the grace of {turn.launch.grace:g} s, and was killed"
+            finished.details.setdefault(count - 1, {}).setdefault("error", error)
+
     async def _take(self, turn: Turn, *, one_report: bool) -> Outcome:
         runner, self.turn, self._reusable = turn.runner, turn, False
         try:
             await turn.send(one_report=one_report)
             while (report := await runner.receive()) and "refused" not in report:
+                if "output" in report:
+                    await turn.spool(report)
+                    continue
                 outcome = turn.reported(report)
+                if runner.scratch:
+                    await self._collect_outbox(turn, runner.scratch, outcome.finished)
                 if outcome.done:
                     retire = report["retire"] or turn.launch.key is None
+                    if retire and turn.launch.loaded and not self.supervision.stopping:
+                        await self._dismiss(turn, outcome.finished)
                     self._reusable = not (retire or self.supervision.stopping)
                     return outcome
                 self._facilities.tell(turn.progress(outcome))
@@ -129,7 +149,7 @@ class Execution:
             start, stop = self._started, self._started + (self._run.job.batch or 1)
             self._started = stop
             part, values = part_of(self._run, start, stop), inputs and inputs[start:stop]
-            turn = Turn(part, values, launch, runner, self.supervision, self._facilities.name)
+            turn = self._turn(part, values, launch, runner)
             began, outcome = now(), await self._with_files(turn, scratch)
             # The leader sizes leases by this, so the time for the files counts.
             finished = replace(outcome.finished, seconds=max(outcome.finished.seconds, now() - began))
@@ -163,15 +183,28 @@ class Execution:
         return outcome
 
     async def _collect(self, turn: Turn, scratch: Scratch, finished: Finished) -> None:
-        """With `batch`, the files of a call are its first item's."""
-        ok = "error" not in finished.details.get(0, {})
-        try:
+        """With `batch`, the files that no placeholder ties to an item go to the first that succeeded."""
+        details, offsets = finished.details, range(len(finished.values))
+        first = next((at for at in offsets if "error" not in details.get(at, {})), 0)
+        async with self.supervision.chore(through_grace=True):
+            for at in offsets if scratch.has_placeholders else [first]:
+                offset = finished.first + at
+                item = Item(self._run, turn.position(offset), turn.input(offset), details.setdefault(at, {}))
+                await scratch.finish(item, with_common_files=at == first)
+                if not item.details:
+                    del details[at]
+
+    async def _collect_outbox(self, turn: Turn, scratch: Scratch, finished: Finished) -> None:
+        """Collects the files that the runner took out of its folder after a call."""
+        calls: dict[int, list[int]] = {}
+        for at, details in finished.details.items():
+            if "outbox" in details:
+                calls.setdefault(details.pop("outbox"), []).append(at)
+        for folder, offsets in calls.items():
+            at = next((at for at in offsets if "error" not in finished.details[at]), offsets[0])
+            item = Item(self._run, turn.position(finished.first + at), None, finished.details[at])
             async with self.supervision.chore(through_grace=True):
-                added = await scratch.finish(self._run, turn.items.first, turn.input(0), ok=ok)
-        except (MeshdError, OSError) as error:
-            added = {"error": str(error)}
-        if added:
-            finished.details[0] = added | finished.details.get(0, {})
+                await scratch.collect_outbox(item, str(folder))
 
     async def _let_go(self) -> None:
         if self._readiness:

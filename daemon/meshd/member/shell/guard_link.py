@@ -19,7 +19,8 @@ import psutil
 from meshd.config import Config
 from meshd.guard import tree
 from meshd.guard.cgroups import Cgroup
-from meshd.runner.channel import HEADER_BYTES, now
+from meshd.guard.connection import Connection
+from meshd.runner.channel import now
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 # Long enough for the kernel to free the memory of a very large process.
@@ -56,7 +57,8 @@ class GuardLink:
         # If the guard itself is killed, its runners fall to this process, which kills them as it ends.
         tree.become_subreaper()
         self._other_children = set(tree.children(os.getpid()))
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
+        self._connection = Connection(ours)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "meshd.guard", str(theirs.fileno()), json.dumps(settings)],
@@ -75,20 +77,15 @@ class GuardLink:
 
     async def run(self) -> None:
         """Never returns: a daemon must not run items without its guard."""
-        readable, unread = asyncio.Event(), b""
-        asyncio.get_running_loop().add_reader(self._socket, readable.set)
+        readable = asyncio.Event()
+        asyncio.get_running_loop().add_reader(self._connection, readable.set)
         while await readable.wait():
             readable.clear()
             try:
-                data = self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                continue
-            except ConnectionError:
+                received = self._connection.receive()
+            except EOFError:
                 break
-            if not data:
-                break
-            *lines, unread = (unread + data).split(b"\n")
-            for news in map(json.loads, lines):
+            for news in received:
                 if "pid" in news:
                     self._pids[news["id"]] = news["pid"]
                 elif "id" in news:
@@ -120,6 +117,7 @@ class GuardLink:
     def spawn(
         self, argv: list[str], env: dict[str, str], descriptors: Sequence[int]
     ) -> tuple[int, asyncio.Future[Death]]:
+        """It takes the descriptors over, and closes them."""
         runner = next(self._ids)
         death = self._deaths[runner] = asyncio.Future[Death]()
         self.tell("spawn", descriptors, id=runner, argv=argv, env=env)
@@ -132,17 +130,21 @@ class GuardLink:
             self.tell("alive")
 
     def tell(self, do: str, descriptors: Sequence[int] = (), **fields: object) -> None:
-        payload = json.dumps({"do": do, **fields}).encode()
-        # `run` is what reports a dead guard.
-        with contextlib.suppress(ConnectionError):
-            if self._socket.fileno() >= 0:
-                socket.send_fds(self._socket, [len(payload).to_bytes(HEADER_BYTES, "big")], descriptors)
-                self._socket.sendall(payload)
+        if self._connection.fileno() >= 0:
+            self._connection.send({"do": do, **fields}, descriptors)
+            if self._connection.backlogged:
+                asyncio.get_running_loop().add_writer(self._connection, self._flush)
+
+    def _flush(self) -> None:
+        self._connection.flush()
+        if not self._connection.backlogged:
+            asyncio.get_running_loop().remove_writer(self._connection)
 
     def close(self) -> None:
         """Returns once every process of every item is dead."""
-        asyncio.get_running_loop().remove_reader(self._socket)
-        self._socket.close()
+        asyncio.get_running_loop().remove_reader(self._connection)
+        asyncio.get_running_loop().remove_writer(self._connection)
+        self._connection.close()
         self._process.wait()
         tree.kill_children(self._other_children)
         if self._cgroup:

@@ -12,13 +12,16 @@ from meshd.config import Config, ProgramSettings
 from meshd.devices import visibility
 from meshd.files.scratch import Scratch
 from meshd.files.workspace import wants_scratch
+from meshd.kernel_files import current_umask
 from meshd.member.events import Run
 from meshd.member.shell import anchoring, gang_variables
+from meshd.member.shell.threads import thread_variables
 from meshd.runner import template
 from meshd.scheduling.room import claim_of
 from meshd_protocol import codec, limits
 from meshd_protocol.claims import Claim
 from meshd_protocol.errors import invalid
+from meshd_protocol.job import JobDocument
 
 Kind = Literal["command", "engine", "function", "resident"]
 
@@ -41,6 +44,8 @@ class Launch:
     kind: Kind
     # A runner that has served a launch can serve any other with the same key. None serves one lease only.
     key: bytes | None
+    # Whether the key can be that of another job's launch.
+    shared: bool
     interpreter: Interpreter
     memory_limit: int
     claim: Claim
@@ -56,6 +61,10 @@ class Launch:
         return self.kind in ("function", "resident")
 
     @property
+    def grace(self) -> float:
+        return float(self.order["grace"])
+
+    @property
     def devices(self) -> list[str]:
         return [each.key for each in self.claim.devices]
 
@@ -65,6 +74,7 @@ class Launcher:
         self.address = config.address
         self.environment = _clean_environment(config.run.user)
         self._config = config
+        self._umask = current_umask()
         self._directory = os.getcwd()
         self._folder = str(config.folder or "")
         self._python_path = [*map(os.path.abspath, _python_path(os.environ))]
@@ -77,6 +87,8 @@ class Launcher:
         kind = _kind(program, engine)
         if job.batch and kind != "function":
             raise invalid(f"batch goes with a function, and {job.program} is a {kind}")
+        if job.stdin and kind != "command":
+            raise invalid(f"stdin goes with a command, and {job.program} is a {kind}")
         # The member's own folder, never the job's: a submitter must not choose which `./solver` a name means.
         home = os.path.join(self._folder or self._directory, program.cwd) if program.cwd else self._directory
         homes = [home, self._folder or home]
@@ -84,14 +96,20 @@ class Launcher:
         sent = scratch.folder if scratch and (job.args or not engine) else None
         cwd = home if program.cwd else sent or job.cwd or home
         argv = [*(program.command or program.resident or ())]
-        added = (engine.env if engine else gang_variables.defaults(run)) | job.env | program.env
+        given = job.env | program.env
+        defaults = (
+            engine.env if engine else gang_variables.defaults(run) | thread_variables(claim.millicpus, given)
+        )
+        added = defaults | given
         if (job.program or engine) and argv and _relative(argv[0]):
             argv[0] = os.path.join(home, argv[0])
         if job.program and argv and cwd != home:
             added |= anchoring.import_variables(argv, homes, added)
             argv = anchoring.anchored(argv, homes)
+        # A job with no items is taken as typed. A member's own command is a template all the same.
+        templated = 0 if engine else None if job.has_items else len(argv) if job.program else 0
         argv += () if engine else job.args
-        if job.append_input and kind == "command":
+        if job.append_input and job.has_items and kind == "command":
             argv = template.with_input(argv)
         own_paths = homes if job.program else [cwd, job.cwd or cwd]
         order = {
@@ -102,27 +120,37 @@ class Launcher:
             "setup": job.setup,
             "batch": job.batch,
             "cwd": cwd,
+            "umask": self._umask_for(job),
             "paths": [
                 *((path, "needs.paths") for path in job.needs.paths),
                 *((path, "model.path") for path in (engine.paths if engine else ())),
             ],
             "timed": job.timeout is not None,
-            # A replica's output has no end, and the daemon takes the latest part of it.
-            "output_limit": 0 if job.service and program.command else limits.OUTPUT_BYTES,
+            "value_limit": limits.VALUE_BYTES,
         }
         # These win over the job's `env`, which could otherwise widen its claim.
         visible = visibility.variables(run.devices, run.present, config.devices)
         key = _key(run, kind, [order, added, program.python], visible, claim)
+        order |= self._job_settings(job, kind, scratch) | {"templated": templated}
         own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **gang_variables.fixed(run)}
+        # The caller's may name the same folder through a link.
+        own["PWD"] = added.get("PWD", cwd) if cwd == job.cwd else cwd
         env = {**self.environment, **added, **visible, **own, **(scratch.env if scratch else {})}
         order["env"] = {name: value for name, value in env.items() if value is not None}
-        early = tuple((k, v) for k, v in added.items() if k.startswith(_READ_AT_START) and k != "PYTHONPATH")
+        early = tuple(
+            (name, value)
+            for name, value in added.items()
+            if name.startswith(_READ_AT_START)
+            and name != "PYTHONPATH"
+            and self.environment.get(name) != value
+        )
         return Launch(
             job=lease.job,
             token=lease.token,
             program=job.program_key,
             kind=kind,
             key=key,
+            shared=_shared(job, kind),
             interpreter=Interpreter(program.python or sys.executable, early)
             if program.function
             else Interpreter(),
@@ -132,6 +160,26 @@ class Launcher:
             order=order,
             arguments=[program.function, *argv] if program.function else argv,
         )
+
+    def _umask_for(self, job: JobDocument) -> int:
+        """A submitter can make a member's own program more private, and no less."""
+        if job.umask is None:
+            return self._umask
+        return job.umask | self._umask if job.program else job.umask
+
+    def _job_settings(self, job: JobDocument, kind: Kind, scratch: Scratch | None) -> dict[str, Any]:
+        """The part of an order that may differ between the jobs of one runner."""
+        # A replica's output has no end, and the daemon takes the latest part of it.
+        kept = not job.service and job.results != "none"
+        return {
+            "code": [each.model_dump() for each in job.code],
+            "grace": job.grace,
+            "output_limit": self._config.limits.job_bytes if kept else 0,
+            "whole_output": kept and job.results == "all",
+            "stdin": scratch and scratch.stdin,
+            "scratch": scratch and scratch.folder,
+            "outbox": scratch and scratch.outbox(command=kind == "command"),
+        }
 
     def _program(self, run: Run, engine: engines.Command | None) -> ProgramSettings:
         job = run.job
@@ -170,14 +218,20 @@ def _kind(program: ProgramSettings, engine: engines.Command | None) -> Kind:
 def _key(run: Run, kind: Kind, program: object, visible: visibility.Variables, claim: Claim) -> bytes | None:
     if claim.port is not None:
         return None
-    scratch = wants_scratch(run.job)
+    job, token = run.job, run.grant.lease.token
     if kind == "command":
-        return run.grant.lease.token.encode() if scratch else b""
-    # An ad-hoc function's data may have changed since the last job, and a resident was told its job at start.
-    sharing = [run.job.program, run.job.runner_key]
-    across_jobs = any(sharing) and kind == "function" and not scratch
+        return b"" if _shared(job, kind) else token.encode()
     devices = [(each.key, each.millis, each.memory) for each in claim.devices]
-    return codec.pack([[sharing, program] if across_jobs else run.grant.lease.token, visible, devices])
+    return codec.pack(
+        [[job.program, job.runner_key, program] if _shared(job, kind) else token, visible, devices]
+    )
+
+
+def _shared(job: JobDocument, kind: Kind) -> bool:
+    """An ad-hoc function's state is its caller's, and a resident was told its job at start."""
+    if wants_scratch(job):
+        return False
+    return kind == "command" or (kind == "function" and bool(job.program or job.runner_key))
 
 
 def _relative(executable: str) -> bool:

@@ -1,11 +1,12 @@
 """Keeps runners warm between leases.
 
 An idle runner may hold a loaded model. It keeps the claim of its last lease until other work needs it, and
-is dead before that work starts.
+is dead before that work starts. It exits as a program does, so that it closes its files and runs `atexit`.
 """
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Collection, Sequence
 
 from meshd.driver import Scope
@@ -37,8 +38,11 @@ class Pool:
         self._busy: dict[Runner, Launch] = {}
         self._idle: dict[Runner, Launch] = {}
         self._kept_until: dict[Runner, float] = {}
+        self._exiting: set[Runner] = set()
         self._dying: dict[asyncio.Task[None], Launch] = {}
         self._spare: Runner | None = None
+        # Whether a runner has been killed because it did not exit in time.
+        self.cut_short = False
 
     @property
     def warm(self) -> list[str]:
@@ -66,13 +70,18 @@ class Pool:
         return runner
 
     async def released(self, launch: Launch) -> None:
-        """Returns once no runner that has been given up is left on the launch's devices."""
-        if dying := [task for task, each in self._dying.items() if _share(each, launch.devices)]:
+        """Returns once no runner that has been given up holds the launch's devices, or claimed memory."""
+        if dying := [
+            task
+            for task, each in self._dying.items()
+            if _share(each, launch.devices) or (each.loaded and each.claim.memory and launch.claim.memory)
+        ]:
             await asyncio.wait(dying)
 
     def put_back(self, runner: Runner, *, reusable: bool) -> None:
         launch, loop = self._busy.pop(runner), asyncio.get_running_loop()
         if not reusable:
+            runner.discard()
             self._give_up(runner, launch)
         elif runner.scratch and not launch.loaded:
             self._idle[runner], self._kept_until[runner] = launch, now() + _SCRATCH_SECONDS
@@ -86,7 +95,21 @@ class Pool:
         """Ends the idle runners that have a program loaded on any of these devices, or anywhere."""
         for runner, launch in list(self._idle.items()):
             if launch.loaded and (devices is None or _share(launch, devices)):
+                # The machine's owner is waiting.
+                self._retire(runner, most_grace=0)
+
+    def end_jobs(self, tokens: Collection[str]) -> None:
+        """Ends the idle runners that only these jobs could use."""
+        for runner, launch in list(self._idle.items()):
+            if launch.token in tokens and not launch.shared:
                 self._retire(runner)
+
+    async def close(self, most_grace: float) -> None:
+        """Returns once the idle runners have exited."""
+        for runner in list(self._idle):
+            self._retire(runner, most_grace)
+        if deaths := [runner.death for runner in self._exiting]:
+            await asyncio.wait(deaths)
 
     def tend(self) -> None:
         for runner, until in list(self._kept_until.items()):
@@ -132,12 +155,24 @@ class Pool:
             else:
                 room.add(_held(idle))
 
-    def _retire(self, runner: Runner) -> None:
+    def _retire(self, runner: Runner, most_grace: float = math.inf) -> None:
         del self._kept_until[runner]
-        self._give_up(runner, self._idle.pop(runner))
+        launch = self._idle.pop(runner)
+        if launch.loaded:
+            runner.dismiss(min(launch.grace, most_grace))
+            self._exiting.add(runner)
+            runner.death.add_done_callback(lambda _: self._exited(runner, launch))
+        else:
+            runner.discard()
+        self._give_up(runner, launch)
+
+    def _exited(self, runner: Runner, launch: Launch) -> None:
+        self._exiting.remove(runner)
+        if runner.death.result().verdict:
+            self.cut_short = True
+            self._scope.log.warning("a runner did not exit within its grace, and was killed", job=launch.job)
 
     def _give_up(self, runner: Runner, launch: Launch) -> None:
-        runner.discard()
         task = self._scope.start(self._bury(runner, launch))
         self._dying[task] = launch
         task.add_done_callback(self._dying.pop)

@@ -13,11 +13,10 @@ from typing import Any
 from meshd.logs import Logger
 from meshd.runner.channel import IDLE, OFFSET, now
 from meshd.runner.printing import HEADER_BYTES, MARK, header
-from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, STDERR, STDOUT
+from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, STREAMS
 from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.runs import Output
 
-STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
 # Over the items that have not been reported. Beyond it, the earliest lose their log.
 _MOST_BYTES = 16 * MIB
 _MOST_READS = 16

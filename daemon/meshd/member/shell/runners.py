@@ -20,6 +20,10 @@ from meshd_protocol.limits import KIB, MIB
 _START = str(Path(channel.__file__).with_name("start.py"))
 _LARGEST_REPORT = 512 * MIB
 _READ_BYTES = 120 * KIB
+# With this much that nobody has asked for yet, the runner is left to wait.
+_MAX_BACKLOG = 2 * MIB
+# However short a job's grace is, Python has this long to exit.
+_MIN_EXIT_SECONDS = 2.0
 # The runner counts towards its items' memory limit, so the limit is raised by about its size.
 _RUNNER_BYTES = 16 * MIB
 
@@ -36,15 +40,19 @@ class Runner:
             self.board, self.rings = rings.open_shared(shared.fileno())
             self.board[channel.OFFSET] = channel.SETTING_UP
             self.printed = Printed(self.board, log)
-            descriptors = [theirs.fileno(), shared.fileno(), *self.printed.their_ends]
+            descriptors = [os.dup(shared.fileno()), *self.printed.their_ends]
             self._id, self.death = guard.spawn(
-                [interpreter.path, _START], env | dict(interpreter.env), descriptors
+                [interpreter.path, _START], env | dict(interpreter.env), [theirs.detach(), *descriptors]
             )
-        for descriptor in self.printed.their_ends:
-            os.close(descriptor)
         self._unread, self._arrived, self._reading = bytearray(), asyncio.Event(), True
+        self._wanted, self._paused = 0, False
         asyncio.get_running_loop().add_reader(self._socket, self._read)
         self.death.add_done_callback(lambda _: self.printed.close())
+
+    @property
+    def set_up(self) -> bool:
+        """Whether it has been given a program."""
+        return self._told is not None
 
     async def send(self, launch: Launch, order: dict[str, Any]) -> None:
         """The launch goes with the order only when the runner has yet to be told of it."""
@@ -64,6 +72,10 @@ class Runner:
         while len(unread) < (end := start + int.from_bytes(unread[:start], "big")):
             if not self._reading or end > _LARGEST_REPORT:
                 return None
+            self._wanted = end
+            if self._paused:
+                self._paused = False
+                asyncio.get_running_loop().add_reader(self._socket, self._read)
             self._arrived.clear()
             await self._arrived.wait()
         payload, self._unread = memoryview(unread)[start:end], unread[end:]
@@ -89,6 +101,12 @@ class Runner:
         self._stop_reading()
         self._socket.close()
 
+    def dismiss(self, grace: float) -> None:
+        """Lets it exit as a program does. After `grace` it is killed, and so is what it left running."""
+        self._guard.tell("exiting", id=self._id, by=channel.now() + max(grace, _MIN_EXIT_SECONDS))
+        self._stop_reading()
+        self._socket.close()
+
     async def kill(self) -> Death:
         self.discard()
         return await asyncio.shield(self.death)
@@ -101,8 +119,10 @@ class Runner:
         except OSError:
             data = b""
         self._unread += data
-        if not data or len(self._unread) > _LARGEST_REPORT:
+        if not data:
             self._stop_reading()
+        elif len(self._unread) > self._wanted + _MAX_BACKLOG:
+            self._paused = asyncio.get_running_loop().remove_reader(self._socket)
         self._arrived.set()
 
     def _stop_reading(self) -> None:

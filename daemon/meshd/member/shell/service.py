@@ -25,6 +25,7 @@ from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.inputs import Inputs
 from meshd.member.shell.launch import Launcher
 from meshd.member.shell.pool import Pool
+from meshd.member.shell.spools import Spools
 from meshd.member.shell.tails import tail
 from meshd.owner.policy import Verdict
 from meshd.owner.watch import OwnerWatch
@@ -52,12 +53,14 @@ class MemberService:
         self._launcher = Launcher(config)
         self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
         self._workspace = Workspace(config, store, scope.log, me.id)
+        self._spools = Spools(config.state_dir)
         self._facilities = Facilities(
             config.name,
             self._launcher,
             self._pool,
             Inputs(store),
             self._workspace,
+            self._spools,
             scope.log,
             self._driver.feed,
         )
@@ -91,6 +94,7 @@ class MemberService:
         while True:
             self._guard.reassure(items_run=bool(self._executions))
             self._pool.tend()
+            self._spools.keep_only(self.machine.holdings.leases)
             await next_multiple_of(self._config.timings.heartbeat)
 
     @property
@@ -99,6 +103,11 @@ class MemberService:
 
     def leave(self) -> None:
         self._driver.feed(events.Leave())
+
+    async def dismiss_runners(self, most_grace: float) -> bool:
+        """Lets the idle runners exit. Returns whether every runner so far has done so in time."""
+        await self._pool.close(most_grace)
+        return not self._pool.cut_short
 
     async def close(self) -> None:
         """Call it once the runners are dead."""
@@ -158,6 +167,8 @@ class MemberService:
                 self._executions[effect.lease].supervision.extend(effect.expires)
             case events.Vacate():
                 self._pool.vacate(effect.devices)
+            case events.JobsEnded():
+                self._pool.end_jobs(effect.tokens)
             case events.Exit(error=str(error)):
                 self._scope.end(invalid(error))
             case events.Exit():
@@ -176,6 +187,7 @@ class MemberService:
         # Named by lease, so that a duplicate run cannot overwrite the one that counts.
         name = f"{batch.lease}-{(batch.items or batch.stopped).first}"
         try:
+            await self._spools.store(store, batch)
             if len(batch.body) > INLINE_BYTES:
                 seqs = await write_chunks(store.objects, store.subjects.object(batch.token, name), batch.body)
                 spilled = StoredObject(name=name, chunks=len(seqs), size=len(batch.body))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 from meshd.member.events import Run
 from meshd.member.shell.runners import Runner
-from meshd.runner.channel import BEGAN, MATES, OFFSET, SETTING_UP, now
+from meshd.runner.channel import BEGAN, MATES, OFFSET, SETTING_UP, now, stamp
 
 # After its items are killed, a runner gets this long to report what they had printed.
 _REPORT_SECONDS = 0.5
@@ -24,6 +24,7 @@ class Supervision:
         # The offsets of the items that were running then.
         self.caught = range(0)
         self.timed_out: int | None = None
+        self.setup_timed_out = False
         self._job = run.job
         self._expires = run.expires
         self._runner: Runner | None = None
@@ -39,6 +40,9 @@ class Supervision:
             runner.freeze(True)
         if self._expires is not None:
             runner.expire_at(self._expires)
+        if not runner.set_up:
+            stamp(runner.board)
+            self.after(self._job.setup_timeout, lambda: self._check_setup(runner))
         if timeout := self._job.timeout:
             self.after(timeout, lambda: self._check_time(runner, timeout))
 
@@ -117,6 +121,16 @@ class Supervision:
             self.freeze(False)
             self.after(grace, lambda: runner.signal(signal.SIGKILL, runner=False))
             self.after(grace + _REPORT_SECONDS, lambda: runner.signal(signal.SIGKILL, runner=True))
+
+    def _check_setup(self, runner: Runner) -> None:
+        if runner.board[OFFSET] != SETTING_UP or self.stopping:
+            return
+        left = runner.board[BEGAN] / 1e6 + self._job.setup_timeout - now()
+        if left > 0 or self._frozen_at is not None:
+            self.after(max(left, _REPORT_SECONDS), lambda: self._check_setup(runner))
+        else:
+            self.setup_timed_out = True
+            self._terminate(self._job.grace)
 
     def _check_time(self, runner: Runner, timeout: float) -> None:
         offset = runner.board[OFFSET]

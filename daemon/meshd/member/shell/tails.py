@@ -71,5 +71,5 @@ def _arguments(turn: Turn, offset: int, most: int) -> list[str] | None:
     arguments = turn.launch.arguments
     if turn.launch.kind == "command":
         index, value = turn.index(offset), turn.input(offset)
-        arguments = [template.fill(template.parse(each), index, value) for each in arguments]
+        arguments = template.filled(arguments, turn.launch.order["templated"], index, value)
     return arguments if sum(len(each) + 1 for each in arguments) <= most else None

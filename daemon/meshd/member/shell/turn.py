@@ -12,16 +12,18 @@ from meshd.member.shell.batches import Finished, Packer
 from meshd.member.shell.blocks import Blocks
 from meshd.member.shell.guard_link import Death
 from meshd.member.shell.launch import Launch
-from meshd.member.shell.printed import STREAMS
 from meshd.member.shell.runners import Runner
+from meshd.member.shell.spools import Spools
 from meshd.member.shell.supervision import Supervision, running
-from meshd.runner.channel import BEGAN, OFFSET, REPORTING, SETTING_UP, now
+from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP, now
 from meshd.runner.programs import ending
-from meshd.runner.rings import KEPT_BYTES
+from meshd.runner.rings import KEPT_BYTES, STREAMS
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Holding, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.units import format_size
+
+_BLOATED_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,20 @@ class Turn:
         runner: Runner,
         supervision: Supervision,
         member: str,
+        spools: Spools,
     ) -> None:
         self.run = run
         self.launch = launch
         self.runner = runner
         self._inputs = inputs
         self._supervision = supervision
+        self._spools = spools
         self._began = now()
         self._reported = 0
         self._peak_memory: int | None = None
         described = {
             "argv": launch.arguments,
+            "templated": launch.order["templated"],
             "kind": launch.kind,
             "cwd": launch.order["cwd"],
             "start": run.grant.start,
@@ -79,6 +84,9 @@ class Turn:
     def index(self, offset: int) -> int:
         return next(self.run.job.indexes.of(self.items.slice(offset, offset + 1)))
 
+    def position(self, offset: int) -> int:
+        return self.items.slice(offset, offset + 1).first
+
     def input(self, offset: int) -> Any:
         return self.index(offset) if self._inputs is None else self._inputs[offset]
 
@@ -95,7 +103,14 @@ class Turn:
         self._began = now()
         await self.runner.send(self.launch, order)
 
+    async def spool(self, message: dict[str, Any]) -> None:
+        """Takes the next bytes of an item's long output."""
+        lease, position = self.run.grant.lease.id, self.position(message["offset"])
+        await self._spools.add(lease, position, message["output"], message["data"])
+
     def reported(self, report: dict[str, Any]) -> Outcome:
+        if self._supervision.setup_timed_out:
+            return self._setup_refused()
         self._peak_memory = report["peak_memory"] or self._peak_memory
         values = report["values"]
         if report["blocks"]:
@@ -109,7 +124,11 @@ class Turn:
         count, timed_out = len(finished.values), self._supervision.timed_out
         if timed_out is not None and 0 <= (at := timed_out - finished.first) < count:
             finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
-            finished.details.setdefault(at, {})["error"] = self._timeout_error()
+            finished.details.setdefault(at, {}).update(self._over_limit(self._timeout_error()))
+        if not self.launch.loaded:
+            for at, details in finished.details.items():
+                if "skipped" in details or "over_limit" in details:
+                    self._settle_output(self.position(finished.first + at), details)
         self._reported += count
         if self.launch.loaded or self.run.job.service:
             for at, printed in self._printed(finished.first, finished.first + count).items():
@@ -122,8 +141,11 @@ class Turn:
         self._peak_memory = death.peak_memory or self._peak_memory
         setting_up = self.runner.board[OFFSET] == SETTING_UP
         on = range(0) if setting_up else running(self.runner)
+        if supervision.setup_timed_out:
+            return self._setup_refused()
         if supervision.timed_out is not None:
-            on, error = range(supervision.timed_out, supervision.timed_out + 1), self._timeout_error()
+            on = range(supervision.timed_out, supervision.timed_out + 1)
+            failure = self._over_limit(self._timeout_error())
         elif supervision.stopping or death.verdict == "expired" or len(on) > 1:
             if on and self.launch.kind == "function":
                 on = supervision.caught or on
@@ -132,17 +154,21 @@ class Turn:
             error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
             if setting_up:
                 return Outcome(refusal=refusal(lease, "start", f"while it was set up, {error}"))
+            # What earlier calls have left in a warm runner is no fault of this one.
+            bloated = self.runner.board[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
+            failure = {"error": error} if bloated else self._over_limit(error)
         elif setting_up:
             said = (f"its runner died while starting, {ending(death.code)}", self.runner.printed.last_line)
             return Outcome(refusal=refusal(lease, "start", death.error or ": ".join(filter(None, said))))
         else:
-            error = f"its runner died: {ending(death.code)}"
+            failure = {"error": f"its runner died: {ending(death.code)}"}
         if not on and (ran := self.runner.board[REPORTING]):
             # Free of charge, values that cannot be packed in the memory there is would be made for ever.
             on = range(ran - 1, ran)
         if not on or on.start < self._reported:
             return Outcome()
-        details = self._printed(on.start, on.stop).get(0, {}) | {"error": error}
+        details = self._printed(on.start, on.stop).get(0, {}) | failure
+        self._spools.discard(lease.id, self.position(on.start))
         # Its last words stand in for a traceback.
         details.setdefault("stderr", details.pop("log_stderr", b""))
         seconds = max(self.seconds, OVERRUN_SECONDS)
@@ -185,6 +211,30 @@ class Turn:
         skipped = {name: at for name, (at, _) in ends.items() if at}
         details: dict[str, Any] = {name: data for name, (_, data) in ends.items()}
         return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}
+
+    def _settle_output(self, position: int, details: dict[str, Any]) -> None:
+        """A command's output is kept whole, or its item fails. That is, if the job wants it."""
+        job, lease = self.run.job, self.run.grant.lease.id
+        over_limit = details.pop("over_limit", False)
+        wanted = not job.service and (
+            job.results == "all" or (job.results == "failures" and "error" in details)
+        )
+        if wanted and not over_limit:
+            self._spools.attach(lease, position, details)
+            return
+        self._spools.discard(lease, position)
+        if self.launch.order["whole_output"]:
+            quota = format_size(self.launch.order["output_limit"])
+            error = f"its output is over the quota of {quota} a job ([limits] job_bytes); write it to a file"
+            details.update(self._over_limit(error), truncated=True)
+
+    def _over_limit(self, error: str) -> dict[str, Any]:
+        """The details of a failure that would only happen again, unless the job asks for attempts."""
+        return {"error": error} if self.run.job.attempts else {"error": error, "no_retry": True}
+
+    def _setup_refused(self) -> Outcome:
+        why = f"its import and set-up took over {self.run.job.setup_timeout:g} s (setup_timeout)"
+        return Outcome(refusal=refusal(self.run.grant.lease, "start", why))
 
     def _timeout_error(self) -> str:
         return f"timed out after {self.run.job.timeout:g} s (timeout)"

@@ -1,0 +1,202 @@
+"""Puts the process back as the set-up left it, so that one call's changes do not reach the next.
+
+That is its folder, umask, environment, alarm and standard streams. Files that stay open are flushed, so
+what a successful call wrote outlasts a runner that is killed later.
+
+A check takes several system calls, which is more than a trivial call costs. So an audit hook and a few
+wrapped functions say when one is due.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from .open_files import OpenFiles
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .sources import Sources
+
+_STREAMS = ("stdin", "stdout", "stderr")
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_MAY_MAKE_FILES = frozenset(
+    (
+        *("os.mkdir", "os.rename", "os.link", "os.symlink", "sqlite3.connect"),
+        *("os.system", "os.fork", "os.posix_spawn", "subprocess.Popen"),
+    )
+)
+_AUDITED = _MAY_MAKE_FILES | {"open", "os.chdir", "os.putenv", "os.unsetenv", "os.listdir", "os.scandir"}
+_UNAUDITED = {os: ("close", "closerange", "dup2", "umask"), signal: ("alarm", "setitimer")}
+
+
+class _Noting:
+    """Wraps a built-in function. It is no Python function, which would bind itself as a class's attribute."""
+
+    def __init__(self, module: Any, name: str, due: list[bool]) -> None:
+        self.__wrapped__, self._due = getattr(module, name), due
+        self.__module__, self.__name__ = module.__name__, name
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        self._due[:] = (True,)
+        return self.__wrapped__(*args, **keywords)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+class ProcessState:
+    def __init__(self, due: list[bool], sources: Sources) -> None:
+        """Make it before the program is imported. It fills `due` when `restore` has to be called."""
+        # Whether a file may have been made or changed. The caller clears it.
+        self.wrote = False
+        self._due = due
+        self._sources = sources
+        self._pid = os.getpid()
+        self._files = OpenFiles()
+        self._opened = False
+        self._environment: dict[bytes, bytes] = {}
+        self._changed_variables: set[bytes] = set()
+        self._dup2, self._umask, self._setitimer = os.dup2, os.umask, signal.setitimer
+        for module, names in _UNAUDITED.items():
+            for name in names:
+                setattr(module, name, _Noting(module, name, due))
+        sys.addaudithook(_hook(self._audit))
+
+    def save(self) -> None:
+        """Call it once, after the set-up."""
+        self._folder = os.getcwd()
+        self._mask = self._umask(0o077)
+        self._umask(self._mask)
+        self._environment = dict(os.environb)
+        self._changed_variables.clear()
+        self._streams = {name: getattr(sys, name) for name in _STREAMS}
+        self._has_timer = any(signal.getitimer(signal.ITIMER_REAL))
+        self._descriptors = {}
+        for descriptor in range(3):
+            with suppress(OSError):
+                self._descriptors[descriptor] = os.dup(descriptor)
+
+    def set_variable(self, name: str, value: str) -> None:
+        """For every call from now on."""
+        os.environ[name] = value
+        self._environment[os.fsencode(name)] = os.fsencode(value)
+
+    def leave_if_forked(self, error: BaseException | None) -> None:
+        """A child that returns from the call, or exits through it, must not go on as a second runner."""
+        if os.getpid() != self._pid:
+            code = error.code if isinstance(error, SystemExit) else error
+            os._exit(code if isinstance(code, int) else int(code is not None))
+
+    def flush(self) -> None:
+        """Raises `OSError` if what the call wrote cannot be written."""
+        for name, saved in self._streams.items():
+            if name != "stdin" and (stream := getattr(sys, name, saved)) is not saved:
+                with suppress(Exception):
+                    stream.flush()
+        if self._opened:
+            self._opened = False
+            self._files.find()
+        self.wrote |= self._files.flush()
+
+    def restore(self) -> bool:
+        """Returns False if that is beyond repair, and the next call needs a new runner."""
+        for descriptor, saved in self._descriptors.items():
+            # If this fails, the call has closed the runner's own descriptors, and dies of it.
+            self._dup2(saved, descriptor)
+        self._umask(self._mask)
+        if not self._has_timer:
+            self._setitimer(signal.ITIMER_REAL, 0)
+        self._restore_variables()
+        whole = self._restore_streams() and self._restore_folder()
+        self._due[:] = (True,) if self._files else ()
+        return whole
+
+    def _restore_variables(self) -> None:
+        for name in list(self._changed_variables):
+            if name in self._environment:
+                os.environb[name] = self._environment[name]
+            else:
+                os.environb.pop(name, None)
+                os.unsetenv(name)
+        self._changed_variables.clear()
+
+    def _restore_streams(self) -> bool:
+        # First, since dropping a call's own wrapper closes what it wraps.
+        vars(sys).update(self._streams)
+        try:
+            for stream in self._streams.values():
+                if getattr(stream, "closed", False):
+                    stream.buffer.reopen()
+        except (AttributeError, ValueError):
+            return False
+        return True
+
+    def _restore_folder(self) -> bool:
+        with suppress(OSError):
+            if os.getcwd() == self._folder:
+                return True
+        with suppress(OSError):
+            os.chdir(self._folder)
+            return True
+        return False
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            path, _, flags = args
+            if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+                self._sources.opened(path)
+            if not flags & _WRITING and not isinstance(path, int):
+                return
+            self._opened = self.wrote = True
+        elif event in ("os.listdir", "os.scandir"):
+            # Python lists the folders on its path all the time, and keeps track of them by itself.
+            if not _caller().startswith(("importlib", "_frozen_importlib", __package__ or "")):
+                self._sources.opened(args[0] or ".")
+            return
+        elif event in ("os.putenv", "os.unsetenv"):
+            self._variable_set(*args)
+        elif event in _MAY_MAKE_FILES:
+            self.wrote = True
+            if event == "sqlite3.connect":
+                self._sources.opened(args[0])
+        self._due[:] = (True,)
+
+    def _variable_set(self, name: bytes, value: bytes | None = None) -> None:
+        """What a module sets as it is imported lasts, since no later call imports it again."""
+        if not _importing():
+            self._changed_variables.add(name)
+        elif value is None:
+            self._environment.pop(name, None)
+        else:
+            self._environment[name] = value
+
+
+def _hook(audit: Callable[[str, tuple[Any, ...]], None]) -> Callable[[str, tuple[Any, ...]], None]:
+    """It runs for every event, `id()` among them, so it does as little as it can."""
+    audited = _AUDITED
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in audited:
+            audit(event, args)
+
+    return hook
+
+
+def _caller() -> str:
+    """The module whose call is being audited."""
+    with suppress(ValueError):
+        return str(sys._getframe(3).f_globals.get("__name__"))
+    return ""
+
+
+def _importing() -> bool:
+    frame = sys._getframe().f_back
+    while frame and "importlib._bootstrap" not in frame.f_code.co_filename:
+        frame = frame.f_back
+    return frame is not None
