@@ -80,5 +80,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if "_team" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.xdist_group("team"))
+        elif "_desk" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group(f"desk-{item.path.stem}"))
         elif sharing := _SHARING.intersection(item.path.parts[-2:]):
             item.add_marker(pytest.mark.xdist_group(min(sharing)))

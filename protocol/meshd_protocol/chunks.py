@@ -25,21 +25,20 @@ def chunk_name(start: int, stop: int) -> str:
 def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
     """Reads `inputs` a chunk at a time, so that a long generator is never held whole."""
     rest, count = iter(inputs), 64
-    while values := codec.pack_each(islice(rest, count)):
-        size = 0
-        for chunk in _fitted(values, start):
-            size += len(chunk.data)
-            yield chunk
-        start += len(values)
-        count = max(1, min(_MOST_INPUTS, len(values) * _TARGET_BYTES // size))
+    while True:
+        taken, data = codec.pack_as_read(islice(rest, count))
+        if not taken:
+            return
+        if len(data) <= limits.INPUT_BYTES:
+            yield Chunk(start, start + taken, data)
+        else:
+            yield from fitted(codec.unpack(data), start)
+        start += taken
+        count = max(1, min(_MOST_INPUTS, taken * _TARGET_BYTES // len(data)))
 
 
 def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
-    return _fitted(codec.pack_each(values), start)
-
-
-def _fitted(values: list[bytes], start: int) -> Iterator[Chunk]:
-    data = codec.packed_list(values)
+    data = codec.pack(values)
     if len(data) <= limits.INPUT_BYTES:
         yield Chunk(start, start + len(values), data)
     elif len(values) == 1:
@@ -48,8 +47,8 @@ def _fitted(values: list[bytes], start: int) -> Iterator[Chunk]:
         )
     else:
         half = len(values) // 2
-        yield from _fitted(values[:half], start)
-        yield from _fitted(values[half:], start + half)
+        yield from fitted(values[:half], start)
+        yield from fitted(values[half:], start + half)
 
 
 def bounds_of(names: Iterable[str]) -> list[int]:

@@ -36,20 +36,16 @@ def pack(data: object) -> bytes:
         raise invalid(str(error)) from None
 
 
-def pack_each(values: Iterable[object]) -> list[bytes]:
-    """Packs each value before it takes the next, since an iterator may fill one object again and again."""
-    packer = msgpack.Packer(default=_packable, unicode_errors="surrogatepass")
-    packed = []
-    for value in values:
+def pack_as_read(values: Iterable[object]) -> tuple[int, bytes]:
+    """How many there are, and their list. An iterator may fill one object again and again."""
+    packer = msgpack.Packer(default=_packable, unicode_errors="surrogatepass", autoreset=False)
+    add, count = packer.pack, 0
+    for count, value in enumerate(values, 1):  # noqa: B007
         try:
-            packed.append(packer.pack(value))
+            add(value)
         except (TypeError, ValueError) as error:
             raise invalid(str(error)) from None
-    return packed
-
-
-def packed_list(entries: list[bytes]) -> bytes:
-    return b"".join((msgpack.Packer().pack_array_header(len(entries)), *entries))
+    return count, msgpack.Packer().pack_array_header(count) + packer.bytes()
 
 
 def pack_with(fields: dict[str, object], key: str, packed: list[bytes], count: int) -> bytes:

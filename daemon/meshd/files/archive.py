@@ -1,7 +1,7 @@
 """Many files as one object: a plain tar, which any client can make and read.
 
 The same files always give the same bytes, since no owner or time goes in. Of a mode, only whether the
-file can be run is kept.
+file can be run is kept, and whether it is private to its owner.
 """
 
 import io
@@ -17,6 +17,7 @@ from meshd.files.tree import COPY_BYTES, Parts, Tree
 from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, parts_of
 
+_OTHERS = 0o077
 _TYPES = {Kind.FILE: tarfile.REGTYPE, Kind.FOLDER: tarfile.DIRTYPE, Kind.LINK: tarfile.SYMTYPE}
 # Content is read through a buffer, whose size depends on the version of Python.
 _LONGEST_READ = max(COPY_BYTES, io.DEFAULT_BUFFER_SIZE)
@@ -89,7 +90,9 @@ def _place(
             raise ValueError(f"{member.name[:200]!r} is a link that leads outside its folder")
         tree.link(parts, (*links_under, *parts_of(target)))
     elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
-        tree.write(parts, content, executable=bool(member.mode & stat.S_IXUSR))
+        tree.write(
+            parts, content, executable=bool(member.mode & stat.S_IXUSR), private=not member.mode & _OTHERS
+        )
     else:
         raise ValueError(f"{member.name[:200]!r} is not a plain file or a folder")
 
@@ -97,11 +100,12 @@ def _place(
 def _stream(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
     for entry in entries:
         if entry.kind is not Kind.FILE:
-            yield _header(entry, 0, executable=True)
+            yield _header(entry, 0, 0o755)
             continue
         with opened(entry.source) as file:
             status = os.fstat(file.fileno())
-            yield _header(entry, status.st_size, executable=bool(status.st_mode & stat.S_IXUSR))
+            mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+            yield _header(entry, status.st_size, mode if status.st_mode & _OTHERS else mode & ~_OTHERS)
             left = status.st_size
             while left:
                 if not (data := file.read(min(left, PIECE_BYTES))):
@@ -112,9 +116,9 @@ def _stream(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iter
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _header(entry: Entry, size: int, *, executable: bool) -> bytes:
+def _header(entry: Entry, size: int, mode: int) -> bytes:
     header = tarfile.TarInfo("/".join(entry.parts))
-    header.type, header.size, header.mode = _TYPES[entry.kind], size, 0o755 if executable else 0o644
+    header.type, header.size, header.mode = _TYPES[entry.kind], size, mode
     if entry.kind is Kind.LINK:
         header.linkname = posixpath.relpath("/" + "/".join(entry.target), "/" + "/".join(entry.parts[:-1]))
     return header.tobuf(tarfile.PAX_FORMAT, "utf-8")

@@ -65,13 +65,14 @@ class Tree:
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             return open(os.open(parts[-1], flags, dir_fd=folder.descriptor), "rb")
 
-    def write(self, parts: Parts, source: IO[bytes], *, executable: bool) -> None:
+    def write(self, parts: Parts, source: IO[bytes], *, executable: bool, private: bool = False) -> None:
         """Whole or not at all. What had the name is replaced, never written through."""
         with self.below(parts[:-1], make=True) as folder:
             at, draft = folder.descriptor, _unused_name()
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            mode = (0o777 if executable else 0o666) & (0o700 if private else 0o777)
             try:
-                with open(os.open(draft, flags, 0o777 if executable else 0o666, dir_fd=at), "wb") as file:
+                with open(os.open(draft, flags, mode, dir_fd=at), "wb") as file:
                     shutil.copyfileobj(source, file, COPY_BYTES)
                 os.rename(draft, parts[-1], src_dir_fd=at, dst_dir_fd=at)
             except BaseException as error:

@@ -35,13 +35,15 @@ class Batch:
         self.overran = False
         self._channel = channel
         self._lock = _thread.allocate_lock()
-        self.size = self._kept = sum(len(range(*run)) for run in order["indexes"])
+        self.size = sum(len(range(*run)) for run in order["indexes"])
+        # How many of its items it runs. The others are handed back.
+        self.kept = self.size
         self._reported = 0
         self._reported_at = self.began
         self._bytes = 0
         self.over = False
         inputs = order["inputs"]
-        self.todo: Iterator[tuple[int, Any]] = enumerate(self.indexes() if inputs is None else inputs)
+        self.todo: Iterator[Any] = self.indexes() if inputs is None else iter(inputs)
 
     def indexes(self) -> Iterator[int]:
         return chain.from_iterable([range(*run) for run in self.order["indexes"]])
@@ -68,7 +70,7 @@ class Batch:
 
     def start_no_more(self) -> None:
         if rest := list(self.todo):
-            self._kept = rest[0][0]
+            self.kept = self.size - len(rest)
 
     def report(self, *, done: bool) -> None:
         with self._lock:
@@ -83,7 +85,7 @@ class Batch:
                     at - first: each for at, each in list(self.details.items()) if first <= at < count
                 },
                 "seconds": sent_at - self._reported_at,
-                "kept": self._kept,
+                "kept": self.kept,
                 "interrupted": self.interrupted,
                 "retire": self.retire,
                 "peak_memory": self.peak_memory,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 HEADER_BYTES = 8
 BOARD_BYTES = 40
 # The board's words: the offset of the current item in its lease, when that item began, how many of the items
-# after it are in the same call, while the last report is made how many items have run, and by how many
+# after it may be running in its place, while the last report is made how many items have run, and by how many
 # bytes earlier calls have raised the runner's peak memory.
 OFFSET, BEGAN, MATES, REPORTING, GROWTH = 0, 1, 2, 3, 4
 UNKNOWN = 2**62

@@ -40,7 +40,7 @@ class Commands(Spawner):
     def run(self, batch: Batch) -> None:
         self._env[b"MESHD_ATTEMPT"] = b"%d" % batch.order["attempt"]
         self._env[b"MESHD_START"] = b"%d" % batch.order["start"]
-        for index, (offset, value) in zip(batch.indexes(), batch.todo):
+        for offset, (index, value) in enumerate(zip(batch.indexes(), batch.todo)):
             if self.stopping:
                 batch.retire = True
                 break

@@ -33,10 +33,13 @@ _NARROWING = 16
 # In a lease with no more calls than this, the process is checked after each, which also sees what compiled
 # code has done. Calls in a longer one take microseconds.
 _CHECKED_CALLS = 1000
+# There, the board names this many calls at a time. After a crash they start again, one by one.
+_STRETCH = 256
 
 
 class Functions(Program):
     _function: Callable[[Any], Any] | None = None
+    _batch: Batch | None = None
 
     def prepare(self, launch: dict[str, Any]) -> None:
         self._timed = launch["timed"]
@@ -52,7 +55,7 @@ class Functions(Program):
         sys.argv[1:] = launch["argv"]
         # Not empty while the process has to be checked after a call.
         self._due: list[bool] = []
-        replace_streams(self.board, self._due)
+        replace_streams(self._offset, self._due)
         self._state: ProcessState = ProcessState(self._due, self._sources)
         self._function = load(launch["function"], launch["setup"])
         self._state.save()
@@ -63,7 +66,7 @@ class Functions(Program):
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
-        self._checking = batch.size <= _CHECKED_CALLS
+        self._batch, self._checking = batch, batch.size <= _CHECKED_CALLS
         if self._outdated or not self._restore():
             # The items go back unstarted, and come to a new runner.
             batch.start_no_more()
@@ -72,44 +75,60 @@ class Functions(Program):
             self._run_batched(batch, self._width)
         else:
             self._run_singly(batch)
+        self._batch = None
         self._sources.note()
 
+    def close(self) -> None:
+        # The standard streams refer to this object, and outlast the modules that closing a file may need.
+        self._function = None
+
+    def _offset(self) -> int:
+        """That of the item whose call is running."""
+        batch = self._batch
+        return len(batch.values) if batch and not self._width else self.board[OFFSET]
+
     def _run_singly(self, batch: Batch) -> None:
-        board, append, todo, due, immutable = (
-            self.board,
-            batch.values.append,
-            batch.todo,
-            self._due,
-            IMMUTABLE,
-        )
+        """The inner loop is all that a trivial call pays, so every step in it shows in the benchmarks."""
+        board, values, due, system = self.board, batch.values, self._due, sys
         call: Any = self._stamped if self._timed else self._function
         stdin, stdout, stderr = sys.stdin, sys.stdout, sys.stderr
+        step = 1 if self._checking or self._timed or batch.order["start"] > 1 else _STRETCH
+        immutable: type = int
         if self._timed:
             stamp(board)
-        while True:
+        while (left := batch.kept - len(values)) > 0:
+            board[OFFSET], board[MATES] = len(values), min(step, left) - 1
             try:
-                for board[OFFSET], value in todo:
+                for value in islice(batch.todo, step):
                     value = call(value)
-                    if due or sys.stdout is not stdout or sys.stderr is not stderr or sys.stdin is not stdin:
+                    if (
+                        due
+                        or system.stdout is not stdout
+                        or system.stderr is not stderr
+                        or system.stdin is not stdin
+                    ):
                         break
-                    if type(value) not in immutable and type(value := snapshot(value)) is Unsendable:
-                        break
-                    append(value)
+                    if type(value) is not immutable:
+                        if type(value) in IMMUTABLE:
+                            immutable = type(value)
+                        elif type(value := snapshot(value)) is Unsendable:
+                            break
+                    values.append(value)
                 else:
-                    return
+                    continue
             except BaseException as error:
                 self._state.leave_if_forked(error)
                 value, details = None, _failure(error)
             else:
                 self._state.leave_if_forked(None)
                 value, details = value if type(value) is Unsendable else snapshot(value), {}
-            self._finish(batch, [value], {**self._after_call(batch, len(batch.values)), **details})
+            self._finish(batch, [value], {**self._after_call(batch, len(values)), **details})
 
     def _run_batched(self, batch: Batch, width: int) -> None:
         restarts = batch.order["start"] - batch.order["attempt"]
         width = max(1, width // _NARROWING**restarts)
         while taken := list(islice(batch.todo, width)):
-            self._call(batch, [value for _, value in taken])
+            self._call(batch, taken)
 
     def _call(self, batch: Batch, inputs: list[Any]) -> None:
         """After an exception each half is called apart, until the inputs that raise it stand alone."""

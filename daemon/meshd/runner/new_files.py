@@ -2,7 +2,7 @@
 
 They go to `<outbox>/<offset>/`, so the next call finds the folder as this one did. Files that the program
 still needs are copied and stay: those from before its first call, and those that it holds open. Of an
-open file that has only grown, such as a log, each item gets what it added.
+open file that has only gained lines, such as a log, each item gets those that it added.
 """
 
 from __future__ import annotations
@@ -88,9 +88,9 @@ class NewFiles:
             grown = os.path.getsize(path) > size and _sample(source, size) == sample
             source.seek(size if grown else 0)
             shutil.copyfileobj(source, copy)
-            if is_open:
-                size = source.tell()
-                self._taken[name] = size, _sample(source, size)
+            size = source.tell()
+            if is_open and (sample := _sample(source, size)).endswith(b"\n"):
+                self._taken[name] = size, sample
         shutil.copymode(path, target)
 
     def _remember(self, name: str) -> None:

@@ -11,10 +11,9 @@ import os
 import select
 import sys
 
-from .channel import OFFSET
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # A piece is the mark, the item's offset in four bytes, its own size in two, and then what was printed.
@@ -56,9 +55,9 @@ class _Standard(io.FileIO):
 
 
 class _Marking(_Standard):
-    def __init__(self, descriptor: int, closings: list[bool], board: memoryview) -> None:
+    def __init__(self, descriptor: int, closings: list[bool], offset: Callable[[], int]) -> None:
         super().__init__(descriptor, "wb", closings)
-        self._board = board
+        self._offset = offset
         self._pipe = os.fstat(descriptor)
 
     def write(self, data: Any, /) -> int:
@@ -67,15 +66,15 @@ class _Marking(_Standard):
             # The program has pointed it at a file of its own, where marks do not belong.
             return super().write(data)
         data = bytes(data)
-        emit(descriptor, self._board[OFFSET], data)
+        emit(descriptor, self._offset(), data)
         return len(data)
 
 
-def replace_streams(board: memoryview, closings: list[bool]) -> None:
+def replace_streams(offset: Callable[[], int], closings: list[bool]) -> None:
     """Unbuffered, or a line that has not ended would go to a later item."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         usual = getattr(sys, name)
-        raw = _Marking(descriptor, closings, board) if descriptor else _Standard(0, "rb", closings)
+        raw = _Marking(descriptor, closings, offset) if descriptor else _Standard(0, "rb", closings)
         stream = io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True)
         # Under both names, so that a program can wrap its `buffer` anew without that being closed.
         vars(sys).update({name: stream, f"__{name}__": stream})

@@ -50,7 +50,7 @@ class Resident(Spawner):
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
-        for index, (offset, value) in zip(batch.indexes(), batch.todo):
+        for offset, (index, value) in enumerate(zip(batch.indexes(), batch.todo)):
             if self.stopping:
                 batch.retire = True
                 break

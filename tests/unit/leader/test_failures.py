@@ -176,3 +176,13 @@ def test_a_new_leader_adopts_running_leases_and_repeats_nothing():
     run_out(rig, lambda *_: True)
     assert sorted(item for batch in rig.results for item in batch.items) == list(range(6))
     assert rig.status(job).state == "done"
+
+
+def test_a_member_that_refused_one_job_is_asked_again_after_five_minutes():
+    rig = Rig({"a": 1, "b": 1})
+    job = rig.submit(count=10, setup="typo")
+    rig.refuse("a", "start", "no such model")
+    rig.advance(MARK_SECONDS - 1)
+    assert not rig.running("a")
+    rig.advance(2)
+    assert rig.running("a") == [(job, 0)]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from meshd.member.shell.supervision import running
 from meshd.member.shell.turn import Turn
 from meshd.runner import template
 from meshd.runner.channel import OFFSET
@@ -49,7 +48,7 @@ def tail(request: TailRequest, turns: Iterable[Turn]) -> Tail:
 def _running(request: TailRequest, turns: Iterable[Turn]) -> Iterator[tuple[Turn, int, int]]:
     for turn in turns:
         if turn.launch.token == request.token:
-            on = running(turn.runner)
+            on = turn.running
             for offset, item in zip(on, turn.items.slice(on.start, on.stop), strict=False):
                 if request.item in (None, item):
                     yield turn, offset, item

@@ -60,7 +60,8 @@ class Turn:
         self._supervision = supervision
         self._spools = spools
         self._began = now()
-        self._reported = 0
+        # The items before the first have been reported, and those from the second have been handed back.
+        self._reported, self._kept = 0, len(self.items)
         self._peak_memory: int | None = None
         described = {
             "argv": launch.arguments,
@@ -80,6 +81,11 @@ class Turn:
     def seconds(self) -> float:
         """How long the current item has run. A function without a time-out does not stamp its items."""
         return max(0, now() - max(self._began, self.runner.board[BEGAN] / 1e6))
+
+    @property
+    def running(self) -> range:
+        """The offsets of the items that the runner may be on."""
+        return self._still_held(running(self.runner))
 
     def index(self, offset: int) -> int:
         return next(self.run.job.indexes.of(self.items.slice(offset, offset + 1)))
@@ -129,7 +135,7 @@ class Turn:
             for at, details in finished.details.items():
                 if "skipped" in details or "over_limit" in details:
                     self._settle_output(self.position(finished.first + at), details)
-        self._reported += count
+        self._reported, self._kept = self._reported + count, report["kept"]
         if self.launch.loaded or self.run.job.service:
             for at, printed in self._printed(finished.first, finished.first + count).items():
                 finished.details.setdefault(at, {}).update(printed)
@@ -140,7 +146,7 @@ class Turn:
         supervision, lease = self._supervision, self.run.grant.lease
         self._peak_memory = death.peak_memory or self._peak_memory
         setting_up = self.runner.board[OFFSET] == SETTING_UP
-        on = range(0) if setting_up else running(self.runner)
+        on = range(0) if setting_up else self.running
         if supervision.setup_timed_out:
             return self._setup_refused()
         if supervision.timed_out is not None:
@@ -148,8 +154,8 @@ class Turn:
             failure = self._over_limit(self._timeout_error())
         elif supervision.stopping or death.verdict == "expired" or len(on) > 1:
             if on and self.launch.kind == "function":
-                on = supervision.caught or on
-            return Outcome(stopped=range(max(on.start, self._reported), on.stop))
+                on = self._still_held(supervision.caught) if supervision.caught else on
+            return Outcome(stopped=on)
         elif death.verdict == "memory":
             error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
             if setting_up:
@@ -190,13 +196,16 @@ class Turn:
             ended=outcome.done,
         )
 
+    def _still_held(self, offsets: range) -> range:
+        return range(max(offsets.start, self._reported), min(offsets.stop, self._kept))
+
     def _interrupted(self, report: dict[str, Any]) -> range:
         supervision = self._supervision
         if not supervision.stopping or supervision.timed_out is not None:
             return range(0)
         if self.launch.kind == "function":
             # It may handle TERM, and then return or raise as if its work were done.
-            return supervision.caught
+            return self._still_held(supervision.caught)
         offset = report["interrupted"]
         return range(0) if offset is None else range(offset, offset + 1)
 
