@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= 5
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-all test-systemd test-llama lint bench simulate
+.PHONY: setup demo test test-thorough test-systemd test-llama lint bench simulate
 
 setup: $(READY)
 
@@ -19,8 +19,8 @@ demo: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not thorough"
 
-test-all: $(READY)
-	$(PYTEST)
+test-thorough: $(READY)
+	$(PYTEST) -m thorough
 
 # Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
 test-systemd: $(READY)

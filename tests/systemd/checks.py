@@ -89,6 +89,23 @@ def test_the_units_verify_and_score_4_or_lower(first: Container, unit: str):
     print(first.sh(f"systemd-analyze security --threshold=40 {unit}").splitlines()[-1])
 
 
+def test_an_unprivileged_submitter_gets_whole_answers_from_items_under_another_account(first: Container):
+    (first.root / "srv/daily.sh").write_text(r"""
+        cd; umask 077
+        echo 'open("result", "w").write("fitted")' > fit.py
+        printf 'def call(n):\n    open("n", "w").write(str(n))\n' > work.py
+        meshd run --send fit.py --output fits -- python3 fit.py
+        meshd run --send work.py --function work:call --count 3 --output calls > /dev/null
+        cat fits/0/result calls/*/n; echo
+        printf 'b\na\n' | meshd run --cwd / --stdin -- sort
+        meshd run --cwd / -- sh -c 'umask; (sleep 1; echo late) &'
+        meshd run --cwd / -- head -c 100M /dev/zero | wc -c
+    """)
+    first.sh("useradd --create-home --groups meshd-submit tester; chmod 700 /home/tester")
+    printed = first.sh("runuser -u tester -- env HOME=/home/tester sh -e /srv/daily.sh")
+    assert printed.split() == ["fitted012", "a", "b", "0077", "late", str(100 << 20)]
+
+
 def test_journalctl_tells_one_jobs_story(first: Container):
     failing = "printf '\\033[2J' >&2; exit 1"
     job = first.sh(f"meshd submit --attempts 1 -- sh -c {shlex.quote(failing)}")

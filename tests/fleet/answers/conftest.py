@@ -1,3 +1,4 @@
+import sys
 import textwrap
 from collections.abc import Iterator
 
@@ -8,10 +9,25 @@ from tests.fleet.conftest import PATIENT
 from tests.fleet.harness import Fleet
 from tests.fleet.programs import PROGRAMS
 
+# A resident that leaves a file for each item, and says goodbye in $FAREWELL when its input ends.
+SCRIBE = [
+    sys.executable,
+    "-c",
+    """
+import json, os, sys
+input()
+for item in map(json.loads, sys.stdin):
+    open(f"{item['index']}.out", "w").close()
+    print(json.dumps({"index": item["index"], "value": None}), flush=True)
+print("ending", flush=True)
+open(os.environ["FAREWELL"], "w").close()
+""",
+]
+
 
 @pytest.fixture(scope="session")
 def _desk(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
-    programs = PROGRAMS | {"mask": {"command": ["sh", "-c", "umask"]}}
+    programs = PROGRAMS | {"mask": {"command": ["sh", "-c", "umask"]}, "scribe": {"resident": SCRIBE}}
     with Fleet(tmp_path_factory.mktemp("desk"), programs=programs, timings=PATIENT) as fleet:
         fleet.start("a", cpus=4, limits={"job_bytes": "64MiB"})
         yield fleet

@@ -8,6 +8,8 @@ import pytest
 from meshd import Client
 from meshd.client.earlier_files import EarlierFiles
 from tests.fleet.files.trees import contents, plant
+from tests.fleet.harness import wait_until
+from tests.fleet.slots.reading import owner
 
 FIT = b"import sys, helper; open('result.txt', 'w').write(sys.argv[1]); open('notes', 'a').write('+')"
 SWEEP = ("--count", 2, "--send", ".", "--", sys.executable, "fit.py", "{}")
@@ -74,6 +76,18 @@ def test_a_file_that_the_calls_write_together_comes_back_once(client, work, tmp_
     assert contents(tmp_path / "back") == {
         f"{n}/rows": b"header\n" * (n == 0) + b"%d\n" % n for n in range(30)
     }
+
+
+def test_a_resident_keeps_each_items_files_and_exits_when_its_input_ends(desk, client, tmp_path):
+    plant(tmp_path, {"data": b""})
+    job = client.submit(program="scribe", count=3, send=["data"], env={"FAREWELL": tmp_path / "farewell"})
+    job.fetch("back")
+    assert contents(tmp_path / "back").keys() == {"0/0.out", "1/1.out", "2/2.out"}
+    owner(desk, "pause")
+    try:
+        wait_until((tmp_path / "farewell").exists, "the resident to exit")
+    finally:
+        owner(desk, "resume")
 
 
 def test_map_tells_of_files(desk, client, work):

@@ -238,8 +238,14 @@ def test_a_file_that_a_warm_runner_has_read_is_read_again_after_an_edit(client, 
 
 @pytest.mark.parametrize("reading", ["os.listdir('data')", "glob.glob('*', root_dir='data')", "opened()"])
 def test_so_is_a_folder_that_it_listed_and_a_file_that_it_missed(client, work, tmp_path, reading):
-    opened = "def opened():\n    with contextlib.suppress(OSError): return [open('data/new').name[5:]]\n    return []"
-    work(f"import contextlib, glob, os\n{opened}\nvalue = {reading}\ndef call(_): return value")
+    work(f"""
+        import glob, os
+        def opened():
+            try: return [os.path.basename(open("data/new").name)]
+            except OSError: return []
+        value = {reading}
+        def call(_): return value
+    """)
     (tmp_path / "data").mkdir()
     assert list(client.map("work:call", [0])) == [[]]
     (tmp_path / "data/new").touch()

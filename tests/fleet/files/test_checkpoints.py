@@ -98,9 +98,8 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
 
         async def latest():
             saved = await under(9, 9).latest([], cache, structlog.get_logger())
-
-        with saved.file if saved else io.BytesIO() as file:
-            return file.read()
+            with saved.file if saved else io.BytesIO() as file:
+                return file.read()
 
         await under(1, 5).save(pieces(b"first"))
         await under(2, 1).save(pieces(b"go", b"od"))
