@@ -10,7 +10,7 @@ import pytest
 
 from tests.fleet.harness import XDG_FOLDERS, Fleet, Sandbox
 
-_STARTED = pytest.StashKey[list[Sandbox]]()
+STARTED = pytest.StashKey[list[Sandbox]]()
 _SHARING = {
     *("containment", "devices", "files", "gangs", "models", "secured", "simulation", "slots"),
     *("test_async_client.py", "test_docs.py", "test_job_controls.py"),
@@ -40,7 +40,7 @@ def make_fleet(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Callable[..., Fleet]]:
     """Takes `Fleet`'s options and gives a running bus with no daemons yet."""
-    started = request.node.stash.setdefault(_STARTED, [])
+    started = request.node.stash.setdefault(STARTED, [])
     with ExitStack() as stack:
 
         def make(**options: Any) -> Fleet:
@@ -60,7 +60,7 @@ def fleet(make_fleet: Callable[..., Fleet]) -> Fleet:
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if report.failed:
-        used = [*getattr(item, "funcargs", {}).values(), *item.stash.get(_STARTED, [])]
+        used = [*getattr(item, "funcargs", {}).values(), *item.stash.get(STARTED, [])]
         for each in {value for value in used if isinstance(value, Sandbox)}:
             report.sections.extend(each.logs())
     return report

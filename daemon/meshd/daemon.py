@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable
 
 from meshd import collector
+from meshd.bus.bulk import BulkLink
 from meshd.bus.link import BusError, Link
 from meshd.bus.settings import BusSettings, shown
 from meshd.bus.store import Store
@@ -42,7 +43,7 @@ def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None =
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:
         return asyncio.run(_run(config, config.bus, me, lock, log, None))
-    with EmbeddedBus(config.state_dir / "bus", private=on_private_bus is not None) as embedded:
+    with EmbeddedBus(config.state_dir, log, private=on_private_bus is not None) as embedded:
         bus = config.bus.model_copy(update=embedded.login)
         log.info("no bus is configured, so this daemon runs its own on loopback", server=bus.servers[0])
         if on_private_bus:
@@ -54,18 +55,20 @@ async def _run(
     config: Config, bus: BusSettings, me: Incarnation, lock: int, log: Logger, embedded: EmbeddedBus | None
 ) -> bool:
     link, guard = Link(bus), GuardLink(config, me.id, lock)
+    bulk = BulkLink(bus, link)
     _allow_more_files(config)
     daemon = None
     try:
         with Scope(link, log) as scope:
             scope.start(guard.run())
-            daemon = _Daemon(scope, config, bus, me, guard, embedded)
+            daemon = _Daemon(scope, bulk, config, bus, me, guard, embedded)
             scope.start(daemon.run())
             await scope.over
         log.info("stopped")
         return daemon.runners_exited
     finally:
         guard.close()
+        await bulk.close()
         await link.close()
         if daemon:
             await daemon.close()
@@ -84,6 +87,7 @@ class _Daemon:
     def __init__(
         self,
         scope: Scope,
+        bulk: BulkLink,
         config: Config,
         bus: BusSettings,
         me: Incarnation,
@@ -96,7 +100,7 @@ class _Daemon:
         self._servers = ", ".join(map(shown, bus.servers))
         self._embedded = embedded
         self._notifier = Notifier()
-        store = Store(scope.link, Subjects(config.fleet))
+        store = Store(scope.link, Subjects(config.fleet), bulk)
         self._member = MemberService(scope, store, config, me, guard)
         setting = Setting(me, store.subjects, config.timings, config.limits)
         self._candidate = Candidate(scope, store, bus, setting, self._followed, alone=embedded is not None)
@@ -157,7 +161,7 @@ class _Daemon:
             self._notifier.watchdog()
             self._notifier.status(self._status())
             await next_multiple_of(1)
-        raise MeshdError(ErrorCode.UNAVAILABLE, f"the embedded bus stopped: {self._embedded.last_words()}")
+        raise MeshdError(ErrorCode.UNAVAILABLE, f"the embedded bus stopped: {self._embedded.last_words}")
 
     def _status(self) -> str:
         availability = self._member.machine.availability

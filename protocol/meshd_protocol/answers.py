@@ -8,10 +8,14 @@ from meshd_protocol.errors import ErrorCode
 from meshd_protocol.files import CodeFolder, Collected
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
+from meshd_protocol.messages import Transfer
 from meshd_protocol.models import Wire
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
+from meshd_protocol.units import format_size
+
+_NEARLY_FULL = 0.8
 
 Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
 Printed = Annotated[bytes, WithJsonSchema({"type": "string"})]
@@ -51,6 +55,10 @@ class JobStatus(Wire):
     # The job that this one retries, and how many of `succeeded` it took over from there.
     retry_of: int | None = None
     inherited: int = 0
+    # What members are fetching or storing for it now.
+    transfers: list[Transfer] = []
+    # What has gone wrong without failing an item, such as a checkpoint that was not saved.
+    warning: str | None = None
 
 
 class Accepted(Wire):
@@ -76,6 +84,23 @@ class Attended(Wire):
 
     again_in: float
     ended: list[int]
+
+
+class SavedCheckpoint(Wire):
+    """A tar in numbered chunks, for `download`."""
+
+    index: int
+    rank: int
+    object: str
+    chunks: int
+
+
+class Checkpoints(Wire):
+    """Ask again with `after` set to `next`, until that is null."""
+
+    checkpoints: list[SavedCheckpoint]
+    gang: bool
+    next: int | None
 
 
 class JobCode(Wire):
@@ -242,6 +267,34 @@ class JobPage(Wire):
 class MemberPage(Wire):
     members: list[MemberView]
     more: bool
+
+
+class StreamUse(Wire):
+    stream: str
+    used: int
+    # None while it has no limit.
+    size: int | None
+
+    @property
+    def nearly_full(self) -> bool:
+        return self.size is not None and self.used >= self.size * _NEARLY_FULL
+
+
+class StoreUse(Wire):
+    streams: list[StreamUse]
+    # The most that one job may store.
+    job_bytes: int
+
+    @property
+    def nearly_full(self) -> bool:
+        return any(each.nearly_full for each in self.streams)
+
+    def __str__(self) -> str:
+        shown = (each for each in self.streams if each.stream in ("results", "objects") or each.nearly_full)
+        return ", ".join(
+            f"{each.stream} {format_size(each.used)}" + (f" of {format_size(each.size)}" if each.size else "")
+            for each in shown
+        )
 
 
 class SizedModel(Wire):

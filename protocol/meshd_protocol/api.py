@@ -95,7 +95,8 @@ class CancelRequest(JobRequest):
 
 
 class ForgetRequest(JobRequest):
-    pass
+    # Delete its results, inputs and files, and keep its status.
+    keep_status: StrictBool = False
 
 
 class DownloadRequest(JobRequest):
@@ -115,6 +116,11 @@ class AttendRequest(Request):
     jobs: list[Count]
 
 
+class CheckpointsRequest(JobRequest):
+    # The `next` of the last answer.
+    after: Count = 0
+
+
 class CodeRequest(JobRequest):
     pass
 
@@ -123,6 +129,10 @@ class JobsRequest(Request):
     after: Count = 0
     # In place of a page by id: this many, with running jobs first, then waiting ones, then the last to end.
     current: Annotated[Count, Field(ge=1, le=limits.PAGE_ROWS)] | None = None
+
+
+class StoreRequest(Request):
+    pass
 
 
 class EventsRequest(Request):
@@ -165,6 +175,7 @@ REQUESTS: dict[str, type[Request]] = {
     "endpoints": EndpointsRequest,
     "retry": RetryRequest,
     "attend": AttendRequest,
+    "checkpoints": CheckpointsRequest,
     "code": CodeRequest,
     "explain": ExplainRequest,
     "cancel": CancelRequest,
@@ -173,6 +184,7 @@ REQUESTS: dict[str, type[Request]] = {
     "upload": UploadRequest,
     "jobs": JobsRequest,
     "events": EventsRequest,
+    "store": StoreRequest,
     "size": SizeModelRequest,
     "members": MembersRequest,
     "cordon": CordonRequest,

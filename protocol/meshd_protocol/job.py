@@ -106,6 +106,7 @@ class JobDocument(Written):
     no_overlap: StrictBool = False
     attached: StrictBool = False
     checkpoint: StrictBool = False
+    checkpoint_every: Annotated[Duration, Field(gt=0)] = 300
     results: Literal["all", "failures", "none"] = "all"
 
     name: Name | None = None
@@ -146,6 +147,8 @@ class JobDocument(Written):
             raise ValueError("batch goes with a function")
         if self.batch and self.needs_port:
             raise ValueError("batch cannot be combined with a gang or a service, which run an item at a time")
+        if "checkpoint_every" in self.model_fields_set and not self.checkpoint:
+            raise ValueError("checkpoint_every goes with checkpoint")
         if self.batch and self.checkpoint:
             raise ValueError("checkpoint cannot be combined with batch; a checkpoint belongs to one item")
         if self.service and self.collect:

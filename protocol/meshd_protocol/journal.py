@@ -81,6 +81,20 @@ class Forgotten(Wire):
     job: Count
 
 
+class Fetched(Wire):
+    """These jobs' results have been read to their end, so they need not last for the whole retention."""
+
+    kind: Literal["fetched"] = "fetched"
+    jobs: list[Count]
+
+
+class Emptied(Wire):
+    """All that a job has stored is deleted. Its status stays."""
+
+    kind: Literal["emptied"] = "emptied"
+    job: Count
+
+
 class Joined(Wire):
     kind: Literal["joined"] = "joined"
     member: Incarnation
@@ -92,6 +106,10 @@ class Lost(Wire):
     kind: Literal["lost"] = "lost"
     member: str
     running: dict[int, Ranges] = {}
+    # Those of them that had run for so long that a sleep or a cut link is the likelier cause.
+    long_running: dict[int, Ranges] = {}
+    # Names the daemon's start. Format 1 has none, and there each loss counts in full.
+    start: str = ""
 
 
 class Evicted(Wire):
@@ -146,6 +164,13 @@ class Unmarked(Wire):
     program: str
 
 
+class SnapshotPart(Wire):
+    """Ended jobs. Snapshots share a part for as long as none of its jobs changes."""
+
+    name: Token
+    chunks: Count
+
+
 class Snapshotted(Wire):
     """A snapshot holds the ledger as it was after the entry at `journal_seq`."""
 
@@ -155,6 +180,7 @@ class Snapshotted(Wire):
     journal_seq: Count
     results_seq: Count
     submissions_seq: Count
+    parts: list[SnapshotPart] = []
 
 
 class Pulse(Wire):
@@ -171,6 +197,8 @@ Change = (
     | Ended
     | Attendance
     | Forgotten
+    | Fetched
+    | Emptied
     | Joined
     | Lost
     | Evicted

@@ -13,10 +13,12 @@ from pydantic import Field
 from meshd_protocol import codec
 from meshd_protocol.claims import Claim, Part, Peer, Port
 from meshd_protocol.fleet import Device, Pick
+from meshd_protocol.limits import GIB
 from meshd_protocol.models import Count, Message, Name, Share, Token, Wire
 from meshd_protocol.needs import Arch
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.units import format_size
 
 
 class _Identity(Wire):
@@ -42,6 +44,10 @@ class Incarnation(_Identity):
     name: Name
     id: Token
     start: Count
+
+    @property
+    def label(self) -> str:
+        return f"{self.id}.{self.start}"
 
 
 class DeviceLoad(Wire):
@@ -129,6 +135,8 @@ class Refusal(Wire):
     token: Token
     kind: Literal["path", "start"]
     why: str
+    # Refusals and evictions are counted together. Each is repeated until `Orders.heard` reaches it.
+    number: Count = 0
 
 
 class Eviction(Wire):
@@ -139,6 +147,23 @@ class Eviction(Wire):
     items: Ranges
     # Set when the member stopped a gang's part of its own accord, before any revocation.
     gang: Token | None = None
+    number: Count = 0
+
+
+Doing = Literal["fetching", "storing", "saving"]
+
+
+class Transfer(Wire):
+    """Bytes of one job on their way: its inputs and files, its results, or its checkpoints."""
+
+    job: Count
+    doing: Doing
+    done: Count
+    size: Count
+    waits_for_room: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.doing} {format_size(self.done)} of {format_size(self.size)}"
 
 
 class FromMember(Message):
@@ -162,6 +187,7 @@ class Heartbeat(FromMember):
     device_loads: dict[str, DeviceLoad] = Field(default_factory=dict)
     inventory: str
     warm: list[str] = Field(default_factory=list)
+    transfers: list[Transfer] = Field(default_factory=list)
     leaving: bool = False
 
 
@@ -212,6 +238,8 @@ class Grant(Wire):
     lease: Holding
     attempt: Count
     start: Count
+    # The job's quota, which no one item's output, files or checkpoint may pass.
+    quota: Count = 4 * GIB
     # Where the chunks that hold these items' inputs begin and end, when they were uploaded.
     chunks: list[Count] = Field(default_factory=list)
     # How long the lease may run before its unstarted items are handed back. None is the usual time.
@@ -235,6 +263,10 @@ class Orders(Message):
     # Packed job documents, by job token.
     specs: dict[str, bytes] = Field(default_factory=dict)
     revoke: list[str] = Field(default_factory=list)
+    # Those of them whose job is ending. Nothing of theirs waits for room in the store.
+    discard: list[str] = Field(default_factory=list)
+    # The number of the last refusal or eviction that the leader has taken in.
+    heard: Count = 0
     # Waiting parts whose whole gang now holds its claims.
     start: list[str] = Field(default_factory=list)
     # `no_overlap` leases, granted or renewed, run for a lease period from when this beat was sent.

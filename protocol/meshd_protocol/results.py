@@ -69,6 +69,10 @@ class ResultBatch(Message):
     part: Part | None = None
     # In a batch with no `items`: one that was stopped from outside. The body holds its output so far.
     stopped: Ranges = NOTHING
+    # In a batch with no `items`: one whose checkpoint has been saved or, with `error`, could not be.
+    saving: Ranges = NOTHING
+    # Its items have all succeeded, and left no output, value or file.
+    blank: bool = False
     # The bytes of its items' collected files and stored outputs. They count towards the job's quota.
     files_size: Count = 0
 

@@ -109,7 +109,7 @@ async def main(url, first, count):
     link = Link(BusSettings(servers=[url]))
     await link.open()
     with Scope(link, make_logger("warning", "text")) as scope:
-        store, members = Store(link, Subjects()), []
+        store, members = Store(link, Subjects(), link), []
         for number in range(first, first + count):
             members.append(StandIn(scope, store, number))
             await asyncio.sleep(1 / count)

@@ -189,12 +189,16 @@ class Service:
     def __init__(self, sandbox: Sandbox, name: str, *argv: object) -> None:
         self.name = name
         self.env: Json = {}
+        # What its command runs under, such as `nsenter`.
+        self.within: tuple[object, ...] = ()
         self._sandbox, self._argv = sandbox, argv
         self._log = sandbox.folder / f"{name}.log"
 
     def start(self) -> Self:
         with self._log.open("ab") as log:
-            self.process = self._sandbox.spawn(*self._argv, env=self.env, stdout=log, stderr=log)
+            self.process = self._sandbox.spawn(
+                *self.within, *self._argv, env=self.env, stdout=log, stderr=log
+            )
         return self
 
     @property
@@ -229,6 +233,8 @@ class Service:
 class Server(Service):
     """A nats-server that keeps its port and its store across restarts."""
 
+    address = "127.0.0.1"
+
     def __init__(self, sandbox: Sandbox, name: str, more_config: str = "") -> None:
         self.port = sandbox.reserve_port()
         self.url = f"nats://127.0.0.1:{self.port}"
@@ -248,7 +254,7 @@ class Server(Service):
     def _greets(self) -> bool:
         if not self.running:
             raise RuntimeError(f"{self.name} exited:\n{self.log()}")
-        with suppress(OSError), Connection(self.port):
+        with suppress(OSError), Connection(self.port, self.address):
             return True
         return False
 
@@ -270,8 +276,8 @@ class Daemon(Service):
 class Connection:
     """The NATS text protocol over a bare socket: what any client, in any language, can do."""
 
-    def __init__(self, port: int) -> None:
-        self._socket = socket.create_connection(("127.0.0.1", port), timeout=PATIENCE)
+    def __init__(self, port: int, address: str = "127.0.0.1", timeout: float = PATIENCE) -> None:
+        self._socket = socket.create_connection((address, port), timeout=timeout)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._buffer = b""
         self._ids = itertools.count(1)

@@ -24,7 +24,7 @@ def test_no_result_is_missed_while_another_job_is_being_forgotten(fleet, followe
         links = [Link(settings), Link(settings)]
         for link in links:
             await link.open()
-        member, leader = (Store(link, subjects) for link in links)
+        member, leader = (Store(link, subjects, link) for link in links)
         await leader.ensure(settings)
         reader = Reader(leader.results, 0, keep)
         reading = asyncio.create_task(reader.run())

@@ -7,7 +7,7 @@ import pytest
 
 from meshd.bus.link import BusError, Link
 from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store, read_chunk, read_chunks, write_chunks
+from meshd.bus.store import Store
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.subjects import Subjects
 from tests.fleet.harness import PATIENCE, Fleet
@@ -28,7 +28,7 @@ def test_objects_are_read_directly_from_one_replica_and_never_from_several(tmp_p
     async def check(urls):
         link = Link(BusSettings(servers=urls))
         await patiently(link.open)
-        store = Store(link, Subjects())
+        store = Store(link, Subjects(), link)
         objects, prefix = store.objects, store.subjects.object("t", "o")
         try:
             for replicas in (1, 3):
@@ -37,12 +37,12 @@ def test_objects_are_read_directly_from_one_replica_and_never_from_several(tmp_p
                 config = (await patiently(lambda: objects.call("STREAM.INFO")))["config"]
                 assert (config["num_replicas"], config["allow_direct"]) == (replicas, replicas == 1)
                 if replicas == 1:
-                    await patiently(lambda: write_chunks(objects, prefix, data))
+                    await patiently(lambda: store.blobs.put_whole(prefix, data))
                     await patiently(lambda: objects.append(f"{prefix}.empty", b""))
-                assert await patiently(lambda: read_chunks(objects, prefix, 3)) == data
-                assert await patiently(lambda: read_chunk(objects, f"{prefix}.empty")) == b""
+                assert await patiently(lambda: store.blobs.get_whole(prefix, 3)) == data
+                assert await patiently(lambda: store.blobs.get(f"{prefix}.empty")) == b""
                 with pytest.raises(MeshdError, match="no longer holds"):
-                    await patiently(lambda: read_chunk(objects, f"{prefix}.3"))
+                    await patiently(lambda: store.blobs.get(f"{prefix}.3"))
         finally:
             await link.close()
 

@@ -81,8 +81,13 @@ class Invariants:
 
     def compacting(self, compact: Compact) -> None:
         snapshot = Replay(self._world.store.journal.messages.values()).snapshot
-        require(snapshot and compact.journal <= snapshot.journal_seq + 1, 14, "a purge passes the snapshot")
+        if snapshot is None:
+            require(not compact.journal and not compact.submissions, 14, "a purge comes before any snapshot")
+            return
+        require(compact.journal <= snapshot.journal_seq + 1, 14, "a purge passes the snapshot")
         require(compact.submissions <= snapshot.submissions_seq + 1, 14, "a purge takes unread submissions")
+        needed = {each.name for each in (snapshot, *snapshot.parts)}
+        require(not needed & compact.snapshots, 14, "a purge takes a part of the snapshot")
 
     def submitted(self, name: str) -> None:
         self._submitted_at.setdefault(name, self._world.clock.now)
@@ -158,14 +163,17 @@ class Invariants:
             return False
         replay = Replay(store.journal.messages.values())
         if replay.snapshot:
-            replay.restore(store.snapshot(replay.snapshot.name))
+            replay.restore(*store.snapshot(replay.snapshot))
         for seq, batch in store.results.after(replay.start_of_results()):
             if seq <= term.ledger.results_seq:
                 replay.fold(seq, batch)
         ends = {"results": store.results.last, "submissions": store.submissions.last}
         nobody = term.setting.me.model_copy(update={"name": "nobody"})
         replay.bid(nobody, "check", above=0, journal_seq=store.journal.last, **ends)
-        live, replayed = (codec.unpack(ledger.snapshot()) for ledger in (term.ledger, replay.ledger))
+        live, replayed = (
+            codec.unpack(ledger.snapshot()) | {each.job: each._asdict() for each in ledger.ended()}
+            for ledger in (term.ledger, replay.ledger)
+        )
         # The cursor can differ by results that have been purged since.
         del live["results_seq"], replayed["results_seq"]
         require(live == replayed, 14, _difference(live, replayed))

@@ -88,7 +88,7 @@ class Leadership:
         messages, journal_seq = yield lambda: (list(store.journal.messages.values()), store.journal.last)
         replay = Replay(messages)
         if replay.snapshot:
-            replay.restore((yield lambda: store.snapshot(replay.snapshot.name)))
+            replay.restore(*(yield lambda: store.snapshot(replay.snapshot)))
         start = replay.start_of_results()
         batches, results, submissions = yield lambda: (
             store.results.after(start),
@@ -132,7 +132,8 @@ class Leadership:
                 self._catching_up = True
                 self.read_streams()
             case events.SaveSnapshot():
-                self._request(lambda: store.snapshots.add((effect.name, effect.data)), self._saved)
+                room = world.random.randrange(len(effect.blobs)) if store.full else len(effect.blobs)
+                self._request(lambda: store.save_snapshot(effect.blobs, room), self._saved)
             case events.Compact():
                 self._request(lambda: world.compact(effect))
             case events.Survey():
@@ -149,8 +150,9 @@ class Leadership:
     def _appended(self, stored: bool | None) -> None:
         self.tell(events.Appended(bool(stored)))
 
-    def _saved(self, seq: int | None) -> None:
-        self.tell(events.SnapshotSaved(1, seq) if seq else events.SnapshotSaved(None))
+    def _saved(self, saved: events.SnapshotSaved | None) -> None:
+        self._world.seen["snapshots failed"] += bool(saved and not saved.whole)
+        self.tell(saved or events.SnapshotSaved(False, frozenset()))
 
     def _request(self, operation: Callable, answer: Callable | None = None, *, lingers: bool = False) -> None:
         def answered(result: object) -> None:

@@ -4,7 +4,8 @@ import copy
 from dataclasses import dataclass, field
 
 from meshd.leader.durable.replay import JournalMessage
-from meshd.leader.events import Append, Compact, Purge, Surveyed, Tail
+from meshd.leader.events import Append, Compact, Purge, SnapshotSaved, Surveyed, Tail
+from meshd_protocol.journal import Snapshotted
 
 
 @dataclass
@@ -44,13 +45,22 @@ class Store:
         last = self.journal.messages.get(self.journal.last)
         return Tail(self.journal.last, last.id if last else "")
 
-    def snapshot(self, name: str) -> bytes | None:
-        return dict(self.snapshots.messages.values()).get(name)
+    def snapshot(self, named: Snapshotted) -> tuple[bytes, list[bytes]] | None:
+        blobs = dict(self.snapshots.messages.values())
+        whole, *parts = found = [blobs.get(each.name) for each in (named, *named.parts)]
+        return None if None in found else (whole, parts)
+
+    def save_snapshot(self, blobs: dict[str, bytes], room: int) -> SnapshotSaved:
+        """There is `room` for this many of the blobs."""
+        for blob in list(blobs.items())[:room]:
+            self.snapshots.add(blob)
+        return SnapshotSaved(room >= len(blobs), frozenset(dict(self.snapshots.messages.values())))
 
     def compact(self, compact: Compact) -> None:
         self.journal.purge_before(compact.journal)
         self.submissions.purge_before(compact.submissions)
-        self.snapshots.purge_before(compact.snapshots)
+        kept = {at: blob for at, blob in self.snapshots.messages.items() if blob[0] not in compact.snapshots}
+        self.snapshots.messages = kept
 
     def survey(self) -> Surveyed:
         return Surveyed(frozenset(batch.token for batch in self.results.messages.values()), frozenset())

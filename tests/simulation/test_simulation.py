@@ -29,7 +29,7 @@ def test_every_invariant_holds(seed):
 def test_the_quick_seeds_meet_every_kind_of_fault():
     """A simulation in which nothing happened would pass too."""
     outcomes = {"lost", "marked", "evicted", "snapshotted", "forgotten", "names refused"}
-    outcomes |= {"peers lost", "gangs charged", "ports taken", "services restored"}
+    outcomes |= {"peers lost", "gangs charged", "ports taken", "services restored", "snapshots failed"}
     unseen = outcomes | World(0).faults.strikes.keys()
     for seed in SEEDS:
         if unseen:

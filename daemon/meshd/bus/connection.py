@@ -13,8 +13,8 @@ _HUNG_UP_AT_LOGIN = "it hung up at login, as it does for an Authorization Violat
 
 
 class Connection:
-    def __init__(self, deliver: Callable[[int, Message], None]) -> None:
-        self.client = DirectClient(deliver)
+    def __init__(self, deliver: Callable[[int, Message], None], *, pings: bool) -> None:
+        self.client = DirectClient(deliver, pings=pings)
         self.error: Exception | None = None
 
     async def open(self, url: str, settings: BusSettings) -> None:

@@ -17,12 +17,13 @@ from nats.protocol import command
 
 from meshd.waking import next_multiple_of
 from meshd_protocol.errors import invalid
-from meshd_protocol.limits import MIB
+from meshd_protocol.limits import KIB, MIB
 
 _MOST_UNSENT_BYTES = 64 * MIB
 # A little over the time between beacons.
 _RECENT_SECONDS = 0.6
 _MOST_PINGS_SKIPPED, _MOST_PINGS_UNANSWERED = 4, 2
+_LARGE_BYTES, _STALLED_SECONDS = 16 * KIB, 1.5
 _BLANK = re.compile(r"[ \t\r\n]")
 _ON_ONE_LINE = str.maketrans("\r\n", "  ")
 
@@ -53,12 +54,14 @@ class _Held:
 class DirectClient(Client):
     """Handlers are called in the order in which their messages arrive, across all subscriptions."""
 
-    def __init__(self, deliver: Callable[[int, Message], None]) -> None:
+    def __init__(self, deliver: Callable[[int, Message], None], *, pings: bool) -> None:
         super().__init__()
         self.closing = asyncio.Event()
         self.held = _Held(self._write)
         self._deliver = deliver
+        self._pings = pings
         self._heard_at = 0.0
+        self._partial = (0, 0.0)
 
     @property
     def socket(self) -> asyncio.WriteTransport | None:
@@ -68,6 +71,14 @@ class DirectClient(Client):
     @property
     def asks_for_login(self) -> bool:
         return bool(self._server_info.get("auth_required"))
+
+    @property
+    def receiving(self) -> bool:
+        """Whether a large message is arriving. On a slow link, answers and pongs wait behind it."""
+        size, now = len(self._ps.buf), time.monotonic()
+        if size != self._partial[0]:
+            self._partial = size, now
+        return size > _LARGE_BYTES and now - self._partial[1] < _STALLED_SECONDS
 
     def send(self, subject: str, data: bytes, reply: str, headers: dict[str, str] | None) -> None:
         """Dropped when too much waits to be sent already."""
@@ -105,8 +116,10 @@ class DirectClient(Client):
     async def _ping_interval(self) -> None:
         """Notices a half-open link in about 3 s. While messages arrive, it asks only now and then."""
         skipped = 0
-        while True:
+        while self._pings:
             await next_multiple_of(1)
+            if self.receiving:
+                self._pings_outstanding = 0
             heard = time.monotonic() - self._heard_at < _RECENT_SECONDS
             if heard and not self._pings_outstanding and skipped < _MOST_PINGS_SKIPPED:
                 skipped += 1

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import random
 import secrets
+import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -30,10 +31,11 @@ class BusError(MeshdError):
 
 
 class Link:
-    def __init__(self, settings: BusSettings) -> None:
+    def __init__(self, settings: BusSettings, *, pings: bool = True) -> None:
         # Told the cause when the connection is lost, and None when there is one again.
         self.watchers: list[Callable[[str | None], None]] = []
         self._settings = settings
+        self._pings = pings
         self._servers = random.sample(settings.servers, len(settings.servers))
         self._connection: Connection | None = None
         self._inbox = f"_INBOX.{secrets.token_hex(12)}"
@@ -42,6 +44,7 @@ class Link:
         # Those who listen to one subject share a subscription, so the server sends each message once.
         self._subscriptions: dict[str, int] = {}
         self._waiting: dict[str, asyncio.Future[Message]] = {}
+        self._alarms: dict[str, asyncio.TimerHandle] = {}
         self._keeper: asyncio.Task[None] | None = None
         self.subscribe(f"{self._inbox}.*", self._answered)
 
@@ -53,6 +56,25 @@ class Link:
     def local_address(self) -> str | None:
         """The address of this end of the connection, which is how the bus's host reaches this one."""
         return self._connection.local_address if self._connection else None
+
+    @property
+    def opened(self) -> bool:
+        return self._keeper is not None
+
+    @property
+    def receiving(self) -> bool:
+        return self._connection is not None and self._connection.client.receiving
+
+    def reconnect(self) -> None:
+        if self._connection:
+            self._connection.client.closing.set()
+
+    def size_buffers(self, size: int) -> None:
+        """Bounds the bytes that are on their way, in each direction."""
+        if self._connection and (transport := self._connection.client.socket):
+            with contextlib.suppress(OSError, AttributeError):
+                for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, size)
 
     async def open(self) -> None:
         await self._connect()
@@ -113,17 +135,28 @@ class Link:
             raise BusError("the bus is out of reach")
         reply = f"{self._inbox}.{next(self._numbers)}"
         self.publish(subject, data, reply, headers)
-        loop = asyncio.get_running_loop()
         answer = self._waiting[reply] = asyncio.Future[Message]()
-        alarm = loop.call_later(timeout, _time_out, answer, subject, timeout)
+        self._set_alarm(reply, subject, timeout)
         try:
             message = await answer
         finally:
-            alarm.cancel()
+            self._alarms.pop(reply).cancel()
             del self._waiting[reply]
         if not message.data and message.headers.get("Status") == "503":
             raise BusError(f"nothing answers on {subject}", no_responders=True)
         return message.data
+
+    def _set_alarm(self, reply: str, subject: str, timeout: float) -> None:
+        self._alarms[reply] = asyncio.get_running_loop().call_later(
+            timeout, self._time_out, reply, subject, timeout
+        )
+
+    def _time_out(self, reply: str, subject: str, timeout: float) -> None:
+        """The answer may be the large message that is arriving, or wait behind it."""
+        if self.receiving:
+            self._set_alarm(reply, subject, timeout)
+        elif not (answer := self._waiting[reply]).done():
+            answer.set_exception(BusError(f"no answer on {subject} in {timeout:g} s"))
 
     def _answered(self, message: Message) -> None:
         if (answer := self._waiting.get(message.subject)) and not answer.done():
@@ -138,7 +171,7 @@ class Link:
         for url in list(self._servers):
             # To the back, so that a server that has just failed is tried last.
             self._servers.append(self._servers.pop(0))
-            connection = Connection(self._deliver)
+            connection = Connection(self._deliver, pings=self._pings)
             try:
                 await connection.open(url, self._settings)
             except ConnectionError as error:
@@ -173,8 +206,3 @@ class Link:
         found = (server.geturl() for server in connection.client.discovered_servers)
         self._servers[-1:-1] = [url for url in found if shown(url) not in known]
         await connection.drop()
-
-
-def _time_out(answer: asyncio.Future[Message], subject: str, seconds: float) -> None:
-    if not answer.done():
-        answer.set_exception(BusError(f"no answer on {subject} in {seconds:g} s"))

@@ -85,8 +85,9 @@ class Reader:
             while True:
                 link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream.name}.{name}", _PULL, inbox)
                 for _ in range(_PULL_MESSAGES):
-                    if not (message := await arrivals.next_within(_PULL_SECONDS + 0.5)):
-                        return
+                    while not (message := await arrivals.next_within(_PULL_SECONDS + 0.5)):
+                        if not link.receiving:
+                            return
                     if not message.reply:
                         headers = message.headers
                         quiet = headers.get("Status") == "408"

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from meshd_protocol.limits import GIB, MIB
+from meshd_protocol.limits import MIB
 from meshd_protocol.models import Written
 from meshd_protocol.units import Size
 
@@ -32,8 +32,9 @@ class BusSettings(Written):
     creds: str | None = None
     ca: str | None = None
     replicas: int = Field(1, ge=1, le=5)
-    results_bytes: Annotated[Size, Field(ge=MIB)] = 8 * GIB
-    objects_bytes: Annotated[Size, Field(ge=MIB)] = 8 * GIB
+    # Unset, each is a share of the store's disk.
+    results_bytes: Annotated[Size, Field(ge=MIB)] | None = None
+    objects_bytes: Annotated[Size, Field(ge=MIB)] | None = None
 
     @property
     def ca_is_inline(self) -> bool:

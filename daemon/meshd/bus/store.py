@@ -4,22 +4,31 @@ Objects and snapshots are plain streams with a subject for each chunk. That give
 purge by owner. Each stream has its own room, so a full one never blocks the journal or `forget`.
 """
 
-from collections.abc import Awaitable, Callable
+import contextlib
+import math
+from typing import Any
 
+from meshd.bus.blobs import Blobs
 from meshd.bus.link import BusError, Link
+from meshd.bus.room import stream_sizes
 from meshd.bus.settings import BusSettings
-from meshd.bus.stream import STREAM_NOT_FOUND, JetStreamError, Stream
-from meshd_protocol.chunks import Chunk, chunk_name
-from meshd_protocol.errors import ErrorCode, MeshdError
-from meshd_protocol.limits import GIB, MIB
-from meshd_protocol.results import CHUNK_BYTES
+from meshd.bus.stream import STREAM_NOT_FOUND, Ack, JetStreamError, Stream
+from meshd_protocol.answers import StreamUse
+from meshd_protocol.chunks import chunk_name
+from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.subjects import Subjects
 
-_SMALLEST_STREAM = 16 * MIB
+# A larger result goes over the link for bulk data.
+_SMALL_BYTES = 32 * KIB
+# More than can be written between reading a stream's use and setting its limit.
+_MARGIN = 16 * MIB
+_NEARLY_FULL = 0.9
+# The grant is searched for among the powers of two between these.
+_LEAST_POWER, _MOST_POWER, _SEARCH_STEPS = 20, 52, 9
 
 
 class Store:
-    def __init__(self, link: Link, subjects: Subjects) -> None:
+    def __init__(self, link: Link, subjects: Subjects, bulk: Link) -> None:
         self.link = link
         self.subjects = subjects
         self.journal = Stream(link, subjects.fleet, "journal", subjects.journal)
@@ -27,95 +36,113 @@ class Store:
         self.snapshots = Stream(link, subjects.fleet, "snapshots", subjects.snapshot(">"))
         self.results = Stream(link, subjects.fleet, "results", subjects.results("*"))
         self.objects = Stream(link, subjects.fleet, "objects", subjects.object(">"))
+        self.streams = self.journal, self.submissions, self.snapshots, self.results, self.objects
+        self.blobs = Blobs(self.objects.over(bulk))
+        self.snapshot_blobs = Blobs(self.snapshots.over(bulk))
+        self._large_results = self.results.over(bulk)
 
-    async def ensure(self, settings: BusSettings, *, only: Stream | None = None) -> dict[str, int]:
-        """Makes what is missing. Returns the room of each stream that got less than was asked."""
-        sizes = {
-            self.journal: GIB // 2,
-            self.submissions: GIB // 2,
-            self.snapshots: GIB,
-            self.objects: settings.objects_bytes,
-            self.results: settings.results_bytes,
-        }
-        shrunk = {}
-        for stream in [only] if only else sizes:
-            size = sizes[stream]
-            chosen = f"{stream.role}_bytes" in settings.model_fields_set
-            if (granted := await _ensure(stream, size, settings.replicas, chosen=chosen)) < size:
-                shrunk[stream.role] = granted
-        return shrunk
+    def inputs_subject(self, upload: str, start: int, stop: int) -> str:
+        return self.subjects.object(upload, chunk_name(start, stop))
 
-    async def put_inputs(self, upload: str, chunk: Chunk) -> None:
-        subject = self.subjects.object(upload, chunk_name(chunk.start, chunk.stop))
-        await self.objects.append(subject, chunk.data)
+    async def append_result(self, token: str, data: bytes) -> Ack:
+        stream = self.results if len(data) <= _SMALL_BYTES else self._large_results
+        return await stream.append(self.subjects.results(token), data)
 
-    async def inputs(self, upload: str, start: int, stop: int) -> bytes:
-        return await read_chunk(self.objects, self.subjects.object(upload, chunk_name(start, stop)))
+    async def use(self) -> list[StreamUse]:
+        return [_use(stream, await stream.call("STREAM.INFO")) for stream in self.streams]
+
+    async def ensure(self, settings: BusSettings, *, only: Stream | None = None) -> None:
+        """Makes the streams that are missing, with no limit until the leader calls `grow`."""
+        for stream in [only] if only else self.streams:
+            info = await _existing(stream) or await _create(stream, settings.replicas)
+            replicas = max(info["config"]["num_replicas"], settings.replicas)
+            await _update(stream, info, num_replicas=replicas, allow_direct=replicas == 1)
+            use = _use(stream, info)
+            # Nobody could lead, and so nobody could purge it.
+            if stream is self.journal and use.size and use.used > use.size * _NEARLY_FULL:
+                await self.widen(stream, _MARGIN)
+
+    async def widen(self, stream: Stream, room: int) -> None:
+        """Raises the stream's limit, if the server allows, so that it has this much room left."""
+        info = await stream.call("STREAM.INFO")
+        if (use := _use(stream, info)).size:
+            await _update(stream, info, max_bytes=max(use.size, use.used + room))
+
+    async def grow(self, settings: BusSettings) -> None:
+        """Gives each stream its share of what the server grants. Only the leader calls it.
+
+        No limit is ever lowered, or set below what a stream holds: the server would drop its oldest messages.
+        """
+        held = sum(each.size or 0 for each in await self.use())
+        sizes = stream_sizes(held + await self._spare_grant(settings.replicas))
+        chosen = {"results": settings.results_bytes, "objects": settings.objects_bytes}
+        for stream in self.streams:
+            size = chosen.get(stream.role) or sizes[stream.role]
+            info = await stream.call("STREAM.INFO")
+            use = _use(stream, info)
+            least = use.size or (use.used + _MARGIN if use.used else MIB)
+            # Less is tried only for a stream that has no limit yet.
+            while (
+                not await _update(stream, info, max_bytes=max(size, least)) and size > least and not use.size
+            ):
+                size //= 2
+
+    async def _spare_grant(self, replicas: int) -> int:
+        """The server does not tell a client its limit, so an empty stream tries how much it can have."""
+        probe = Stream(self.link, self.subjects.fleet, "probe", f"{self.subjects.fleet}.store.probe")
+        info = await _existing(probe) or await _create(probe, replicas)
+        try:
+            granted, low, high = 0, float(_LEAST_POWER), float(_MOST_POWER)
+            for _ in range(_SEARCH_STEPS):
+                power = (low + high) / 2
+                if await _update(probe, info, max_bytes=math.floor(2**power)):
+                    granted, low = math.floor(2**power), power
+                else:
+                    high = power
+            return granted
+        finally:
+            with contextlib.suppress(BusError):
+                await probe.call("STREAM.DELETE")
 
 
-async def write_chunks(stream: Stream, prefix: str, data: bytes) -> list[int]:
-    """Returns the sequence of each chunk."""
-    seqs = []
-    for number, start in enumerate(range(0, len(data), CHUNK_BYTES)):
-        subject = f"{prefix}.{number}"
-        seqs.append((await stream.append(subject, data[start : start + CHUNK_BYTES])).seq)
-    return seqs
+def _use(stream: Stream, info: dict[str, Any]) -> StreamUse:
+    size = info["config"]["max_bytes"]
+    return StreamUse(stream=stream.role, used=info["state"]["bytes"], size=size if size > 0 else None)
 
 
-async def read_chunk(stream: Stream, subject: str) -> bytes:
-    if (data := await stream.data_on(subject)) is not None:
-        return data
-    raise MeshdError(ErrorCode.RESULTS_LOST, f"the store no longer holds {subject}")
-
-
-async def read_chunks(stream: Stream, prefix: str, count: int) -> bytes:
-    return b"".join([await read_chunk(stream, f"{prefix}.{number}") for number in range(count)])
-
-
-async def _ensure(stream: Stream, size: int, replicas: int, *, chosen: bool) -> int:
+async def _existing(stream: Stream) -> dict[str, Any] | None:
     try:
-        config = (await stream.call("STREAM.INFO"))["config"]
+        return dict(await stream.call("STREAM.INFO"))
     except JetStreamError as error:
         if error.number != STREAM_NOT_FOUND:
             raise
-        config = {
-            "name": stream.name,
-            "subjects": [stream.subject],
-            "storage": "file",
-            # A full stream refuses what is new. It never drops what a user has yet to fetch.
-            "discard": "new",
-            "num_replicas": replicas,
-            # Any replica would answer a direct get, even one that is behind.
-            "allow_direct": replicas == 1,
-        }
-        return await _with_room(size, lambda room: stream.call("STREAM.CREATE", config | {"max_bytes": room}))
+        return None
     except BusError as error:
         if error.no_responders:
-            raise BusError("the bus has no JetStream; start nats-server with -js") from None
+            raise BusError("the bus has no JetStream: its disk is full, or nats-server lacks -js") from None
         raise
-    # A stream is never made smaller here, since the server would drop its oldest messages.
-    replicas = max(config["num_replicas"], replicas)
-    grown = {
-        "max_bytes": max(config["max_bytes"], size * chosen),
+
+
+async def _create(stream: Stream, replicas: int) -> dict[str, Any]:
+    """With no limit. A stream whose limit no longer fits the disk looks absent, and this reopens it whole."""
+    config = {
+        "name": stream.name,
+        "subjects": [stream.subject],
+        "storage": "file",
+        # A full stream refuses what is new. It never drops what a user has yet to fetch.
+        "discard": "new",
         "num_replicas": replicas,
+        # Any replica would answer a direct get, even one that is behind.
         "allow_direct": replicas == 1,
     }
-    if config["max_bytes"] > 0 and config | grown != config:
+    return dict(await stream.call("STREAM.CREATE", config, timeout=10))
+
+
+async def _update(stream: Stream, info: dict[str, Any], **changes: object) -> bool:
+    """Returns whether the server agreed."""
+    if (config := info["config"] | changes) != info["config"]:
         try:
-            await stream.call("STREAM.UPDATE", config | grown)
+            await stream.call("STREAM.UPDATE", config)
         except JetStreamError:
-            return int(config["max_bytes"])
-    return size
-
-
-async def _with_room(size: int, create: Callable[[int], Awaitable[object]]) -> int:
-    """The server sets a stream's room aside when it is made, and refuses if its disk is too small."""
-    while True:
-        try:
-            await create(size)
-        except JetStreamError as error:
-            if "insufficient storage" not in error.message or size <= _SMALLEST_STREAM:
-                raise
-            size //= 4
-        else:
-            return size
+            return False
+    return True

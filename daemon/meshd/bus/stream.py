@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ MESSAGE_ID = "Nats-Msg-Id"
 STREAM_NOT_FOUND = 10059
 _NO_MESSAGE = 10037
 _STORE_FAILED = 10077
+_SERVER_FULL = (10002, 10023)
+_INDIRECT_SECONDS = 60
 
 
 class JetStreamError(BusError):
@@ -47,7 +50,11 @@ class Stream:
         self.role = role
         self.name = f"{fleet}_{role.upper()}"
         self.subject = subject
-        self._may_be_direct = True
+        self._fleet = fleet
+        self._direct_from = 0.0
+
+    def over(self, link: Link) -> "Stream":
+        return Stream(link, self._fleet, self.role, self.subject)
 
     async def call(self, verb: str, body: object = None, *, suffix: str = "", timeout: float = 2) -> Any:
         data = b"" if body is None else json.dumps(body).encode()
@@ -68,7 +75,7 @@ class Stream:
         try:
             ack = _checked(await self.link.request(subject, data, headers=headers))
         except JetStreamError as error:
-            if error.number == _STORE_FAILED and "maximum" in error.message:
+            if error.number in _SERVER_FULL or (error.number == _STORE_FAILED and "maximum" in error.message):
                 raise StreamFullError(self.role) from None
             raise
         return Ack(ack["seq"], ack.get("duplicate", False))
@@ -118,7 +125,7 @@ class Stream:
 
     async def _data(self, request: dict[str, object]) -> bytes | None:
         """A direct get spares both ends base64 and JSON, which take most of the time."""
-        if self._may_be_direct:
+        if time.monotonic() >= self._direct_from:
             try:
                 if data := await self.link.request(
                     f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request).encode()
@@ -126,7 +133,8 @@ class Stream:
                     return data
             except BusError:
                 # Unless the link is down, the stream is replicated, and so does not allow it.
-                self._may_be_direct = not self.link.connected
+                if self.link.connected:
+                    self._direct_from = time.monotonic() + _INDIRECT_SECONDS
         message = await self._get(request)
         return message.data if message else None
 

@@ -116,6 +116,8 @@ def _print_job(now: "JobStatus") -> None:
         "job": now.id,
         "state": now.state,
         "reason": now.reason,
+        "warning": now.warning,
+        "transfers": ", ".join(map(str, now.transfers)) or None,
         "name": now.name,
         "program": now.program,
         "retry of": now.retry_of and f"job {now.retry_of}, where {now.inherited:,} succeeded",

@@ -55,6 +55,8 @@ def fields_from(options: dict[str, Any]) -> dict[str, Any]:
         given["code"] = []
     if given.pop("no_collect", False) and given.setdefault("collect", []):
         raise invalid("--collect and --no-collect cannot be combined")
+    if "checkpoint_every" in given:
+        given.setdefault("checkpoint", True)
     if inputs is not None:
         given["inputs"] = inputs
     if given.keys() & _ITEM_SOURCES:

@@ -94,6 +94,7 @@ _SETTINGS = (
     _option("--collect", "GLOB", "Files to keep of each item. Default with --send: new ones.", multiple=True),
     _flag("--no-collect", "Keep none of the files that items leave."),
     _flag("--checkpoint", "Keep $MESHD_CHECKPOINT when an item is evicted or retried."),
+    _option("--checkpoint-every", "T", "How often a changed checkpoint is saved. Default: 5m."),
     _option("--cpus", "N", "CPUs an item. Default: 1.", float),
     _option("--memory", "SIZE", "Memory an item, such as 512MiB."),
     _option("--gpus", "N", "Devices an item, or a fraction of one.", float),

@@ -63,6 +63,7 @@ def _words(status: "JobStatus", rate: float | None, width: int) -> str:
     words = f"job {status.id}: {status.succeeded + status.failed:,}/{status.total:,}"
     for more in (
         status.failed and f"{status.failed:,} failed",
+        *map(str, status.transfers),
         left and f"{format_duration(max(left, 1))} left",
         f"{status.running:,} running" if status.running else status.state.value,
         rate and format_rate(rate),

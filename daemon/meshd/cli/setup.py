@@ -63,6 +63,8 @@ def install(file: Path, bus_host: str | None) -> Exit:
     layout = lay_out(file, bus_host)
     installer.install(layout)
     say(f"started {'meshd-bus.service and ' * bool(layout.bus)}meshd.service")
+    if layout.durability_gap:
+        say(layout.durability_gap)
     if not layout.config.run.user:
         say("items can read this member's credentials, since it sets no [run] user")
     if not (why := _wait_to_join(layout.config)):

@@ -62,7 +62,7 @@ class _Watcher:
 
     def look(self) -> "Sight":
         from meshd.cli.top_frame import Sight
-        from meshd.client.for_commands import current_jobs, recent_events
+        from meshd.client.for_commands import current_jobs, recent_events, store_use
 
         began = time.monotonic()
         self.due = began + _PERIOD
@@ -73,7 +73,7 @@ class _Watcher:
         current = [job for job in jobs.jobs if not job.state.final]
         self._paces = {job.id: self._paces.get(job.id) or Pace() for job in current}
         rates = {job.id: rate for job in current if (rate := self._paces[job.id].rate(job))}
-        return Sight(time.time(), self._members, jobs, rates, events)
+        return Sight(time.time(), self._members, jobs, rates, events, store_use(self._client))
 
 
 def _screen() -> "Console | None":
@@ -154,5 +154,6 @@ def _json(sight: "Sight") -> str:
             "open": sight.jobs.open,
             "finished": sight.jobs.finished,
             "events": [event.model_dump() for event in sight.events],
+            "store": sight.store.model_dump() if sight.store else None,
         }
     )

@@ -10,7 +10,7 @@ from meshd.cli import member_text as text
 from meshd.cli.columns import Column, cut, fit
 from meshd.cli.pace import format_count, format_duration, format_rate, seconds_left
 from meshd.cli.terminal import printable
-from meshd_protocol.answers import FleetEvent, JobPage, JobStatus
+from meshd_protocol.answers import FleetEvent, JobPage, JobStatus, StoreUse
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobState
 
@@ -56,6 +56,7 @@ class Sight:
     jobs: JobPage
     rates: dict[int, float]
     events: list[FleetEvent]
+    store: StoreUse | None = None
 
 
 def frame(sight: Sight, width: int | None = None, height: int | None = None) -> list[Line]:
@@ -129,6 +130,11 @@ def _summary(sight: Sight) -> list[str]:
     return [
         f"members: {len(up):,} up{states}{leader}",
         f"jobs: {sight.jobs.open:,} open, {sight.jobs.finished:,} ended; claimed: {claims}",
+        *(
+            [f"store{' NEARLY FULL, forget some jobs' if sight.store.nearly_full else ''}: {sight.store}"]
+            if sight.store
+            else []
+        ),
     ]
 
 

@@ -130,11 +130,16 @@ class AsyncJob:
             for record in page.records():
                 yield with_text(await following.whole(self._link, record))
 
-    async def fetch(self, folder: fetching.Folder, *, failed: bool = False, follow: bool = True) -> int:
+    async def fetch(
+        self, folder: fetching.Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
+    ) -> int:
         """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
 
         They are those of the items that succeeded, or with `failed` those of the others' last attempts.
+        With `checkpoint`, they are the latest checkpoints.
         """
+        if checkpoint:
+            return await fetching.Target(folder).save_checkpoints(self._link)
         pages = following.pages(self._link, failed=failed, follow=follow)
         target = fetching.Target(folder, failed=failed)
         return sum([await target.save(self._link, page) async for page in pages])

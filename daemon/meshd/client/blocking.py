@@ -114,12 +114,15 @@ class Job:
                     self._thread.run(following.whole(self._job._link, record)) if stored else record
                 )
 
-    def fetch(self, folder: Folder, *, failed: bool = False, follow: bool = True) -> int:
+    def fetch(
+        self, folder: Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
+    ) -> int:
         """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
 
         They are those of the items that succeeded, or with `failed` those of the others' last attempts.
+        With `checkpoint`, they are the latest checkpoints.
         """
-        return self._thread.run(self._job.fetch(folder, failed=failed, follow=follow))
+        return self._thread.run(self._job.fetch(folder, failed=failed, follow=follow, checkpoint=checkpoint))
 
 
 class Client:

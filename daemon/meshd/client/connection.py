@@ -14,6 +14,7 @@ from meshd.bus.link import BusError, Link
 from meshd.client.discovery import Address
 from meshd_protocol import codec
 from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.limits import KIB
 from meshd_protocol.subjects import Subjects
 
 POLL_SECONDS = 1.0
@@ -61,6 +62,9 @@ class _Retries:
 class Connection:
     def __init__(self, address: Address, patience: Patience, notify: Callable[[str], None]) -> None:
         self.notify = notify
+        # Of the next piece of a file. It follows the link's speed.
+        self.piece_bytes = 32 * KIB
+        self.downloading = asyncio.Semaphore(2)
         self._subjects = Subjects(address.fleet)
         self._patience = patience
         self._link = Link(address.bus)

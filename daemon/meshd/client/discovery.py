@@ -30,7 +30,7 @@ class NoFleetError(MeshdError):
 def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:
     if server is not None and not server.strip():
         raise invalid("the server's address is empty")
-    found = _named(server or os.environ.get("NATS_URL")) or _configured() or _served()
+    found = _named(server or os.environ.get("NATS_URL")) or _configured() or served_bus()
     if found is None:
         raise NoFleetError(
             "unavailable",
@@ -66,7 +66,7 @@ def _configured() -> Address | None:
     return None
 
 
-def _served() -> Address | None:
+def served_bus() -> Address | None:
     try:
         login = json.loads(served_bus_file().read_text())
         socket.create_connection(("127.0.0.1", login["port"]), timeout=1).close()

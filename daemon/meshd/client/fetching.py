@@ -6,19 +6,22 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator
-from itertools import islice
+from itertools import groupby, islice
+from typing import cast
 
 from meshd.client.earlier_files import EarlierFiles
 from meshd.client.job_link import JobLink
 from meshd.client.pages import Page
 from meshd.files import archive
-from meshd.files.tree import Tree, explained
+from meshd.files.tree import Parts, Tree, explained
+from meshd_protocol.answers import Checkpoints
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.files import Collected
 from meshd_protocol.models import validate
 
 Folder = str | os.PathLike[str]
 _AT_A_TIME = 8
+_MAX_MISSES = 20
 
 
 def prepare(folder: Folder) -> None:
@@ -44,11 +47,7 @@ class Target:
         """Returns the number of files."""
         prepare(self.folder)
         collected = await asyncio.to_thread(self._make_room, page)
-        if self._earlier.moved_to and not self._told:
-            self._told = True
-            job.connection.notify(
-                f"{self.folder} held an earlier run's files; they are now in {self._earlier.moved_to}"
-            )
+        self._tell_of_earlier(job)
         count, items = 0, iter(collected)
         while some := list(islice(items, _AT_A_TIME)):
             saves = (self._save_item(job, *each) for each in some)
@@ -76,18 +75,49 @@ class Target:
                     self._earlier.clear_failed(record["index"], page.tokens)
         return collected
 
+    async def save_checkpoints(self, job: JobLink) -> int:
+        """Writes each item's latest save, a gang's to `<index>/<rank>/`. Returns how many."""
+        prepare(self.folder)
+        count, after, misses = 0, cast(int | None, 0), 0
+        while after is not None:
+            page = validate(Checkpoints, await job.call("checkpoints", after=after))
+            try:
+                for index, group in groupby(page.checkpoints, lambda each: each.index):
+                    after, saves = index, list(group)
+                    with _writing(self.folder, index):
+                        self._earlier.claim(index, "checkpoint", saves[0].object)
+                    for each in saves:
+                        under = (str(index), str(each.rank)) if page.gang else (str(index),)
+                        count += await self._write(job, each.object, each.chunks, under, links=True)
+                after = page.next
+            except MeshdError as error:
+                # A running item's next save replaces the one that was listed.
+                if error.code != ErrorCode.RESULTS_LOST or (misses := misses + 1) > _MAX_MISSES:
+                    raise
+        self._tell_of_earlier(job)
+        return count
+
+    def _tell_of_earlier(self, job: JobLink) -> None:
+        if (moved_to := self._earlier.moved_to) and not self._told:
+            self._told = True
+            job.connection.notify(f"{self.folder} held an earlier run's files; they are now in {moved_to}")
+
     async def _save_item(self, job: JobLink, index: int, files: Collected) -> int:
-        # Next to its destination: the system's temporary folder is often held in memory.
-        with tempfile.TemporaryFile(dir=self.folder) as spool:
-            for chunk in range(files.chunks):
-                await asyncio.to_thread(spool.write, await job.download(files.object, chunk))
-            spool.flush()
-            os.lseek(spool.fileno(), 0, os.SEEK_SET)
-            with archive.ArchiveFile(io.FileIO(spool.fileno(), closefd=False)) as whole:
-                await asyncio.to_thread(_unpack, whole, self.folder, index)
+        await self._write(job, files.object, files.chunks, (str(index),), links=False)
         for why in files.skipped:
             job.connection.notify(f"not collected from item {index}: {why}")
         return files.count
+
+    async def _write(self, job: JobLink, name: str, chunks: int, under: Parts, *, links: bool) -> int:
+        """Returns the number of entries."""
+        # Next to its destination: the system's temporary folder is often held in memory.
+        with tempfile.TemporaryFile(dir=self.folder) as spool:
+            async for chunk in job.chunks(name, chunks):
+                await asyncio.to_thread(spool.write, chunk)
+            spool.flush()
+            os.lseek(spool.fileno(), 0, os.SEEK_SET)
+            with archive.ArchiveFile(io.FileIO(spool.fileno(), closefd=False)) as whole:
+                return await asyncio.to_thread(_unpack, whole, self.folder, under, links)
 
 
 @contextlib.contextmanager
@@ -99,11 +129,10 @@ def _writing(folder: str, index: int) -> Iterator[None]:
         raise invalid(f"the files of item {index} cannot be written to {folder}: {why}") from None
 
 
-def _unpack(file: archive.ArchiveFile, folder: str, index: int) -> None:
-    with _writing(folder, index), Tree.at(folder) as tree:
+def _unpack(file: archive.ArchiveFile, folder: str, under: Parts, links: bool) -> int:
+    with _writing(folder, int(under[0])), Tree.at(folder) as tree:
         try:
-            for _ in archive.unpack(file, tree, links=False, under=(str(index),)):
-                pass
+            return sum(parts != under for parts in archive.unpack(file, tree, links=links, under=under))
         except MeshdError as error:
-            why = f"the files of item {index} are damaged: {error}"
+            why = f"the files of item {under[0]} are damaged: {error}"
             raise MeshdError(ErrorCode.RESULTS_LOST, why) from None

@@ -11,9 +11,13 @@ from meshd.client.pages import Page, Source, Stretch, stretches_of
 from meshd_protocol.answers import BatchPage, LogEntry, LogPage, RecordPiece, cursor_text
 from meshd_protocol.indexes import Indexes
 from meshd_protocol.job import JobState
+from meshd_protocol.limits import KIB
 from meshd_protocol.models import validate
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, StoredOutput, stored_outputs, with_text, without_stored
+
+# A smaller map keeps its values and logs, like any other job.
+_KEPT_BYTES = 16 * KIB
 
 
 async def pages(
@@ -65,15 +69,13 @@ async def _load(job: JobLink, source: Source, *, inputs: bool) -> None:
         return
     pieces = [source.batch.body]
     if stored := source.batch.spilled:
-        for chunk in range(stored.chunks):
-            pieces.append(await job.download(stored.name, chunk))
+        pieces += [chunk async for chunk in job.chunks(stored.name, stored.chunks)]
     source.body = Body.unpacked(b"".join(pieces), inputs=inputs or bool(source.batch.failed))
 
 
-async def beginning_of(job: JobLink, stored: StoredOutput) -> AsyncGenerator[bytes, None]:
+def beginning_of(job: JobLink, stored: StoredOutput) -> AsyncGenerator[bytes, None]:
     """What comes before the end that a record holds of a long output."""
-    for chunk in range(stored.chunks):
-        yield await job.download(stored.name, chunk)
+    return job.chunks(stored.name, stored.chunks)
 
 
 async def whole(job: JobLink, record: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +100,7 @@ async def json_pieces(job: JobLink, index: int) -> AsyncGenerator[str, None]:
 
 async def value_lists(job: JobLink) -> AsyncGenerator[list[list[Any]], None]:
     """Every item's value in order, in a few lists for each page. It raises where a value is missing."""
-    position, told_of_files = 0, False
+    position, size, told_of_files = 0, 0, False
     async for page in pages(job, inputs=False):
         if not told_of_files and page.has_files:
             told_of_files = True
@@ -112,10 +114,11 @@ async def value_lists(job: JobLink) -> AsyncGenerator[list[list[Any]], None]:
             if failed := stretch.failed:
                 yield lists
                 raise ItemFailedError(job.id, with_text(next(stretch.records(failed))))
-            position = stretch.stop
+            position, size = stretch.stop, size + stretch.source.batch.size
         yield lists
     if page.status.state is not JobState.DONE and (position < page.status.total or not position):
         raise JobFailedError(page.status)
+    job.consumed = size > _KEPT_BYTES and not told_of_files
 
 
 async def log_pages(

@@ -8,7 +8,7 @@ from meshd.client.async_client import Notify
 from meshd.client.blocking import Client, Job
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.pages import Page
-from meshd_protocol.answers import FleetEvent, FleetEvents, JobPage, LogEntry, SizedModel
+from meshd_protocol.answers import FleetEvent, FleetEvents, JobPage, LogEntry, SizedModel, StoreUse
 from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import M, validate
 from meshd_protocol.placement import ModelSpec
@@ -51,6 +51,10 @@ def current_jobs(client: Client) -> JobPage:
 def recent_events(client: Client) -> list[FleetEvent]:
     """What has happened lately under this leader, oldest first."""
     return _ask(client, FleetEvents, "events").events
+
+
+def store_use(client: Client) -> StoreUse:
+    return _ask(client, StoreUse, "store")
 
 
 def sized(client: Client, model: ModelSpec, members: Sequence[str]) -> ModelSpec:

@@ -1,5 +1,6 @@
 """Requests about one job, and what their answers have shown of it."""
 
+from collections.abc import AsyncGenerator
 from typing import Any, Self
 
 from meshd.client.connection import Connection
@@ -15,7 +16,12 @@ class JobLink:
         self.connection = connection
         self.reason: str | None = None
         self.ended = False
+        # Set by a `map` that has given all of its values, if they are worth deleting from the store.
+        self.consumed = False
+        # It has an idempotency key, so it may be asked for again.
+        self.keyed = False
         self._told: str | None = None
+        self._warned: str | None = None
         self._submitted_at: float | None = None
 
     @classmethod
@@ -35,9 +41,12 @@ class JobLink:
             await self.status()
         return self.noted(validate(JobStatus, await self.call("cancel")))
 
-    async def download(self, name: str, chunk: int) -> bytes:
-        data: bytes = (await self.call("download", following=True, object=name, chunk=chunk))["data"]
-        return data
+    async def chunks(self, name: str, count: int) -> AsyncGenerator[bytes, None]:
+        """Those of a stored object. Only a few travel at a time, over all of a client's downloads."""
+        for number in range(count):
+            async with self.connection.downloading:
+                answer = await self.call("download", following=True, object=name, chunk=number)
+            yield answer["data"]
 
     async def call(self, verb: str, *, following: bool = False, **fields: Any) -> dict[str, Any]:
         try:
@@ -55,6 +64,9 @@ class JobLink:
             raise self.replaced()
         if following:
             self.tell(status.state, status.reason)
+            if status.warning not in (None, self._warned):
+                self._warned = status.warning
+                self.connection.notify(f"job {self.id}: {status.warning}")
         self._submitted_at, self.reason, self.ended = status.submitted_at, status.reason, status.state.final
         return status
 

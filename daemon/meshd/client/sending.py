@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import stat
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +18,7 @@ from meshd.files.listing import Entry, Kind, listing_of
 from meshd.files.tree import Parts, explained
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, FileProgress, parts_of
-from meshd_protocol.limits import MIB
+from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.models import validate
 from meshd_protocol.units import format_size
 
@@ -28,8 +29,9 @@ _MOST_APART = 64
 _LARGE_BYTES = MIB
 _MOST_LARGE = 128
 _SLOW_BYTES = 100 * MIB
-# How often an upload starts anew, as it has to when the leader changes.
-_MOST_STARTS = 5
+# How often the file is read from its start again, as it is when a new leader first checks the stored pieces.
+_MOST_STARTS = 20
+_PIECE_SECONDS, _SMALLEST_PIECE = 1.0, 8 * KIB
 
 
 @dataclass(frozen=True)
@@ -200,13 +202,22 @@ async def _measure(content: _Content) -> tuple[str, int]:
     return digest.hexdigest(), size
 
 
+def _paced(size: int, seconds: float) -> int:
+    """The next piece's size. One that takes the link much longer would be taken for a dead connection."""
+    if seconds > _PIECE_SECONDS:
+        return max(size // 2, _SMALLEST_PIECE)
+    return min(4 * size, PIECE_BYTES) if seconds < _PIECE_SECONDS / 8 else size
+
+
 async def _upload(connection: Connection, content: _Content, sha256: str, size: int) -> None:
     """The leader says which byte it wants next. That skips what another client has sent meanwhile."""
     name = repr(content.entry["path"][:200])
 
     async def offer(**piece: object) -> FileProgress:
         try:
-            answer = await connection.call("upload", {"sha256": sha256, "size": size, **piece})
+            answer = await connection.call(
+                "upload", {"sha256": sha256, "size": size, **piece}, following=bool(piece)
+            )
         except MeshdError as error:
             cause = "it changed while it was being sent; " * (error.code == ErrorCode.INVALID)
             raise MeshdError(error.code, f"send: {name}: {cause}{error}") from None
@@ -222,7 +233,9 @@ async def _upload(connection: Connection, content: _Content, sha256: str, size: 
             if not piece:
                 raise invalid(f"send: {name}: it changed while it was being sent")
             while not progress.stored and start <= progress.offset < start + len(piece):
-                progress = await offer(offset=progress.offset, data=piece[progress.offset - start :])
+                at, began = progress.offset - start, time.monotonic()
+                progress = await offer(offset=progress.offset, data=piece[at : at + connection.piece_bytes])
+                connection.piece_bytes = _paced(connection.piece_bytes, time.monotonic() - began)
             start += len(piece)
         if progress.stored:
             return

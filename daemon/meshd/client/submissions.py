@@ -1,6 +1,7 @@
 """Sends jobs. It keeps the attached ones running, and cancels those that are left when the client closes."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 from meshd.client.ahead import begun, give_up
@@ -54,8 +55,11 @@ class Submissions:
         return await asyncio.shield(sending)
 
     def release(self, job: JobLink) -> None:
-        """Starts to cancel an attached job, unless it has ended. `close` waits for that."""
-        if job.ended:
+        """Starts to cancel an attached job, or to delete the values that a map has given. `close` waits."""
+        if job.consumed and not job.keyed:
+            job.consumed = False
+            self._attached[job] = asyncio.create_task(self._free(job))
+        elif job.ended and not self._attached.get(job):
             self._attached.pop(job, None)
         elif job in self._attached and self._attached[job] is None:
             self._attached[job] = asyncio.create_task(self._cancel(job))
@@ -76,6 +80,7 @@ class Submissions:
             lambda fields: self._connection.submit(draft.packed(fields), or_store=not attached),
         )
         job = JobLink.accepted(self._connection, validate(Accepted, answer))
+        job.keyed = draft.document.idempotency_key is not None
         if attached:
             self._attached[job] = None
             if self._attending is None or self._attending.done():
@@ -96,6 +101,13 @@ class Submissions:
                 if job.id in ended and not self._attached.get(job):
                     self._attached.pop(job, None)
             await asyncio.sleep(answer.again_in)
+
+    async def _free(self, job: JobLink) -> None:
+        try:
+            with contextlib.suppress(TimeoutError, MeshdError):
+                await asyncio.wait_for(job.call("forget", keep_status=True), _CANCEL_SECONDS)
+        finally:
+            self._attached.pop(job, None)
 
     async def _cancel(self, job: JobLink) -> None:
         try:

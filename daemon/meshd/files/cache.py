@@ -7,7 +7,7 @@ import io
 import os
 import tempfile
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -24,10 +24,9 @@ _SUFFIX = ".sha256"
 
 
 class Cache:
-    def __init__(self, folder: Path, limit: int, transfers: Transfers) -> None:
+    def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
         self._limit = limit
-        self._transfers = transfers
         # The least recently used first.
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self._total = 0
@@ -40,16 +39,25 @@ class Cache:
             elif path.is_file():
                 path.unlink()
 
-    async def open(self, sha256: str) -> ArchiveFile:
+    async def open(self, sha256: str, transfers: Transfers) -> ArchiveFile:
         """It stays readable if it is evicted meanwhile. One larger than the whole cache is not kept."""
         async with self._locks.setdefault(sha256, asyncio.Lock()):
-            file = await self._kept(sha256) or await self._fetch(sha256)
+            file = await self._kept(sha256) or await self._fetch(sha256, transfers)
             status = os.fstat(file.fileno())
             self._checked[sha256] = status.st_ctime_ns
             self._use(sha256, status.st_size)
             return file
 
-    async def spool(self, pieces: AsyncIterator[bytes], sha256: str, name: Path | None = None) -> ArchiveFile:
+    async def warm(self, sha256: str, transfers: Transfers) -> int:
+        """Fetches it, unless it is too large to keep. Returns the room that a copy of it will take."""
+        if sha256 not in self._sizes and (size := await _size_of(sha256, transfers)) > self._limit:
+            return 2 * size
+        with await self.open(sha256, transfers) as file:
+            return os.fstat(file.fileno()).st_size
+
+    async def spool(
+        self, pieces: AsyncGenerator[bytes, None], sha256: str, name: Path | None = None
+    ) -> ArchiveFile:
         """Writes pieces to disk and checks them. Without a `name`, the file lasts only while it is open."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=self._folder)
@@ -68,6 +76,7 @@ class Cache:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
+            await pieces.aclose()
 
     async def _kept(self, sha256: str) -> ArchiveFile | None:
         try:
@@ -83,22 +92,17 @@ class Cache:
             unless_sound.pop_all()
         return file
 
-    async def _fetch(self, sha256: str) -> ArchiveFile:
-        store, repeated = self._transfers.store, self._transfers.repeated
-        size = await repeated(partial(content.size_of, store, sha256))
-        if size is None:
-            raise invalid("the store no longer holds it")
+    async def _fetch(self, sha256: str, transfers: Transfers) -> ArchiveFile:
+        size = await _size_of(sha256, transfers)
 
-        async def pieces() -> AsyncIterator[bytes]:
-            offset = 0
-            while offset < size and (piece := await repeated(partial(content.piece, store, sha256, offset))):
-                offset += len(piece)
-                yield piece
+        def subject(_: int, offset: int) -> str | None:
+            return content.piece_subject(transfers.store, sha256, offset) if offset < size else None
 
+        pieces = transfers.get(subject, size)
         if size > self._limit:
-            return await self.spool(pieces(), sha256)
+            return await self.spool(pieces, sha256)
         self._trim(self._limit - size)
-        return await self.spool(pieces(), sha256, self._path(sha256))
+        return await self.spool(pieces, sha256, self._path(sha256))
 
     def _use(self, sha256: str, size: int) -> None:
         self._total -= self._sizes.pop(sha256, 0)
@@ -121,3 +125,10 @@ class Cache:
 
     def _path(self, sha256: str) -> Path:
         return self._folder / (sha256 + _SUFFIX)
+
+
+async def _size_of(sha256: str, transfers: Transfers) -> int:
+    size = await transfers.repeated(partial(content.size_of, transfers.store, sha256))
+    if size is None:
+        raise invalid("the store no longer holds it")
+    return size

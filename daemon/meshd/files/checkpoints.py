@@ -5,11 +5,13 @@ seen. Records are only added. Of those for one item, the latest lease's counts, 
 member that was cut off cannot replace the work of the one that took over.
 """
 
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from meshd.bus.store import Store
 from meshd.files.archive import ArchiveFile
 from meshd.files.cache import Cache
 from meshd.files.transfers import Transfers
@@ -18,9 +20,10 @@ from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Holding
 from meshd_protocol.models import Count, Token, Wire
+from meshd_protocol.results import CHUNK_BYTES
 
 
-class _Save(Wire):
+class Save(Wire):
     v: int = 1
     age: tuple[Count, Count]
     object: Token
@@ -44,23 +47,25 @@ class Checkpoint:
     async def latest(self, lineage: Sequence[str], cache: Cache, log: Logger) -> Saved | None:
         """The best save that is whole, of this job or else of the nearest one that it retries."""
         for token in (self.lease.token, *lineage):
-            spoiled: list[_Save] = []
+            spoiled: list[Save] = []
             # Listed anew each time: a save also goes missing when a better one has just replaced it.
             while save := next((each for each in await self._saves(token) if each not in spoiled), None):
                 try:
-                    pieces = self.transfers.get(token, save.object, save.chunks)
+                    pieces = self.transfers.get_object(
+                        token, save.object, save.chunks, save.chunks * CHUNK_BYTES
+                    )
                     return Saved(await cache.spool(pieces, save.sha256), save.sha256)
                 except MeshdError as error:
                     log.warning("a checkpoint is not whole", job=self.lease.job, why=error.message)
                     spoiled.append(save)
         return None
 
-    async def save(self, pieces: AsyncIterator[bytes]) -> str:
+    async def save(self, pieces: AsyncIterator[bytes], size: int) -> str:
         """Returns the archive's SHA-256."""
         transfers, token = self.transfers, self.lease.token
-        name = f"{self.lease.id}-{self.index}-saved"
-        written = await transfers.put(token, name, pieces)
-        save = _Save(age=self.lease.age, object=name, chunks=written.chunks, sha256=written.sha256)
+        name = f"{self.lease.id}-{self.index}-{secrets.token_hex(3)}"
+        written = await transfers.put(token, name, pieces, size, "saving")
+        save = Save(age=self.lease.age, object=name, chunks=written.chunks, sha256=written.sha256)
         record = partial(transfers.store.objects.append, self._subject(token), codec.encode(save))
         await transfers.repeated(record)
         listed = await self._listed(token)
@@ -73,7 +78,7 @@ class Checkpoint:
         return written.sha256
 
     async def drop(self) -> None:
-        """The item has succeeded. What an earlier job saved stays with that job."""
+        """The item's success is stored. What an earlier job saved stays with that job."""
         token = self.lease.token
         if saves := await self._saves(token):
             await self.transfers.discard(token, *self._path)
@@ -87,19 +92,22 @@ class Checkpoint:
     def _subject(self, token: str) -> str:
         return self.transfers.store.subjects.object(token, *self._path)
 
-    async def _saves(self, token: str) -> list[_Save]:
-        """The best first."""
-        return sorted((await self._listed(token)).values(), key=lambda save: save.age)[::-1]
+    async def _saves(self, token: str) -> list[Save]:
+        return best_first(await self._listed(token))
 
-    async def _listed(self, token: str) -> dict[int, _Save]:
-        stream, subject, repeated = (
-            self.transfers.store.objects,
-            self._subject(token),
-            self.transfers.repeated,
-        )
-        listed: dict[int, _Save] = {}
-        # Most items have none, and the server finds that out without reading the stream.
-        if await repeated(partial(stream.last_on, subject)):
-            while found := await repeated(partial(stream.first_after, max(listed, default=0), subject)):
-                listed[found.seq] = codec.decode(_Save, found.data)
-        return listed
+    async def _listed(self, token: str) -> dict[int, Save]:
+        return await self.transfers.repeated(partial(saves_on, self.transfers.store, self._subject(token)))
+
+
+def best_first(saves: dict[int, Save]) -> list[Save]:
+    return sorted(saves.values(), key=lambda save: save.age)[::-1]
+
+
+async def saves_on(store: Store, subject: str) -> dict[int, Save]:
+    """By sequence."""
+    listed: dict[int, Save] = {}
+    # Most items have none, and the server finds that out without reading the stream.
+    if await store.objects.last_on(subject):
+        while found := await store.objects.first_after(max(listed, default=0), subject):
+            listed[found.seq] = codec.decode(Save, found.data)
+    return listed

@@ -4,7 +4,7 @@ A piece is named by its offset, so it is right whoever uploaded it and however t
 leader adds the seal once the pieces have given the hash. Content without a seal is not there.
 """
 
-from meshd.bus.store import Store, read_chunk
+from meshd.bus.store import Store
 from meshd_protocol import codec
 from meshd_protocol.models import Count, Wire
 
@@ -21,16 +21,8 @@ async def size_of(store: Store, sha256: str) -> int | None:
     return codec.decode(_Seal, message.data).size if message else None
 
 
-async def begun(store: Store, sha256: str) -> bool:
-    return await store.objects.last_on(store.subjects.object(sha256, "0")) is not None
-
-
-async def piece(store: Store, sha256: str, offset: int) -> bytes:
-    return await read_chunk(store.objects, store.subjects.object(sha256, str(offset)))
-
-
-async def add_piece(store: Store, sha256: str, offset: int, data: bytes) -> None:
-    await store.objects.append(store.subjects.object(sha256, str(offset)), data)
+def piece_subject(store: Store, sha256: str, offset: int) -> str:
+    return store.subjects.object(sha256, str(offset))
 
 
 async def seal(store: Store, sha256: str, size: int) -> None:

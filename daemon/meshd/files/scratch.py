@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from meshd.config import Config
 from meshd.files import archive
+from meshd.files.archive import ArchiveFile
 from meshd.files.cache import Cache
 from meshd.files.checkpoints import Checkpoint
+from meshd.files.disk_room import DiskRoom
+from meshd.files.folder_copy import FolderCopy, Marks, copy_of
 from meshd.files.globs import Globs
 from meshd.files.listing import Kind, Listing, listing_of
 from meshd.files.sent_folder import SentFolder
-from meshd.files.transfers import Transfers
+from meshd.files.transfers import TransferBoard, Transfers
 from meshd.files.tree import Tree, explained
 from meshd.files.worker import Worker
 from meshd.logs import Logger
@@ -23,15 +26,14 @@ from meshd.member.events import Run
 from meshd.runner import template
 from meshd_protocol.errors import MeshdError, invalid, over_limit
 from meshd_protocol.files import Collected, parts_of
-from meshd_protocol.job import JobDocument
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import CHUNK_BYTES
 from meshd_protocol.units import format_size
 
 _WORK, _CHECKPOINT, _OUTBOX, _INPUT = "work", "checkpoint", "outbox", "input"
 _STDIN = "stdin"
-# An evicted item is handed back without its checkpoint once the store has been silent for this long.
-_EVICTION_PATIENCE = 10.0
 _MOST_SKIPPED_NAMED = 5
+_QUOTA = "quota of {} a job ([limits] job_bytes)"
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ class Site:
     opened: Callable[[], contextlib.AbstractContextManager[Tree]]
     path: str
     config: Config
-    transfers: Transfers
+    board: TransferBoard
     cache: Cache
+    room: DiskRoom
     log: Logger
 
 
@@ -68,16 +71,18 @@ class Item:
 
 
 class Scratch:
-    def __init__(self, site: Site, name: str, job: JobDocument) -> None:
+    def __init__(self, site: Site, name: str, run: Run) -> None:
         self._site = site
         self._name = name
-        self._job = job
+        job = self._job = run.job
+        self._quota = run.grant.quota
+        self._transfers = Transfers(site.board, run.grant.lease.job)
         self._worker = Worker(site.config.run.user)
         self._sent = SentFolder(job.send)
-        # The checkpoint folder holds an item's state: wholly restored, and not yet saved.
-        self._unsaved = False
-        # The SHA-256 of the save that it was restored from.
+        # The SHA-256 of the save that the item's checkpoint was restored from, and of its latest.
         self._restored: str | None = None
+        self._saved: str | None = None
+        self._saved_marks: Marks | None = None
         self._closed = self._has_stdin = False
         self.stdin = os.path.join(self._path(_INPUT), _STDIN) if job.stdin else None
         self.folder = self._path(_WORK) if job.send or job.collect else None
@@ -87,6 +92,15 @@ class Scratch:
     def env(self) -> dict[str, str]:
         paths = {"MESHD_SCRATCH": self.folder, "MESHD_CHECKPOINT": self.checkpoint}
         return {name: path for name, path in paths.items() if path}
+
+    @property
+    def has_save(self) -> bool:
+        return self._saved is not None
+
+    @property
+    def advanced(self) -> bool:
+        """Whether the item's latest save differs from the one that it started with."""
+        return self._saved != self._restored
 
     @property
     def has_placeholders(self) -> bool:
@@ -105,69 +119,90 @@ class Scratch:
         """Leaves the sent files as they were sent, and nothing else."""
         with _blaming("its scratch folder cannot be made"):
             await self._worker.do(self._sweep)
-        for number in self._sent.lacking:
-            entry = self._job.send[number]
-            with (
-                _blaming(f"the sent {'archive' if entry.archive else 'file'} {entry.path[:200]!r}"),
-                # If this is cancelled, closing the file is what stops the worker.
-                await self._site.cache.open(entry.sha256) as content,
-            ):
-                await self._worker.do(partial(self._lay, number, content))
+        cache, transfers, send = self._site.cache, self._transfers, self._job.send
+        copies: list[tuple[str, str, Callable[[ArchiveFile], None]]] = [
+            (
+                f"the sent {'archive' if send[number].archive else 'file'} {send[number].path[:200]!r}",
+                send[number].sha256,
+                partial(self._lay, number),
+            )
+            for number in self._sent.lacking
+        ]
         if self._job.stdin and not self._has_stdin:
-            with _blaming("its standard input"), await self._site.cache.open(self._job.stdin) as content:
-                await self._worker.do(partial(self._lay_stdin, content))
-            self._has_stdin = True
+            copies.append(("its standard input", self._job.stdin, self._lay_stdin))
+        if not copies:
+            return
+        size = 0
+        for what, sha256, _ in copies:
+            with _blaming(what):
+                size += await cache.warm(sha256, transfers)
+        async with self._site.room.reserved(self, size):
+            for what, sha256, lay in copies:
+                # If this is cancelled, closing the file is what stops the worker.
+                with _blaming(what), await cache.open(sha256, transfers) as content:
+                    await self._worker.do(partial(lay, content))
+        self._has_stdin = True
 
     async def begin(self, run: Run, position: int) -> None:
-        self._unsaved, self._restored = False, None
+        self._restored = self._saved = self._saved_marks = None
         await self.fill()
         if self.checkpoint:
             site = self._site
             with _blaming("its checkpoint cannot be restored"):
-                saved = await self._checkpoint(run, position).latest(run.grant.lineage, site.cache, site.log)
+                saved = await self.checkpoint_of(run, position).latest(
+                    run.grant.lineage, site.cache, site.log
+                )
                 if saved:
                     with saved.file:
                         await self._worker.do(partial(self._restore, saved.file))
-                    self._restored = saved.sha256
-            self._unsaved = True
+                    self._restored = self._saved = saved.sha256
 
-    async def finish(self, item: Item, *, with_common_files: bool = True) -> None:
-        """Collects the item's files, and saves or drops its checkpoint."""
-        job, part, checkpoint = (
-            self._job,
-            item.run.grant.lease.part,
-            self._checkpoint(item.run, item.position),
-        )
-        # Often only rank 0 of a gang saves, so no other can tell that the item has got no further.
-        if not item.ok and (await self._save(checkpoint) or (self.checkpoint and part and part.rank)):
-            item.details.pop("no_retry", None)
-        if job.keeps_new_files:
+    async def collect(self, item: Item, *, with_common_files: bool = True) -> None:
+        if self._job.keeps_new_files:
             await self._collect(item, _WORK, self._list_new)
-        elif job.collect:
-            filling = (self._index(item.position), item.value) if job.has_items else None
-            globs = Globs.for_item(job.collect, filling, with_common=with_common_files)
+        elif self._job.collect:
+            filling = (self._index(item.position), item.value) if self._job.has_items else None
+            globs = Globs.for_item(self._job.collect, filling, with_common=with_common_files)
             await self._collect(item, _WORK, partial(self._list, _WORK, globs))
-        # A part that succeeds runs again if another fails, and a replica always does.
-        if not item.ok or part or job.service:
-            await self._save(checkpoint)
-        elif self.checkpoint:
-            await checkpoint.drop()
-        self._unsaved = False
 
     async def collect_outbox(self, item: Item, name: str) -> None:
         which = f"{_OUTBOX}/{name}"
         await self._collect(item, which, partial(self._list, which, Globs()))
         await self._worker.do(partial(self._empty, which))
 
-    async def interrupted(self, run: Run, position: int) -> None:
-        """Call it once the item's processes are dead, and before the item is handed back."""
-        transfers = replace(self._site.transfers, patience=_EVICTION_PATIENCE)
-        await self._save(replace(self._checkpoint(run, position), transfers=transfers))
+    async def save(self, run: Run, position: int) -> bool:
+        """Saves the checkpoint of an item whose processes are dead. Returns whether there was any."""
+        with _explaining():
+            found = await self._worker.do(self._list_checkpoint)
+            if found.entries:
+                pieces = self._packed(_CHECKPOINT, found)
+                self._saved = await self.checkpoint_of(run, position).save(pieces, found.size)
+        return bool(found.entries)
+
+    async def copy_checkpoint(self, pids: list[int]) -> FolderCopy | None:
+        """For an item that is running. None if there is nothing new."""
+        assert self.checkpoint is not None
+        packed = partial(self._pieces, _CHECKPOINT)
+        copy = partial(copy_of, self.checkpoint, self._list_checkpoint, packed, pids, self._saved_marks)
+        with _explaining():
+            return await self._worker.do(copy)
+
+    async def save_copy(self, run: Run, position: int, copy: FolderCopy | None) -> bool:
+        """Returns whether it differed from the last save."""
+        if copy is None:
+            return False
+        with copy.file, _explaining():
+            if new := copy.sha256 != self._saved:
+                pieces = self._worker.each(iter(partial(copy.file.read, CHUNK_BYTES), b""))
+                self._saved = await self.checkpoint_of(run, position).save(pieces, copy.size)
+        self._saved_marks = copy.marks
+        return new
 
     async def close(self) -> None:
         if not self._closed:
             self._closed = True
             await asyncio.shield(asyncio.wrap_future(self._worker.last(self._remove)))
+            self._site.room.release(self)
 
     async def _collect(self, item: Item, which: str, find: Callable[[], Listing]) -> None:
         if not item.may_count:
@@ -180,9 +215,8 @@ class Scratch:
                 if not found.entries and not found.skipped:
                     return
                 advice = "; say which to keep with collect" if self._job.keeps_new_files else ""
-                quota = "quota of {} a job ([limits] job_bytes)" + advice
-                _check_size(found, self._site.config.limits.job_bytes, quota)
-                written = await self._site.transfers.put(lease.token, name, self._packed(which, found))
+                _check_size(found, self._quota, _QUOTA + advice)
+                written = await self._transfers.put(lease.token, name, self._packed(which, found), found.size)
         except MeshdError as error:
             item.details.setdefault("error", error.message)
             return
@@ -195,28 +229,8 @@ class Scratch:
         )
         item.details["files"] = files.model_dump(exclude_defaults=True)
 
-    async def _save(self, checkpoint: Checkpoint) -> bool:
-        """Returns whether it has advanced. A save that fails costs only the progress since the last one."""
-        unsaved, self._unsaved, saved = self._unsaved, False, None
-        if not unsaved:
-            return False
-        site, about = self._site, {"job": checkpoint.lease.job, "index": checkpoint.index}
-        try:
-            with _blaming("it was not saved"):
-                found = await self._worker.do(partial(self._list, _CHECKPOINT, Globs()))
-                _check_size(
-                    found, site.config.files.checkpoint_bytes, "limit of {} ([files] checkpoint_bytes)"
-                )
-                if found.entries:
-                    saved = await checkpoint.save(self._packed(_CHECKPOINT, found))
-            if found.skipped:
-                site.log.warning("a checkpoint is incomplete", **about, why=found.skipped[0])
-        except MeshdError as error:
-            site.log.warning("a checkpoint was lost", **about, why=error.message)
-        return saved not in (None, self._restored)
-
-    def _checkpoint(self, run: Run, position: int) -> Checkpoint:
-        return Checkpoint(self._site.transfers, run.grant.lease, self._index(position))
+    def checkpoint_of(self, run: Run, position: int) -> Checkpoint:
+        return Checkpoint(self._transfers, run.grant.lease, self._index(position))
 
     def _index(self, position: int) -> int:
         return next(self._job.indexes.of(Ranges.span(position, position + 1)))
@@ -225,16 +239,25 @@ class Scratch:
         return os.path.join(self._site.path, self._name, which)
 
     def _packed(self, which: str, found: Listing) -> AsyncIterator[bytes]:
-        def pieces() -> Iterator[bytes]:
-            above = self._path(which) + "/"
-            with self._opened(which) as tree:
-                yield from archive.pack(
-                    found.entries, lambda path: tree.read(parts_of(path.removeprefix(above)))
-                )
-
-        return self._worker.each(pieces())
+        return self._worker.each(self._pieces(which, found))
 
     # The rest runs on the worker.
+
+    def _pieces(self, which: str, found: Listing) -> Iterator[bytes]:
+        above = self._path(which) + "/"
+        with self._opened(which) as tree:
+            yield from archive.pack(found.entries, lambda path: tree.read(parts_of(path.removeprefix(above))))
+
+    def _list_checkpoint(self) -> Listing:
+        found = self._list(_CHECKPOINT, Globs())
+        if (chosen := self._site.config.files.checkpoint_bytes) is not None:
+            _check_size(found, chosen, "limit of {} ([files] checkpoint_bytes)")
+        _check_size(found, self._quota, _QUOTA)
+        if found.skipped:
+            self._site.log.warning(
+                "a checkpoint is incomplete", job=self._transfers.job, why=found.skipped[0]
+            )
+        return found
 
     @contextlib.contextmanager
     def _opened(self, which: str) -> Iterator[Tree]:
@@ -287,13 +310,20 @@ class Scratch:
 
 
 @contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _explaining() -> Iterator[None]:
     try:
         yield
+    except OSError as error:
+        raise invalid(explained(error)) from None
+
+
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        with _explaining():
+            yield
     except MeshdError as error:
         raise invalid(f"{what}: {error}") from None
-    except OSError as error:
-        raise invalid(f"{what}: {explained(error)}") from None
 
 
 def _check_size(found: Listing, limit: int, named: str) -> None:

@@ -14,4 +14,5 @@ class FileSettings(Written):
     # Where scratch folders are made. The items' account has to be able to write there.
     scratch: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     cache_bytes: Size = 10 * GIB
-    checkpoint_bytes: Size = GIB
+    # Unset, a checkpoint may be as large as its job's quota.
+    checkpoint_bytes: Size | None = None

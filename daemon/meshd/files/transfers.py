@@ -1,66 +1,89 @@
-"""A member's traffic with the object store, which sits out an outage of the bus."""
+"""A member's transfers for one job, and the account of them all that its heartbeats carry."""
 
-import asyncio
 import contextlib
-import hashlib
-import math
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
+from meshd.bus.blobs import Progress, Written
 from meshd.bus.link import BusError
-from meshd.bus.store import Store, read_chunk
-from meshd.bus.stream import StreamFullError
-from meshd_protocol.errors import MeshdError
+from meshd.bus.store import Store
+from meshd_protocol.messages import Doing, Transfer
 
 T = TypeVar("T")
-_RETRY_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Written:
-    chunks: int
+@dataclass(eq=False)
+class _Moving:
+    job: int
+    doing: Doing
     size: int
-    sha256: str
+    done: int = 0
+
+    def add(self, count: int) -> None:
+        self.done += count
+
+
+class TransferBoard:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._moving: dict[_Moving, None] = {}
+
+    @contextlib.contextmanager
+    def showing(self, job: int, doing: Doing, size: int) -> Iterator[Progress]:
+        self._moving[moving := _Moving(job, doing, size)] = None
+        try:
+            yield moving.add
+        finally:
+            del self._moving[moving]
+
+    def report(self) -> list[Transfer]:
+        """One for each job and kind."""
+        sums: dict[tuple[int, Doing], tuple[int, int]] = {}
+        for each in self._moving:
+            done, size = sums.get((each.job, each.doing), (0, 0))
+            sums[each.job, each.doing] = done + each.done, size + max(each.size, each.done)
+        full = self.store.blobs.full
+        return [
+            Transfer(job=job, doing=doing, done=done, size=size, waits_for_room=full and doing != "fetching")
+            for (job, doing), (done, size) in sums.items()
+        ]
 
 
 @dataclass(frozen=True)
 class Transfers:
-    store: Store
-    # For how long one request is repeated.
-    patience: float = math.inf
+    """Each waits out an outage and a full store, until it is cancelled."""
+
+    board: TransferBoard
+    job: int
+
+    @property
+    def store(self) -> Store:
+        return self.board.store
 
     async def repeated(self, request: Callable[[], Awaitable[T]]) -> T:
-        give_up = time.monotonic() + self.patience
-        while True:
-            try:
-                return await request()
-            except BusError as error:
-                if isinstance(error, StreamFullError) or time.monotonic() >= give_up:
-                    raise
-            await asyncio.sleep(_RETRY_SECONDS)
+        return await self.store.blobs.repeated(request)
 
-    async def put(self, token: str, name: str, pieces: AsyncIterator[bytes]) -> Written:
-        """Stores an object of a job in numbered chunks. One that fails takes up no room."""
-        chunks, size, digest = 0, 0, hashlib.sha256()
+    async def put(
+        self, token: str, name: str, pieces: AsyncIterator[bytes], size: int, doing: Doing = "storing"
+    ) -> Written:
+        """Stores an object of a job in numbered chunks. `size` is only for show."""
         try:
-            async for piece in pieces:
-                subject = self.store.subjects.object(token, name, str(chunks))
-                await self.repeated(partial(self.store.objects.append, subject, piece))
-                chunks, size = chunks + 1, size + len(piece)
-                digest.update(piece)
-        except (MeshdError, OSError):
-            if chunks:
-                await self.discard(token, name, "*")
+            with self.board.showing(self.job, doing, size) as progress:
+                return await self.store.blobs.write(self.store.subjects.object(token, name), pieces, progress)
+        except BaseException:
+            await self.discard(token, name, "*")
             raise
-        return Written(chunks, size, digest.hexdigest())
 
-    async def get(self, token: str, name: str, chunks: int) -> AsyncIterator[bytes]:
-        for number in range(chunks):
-            subject = self.store.subjects.object(token, name, str(number))
-            yield await self.repeated(partial(read_chunk, self.store.objects, subject))
+    async def get(self, name: Callable[[int, int], str | None], size: int) -> AsyncGenerator[bytes, None]:
+        with self.board.showing(self.job, "fetching", size) as progress:
+            async with contextlib.aclosing(self.store.blobs.read(name, progress)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    def get_object(self, token: str, name: str, chunks: int, size: int) -> AsyncGenerator[bytes, None]:
+        prefix = self.store.subjects.object(token, name)
+        return self.get(lambda number, _: f"{prefix}.{number}" if number < chunks else None, size)
 
     async def discard(self, token: str, *path: str) -> None:
         """It is tried once. Whatever stays goes with its job."""

@@ -8,11 +8,11 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from meshd.bus.store import Store
 from meshd.config import Config
 from meshd.files.cache import Cache
+from meshd.files.disk_room import DiskRoom
 from meshd.files.scratch import Scratch, Site
-from meshd.files.transfers import Transfers
+from meshd.files.transfers import TransferBoard
 from meshd.files.tree import Tree, explained
 from meshd.files.worker import Worker
 from meshd.logs import Logger
@@ -28,22 +28,28 @@ def wants_scratch(job: JobDocument) -> bool:
 
 
 class Workspace:
-    def __init__(self, config: Config, store: Store, log: Logger, member_id: str) -> None:
+    def __init__(self, config: Config, board: TransferBoard, log: Logger, member_id: str) -> None:
         self._user = config.run.user
         shared = config.files.scratch or (_SHARED_FOLDER if self._user else None)
         self._root = (
             os.path.realpath(shared or config.state_dir),
             f"meshd-{member_id}" if shared else "scratch",
         )
-        transfers = Transfers(store)
-        cache = Cache(config.state_dir / "cache", config.files.cache_bytes, transfers)
-        self._site = Site(self._opened, os.path.join(*self._root), config, transfers, cache, log)
+        cache = Cache(config.state_dir / "cache", config.files.cache_bytes)
+        self._site = Site(
+            self._opened, os.path.join(*self._root), config, board, cache, DiskRoom(self._root[0]), log
+        )
         self._swept = Worker(self._user).last(self._sweep)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether a lease is waiting for room on the scratch disk."""
+        return bool(self._site.room.waiting)
 
     async def open(self, run: Run) -> Scratch:
         """Makes a runner's folders, with the job's files in them. It waits out a bus outage."""
         await asyncio.shield(asyncio.wrap_future(self._swept))
-        scratch = Scratch(self._site, f"{run.grant.lease.job}-{secrets.token_hex(4)}", run.job)
+        scratch = Scratch(self._site, f"{run.grant.lease.job}-{secrets.token_hex(4)}", run)
         try:
             await scratch.fill()
         except BaseException:

@@ -95,6 +95,8 @@ class Guard:
                 cell.exit_by = min(cell.exit_by, order["by"])
             case "freeze" if cell:
                 cell.freeze(order["frozen"])
+            case "watch" if cell:
+                cell.watched_folder = order["folder"]
             case "limit" if cell:
                 cell.limit_memory(order["memory"])
 
@@ -133,7 +135,10 @@ class Guard:
             key, cell = self._ending.popitem()
             cell.remove()
             ending = {"code": cell.process.returncode, "verdict": cell.verdict, "stuck": sorted(dying)}
-            self._tell(id=key, peak_memory=cell.peak_memory, **ending)
+            term, kill = map(cell.writing.get, (signal.SIGTERM, signal.SIGKILL))
+            self._tell(
+                id=key, peak_memory=cell.peak_memory, writing_at_term=term, writing_at_kill=kill, **ending
+            )
 
     def _doomed(self) -> list[Cell]:
         return [cell for cell in (*self._cells.values(), *self._ending.values()) if cell.doomed_at < math.inf]

@@ -11,7 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshd.guard import priority, tree
+from meshd.guard.account import acting_as
 from meshd.guard.cgroups import Cgroup
+from meshd.guard.writers import being_written
+
+_FREEZING_SECONDS = 0.003
 
 
 class Cell:
@@ -35,6 +39,10 @@ class Cell:
         self.peak_memory: int | None = None
         # When it was killed or found dead, by the clock that leaves sleep out.
         self.doomed_at = math.inf
+        # A checkpoint folder. For each signal, `writing` names a file there that was being written, if any.
+        self.watched_folder: str | None = None
+        self.writing: dict[int, str] = {}
+        self._user = user
         self._cgroup = cgroup
         account = pwd.getpwnam(user) if user else None
         channel, board, stdout, stderr = descriptors
@@ -85,6 +93,18 @@ class Cell:
         return False
 
     def signal(self, number: int, *, runner: bool) -> None:
+        if self.watched_folder is None or self.writing.get(number):
+            self._send(number, runner=runner)
+            return
+        # Held still, so that no file is opened between the look and the signal.
+        self.freeze(True)
+        time.sleep(_FREEZING_SECONDS)
+        with contextlib.suppress(PermissionError), acting_as(self._user):
+            self.writing[number] = being_written(self.pids, self.watched_folder) or ""
+        self._send(number, runner=runner)
+        self.freeze(False)
+
+    def _send(self, number: int, *, runner: bool) -> None:
         """The runner first, so that it knows why its item ends."""
         pids = self.pids
         if runner and number == signal.SIGKILL:

@@ -91,7 +91,11 @@ def peak_memory(pids: list[int]) -> int | None:
 def memory_over(pids: list[int], limit: int) -> bool:
     """Pages of mapped files do not count: as under a cgroup's limit, the kernel can drop them."""
     # Forked processes share pages. Counting each page once is slow, so it is done only to confirm.
-    return sum(map(_resident, pids)) > limit and sum(map(_share_of_resident, pids)) > limit
+    return sum(map(_resident, pids)) > limit and memory_of(pids) > limit
+
+
+def memory_of(pids: list[int]) -> int:
+    return sum(map(_share_of_resident, pids))
 
 
 def _resident(pid: int) -> int:

@@ -96,6 +96,8 @@ class Member:
     reconciled: int | None = None
     serial: int = 0
     serial_at_last_beat: int = 0
+    # The number of the last refusal or eviction that has been taken in.
+    news: int = 0
     leases: dict[str, Lease] = field(default_factory=dict)
     slots: dict[str, Slot] = field(default_factory=dict)
     room: Room = field(default_factory=lambda: Room(0, 0))

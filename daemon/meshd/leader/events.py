@@ -60,10 +60,24 @@ class Inspected:
 
 @dataclass(frozen=True)
 class SnapshotSaved:
-    """`chunks` is None when it could not be saved."""
+    """`present` names every blob that the snapshots stream holds a chunk of, after the try."""
 
-    chunks: int | None
-    first_seq: int = 0
+    whole: bool
+    present: frozenset[str]
+
+
+@dataclass(frozen=True)
+class StoreSized:
+    """The room of the stream that has the most."""
+
+    largest: int
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """A reader has been sent the last page of a job's results."""
+
+    job: int
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,8 @@ Event = (
     | Appended
     | Inspected
     | SnapshotSaved
+    | StoreSized
+    | Delivered
     | SnapshotsLost
     | Surveyed
     | Asked
@@ -130,17 +146,18 @@ class CatchUp:
 
 @dataclass(frozen=True)
 class SaveSnapshot:
-    name: str
-    data: bytes
+    """Store each under its name, then answer with `SnapshotSaved`."""
+
+    blobs: dict[str, bytes]
 
 
 @dataclass(frozen=True)
 class Compact:
-    """Drop what an acknowledged snapshot holds: everything before these sequences."""
+    """Drop what an acknowledged snapshot holds: everything before these sequences, and these older blobs."""
 
     journal: int
     submissions: int
-    snapshots: int
+    snapshots: frozenset[str]
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,10 @@ class Leader:
                 models.hear_size(self.term, event)
             case events.SnapshotsLost():
                 self._compaction.snapshots_lost()
+            case events.StoreSized():
+                self.term.store_room = event.largest
+            case events.Delivered():
+                self.term.delivered[event.job] = None
             case events.CaughtUp():
                 self._roster.deferral.caught_up()
             case events.SnapshotSaved():
@@ -196,6 +200,7 @@ class Leader:
         term.timers.set(term.now + term.setting.timings.beacon, Alarm.BEACON)
         renew_exclusive_leases(term)
         self._announcer.beat()
+        lifecycle.note_fetched(term)
         unsaved = term.clock - term.ledger.clock
         if unsaved >= _CLOCK_SECONDS or (unsaved >= _CLOCK_SECONDS_WITH_DEADLINES and self._has_deadlines()):
             term.record(Pulse())

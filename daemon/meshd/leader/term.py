@@ -84,6 +84,11 @@ class Term:
     reserved: set[str] = field(default_factory=set)
     ranking: Ranking = field(default_factory=Ranking)
     timers: Timers = field(default_factory=Timers)
+    store_room: int = 2**61
+    # Jobs whose results have been read since the last record of that.
+    delivered: dict[int, None] = field(default_factory=dict)
+    # Members whose last heartbeat listed a transfer.
+    transferring: dict[str, Member] = field(default_factory=dict)
     leases_granted: int = 0
     slots_held: int = 0
     # Jobs and shapes whose picks are out of date, and when the picks published so far are paid for.
@@ -107,6 +112,12 @@ class Term:
     @property
     def clock(self) -> float:
         return self.now + self.clock_offset
+
+    @property
+    def job_bytes(self) -> int:
+        """A job's quota."""
+        chosen = self.setting.quotas.job_bytes
+        return self.store_room if chosen is None else chosen
 
     def record(self, change: Change) -> None:
         record = Record(at=self.ledger.results_seq, clock=self.clock, change=change)

@@ -7,7 +7,7 @@ from meshd.devices.survey import Survey
 from meshd.effects import Log, Publish
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
-from meshd_protocol.messages import Availability, Beacon, Grant, Load, Orders, Refusal
+from meshd_protocol.messages import Availability, Beacon, Grant, Load, Orders, Refusal, Transfer
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
 
@@ -69,11 +69,37 @@ class NotStored:
 
 
 @dataclass(frozen=True)
+class Transferring:
+    transfers: list[Transfer]
+
+
+@dataclass(frozen=True)
+class Shed:
+    """The machine is short of memory, and this lease has to give way."""
+
+    lease: str
+    grace: float
+
+
+@dataclass(frozen=True)
 class Leave:
     """The daemon is stopping."""
 
 
-Event = Tick | Beacon | Orders | Sensed | Probed | Addressed | Progress | Stored | NotStored | Leave
+Event = (
+    Tick
+    | Beacon
+    | Orders
+    | Sensed
+    | Probed
+    | Addressed
+    | Progress
+    | Stored
+    | NotStored
+    | Transferring
+    | Shed
+    | Leave
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +126,13 @@ class Stop:
 
     lease: str
     grace: float
+
+
+@dataclass(frozen=True)
+class Discard:
+    """A stopped lease's job is ending, so what the lease has left need not wait for the store."""
+
+    lease: str
 
 
 @dataclass(frozen=True)
@@ -136,4 +169,4 @@ class Exit:
     error: str | None = None
 
 
-Effect = Publish | Log | Run | Extend | Stop | Freeze | Vacate | JobsEnded | Store | Exit
+Effect = Publish | Log | Run | Extend | Stop | Discard | Freeze | Vacate | JobsEnded | Store | Exit

@@ -39,6 +39,7 @@ class Held:
     abandon_at: float = math.inf
     frozen: bool = False
     revoked: bool = False
+    discarded: bool = False
     overran: bool = False
     ready: bool = False
 
@@ -202,10 +203,11 @@ class Holdings:
         self.give_back(held, held.pending)
 
     def release(self, batch: ResultBatch) -> None:
-        held = self.leases[batch.lease]
-        held.unstored -= batch.items | batch.stopped
-        self.changed |= bool(batch.stopped)
-        self._forget_if_empty(held)
+        # A lease does not wait for the word about a checkpoint.
+        if held := self.leases.get(batch.lease):
+            held.unstored -= batch.items | batch.stopped
+            self.changed |= bool(batch.stopped)
+            self._forget_if_empty(held)
 
     def _run(self, held: Held) -> Run:
         return Run(held.grant, held.job, held.expires, held.devices, tuple(self._stock.offer.devices))

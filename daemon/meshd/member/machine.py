@@ -53,10 +53,9 @@ class Member:
     @property
     def availability(self) -> Availability:
         owner = self._sensed.availability
-        full = (
-            self._outbox.full
-            and f"holding its results: the {self._outbox.full} stream is full; forget some jobs"
-        )
+        waiting = any(each.waits_for_room for each in self._reporter.transfers)
+        stream = self._outbox.full or ("objects" if waiting else None)
+        full = stream and f"holding its results: the {stream} stream is full; forget some jobs"
         why = "stopping" if self._leaving else owner.unavailable or full
         return owner if why == owner.unavailable else owner.model_copy(update={"unavailable": why})
 
@@ -97,6 +96,12 @@ class Member:
             case events.Probed():
                 self.stock.update(event.survey)
                 return self._clearing.clear(self._sensed, now)
+            case events.Transferring():
+                self._reporter.transfers = event.transfers
+            case events.Shed():
+                return self.holdings.evict(
+                    filter(None, [self.holdings.leases.get(event.lease)]), event.grace, now
+                )
             case events.Addressed():
                 self.stock.amend(address=event.address)
             case events.Leave():
@@ -133,7 +138,9 @@ class Member:
         self._serial = orders.serial
         self._reporter.introduce |= orders.resend_inventory
         expires = self._reporter.sent_at(orders.answers) + self._timings.lease
-        effects = self._revoke(orders.revoke, now) + self._renew(orders.renew, expires)
+        self._reporter.heard(orders.heard)
+        effects = self._revoke(orders.revoke, now) + self._discard(orders.discard)
+        effects += self._renew(orders.renew, expires)
         if orders.ended:
             effects.append(events.JobsEnded(frozenset(orders.ended)))
         for held in filter(None, map(self.holdings.leases.get, orders.start)):
@@ -169,6 +176,12 @@ class Member:
                 self.holdings.changed = True
         return effects
 
+    def _discard(self, leases: list[str]) -> list[Effect]:
+        fresh = [held for held in filter(None, map(self.holdings.leases.get, leases)) if not held.discarded]
+        for held in fresh:
+            held.discarded = True
+        return [events.Discard(held.id) for held in fresh if self.holdings.running(held)]
+
     def _renew(self, leases: list[str], expires: float) -> list[Effect]:
         effects: list[Effect] = []
         for held in filter(None, map(self.holdings.leases.get, leases)):
@@ -193,7 +206,7 @@ class Member:
             held.overran = True
             self.holdings.give_back_queued(held.grant.lease.slot)
         if progress.refusal:
-            self._reporter.refusals.append(progress.refusal)
+            self._reporter.refused(progress.refusal)
         if progress.ready:
             self.holdings.serve(held)
         self._reporter.evicted(held.grant.lease, progress.evicted)
@@ -203,9 +216,9 @@ class Member:
         self._outbox.not_stored(event, now)
         if event.full:
             # Otherwise a job that filled the stream could be neither cancelled nor forgotten.
-            revoked = {held.id for held in self.holdings.leases.values() if held.revoked}
+            ending = {held.id for held in self.holdings.leases.values() if held.discarded}
             # And a stopped run's output is not worth keeping its item from running elsewhere.
-            for batch in self._outbox.drop(lambda batch: batch.lease in revoked or not batch.items):
+            for batch in self._outbox.drop(lambda batch: batch.lease in ending or not batch.items):
                 self.holdings.release(batch)
                 self.holdings.changed = True
 

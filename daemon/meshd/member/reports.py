@@ -1,6 +1,8 @@
 """What the member tells the leader, and when."""
 
 import math
+from collections import deque
+from itertools import count
 from typing import NamedTuple
 
 from meshd.effects import Publish
@@ -21,9 +23,12 @@ from meshd_protocol.messages import (
     Inventory,
     Perf,
     Refusal,
+    Transfer,
 )
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.subjects import Subjects
+
+_MAX_UNHEARD = 1000
 
 
 class Standing(NamedTuple):
@@ -43,8 +48,10 @@ class Reporter:
         # Set when the leader knows nothing of this member.
         self.introduce = True
         self.speeds = Speeds()
-        self.refusals: list[Refusal] = []
-        self._evictions: list[Eviction] = []
+        self.transfers: list[Transfer] = []
+        # Any heartbeat can be lost or overwritten, so each repeats what the leader has not acknowledged.
+        self._unheard: deque[Refusal | Eviction] = deque(maxlen=_MAX_UNHEARD)
+        self._numbers = count(1)
         self._me = me
         self._stock = stock
         self._holdings = holdings
@@ -62,7 +69,15 @@ class Reporter:
     def evicted(self, lease: Holding, items: Ranges) -> None:
         # A gang restarts once, however many of its parts were running: see `_withdrawals`.
         if items and not lease.part:
-            self._evictions.append(Eviction(job=lease.job, token=lease.token, items=items))
+            number = next(self._numbers)
+            self._unheard.append(Eviction(job=lease.job, token=lease.token, items=items, number=number))
+
+    def refused(self, refusal: Refusal) -> None:
+        self._unheard.append(refusal.model_copy(update={"number": next(self._numbers)}))
+
+    def heard(self, number: int) -> None:
+        while self._unheard and self._unheard[0].number <= number:
+            self._unheard.popleft()
 
     def report(self, standing: Standing, now: float) -> list[Publish]:
         messages: list[FromMember] = []
@@ -88,8 +103,8 @@ class Reporter:
         self._beats_sent[self._beat] = now
         while self._beats_sent[oldest := next(iter(self._beats_sent))] < now - self._timings.lease:
             del self._beats_sent[oldest]
-        refusals, self.refusals = self.refusals, []
-        evictions, self._evictions = self._evictions, []
+        refusals = [each for each in self._unheard if isinstance(each, Refusal)]
+        evictions = [each for each in self._unheard if isinstance(each, Eviction)]
         return Heartbeat(
             member=self._me,
             beat=self._beat,
@@ -104,6 +119,7 @@ class Reporter:
             device_loads=self._stock.loads,
             inventory=self._stock.offer.digest,
             warm=standing.sensed.warm,
+            transfers=self.transfers,
             leaving=standing.leaving,
         )
 

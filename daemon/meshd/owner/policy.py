@@ -27,6 +27,8 @@ class Verdict:
     action: Action
     # The most that an evicted item gets between TERM and KILL.
     grace: float
+    # Set while less memory than this is available. Items are then evicted until there is, the largest first.
+    memory_floor: int | None = None
 
 
 class OwnerPolicy:
@@ -45,6 +47,7 @@ class OwnerPolicy:
         self._login = Latch(0, settings.calm_after)
         self._closed = Latch(0, 0)
         self._freeze_ends: float | None = None
+        self._floor_missed: int | None = None
 
     def observe(self, readings: Readings, now: float) -> None:
         settings = self._settings
@@ -53,7 +56,9 @@ class OwnerPolicy:
         self._cpu.observe(self._cpu_reason(readings), now)
         self._stalls.observe(self._stalls_reason(readings), now)
         self._devices.observe(readings.devices, now)
-        self._shortage.observe(self._shortage_reason(readings), now)
+        self._shortage.observe(short := self._shortage_reason(readings), now)
+        floor = settings.memory_floor(readings.memory_total)
+        self._floor_missed = int(floor * _MEMORY_MARGIN) if short else None
         unplugged = readings.on_battery and not settings.run_on_battery
         self._battery.observe("on battery" if unplugged else None, now)
         typing = readings.login_idle is not None and readings.login_idle < settings.idle_after
@@ -79,9 +84,14 @@ class OwnerPolicy:
         grace = min(settings.max_grace, _SHORTAGE_GRACE) if self._shortage.reason else settings.max_grace
         paused = {key: PAUSED for key, until in self.devices_paused_until.items() if now < until}
         devices = self._devices.in_use | paused
-        barred = self._shortage.reason or self._battery.reason or self._closed.reason
+        barred = self._battery.reason or self._closed.reason
         if barred := PAUSED if now < self.paused_until else barred:
             return Verdict(Availability(busy=busy, unavailable=barred, devices=devices), "evict", grace)
+        if short := self._shortage.reason:
+            action: Action = "evict" if busy and settings.on_busy != "share" else "run"
+            return Verdict(
+                Availability(busy=busy, unavailable=short, devices=devices), action, grace, self._floor_missed
+            )
         if not busy or settings.on_busy == "share":
             return Verdict(Availability(busy=busy, devices=devices), "run", grace)
         frozen = settings.on_busy == "freeze" and self._freeze_ends is not None and now < self._freeze_ends

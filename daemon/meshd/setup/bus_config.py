@@ -6,18 +6,16 @@ replies on. So submitters have an account of their own, and replies land there.
 
 import json
 import re
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshd.bus.server import SYNC_SINCE
 from meshd.setup.hosts import BusHost, endpoint
-from meshd_protocol.errors import invalid
 from meshd_protocol.subjects import Subjects
 
 # The key of each file in the configuration, and its name in the folder.
 TLS_FILES = {"ca_file": "ca.pem", "cert_file": "bus.pem", "key_file": "bus.key"}
-SYNC_SINCE = (2, 10)
 SYNC_LINE = "sync_interval: always"
 
 
@@ -30,13 +28,6 @@ class Passwords:
 def config_name(number: int) -> str:
     """Of the server at this place in `[bus] servers`, counted from 1."""
     return f"bus-{number}.conf"
-
-
-def server_version(binary: str) -> tuple[int, ...]:
-    said = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
-    if found := re.search(r"(\d+)\.(\d+)\.(\d+)", said):
-        return tuple(map(int, found.groups()))
-    raise invalid(f"{binary} --version names no version; is it nats-server?")
 
 
 def render(hosts: Sequence[BusHost], number: int, passwords: Passwords) -> str:

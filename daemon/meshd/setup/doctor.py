@@ -7,19 +7,24 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from meshd.bus import disk
+from meshd.bus.server import durability_gap, find_server, server_version
 from meshd.bus.settings import BusSettings, shown
-from meshd.client.discovery import NoFleetError, find_fleet
+from meshd.client.discovery import NoFleetError, find_fleet, served_bus
 from meshd.config import Config, load_config
-from meshd.embedded import find_server
-from meshd.setup import bus_config, reach, units
+from meshd.embedded import store_in
+from meshd.setup import reach, units
 from meshd.setup.certificates import days_left
 from meshd.setup.device_checks import check_devices
 from meshd.setup.findings import Finding, cannot_write
 from meshd.setup.installer import has_systemd, is_active
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.limits import MIB
+from meshd_protocol.units import format_size
 
 _PATIENCE_SECONDS = 4
 _OLDEST_SERVER, _ADVISED_SERVER = (2, 9, 10), (2, 10, 27)
+_LITTLE_FREE_BYTES = 64 * MIB
 _CERTIFICATE_NOTICE_DAYS = 90
 _BUS_FIXES = {
     "authorization": "the user or password is not this fleet's; copy the file from `meshd init` again",
@@ -54,9 +59,12 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
     yield _cgroups()
     installed_bus = path == units.MEMBER_FILE and units.BUS_FILE.exists()
     if installed_bus or not config.bus.servers:
-        yield _server(units.BUS_FILE if installed_bus else None)
+        store = units.BUS_STORE if installed_bus else store_in(config.state_dir)
+        yield from (_server(store), _disk(store))
     if config.bus.servers:
         yield from _fleet(config.fleet, config.bus, config.name)
+    elif served := served_bus():
+        yield from _store_use(config.fleet, served.bus)
 
 
 def _services() -> Iterator[Finding]:
@@ -130,9 +138,9 @@ def _cgroups() -> Finding:
     return Finding("cgroups", "ok", "version 2, with the cpu and memory controllers")
 
 
-def _server(configuration: Path | None) -> Finding:
+def _server(store: Path | None) -> Finding:
     try:
-        version = bus_config.server_version(find_server())
+        version = server_version(find_server())
     except MeshdError as error:
         detail, _, fix = error.message.partition("; ")
         return Finding("nats-server", "failed", detail, fix)
@@ -140,12 +148,32 @@ def _server(configuration: Path | None) -> Finding:
     upgrade = f"install nats-server {'.'.join(map(str, _ADVISED_SERVER))} or later"
     if version < _OLDEST_SERVER:
         return Finding("nats-server", "failed", f"{name} is too old", upgrade)
-    if version < bus_config.SYNC_SINCE:
-        return Finding("nats-server", "warning", f"{name} can lose the latest jobs in a power cut", upgrade)
-    if configuration and f"# {bus_config.SYNC_LINE}" in configuration.read_text():
-        fix = f"sudo meshd install {units.MEMBER_FILE}"
-        return Finding("nats-server", "warning", f"{name} has sync_interval, but it is not set", fix)
+    if store and (gap := durability_gap(version, store)):
+        detail, _, fix = gap.partition("; ")
+        return Finding("nats-server", "warning", detail, fix)
     return Finding("nats-server", "ok", name)
+
+
+def _disk(store: Path) -> Finding:
+    free = disk.free_bytes(store)
+    detail = f"the disk that holds {store} has {format_size(free)} free"
+    if free >= _LITTLE_FREE_BYTES:
+        return Finding("disk", "ok", detail)
+    return Finding("disk", "failed", detail, "free some space there; the bus resumes by itself")
+
+
+def _store_use(fleet: str, bus: BusSettings) -> Iterator[Finding]:
+    try:
+        use = reach.store_use(fleet, bus, _PATIENCE_SECONDS)
+    except MeshdError as error:
+        yield Finding("store", "warning", f"its use is not known: {error.message}", "run this again")
+        return
+    if use.nearly_full:
+        yield Finding(
+            "store", "warning", f"nearly full: {use}", "`meshd forget` jobs that are no longer needed"
+        )
+    else:
+        yield Finding("store", "ok", str(use))
 
 
 def _fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding]:
@@ -162,6 +190,7 @@ def _fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding
     yield Finding(
         "fleet", "ok", f"{len(up)} of {len(members)} members up on {', '.join(map(shown, bus.servers))}"
     )
+    yield from _store_use(fleet, bus)
     if member in up:
         yield Finding("member", "ok", f"{member} has joined")
     elif member:

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshd.embedded import find_server
+from meshd.bus.server import find_server, server_version
 from meshd.setup import bus_config
 from meshd.setup.certificates import issue
 from meshd.setup.hosts import BusHost, endpoint
@@ -89,6 +89,6 @@ policy = "workstation"
 def _local_version() -> tuple[int, ...]:
     """`install` asks again on the bus host, so this machine needs no server."""
     try:
-        return bus_config.server_version(find_server())
+        return server_version(find_server())
     except MeshdError:
         return ()

@@ -37,7 +37,7 @@ def install(layout: Layout) -> None:
     _write(SYSUSERS_FILE, layout.files[SYSUSERS_FILE])
     _run("systemd-sysusers", str(SYSUSERS_FILE))
     run_user = layout.config.run.user or "meshd"
-    for user in ("meshd", run_user):
+    for user in ("meshd", run_user, *(["meshd-bus"] if layout.bus else [])):
         _require_usable_python(user)
     _make_folder(units.state_dir(layout.config), "meshd", 0o700)
     _make_folder(units.ITEMS_HOME, run_user, 0o711)

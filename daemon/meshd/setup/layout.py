@@ -6,9 +6,9 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from meshd.bus.server import check_store, durability_gap, find_server, server_version
 from meshd.bus.settings import BusSettings
 from meshd.config import Config, load_config
-from meshd.embedded import find_server
 from meshd.setup import bus_config, units
 from meshd.setup.hosts import BusHost
 from meshd.small_files import read_limited
@@ -32,6 +32,8 @@ class Layout:
     files: dict[Path, File] = field(default_factory=dict)
     # Set when this machine is to run the bus.
     bus: BusHost | None = None
+    # Why a power cut could lose acknowledged jobs there, and the fix.
+    durability_gap: str | None = None
 
 
 def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -> Layout:
@@ -87,8 +89,10 @@ def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> Non
     elif len(here) > 1:
         raise invalid("several of the bus hosts are this machine; choose one with --bus-host")
     binary = os.path.realpath(find_server())
-    place = (units.BUS_FILE.parent, units.BUS_STORE, bus_config.server_version(binary))
+    place = (units.BUS_FILE.parent, units.BUS_STORE, version := server_version(binary))
     text = bus_config.placed(_read(source), *place)
+    check_store(text, _under(root, units.BUS_STORE))
+    layout.durability_gap = durability_gap(version, _under(root, units.BUS_STORE))
     if installed.exists() and bus_config.placed(_read(installed), *place) != text:
         _refuse_to_replace(installed, text)
     layout.bus = here[0]
@@ -98,7 +102,9 @@ def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> Non
         _refuse_to_replace(_under(root, path), file.text)
         layout.files[path] = file
     layout.files[_UNITS / "meshd-bus.service"] = File(units.shipped("meshd-bus.service"))
-    layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(units.bus_drop_in(binary))
+    layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(
+        units.bus_drop_in(binary, sys.executable)
+    )
 
 
 def _refuse_to_replace(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Asks the fleet who its members are, with a given login."""
+"""Asks the fleet about itself, with a given login. Raises MeshdError when no leader can be reached."""
 
 import asyncio
 from typing import Any
@@ -6,16 +6,24 @@ from typing import Any
 from meshd.bus.settings import BusSettings
 from meshd.client.connection import Connection, Patience
 from meshd.client.discovery import Address
+from meshd_protocol.answers import StoreUse
+from meshd_protocol.models import validate
 
 
 def members(fleet: str, bus: BusSettings, patience: float) -> dict[str, dict[str, Any]]:
-    """By name. Raises MeshdError with the cause when the bus or a leader is out of reach."""
+    return {member["name"]: member for member in _ask("members", fleet, bus, patience)["members"]}
 
+
+def store_use(fleet: str, bus: BusSettings, patience: float) -> StoreUse:
+    return validate(StoreUse, _ask("store", fleet, bus, patience))
+
+
+def _ask(verb: str, fleet: str, bus: BusSettings, patience: float) -> dict[str, Any]:
     async def ask() -> dict[str, Any]:
         connection = Connection(Address(fleet=fleet, bus=bus), Patience(patience), lambda _: None)
         try:
-            return await connection.call("members", {})
+            return await connection.call(verb, {})
         finally:
             await connection.close()
 
-    return {member["name"]: member for member in asyncio.run(ask())["members"]}
+    return asyncio.run(ask())

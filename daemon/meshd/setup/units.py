@@ -54,8 +54,9 @@ def member_drop_in(config: Config, python: str) -> str:
     return _HEAD + "".join(f"{line}\n" for line in lines)
 
 
-def bus_drop_in(binary: str) -> str:
-    return f"{_HEAD}ExecStart=\nExecStart={_quoted(binary)} -c {BUS_FILE}\n"
+def bus_drop_in(binary: str, python: str) -> str:
+    arguments = f"{_quoted(binary)} {BUS_FILE} {BUS_STORE} /run/meshd-bus"
+    return f"{_HEAD}ExecStart=\nExecStart={_quoted(python)} -I -m meshd.bus.server {arguments}\n"
 
 
 def _quoted(text: str) -> str:

@@ -61,6 +61,8 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     earlier = ended(fleet, program="p", inputs=["y", "fail"], attempts=1)
     retry = fleet.wait(fleet.api("retry", job=earlier)["job"])["id"]
     fleet.api("forget", job=earlier)
+    fleet.records(retry)
+    fleet.api("forget", job=ended(fleet, program="p"), keep_status=True)
     gang = ended(fleet, program="ranks", gang=2, attempts=1)
     for _ in range(2):
         ended(fleet, program="broken", members=["gone"])

@@ -29,7 +29,7 @@ def test_compaction_bounds_the_store_and_the_next_leader_loses_nothing(fleet, ho
 
     assert stored_messages(fleet, JOURNAL) < stream_of(fleet, JOURNAL)["state"]["last_seq"] / 4
     wait_until(lambda: stored_messages(fleet, "meshd.submit") == 0, "old submissions to go")
-    wait_until(lambda: stored_messages(fleet, "meshd.store.snapshot.x.0") == 1, "the old snapshot to go")
+    wait_until(lambda: stored_messages(fleet, "meshd.store.snapshot.x.0") == 2, "one snapshot and its part")
     daemon.kill()
     daemon.start()
     assert fleet.records(finished) == records

@@ -10,7 +10,7 @@ from meshd.bus.settings import BusSettings
 from meshd.bus.store import Store
 from meshd.files.cache import Cache
 from meshd.files.checkpoints import Checkpoint
-from meshd.files.transfers import Transfers
+from meshd.files.transfers import TransferBoard, Transfers
 from meshd_protocol.messages import Epoch, Holding
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.subjects import Subjects
@@ -89,7 +89,7 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
             yield part
 
     async def saves(transfers):
-        cache = Cache(tmp_path, 0, transfers)
+        cache = Cache(tmp_path, 0)
 
         def under(epoch, number):
             epoch = Epoch(number=epoch, token=f"e{epoch}")
@@ -101,23 +101,23 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
             with saved.file if saved else io.BytesIO() as file:
                 return file.read()
 
-        await under(1, 5).save(pieces(b"first"))
-        await under(2, 1).save(pieces(b"go", b"od"))
-        await under(1, 6).save(pieces(b"stale"))
+        await under(1, 5).save(pieces(b"first"), 0)
+        await under(2, 1).save(pieces(b"go", b"od"), 0)
+        await under(1, 6).save(pieces(b"stale"), 0)
         assert await latest() == b"good"
-        assert {name.split(".")[1] for name in stored(lab, "job.>")} == {"checkpoint", "e2-1-0-saved"}
+        (kept,) = {name.split(".")[1] for name in stored(lab, "job.>")} - {"checkpoint"}
         with pytest.raises(asyncio.CancelledError):
-            await under(2, 2).save(pieces(b"torn", asyncio.CancelledError()))
+            await under(2, 2).save(pieces(b"torn", asyncio.CancelledError()), 0)
         assert await latest() == b"good"
-        overwrite(lab, "job.e2-1-0-saved.1", b"??")
+        overwrite(lab, f"job.{kept}.1", b"??")
         assert await latest() == b""
 
     async def connected():
         link = Link(BusSettings(servers=[lab.url]))
         await link.open()
-        store = Store(link, Subjects())
+        store = Store(link, Subjects(), link)
         try:
-            await saves(Transfers(store))
+            await saves(Transfers(TransferBoard(store), 1))
         finally:
             await store.objects.purge_subject(store.subjects.object("job", ">"))
             await link.close()

@@ -51,6 +51,8 @@ class Rig:
         self.members, self.runs, self.stops, self.replies = {}, {}, set(), {}
         self.journal, self.results, self.picks, self.purges = [], [], [], []
         self.size_requests = []
+        # The snapshots stream, and how many blobs it still takes.
+        self.blobs, self.blob_room, self.blob_bytes_written = {}, 2**32, 0
         # Members that are cut off from the bus, and whether the leader is.
         self.silent, self.leader_deaf = set(), False
         self._setting = Setting(
@@ -61,11 +63,11 @@ class Rig:
         for name, size in cpus.items():
             self.join(name, size)
 
-    def elect(self, snapshot=None):
+    def elect(self):
         """Replaces the leader with one that knows only what is stored."""
         replay = Replay(self.journal)
-        if replay.snapshot:
-            replay.restore(snapshot)
+        if named := replay.snapshot:
+            replay.restore(self.blobs[named.name], [self.blobs[each.name] for each in named.parts])
         start = replay.start_of_results()
         for seq, batch in enumerate(self.results[start:], start + 1):
             replay.fold(seq, batch)
@@ -74,6 +76,10 @@ class Rig:
         self.leader = Leader(
             self._setting, epoch, replay.ledger, self._append(bid), self.now, least_debt=2**60
         )
+        self.send(None, events.Tick())
+
+    def snapshot(self):
+        self.leader.term.debt = 2**61
         self.send(None, events.Tick())
 
     def join(self, name, cpus=1, start=1, **fields):
@@ -206,6 +212,8 @@ class Rig:
                 self.purges.append(effect)
             case events.StepDown():
                 raise AssertionError(effect)
+            case events.SaveSnapshot() | events.Compact():
+                self._keep_snapshots(effect)
             case slot.Run():
                 self.runs[effect.grant.lease.id] = name, effect.grant
             case slot.Stop():
@@ -214,6 +222,15 @@ class Rig:
                 self.results.append(effect.batch)
                 self._queue.append((name, slot.Stored(len(self.results))))
                 self._queue.append((None, events.ResultRead(len(self.results), effect.batch)))
+
+    def _keep_snapshots(self, effect):
+        if isinstance(effect, events.Compact):
+            self.blobs = {name: data for name, data in self.blobs.items() if name not in effect.snapshots}
+            return
+        stored = dict(list(effect.blobs.items())[: self.blob_room])
+        self.blobs |= stored
+        self.blob_bytes_written += sum(map(len, stored.values()))
+        self._queue.append((None, events.SnapshotSaved(stored == effect.blobs, frozenset(self.blobs))))
 
     def _hearers(self, message):
         match message:

@@ -62,7 +62,7 @@ def test_a_replay_from_a_snapshot_older_than_a_rollback_folds_the_reused_sequenc
     named = Snapshotted(name="s", chunks=1, journal_seq=seq, results_seq=5, submissions_seq=job)
     entry = Entry(epoch=term.epoch, records=[Record(at=5, clock=0, change=named)])
     rig.results.clear()
-    rig.elect(snapshot)
+    rig.elect()
     rig.finish("a")
     rig.finish("a")
 

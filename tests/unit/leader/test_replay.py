@@ -1,6 +1,5 @@
 import pytest
 
-from meshd.leader.durable.ledger import Ledger, Snapshot
 from meshd.leader.durable.replay import JournalMessage, Replay, UnreadableStoreError
 from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION
@@ -21,8 +20,10 @@ def rig():
 
 def test_a_snapshot_restores_the_ledger_with_its_indexes(rig):
     live = rig.leader.term.ledger
-    restored = Ledger.restored(codec.decode(Snapshot, live.snapshot()))
-    assert restored.snapshot() == live.snapshot()
+    rig.snapshot()
+    rig.elect()
+    restored = rig.leader.term.ledger
+    assert (restored.open, restored.ended()) == (live.open, live.ended())
     assert (restored.keys, restored.aliases) == ({"k": 1}, {2: 1})
 
 

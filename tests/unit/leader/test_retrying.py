@@ -5,7 +5,6 @@ from itertools import count
 import pytest
 
 from meshd.leader import events
-from meshd.leader.durable.ledger import Ledger, Snapshot
 from meshd.leader.jobs import retrying
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
@@ -93,7 +92,9 @@ def test_a_snapshot_keeps_a_retrys_claim_on_a_forgotten_job():
     second = retry(rig, first)
     rig.ask("forget", job=first)
 
-    restored = Ledger.restored(codec.decode(Snapshot, rig.leader.term.ledger.snapshot()))
+    rig.snapshot()
+    rig.elect()
+    restored = rig.leader.term.ledger
 
     assert (restored.job(first), restored.owned(f"t{first}")) == (None, True)
     assert list(restored.job(second).segments.find(restored.job(second).settled)) == [(0, 1, 1)]

@@ -30,7 +30,8 @@ class Machine:
             self.now += PERIOD
             self.policy.observe(replace(CALM, **readings), self.now)
             self.verdicts.append(self.policy.verdict(self.now))
-            assert bool(self.verdicts[-1].availability.unavailable) == (self.verdicts[-1].action != "run")
+            why = self.verdicts[-1].availability.unavailable or ""
+            assert "memory" in why or bool(why) == (self.verdicts[-1].action != "run")
         return self.verdicts[-1]
 
     def busy(self, seconds: float = PERIOD, **readings: object) -> str | None:
@@ -137,12 +138,13 @@ def test_frozen_items_are_evicted_when_the_owner_needs_what_they_hold_and_are_no
 
 
 @pytest.mark.parametrize("policy", ["workstation", "server"])
-def test_a_memory_shortage_evicts_at_once_with_little_grace_until_there_is_room_to_spare(policy):
+def test_a_memory_shortage_sheds_items_at_once_with_little_grace_until_there_is_room_to_spare(policy):
     machine = Machine(policy=policy, min_memory="4GiB")
-    expected = Verdict(Availability(unavailable="short of memory (3 GiB available)"), "evict", 5)
+    expected = Verdict(Availability(unavailable="short of memory (3 GiB available)"), "run", 5, 5 * GIB)
     assert machine.feel(memory_available=3 * GIB) == expected
     assert machine.feel(60, memory_available=4 * GIB + 1) == expected
-    assert machine.feel(11, memory_available=5 * GIB).action == "run"
+    assert machine.feel(memory_available=5 * GIB).memory_floor is None
+    assert not machine.feel(11, memory_available=5 * GIB).availability.unavailable
 
 
 def test_nothing_runs_on_a_workstations_battery():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from meshd.bus.server import server_version
 from meshd.config import load_config
 from meshd.setup import bus_config, units
 from meshd.setup.fleet_files import create
@@ -38,7 +39,7 @@ def test_an_example_member_loads(name: str):
 def test_the_example_bus_loads_and_is_what_init_writes(tmp_path: Path):
     example = (EXAMPLES / "bus.conf").read_text()
     init(tmp_path, "bus1")
-    version = bus_config.server_version(find_server())
+    version = server_version(find_server())
     (tmp_path / "example.conf").write_text(placed := bus_config.placed(example, tmp_path, tmp_path, version))
     passwords = {"MESHD_MEMBER_PASSWORD": "one", "MESHD_SUBMITTER_PASSWORD": "other"}
     subprocess.run([find_server(), "-t", "-c", tmp_path / "example.conf"], env=passwords, check=True)
@@ -104,6 +105,26 @@ def test_a_bus_host_without_the_bus_files_is_told_so(sandbox: Sandbox, tmp_path:
     member = init(tmp_path / "fleet", f"127.0.0.1:{sandbox.reserve_port()}")
     with pytest.raises(MeshdError, match="bring the whole folder"):
         lay_out(member.rename(tmp_path / "member.toml"), root=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("folders", "hosts", "cause"),
+    [
+        (
+            [],
+            f"127.0.0.1,{ELSEWHERE}:1,{ELSEWHERE}:2",
+            "a bus of one host, and this configuration is for several",
+        ),
+        (["$SYS/_js_/_meta_"], "127.0.0.1", "a bus of several hosts, and this configuration is for one"),
+    ],
+)
+def test_install_refuses_a_store_of_the_other_kind(
+    tmp_path: Path, folders: list[str], hosts: str, cause: str
+):
+    for folder in ("MESHD/streams/meshd_JOURNAL", *folders):
+        (tmp_path / units.BUS_STORE.relative_to("/") / "jetstream" / folder).mkdir(parents=True)
+    with pytest.raises(MeshdError, match=cause):
+        lay_out(init(tmp_path / "fleet", hosts), root=tmp_path)
 
 
 def test_install_repeats_itself_but_never_replaces_settings(tmp_path: Path):

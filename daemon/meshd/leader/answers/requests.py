@@ -1,5 +1,7 @@
 """Answers the API. A request that waits is parked until its job changes or its time is up."""
 
+import contextlib
+
 from meshd.leader.answers import listings
 from meshd.leader.answers.items import plan_runs
 from meshd.leader.answers.pages import plan_page, plan_record, undelivered
@@ -31,19 +33,22 @@ class Requests:
     def ask(self, asked: Asked) -> None:
         term, request = self._term, asked.request
         try:
+            # A fault in here may have left the state half changed, so it alone may end the term.
             self._act(request)
-            if isinstance(request, api.JobRequest) and (wait := self._wait_of(request)):
-                job_id = self._job_of[asked.ticket] = self._record(request.job).admitted.job
-                self._parked.setdefault(job_id, {})[asked.ticket] = request
-                term.timers.set(term.now + min(wait, api.LONGEST_WAIT), Alarm.WAITER, asked.ticket)
-            else:
-                self._due[asked.ticket] = request
         except MeshdError as error:
             self._reply(asked.ticket, error)
+            return
+        if isinstance(request, api.JobRequest) and (wait := self._wait_or_none(request)):
+            # Under its own id, since an alias can be dropped meanwhile.
+            job_id = self._job_of[asked.ticket] = self._record(request.job).admitted.job
+            self._parked.setdefault(job_id, {})[asked.ticket] = request.model_copy(update={"job": job_id})
+            term.timers.set(term.now + min(wait, api.LONGEST_WAIT), Alarm.WAITER, asked.ticket)
+        else:
+            self._due[asked.ticket] = request
 
     def job_changed(self, job_id: int) -> None:
         for ticket, request in list(self._parked.get(job_id, {}).items()):
-            if self._term.ledger.job(job_id) is None or not self._wait_of(request):
+            if not self._wait_or_none(request):
                 self.unpark(ticket)
 
     def unpark(self, ticket: int) -> None:
@@ -62,6 +67,18 @@ class Requests:
                 self._reply(ticket, answer, sure=self._holds_under_any_leader(request))
             except MeshdError as error:
                 self._reply(ticket, error)
+            except Exception as error:
+                self._term.log("error", "a request failed", request=type(request).__name__, why=repr(error))
+                self._reply(
+                    ticket,
+                    MeshdError(ErrorCode.INTERNAL, f"the leader failed on this request: {error!r:.200}"),
+                )
+
+    def _wait_or_none(self, request: api.JobRequest) -> float:
+        """A request that cannot be judged is answered at once, and meets its error there."""
+        with contextlib.suppress(Exception):
+            return self._wait_of(request)
+        return 0
 
     def _reply(self, ticket: int, answer: Answer, *, sure: bool = False) -> None:
         if not sure:
@@ -96,7 +113,7 @@ class Requests:
             record = self._record(request.job)
             if not record.final:
                 raise MeshdError(ErrorCode.NOT_FINAL, f"job {request.job} has not ended; cancel it first")
-            lifecycle.forget(term, record)
+            (lifecycle.empty if request.keep_status else lifecycle.forget)(term, record)
         elif isinstance(request, api.AttendRequest):
             attendance.hear(term, request.jobs)
         elif isinstance(request, api.MemberRequest):
@@ -124,6 +141,14 @@ class Requests:
     def _about(self, record: JobRecord, request: api.JobRequest) -> Answer:
         term = self._term
         match request:
+            case (
+                api.ResultsRequest()
+                | api.RecordRequest()
+                | api.LogsRequest()
+                | api.StatusRequest(index=int())
+            ) if record.emptied:
+                why = f"the results of job {request.job} were deleted, as a map's are once it has been read"
+                raise MeshdError(ErrorCode.RESULTS_LOST, why)
             case api.ResultsRequest():
                 return plan_page(record, request, status_of(term, record))
             case api.RecordRequest():

@@ -1,6 +1,6 @@
 """A job's state in the words of the API."""
 
-from typing import Any
+from typing import Any, get_args
 
 from meshd.leader.books import Job
 from meshd.leader.durable.job_record import JobRecord
@@ -9,7 +9,12 @@ from meshd.leader.term import Term
 from meshd.scheduling.claims import others_hold
 from meshd_protocol.answers import JobStatus
 from meshd_protocol.job import JobState
+from meshd_protocol.messages import Doing, Transfer
 from meshd_protocol.ranges import Ranges
+
+_STORE_FULL = (
+    "the objects stream is full, so members hold its files, outputs or checkpoints; forget some jobs"
+)
 
 
 def status_of(term: Term, record: JobRecord) -> JobStatus:
@@ -24,10 +29,12 @@ def status_fields(term: Term, record: JobRecord) -> dict[str, Any]:
     unsettled = admitted.total - len(record.settled)
     # A slot runs one item at a time; the rest of its leases are queued like any other items.
     running = min(job.running, unsettled) if job else 0
+    transfers = _transfers(term, admitted.job) if job and term.transferring else []
+    held = _STORE_FULL if any(each.waits_for_room for each in transfers) else None
     return {
         "id": admitted.job,
         "state": state_of(record, job),
-        "reason": record.reason or (_obstacle(term, job) if job else None),
+        "reason": record.reason or held or (_obstacle(term, job) if job else None),
         "name": document.name if document else None,
         "user": document.user if document else None,
         "program": document.label if document else None,
@@ -41,6 +48,8 @@ def status_fields(term: Term, record: JobRecord) -> dict[str, Any]:
         "by_member": record.credits,
         "retry_of": admitted.retry_of,
         "inherited": sum(record.inherited.values()),
+        "transfers": [each.model_dump() for each in transfers],
+        "warning": _unsaved(record, *record.unsaved) if record.unsaved else None,
         "service": bool(document and document.service),
         "seconds": (term.clock if record.ended_clock is None else record.ended_clock) - record.admitted_clock,
     }
@@ -77,6 +86,28 @@ def state_of(record: JobRecord, job: Job | None) -> JobState:
     if record.outcome:
         return JobState.CANCELLING
     return JobState.RUNNING if job.started else JobState.WAITING
+
+
+def _transfers(term: Term, job_id: int) -> list[Transfer]:
+    """One for each kind, over all members."""
+    heartbeats = (member.heartbeat for member in term.transferring.values())
+    every = [each for beat in heartbeats if beat for each in beat.transfers if each.job == job_id]
+    return [
+        Transfer(
+            job=job_id,
+            doing=doing,
+            done=sum(each.done for each in alike),
+            size=sum(each.size for each in alike),
+            waits_for_room=any(each.waits_for_room for each in alike),
+        )
+        for doing in get_args(Doing)
+        if (alike := [each for each in every if each.doing == doing])
+    ]
+
+
+def _unsaved(record: JobRecord, position: int, why: str) -> str:
+    index = next(record.document.indexes.of(Ranges.span(position, position + 1)))
+    return f"the checkpoint of item {index} was not saved: {why}"
 
 
 def _obstacle(term: Term, job: Job) -> str | None:

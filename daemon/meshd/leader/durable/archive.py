@@ -1,15 +1,23 @@
-"""Jobs that have ended, kept packed. Tens of thousands then cost a snapshot or a takeover next to nothing."""
+"""Jobs that have ended, kept packed. Tens of thousands then cost a takeover next to nothing.
+
+They are stored in parts, and a snapshot writes only the parts that have changed since the last.
+"""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshd.leader.durable.job_record import JobRecord
 from meshd_protocol import codec
 from meshd_protocol.job import JobState
+from meshd_protocol.journal import SnapshotPart
+from meshd_protocol.models import Wire
+from meshd_protocol.results import CHUNK_BYTES
 
 # More than a page of `jobs`, which `top` asks for again and again.
 _KEPT_UNPACKED = 512
+_PART_JOBS = 256
 
 
 class Archived(NamedTuple):
@@ -22,6 +30,19 @@ class Archived(NamedTuple):
     aliases: tuple[int, ...]
     owns: tuple[str, ...]
     packed: bytes
+    # Nothing of it is left to fetch.
+    spare: bool = False
+
+
+class PartContent(Wire):
+    ended: list[Archived]
+
+
+@dataclass(eq=False)
+class _Part:
+    jobs: dict[int, None] = field(default_factory=dict)
+    # None once it has changed.
+    stored: SnapshotPart | None = None
 
 
 class Archive(Mapping[int, JobRecord]):
@@ -29,13 +50,17 @@ class Archive(Mapping[int, JobRecord]):
 
     def __init__(self) -> None:
         self.entries: OrderedDict[int, Archived] = OrderedDict()
+        # The jobs that may go before their retention ends, in the order that they became so.
+        self.spare: OrderedDict[int, None] = OrderedDict()
+        self._parts: list[_Part] = []
+        self._part_of: dict[int, _Part] = {}
         self._unpacked: OrderedDict[int, JobRecord] = OrderedDict()
 
     def put(self, record: JobRecord) -> None:
         """Call it again after any change to the record."""
         assert record.outcome is not None
         admitted, clock = record.admitted, record.ended_clock or 0
-        self.entries[admitted.job] = Archived(
+        entry = Archived(
             admitted.job,
             record.outcome,
             clock,
@@ -43,12 +68,42 @@ class Archive(Mapping[int, JobRecord]):
             tuple(record.aliases),
             record.owns,
             codec.encode(record),
+            spare=bool(admitted.rejected) or record.unfetched == "nothing",
         )
+        if entry.job not in self._part_of and (not self._parts or len(self._parts[-1].jobs) >= _PART_JOBS):
+            self._parts.append(_Part())
+        self._enter(entry, self._part_of.get(entry.job) or self._parts[-1]).stored = None
         self._keep(record)
+
+    def restore(self, entries: Iterable[Archived], stored: SnapshotPart | None) -> None:
+        self._parts.append(part := _Part(stored=stored))
+        for entry in entries:
+            self._enter(entry, part)
+
+    def pack_parts(self, prefix: str) -> tuple[list[SnapshotPart], dict[str, bytes]]:
+        """Every part, and by name the content of those that are yet to be stored."""
+        self._merge_small_parts()
+        new = {}
+        for number, part in enumerate(self._parts):
+            if part.stored is None:
+                name = f"{prefix}{number}"
+                data = new[name] = codec.pack({"ended": [self.entries[job] for job in part.jobs]})
+                part.stored = SnapshotPart(name=name, chunks=-(-len(data) // CHUNK_BYTES))
+        return [part.stored for part in self._parts if part.stored], new
+
+    def keep_parts(self, names: Collection[str]) -> None:
+        """The others are not in the store."""
+        for part in self._parts:
+            if part.stored and part.stored.name not in names:
+                part.stored = None
 
     def discard(self, job: int) -> None:
         self.entries.pop(job, None)
+        self.spare.pop(job, None)
         self._unpacked.pop(job, None)
+        if part := self._part_of.pop(job, None):
+            del part.jobs[job]
+            part.stored = None
 
     def __getitem__(self, job: int) -> JobRecord:
         return self._keep(self._unpacked.get(job) or codec.decode(JobRecord, self.entries[job].packed))
@@ -58,6 +113,23 @@ class Archive(Mapping[int, JobRecord]):
 
     def __len__(self) -> int:
         return len(self.entries)
+
+    def _enter(self, entry: Archived, part: _Part) -> _Part:
+        self.entries[entry.job], self._part_of[entry.job], part.jobs[entry.job] = entry, part, None
+        if entry.spare:
+            self.spare[entry.job] = None
+        return part
+
+    def _merge_small_parts(self) -> None:
+        merged: list[_Part] = []
+        for part in (each for each in self._parts if each.jobs):
+            last = merged[-1] if merged else None
+            if last and len(last.jobs) + len(part.jobs) <= _PART_JOBS and not (last.stored and part.stored):
+                last.jobs, last.stored = last.jobs | part.jobs, None
+                self._part_of.update(dict.fromkeys(part.jobs, last))
+            else:
+                merged.append(part)
+        self._parts = merged
 
     def _keep(self, record: JobRecord) -> JobRecord:
         self._unpacked[record.admitted.job] = record

@@ -7,6 +7,7 @@ attempt, or by the crash limit. Nothing reopens it, so a record that a reader ha
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -76,6 +77,11 @@ class JobRecord(BaseModel):
     # By member, the successes that it took over from the job that it retries.
     inherited: dict[str, int] = Field(default_factory=dict)
     retried_as: int | None = None
+    # What nobody has read yet. Reading its records says nothing about its `files` and long outputs.
+    unfetched: Literal["nothing", "records", "files"] = "records"
+    emptied: bool = False
+    # The last item whose checkpoint could not be saved, and why.
+    unsaved: tuple[int, str] | None = None
 
     @cached_property
     def document(self) -> JobDocument:
@@ -97,6 +103,8 @@ class JobRecord(BaseModel):
     @property
     def owns(self) -> tuple[str, ...]:
         """Everything in the store that it needs. Other jobs may need the same."""
+        if self.emptied:
+            return ()
         return tuple(
             dict.fromkeys([*self.tokens, *self.admitted.sent, *filter(None, [self.admitted.upload])])
         )
@@ -116,12 +124,18 @@ class JobRecord(BaseModel):
         self.segments = earlier.segments.within(self.settled)
         self.history = earlier.history.within(self.settled)
         self.inherited = earlier.credits
+        self.unfetched = "files" if earlier.unfetched == "files" else "records"
 
     def fold(self, seq: int, batch: ResultBatch) -> Folded:
         every = Ranges.span(0, self.admitted.total)
         items = batch.items & every
         self.first_seq, self.last_seq = self.first_seq or seq, seq
         self.size += batch.size + batch.files_size + _BATCH_OVERHEAD
+        if batch.saving:
+            self._fold_save(batch.saving & every, batch.error)
+            return Folded(NOTHING)
+        if not batch.blank and self.unfetched != "files":
+            self.unfetched = "files" if batch.files_size else "records"
         if self.document.service:
             folded = self._fold_exit(seq, batch, items)
         elif batch.part:
@@ -140,15 +154,11 @@ class JobRecord(BaseModel):
                 seq, member = run.failure
                 self._settle(self._charge(run.items, member, judged.gang, last=run.spent), seq)
 
-    def strike(self, member: str, items: Ranges, seq: int) -> None:
+    def strike(self, loss: Try, items: Ranges, seq: int) -> None:
         """These items were running on a member when it was lost."""
-        for setback in self._interrupted(items, Trace(seq, Kind.LOST, member=member)):
+        for setback in self._interrupted(items, Trace(seq, Kind.LOST, member=loss.member)):
             # A replica is never given up.
-            struck = (
-                setback.evicted()
-                if self.document.service
-                else setback.after(Try(member=member, ending="lost"))
-            )
+            struck = setback.evicted() if self.document.service else setback.after(loss)
             if struck.crashes < CRASH_LIMIT:
                 self.setbacks.append(struck)
             else:
@@ -159,6 +169,12 @@ class JobRecord(BaseModel):
     def evict(self, member: str, items: Ranges, seq: int) -> None:
         for setback in self._interrupted(items, Trace(seq, Kind.EVICTED, member=member)):
             self.setbacks.append(setback.evicted())
+
+    def rejoined(self, start: str, *, died: bool) -> None:
+        """A daemon that was lost is back as it was, so no item took it down; or it has been started again."""
+        self.setbacks = [
+            each.with_death_of(start) if died else each.without_losses(start) for each in self.setbacks
+        ]
 
     def forgive(self, member: str) -> None:
         self.setbacks = [each.forgiven_on(member) for each in self.setbacks]
@@ -210,6 +226,16 @@ class JobRecord(BaseModel):
             self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
         self._settle(folded.settled, seq)
         return folded
+
+    def _fold_save(self, items: Ranges, error: str | None) -> None:
+        """An item that gets further between losses will finish, whatever causes them."""
+        if error:
+            self.unsaved = (items.first, error) if items else self.unsaved
+            return
+        earlier = self._withdraw(items)
+        self.setbacks += [each.without_losses() for each in earlier]
+        if self.unsaved and self.unsaved[0] in items:
+            self.unsaved = None
 
     def _fold_exit(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
         # Its output is trimmed, and so does not count toward the quota.

@@ -11,12 +11,14 @@ from pydantic import BaseModel, Field
 
 from meshd.leader.durable.archive import Archive, Archived
 from meshd.leader.durable.job_record import Folded, JobRecord
+from meshd.leader.durable.setbacks import Try
 from meshd.leader.events import Purge
 from meshd.quotas import Quotas
 from meshd_protocol import codec, journal
 from meshd_protocol.job import JobState
-from meshd_protocol.journal import STORE_VERSION, Record
+from meshd_protocol.journal import STORE_VERSION, Record, SnapshotPart
 from meshd_protocol.messages import Holding, Incarnation
+from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
 
 _MOST_ALIASES = 1000
@@ -41,8 +43,9 @@ class Snapshot(BaseModel):
     submissions_seq: int
     # Each open job is packed by itself, so that one which has not changed is not packed again.
     jobs: list[bytes]
-    ended: list[Archived]
     members: list[MemberRecord]
+    # Format 1 has the ended jobs here, and no parts.
+    ended: list[Archived] = []
 
 
 class Ledger:
@@ -50,6 +53,8 @@ class Ledger:
         self.clock = 0.0
         self.results_seq = 0
         self.submissions_seq = 0
+        # Of the last snapshot and its parts.
+        self.snapshot_names: frozenset[str] = frozenset()
         self.members: dict[str, MemberRecord] = {}
         self.open: dict[int, JobRecord] = {}
         self.finished = Archive()
@@ -65,7 +70,7 @@ class Ledger:
         self._packed: dict[int, bytes] = {}
 
     @classmethod
-    def restored(cls, snapshot: Snapshot) -> Self:
+    def restored(cls, snapshot: Snapshot, parts: Iterable[tuple[SnapshotPart, list[Archived]]] = ()) -> Self:
         ledger = cls()
         ledger.clock = snapshot.clock
         ledger.results_seq, ledger.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
@@ -75,12 +80,16 @@ class Ledger:
             ledger.open[job.admitted.job], ledger._packed[job.admitted.job] = job, packed
             ledger._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
         for each in snapshot.ended:
-            (ledger.rejected if each.state is JobState.REJECTED else ledger.finished).entries[each.job] = each
+            ledger._archive_for(each).restore([each], None)
+        for stored, entries in parts:
+            ledger._archive_for(entries[0]).restore(entries, stored)
+        for each in ledger.ended():
             ledger._index(each.job, each.key, each.aliases, each.owns)
         ledger.ids = sorted([*ledger.open, *ledger.finished, *ledger.rejected])
         return ledger
 
     def snapshot(self) -> bytes:
+        """All but the ended jobs, which each archive packs in parts."""
         self._packed = {
             job_id: self._packed.get(job_id) or codec.pack(job.model_dump(exclude_defaults=True))
             for job_id, job in self.open.items()
@@ -91,7 +100,6 @@ class Ledger:
             results_seq=self.results_seq,
             submissions_seq=self.submissions_seq,
             jobs=list(self._packed.values()),
-            ended=self.ended(),
             members=list(self.members.values()),
         )
         return codec.pack(snapshot.model_dump(exclude_defaults=True))
@@ -106,19 +114,18 @@ class Ledger:
     def owned(self, token: str) -> bool:
         return token in self._owners
 
-    def leftovers(self, forgotten: JobRecord) -> Purge:
-        """What a job stored or used, and no other job needs."""
-        unowned = frozenset(token for token in forgotten.owns if not self.owned(token))
-        return Purge(results=unowned.intersection(forgotten.tokens), objects=unowned)
+    def leftovers(self, owned: Iterable[str], tokens: Iterable[str]) -> Purge:
+        """Of what a job `owned`, what no other job needs. Its results are under `tokens`."""
+        unowned = frozenset(token for token in owned if not self.owned(token))
+        return Purge(results=unowned.intersection(tokens), objects=unowned)
 
     def next_to_expire(self, quotas: Quotas) -> tuple[float, JobRecord] | None:
         """The job that is to be forgotten first, and when, on the fleet's clock."""
+        for kept in (self.finished, self.rejected):
+            if len(kept.spare) > quotas.finished_jobs:
+                return 0, kept[next(iter(kept.spare))]
         oldest = [
-            (
-                0.0 if len(kept) > quotas.finished_jobs else entry.ended_clock + quotas.retention,
-                entry.job,
-                kept,
-            )
+            (entry.ended_clock + quotas.retention, entry.job, kept)
             for kept in (self.finished, self.rejected)
             if (entry := next(iter(kept.entries.values()), None))
         ]
@@ -153,12 +160,12 @@ class Ledger:
                 self._changing(change.job).unattended_since = None if change.present else self.clock
             case journal.Forgotten():
                 self._remove(change.job)
+            case journal.Fetched() | journal.Emptied():
+                self._give_up_results(change)
             case journal.Joined():
                 self._join(change.member)
             case journal.Snapshotted():
-                for job_id, job in self.open.items():
-                    if job.exit_log:
-                        self._changing(job_id).trim(change.results_seq)
+                self._note_snapshot(change)
             case journal.Pulse():
                 pass
             case _:
@@ -171,9 +178,15 @@ class Ledger:
             for job_id in self.open:
                 self._changing(job_id).rewind(results_seq)
 
+    def _note_snapshot(self, change: journal.Snapshotted) -> None:
+        self.snapshot_names = frozenset((change.name, *(each.name for each in change.parts)))
+        for job_id, job in self.open.items():
+            if job.exit_log:
+                self._changing(job_id).trim(change.results_seq)
+
     def _admit(self, change: journal.Admitted) -> None:
         self._take_id(change.job)
-        job = JobRecord(admitted=change, admitted_clock=self.clock)
+        job = JobRecord(admitted=change, admitted_clock=self.clock, unfetched="nothing")
         if change.rejected:
             job.outcome, job.reason, job.ended_clock = JobState.REJECTED, change.rejected, self.clock
         elif change.retry_of is not None:
@@ -210,6 +223,18 @@ class Ledger:
             job.ended_clock, job.setbacks, job.gangs = self.clock, [], {}
             self._save(self.open.pop(change.job))
 
+    def _give_up_results(self, change: journal.Fetched | journal.Emptied) -> None:
+        for job_id in change.jobs if isinstance(change, journal.Fetched) else [change.job]:
+            job = self.finished[job_id]
+            if isinstance(change, journal.Emptied):
+                self._disown(job.owns)
+                job.emptied = True
+            job.unfetched = "nothing"
+            self._save(job)
+
+    def _archive_for(self, entry: Archived) -> Archive:
+        return self.rejected if entry.state is JobState.REJECTED else self.finished
+
     def _changing(self, job_id: int) -> JobRecord:
         self._packed.pop(job_id, None)
         return self.open[job_id]
@@ -240,16 +265,23 @@ class Ledger:
                 del self.aliases[alias]
             if key := job.admitted.key:
                 del self.keys[key]
-            for token in job.owns:
-                self._owners[token] -= 1
-                if not self._owners[token]:
-                    del self._owners[token]
+            self._disown(job.owns)
+
+    def _disown(self, tokens: Iterable[str]) -> None:
+        for token in tokens:
+            self._owners[token] -= 1
+            if not self._owners[token]:
+                del self._owners[token]
 
     def _join(self, incarnation: Incarnation) -> None:
         member = self.members.setdefault(incarnation.name, MemberRecord(incarnation=incarnation))
         if member.incarnation != incarnation:
             # Whoever repairs a machine restarts its daemon.
             member.marks = {}
+        lost = member.incarnation.label
+        for job_id, job in self.open.items() if not member.up else ():
+            if any(each.ran_under(lost) for each in job.setbacks):
+                self._changing(job_id).rejoined(lost, died=member.incarnation != incarnation)
         member.incarnation, member.up = incarnation, True
 
     def _change_member(self, member: MemberRecord, change: journal.Change, results_seq: int) -> None:
@@ -257,7 +289,10 @@ class Ledger:
             case journal.Lost():
                 member.up, member.hosting = False, None
                 for job_id, items in change.running.items():
-                    self._changing(job_id).strike(change.member, items, results_seq)
+                    long = change.long_running.get(job_id, NOTHING)
+                    for struck, doubtful in ((items - long, False), (items & long, True)):
+                        loss = Try(member=change.member, lease=change.start, ending="lost", doubtful=doubtful)
+                        self._changing(job_id).strike(loss, struck, results_seq)
             case journal.Hosting(leases=list(changed)):
                 leases = {each.id: each for each in (*(member.hosting or ()), *changed)}
                 for ended in change.ended:

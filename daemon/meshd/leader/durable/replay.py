@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from meshd.leader.durable.archive import PartContent
 from meshd.leader.durable.ledger import Ledger, Snapshot
 from meshd.leader.durable.writer import entry_id
 from meshd.leader.events import Append, Tail
@@ -43,10 +44,13 @@ class Replay:
             self._read(message)
         self._records = self._records_after(self.snapshot.journal_seq if self.snapshot else 0)
 
-    def restore(self, data: bytes) -> None:
+    def restore(self, data: bytes, parts: Iterable[bytes] = ()) -> None:
+        """`parts` are the contents of those that `snapshot` names."""
+        assert self.snapshot is not None
         snapshot = _stored(Snapshot, data, "the snapshot")
+        ended = [_stored(PartContent, each, "a part of the snapshot").ended for each in parts]
         try:
-            self.ledger = Ledger.restored(snapshot)
+            self.ledger = Ledger.restored(snapshot, zip(self.snapshot.parts, ended, strict=True))
         except MeshdError as error:
             raise UnreadableStoreError(f"a job in the snapshot cannot be read: {error}") from None
 

@@ -7,14 +7,19 @@ from meshd_protocol.models import Wire
 from meshd_protocol.ranges import Ranges
 
 CRASH_LIMIT = 3
+# A member that was lost under the item before, or that may only be asleep, says little about the item.
+_WEAK_LOSSES_FOR_ONE = 4
 
 
 class Try(Wire):
     """Only a `failed` try is charged. A `forgiven` one failed on a member that was then marked."""
 
     member: str
+    # For a loss, the `Incarnation.label` of the daemon that was lost.
     lease: str = ""
     ending: Literal["failed", "forgiven", "lost"]
+    # A loss long into the run, of a daemon that has not been seen to have died.
+    doubtful: bool = False
 
 
 class Setback(Wire):
@@ -38,7 +43,11 @@ class Setback(Wire):
 
     @cached_property
     def crashes(self) -> int:
-        return sum(each.ending == "lost" for each in self.tries)
+        """The evidence that its items take members down, counted in members."""
+        losses = [each for each in self.tries if each.ending == "lost"]
+        members = {each.member for each in losses if each.lease and not each.doubtful}
+        strong = len(members) + sum(not each.lease for each in losses)
+        return strong + (len(losses) - strong) // _WEAK_LOSSES_FOR_ONE
 
     @cached_property
     def failed_on(self) -> frozenset[str]:
@@ -56,6 +65,18 @@ class Setback(Wire):
             return Try(member=member, lease=each.lease, ending="forgiven") if refund else each
 
         return Setback(items=self.items, tries=tuple(map(forgiven, self.tries)), evictions=self.evictions)
+
+    def without_losses(self, start: str | None = None) -> "Setback":
+        """Those of one daemon's start, or all. Each still counts as a start of the items."""
+        tries = tuple(each for each in self.tries if each.ending != "lost" or start not in (None, each.lease))
+        return Setback(items=self.items, tries=tries, evictions=self.starts - len(tries))
+
+    def with_death_of(self, start: str) -> "Setback":
+        tries = (
+            each.model_copy(update={"doubtful": False}) if each.lease == start else each
+            for each in self.tries
+        )
+        return Setback(items=self.items, tries=tuple(tries), evictions=self.evictions)
 
     def ran_under(self, lease: str) -> bool:
         return any(each.lease == lease for each in self.tries)

@@ -12,13 +12,22 @@ from meshd.scheduling.gangs import gang_shortfall
 from meshd.scheduling.lease_size import measured
 from meshd_protocol import limits
 from meshd_protocol.job import JobState, unpacked_job
-from meshd_protocol.journal import Admitted, Aliased, Ended, Forgotten, Stopped
+from meshd_protocol.journal import Admitted, Aliased, Emptied, Ended, Fetched, Forgotten, Stopped
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import format_size
 
+# Jobs that nobody has fetched are never dropped early, so new ones are refused once there are this many.
+_MAX_UNFETCHED = 200_000
+
 
 def refusal_to_admit(term: Term) -> str | None:
-    limit = term.setting.quotas.open_jobs
+    limit, finished = term.setting.quotas.open_jobs, term.ledger.finished
+    if len(finished) - len(finished.spare) >= (
+        most := max(_MAX_UNFETCHED, term.setting.quotas.finished_jobs)
+    ):
+        return (
+            f"the fleet keeps {most:,} ended jobs that nobody has fetched; read their results, or forget some"
+        )
     if len(term.jobs) < limit:
         return None
     return f"the fleet has reached its limit of {limit:,} open jobs; wait for some, or cancel them"
@@ -73,7 +82,7 @@ def fold(term: Term, seq: int, batch: ResultBatch | None) -> None:
         return
     job = term.jobs[batch.job]
     job.queue -= folded.settled
-    if lease := job.leases.get(batch.lease):
+    if not batch.saving and (lease := job.leases.get(batch.lease)):
         if job.document.service:
             services.ended(term, job, lease, batch)
         leases.shrink(term, lease, lease.items - batch.items)
@@ -86,6 +95,8 @@ def fold(term: Term, seq: int, batch: ResultBatch | None) -> None:
         index = next(job.document.indexes.of(failed))
         fields = {"job": job.id, "member": batch.member, "index": index, "count": len(failed)}
         term.log("warning", "items failed", **fields, error=batch.error)
+    if batch.saving and batch.error:
+        term.log("warning", "a checkpoint was not saved", job=job.id, member=batch.member, why=batch.error)
     if batch.member in term.members:
         term.freed_members.add(batch.member)
     term.touch(job)
@@ -96,6 +107,8 @@ def stop(term: Term, job: Job, state: JobState, reason: str | None = None) -> No
         term.record(Stopped(job=job.id, state=state, reason=reason))
         for lease in job.leases.values():
             leases.revoke(term, lease)
+            # One that was revoked before may be waiting for room in the store.
+            term.draft(lease.member)
         term.touch(job)
 
 
@@ -138,7 +151,24 @@ def shortfall(term: Term, job: Job) -> str | None:
 
 def forget(term: Term, record: JobRecord) -> None:
     term.record(Forgotten(job=record.admitted.job))
-    term.emit(term.ledger.leftovers(record))
+    term.emit(term.ledger.leftovers(record.owns, record.tokens))
+
+
+def empty(term: Term, record: JobRecord) -> None:
+    """Deletes what an ended job has stored, and keeps its status."""
+    if not record.emptied and not record.admitted.rejected:
+        owned = record.owns
+        term.record(Emptied(job=record.admitted.job))
+        term.emit(term.ledger.leftovers(owned, record.tokens))
+        expire_finished(term)
+
+
+def note_fetched(term: Term) -> None:
+    records = filter(None, map(term.ledger.finished.get, term.delivered))
+    jobs, term.delivered = [each.admitted.job for each in records if each.unfetched == "records"], {}
+    if jobs:
+        term.record(Fetched(jobs=jobs))
+        expire_finished(term)
 
 
 def expire_finished(term: Term) -> None:
@@ -166,7 +196,7 @@ def _tolerated(job: Job) -> int:
 
 
 def _reason_to_fail(term: Term, job: Job) -> str | None:
-    record, quota = job.record, term.setting.quotas.job_bytes
+    record, quota = job.record, term.job_bytes
     if len(record.failed) > _tolerated(job):
         return f"{len(record.failed):,} items failed, more than max_failures ({_tolerated(job):,})"
     if record.size > quota:

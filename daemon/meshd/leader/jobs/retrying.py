@@ -32,6 +32,8 @@ def check_retriable(record: JobRecord) -> None:
         raise MeshdError(ErrorCode.NOT_FINAL, f"job {job} has not ended; wait for it, or cancel it first")
     if record.admitted.rejected:
         raise invalid(f"job {job} was rejected, so it has no items to retry: {record.admitted.rejected}")
+    if record.emptied and record.outcome is not JobState.DONE:
+        raise invalid(f"the inputs and results of job {job} have been deleted; submit it anew")
     if len(record.admitted.lineage) >= LONGEST_CHAIN:
         raise over_limit(f"job {job} ends a chain of retries at the limit of {LONGEST_CHAIN}; submit it anew")
 
@@ -70,7 +72,12 @@ def linked(ledger: Ledger, admitted: Admitted, earlier: str) -> Admitted:
         return admitted
     job = earlier.partition(".")[0]
     record = ledger.finished.get(int(job)) if job.isdecimal() and len(job) < 20 else None
-    if record is None or reference(record) != earlier or record.admitted.job == admitted.job:
+    if (
+        record is None
+        or record.emptied
+        or reference(record) != earlier
+        or record.admitted.job == admitted.job
+    ):
         why = "the job that it retries was forgotten"
     elif len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
         why = f"it is not a retry that job {job} can have"

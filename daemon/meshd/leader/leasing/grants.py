@@ -101,6 +101,7 @@ def _lease(
         lease=holding,
         attempt=work.attempt,
         start=work.start,
+        quota=term.job_bytes,
         chunks=chunks,
         lineage=admitted.lineage,
         overrun=overrun_seconds(job.paces.get(member.name), len(items), target_seconds(term.slots_held)),

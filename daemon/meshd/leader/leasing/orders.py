@@ -77,6 +77,8 @@ def _send(term: Term, member: Member, draft: Draft, grants: list[Grant]) -> None
         grants=grants,
         specs={grant.lease.token: draft.specs[grant.lease.token] for grant in grants},
         revoke=[*(lease.id for lease in member.leases.values() if lease.revoked), *member.strays],
+        discard=[*(each.id for each in member.leases.values() if each.job.record.outcome), *member.strays],
+        heard=member.news,
         start=draft.start,
         answers=draft.answers,
         renew=draft.renew,

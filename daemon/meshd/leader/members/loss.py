@@ -10,11 +10,15 @@ from meshd_protocol.journal import Lost
 from meshd_protocol.messages import Availability
 from meshd_protocol.ranges import NOTHING, Ranges
 
+_LONG_RUN_SECONDS = 120
+
 
 def lose(term: Term, member: Member, event: str, *, clean: bool = False) -> None:
     timings = term.setting.timings
-    running = {} if clean else _running(member)
-    term.record(Lost(member=member.name, running=running))
+    running, long_running = ({}, {}) if clean else _running(member, term.now - _LONG_RUN_SECONDS)
+    start = member.record.incarnation.label
+    term.record(Lost(member=member.name, running=running, long_running=long_running, start=start))
+    term.transferring.pop(member.name, None)
     term.log("info" if clean else "warning", event, member=member.name)
     member.kept = [lease for lease in member.kept if lease.items]
     for lease in list(member.leases.values()):
@@ -48,9 +52,10 @@ def stop_awaiting(term: Term, member: Member) -> None:
             term.changed_jobs |= term.jobs
 
 
-def _running(member: Member) -> dict[int, Ranges]:
-    """By job, the items at the head of each slot."""
+def _running(member: Member, long_ago: float) -> tuple[dict[int, Ranges], dict[int, Ranges]]:
+    """By job, the items at the head of each slot; and those that have been there since `long_ago`."""
     running: dict[int, Ranges] = {}
+    long_running: dict[int, Ranges] = {}
     for slot in member.slots.values():
         lease = slot.leases[0]
         if part := lease.holding.part:
@@ -60,6 +65,7 @@ def _running(member: Member) -> dict[int, Ranges]:
             gang.interrupted = True
         else:
             items = NOTHING if lease.revoked else leases.uncontested(lease, lease.items)
-        if items:
-            running[slot.job.id] = running.get(slot.job.id, Ranges()) | items
-    return running
+        for found in (running, long_running) if lease.since < long_ago else (running,):
+            if items:
+                found[slot.job.id] = found.get(slot.job.id, NOTHING) | items
+    return running, long_running

@@ -45,7 +45,10 @@ class Roster:
         member.heard, member.heartbeat, member.availability = term.now, heartbeat, heartbeat.availability
         term.listening[member.name] = member
         term.listening.move_to_end(member.name)
-        self._count_evictions(heartbeat)
+        self._hear_news(member, heartbeat)
+        term.transferring.pop(member.name, None)
+        if heartbeat.transfers:
+            term.transferring[member.name] = member
         if member.inventory is None or member.inventory.digest != heartbeat.inventory:
             term.draft(member).resend_inventory = True
         if heartbeat.serial < member.serial_at_last_beat:
@@ -82,9 +85,14 @@ class Roster:
             if not member.deferred:
                 lose(self._term, member, "member lost")
 
-    def _count_evictions(self, heartbeat: Heartbeat) -> None:
+    def _hear_news(self, member: Member, heartbeat: Heartbeat) -> None:
         """Before the heartbeat gives the items back, so that their next grant has the new count."""
-        for eviction in heartbeat.evictions:
+        heard = member.news
+        numbers = [each.number for news in (heartbeat.refusals, heartbeat.evictions) for each in news]
+        if any(numbers):
+            member.news = max(heard, *numbers)
+            self._term.draft(member)
+        for eviction in (each for each in heartbeat.evictions if not 0 < each.number <= heard):
             job = self._term.open_job(eviction.job, eviction.token)
             if job and eviction.gang:
                 gangs.hear_eviction(self._term, job, eviction.gang, heartbeat.member.name)
@@ -143,7 +151,7 @@ class Roster:
                 # A daemon gets its state directory only when the last one's items are dead.
                 if lease.holder.id == incarnation.id and lease.holder.start < incarnation.start:
                     leases.release(term, lease)
-            member.inventory, member.item_seconds, member.checked_seq = None, {}, 0
+            member.inventory, member.item_seconds, member.checked_seq, member.news = None, {}, 0, 0
         term.record(Joined(member=incarnation))
         term.log("info", "member joined", member=name)
         if member is None:

@@ -11,7 +11,8 @@ from meshd.bus.stream import MESSAGE_ID
 from meshd.driver import Scope
 from meshd.leader.answers.plans import PagePlan, RunsPlan
 from meshd.leader.answers.requests import record_of
-from meshd.leader.events import Answer
+from meshd.leader.events import Answer, Delivered, Event
+from meshd.leader.shell.checkpoint_list import checkpoints_of
 from meshd.leader.shell.inspection import Inspector
 from meshd.leader.shell.paging import Pager
 from meshd.leader.shell.shelf import Shelf
@@ -20,6 +21,7 @@ from meshd.leader.shell.submitting import Submitter
 from meshd.leader.shell.uploads import Uploads
 from meshd.leader.term import Term
 from meshd_protocol import api, codec, limits
+from meshd_protocol.answers import StoreUse
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.models import validate
 from meshd_protocol.subjects import is_inbox
@@ -35,11 +37,14 @@ class Api:
         term: Term,
         submissions: Reader,
         ask: Callable[[api.Request], Awaitable[Answer]],
+        feed: Callable[[Event], None],
     ) -> None:
         self.shelf = Shelf(store)
         self.sizer = Sizer(store, term)
         self.uploads = Uploads(store, term, submissions, lambda: ask(api.EventsRequest()))
         self._scope = scope
+        self._store = store
+        self._feed = feed
         self._term = term
         self._submissions = submissions
         self._ask = ask
@@ -97,6 +102,11 @@ class Api:
             await self._submissions.catch_up()
         if isinstance(request, api.RetryRequest):
             return (await self._submitter.retry(request, message_id)).model_dump()
+        if isinstance(request, api.CheckpointsRequest):
+            record = record_of(self._term.ledger, request.job)
+            return (await checkpoints_of(self._store, record, request.after)).model_dump()
+        if isinstance(request, api.StoreRequest):
+            return StoreUse(streams=await self._store.use(), job_bytes=self._term.job_bytes).model_dump()
         if isinstance(request, api.SizeModelRequest):
             return (await self.sizer.size(request)).model_dump(exclude_none=True)
         return await self._completed(request, await self._decided(request), codec.format_of(message.data))
@@ -118,10 +128,13 @@ class Api:
         match request, answer:
             case api.RecordRequest() as record, PagePlan() as page:
                 return (await self._pager.piece(page, record.offset)).model_dump()
-            case api.ResultsRequest(batches=True), PagePlan() as page:
-                return await self._pager.batches(page)
-            case _, PagePlan() as page:
-                return await self._pager.records(page, form)
+            case api.ResultsRequest() as results, PagePlan() as page:
+                sent = await (
+                    self._pager.batches(page) if results.batches else self._pager.records(page, form)
+                )
+                if sent["final"] and not results.failed:
+                    self._feed(Delivered(page.status.id))
+                return sent
             case api.LogsRequest() as logs, RunsPlan() as runs:
                 return await self._inspector.logs(runs, logs, form, replan)
             case _, RunsPlan(item=item) as runs if item:

@@ -8,7 +8,7 @@ from itertools import islice
 
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
-from meshd.bus.store import Store, read_chunks
+from meshd.bus.store import Store
 from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream
 from meshd.collector import building
 from meshd.leader.durable.replay import JournalMessage, Replay, UnreadableStoreError, won
@@ -121,15 +121,19 @@ async def _read_journal(store: Store) -> Reading:
     ]
     replay = Replay(messages)
     if snapshot := replay.snapshot:
-        data = await _read_snapshot(store, snapshot, journal_seq)
+        data, *parts = await _read_snapshot(store, snapshot, journal_seq)
         with building():
-            replay.restore(data)
+            replay.restore(data, parts)
     return Reading(replay, journal_seq, Tail(journal_seq, messages[-1].id if messages else ""))
 
 
-async def _read_snapshot(store: Store, snapshot: Snapshotted, journal_seq: int) -> bytes:
+async def _read_snapshot(store: Store, snapshot: Snapshotted, journal_seq: int) -> list[bytes]:
+    named = [(snapshot.name, snapshot.chunks), *((part.name, part.chunks) for part in snapshot.parts)]
     try:
-        return await read_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.chunks)
+        return [
+            await store.snapshot_blobs.get_whole(store.subjects.snapshot(name), chunks)
+            for name, chunks in named
+        ]
     except MeshdError as error:
         # If the journal has moved, a leader has replaced the snapshot meanwhile.
         if error.code != ErrorCode.RESULTS_LOST or await store.journal.last_seq() != journal_seq:

@@ -16,7 +16,6 @@ from meshd.leader.term import Setting, Term
 from meshd.runner.channel import now
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Beacon
-from meshd_protocol.units import format_size
 
 
 class Candidate:
@@ -86,8 +85,7 @@ class Candidate:
             await asyncio.wait([self._ahead])
         reading = self._reading
         self._drop_reading()
-        for stream, room in (await self._store.ensure(self._bus)).items():
-            log.warning("the bus has little storage", stream=stream, room=format_size(room))
+        await self._store.ensure(self._bus)
         leader = await campaign(
             self._store,
             self._setting,

@@ -171,5 +171,6 @@ class Inspector:
         if upload := plan.admitted.upload:
             at = bisect_right(plan.admitted.chunks, item.position)
             start, stop = plan.admitted.chunks[at - 1 : at + 1]
-            return codec.unpack(await self._store.inputs(upload, start, stop))[item.position - start]
+            chunk = await self._store.blobs.get(self._store.inputs_subject(upload, start, stop))
+            return codec.unpack(chunk)[item.position - start]
         return item.index if plan.document.inputs is None else plan.document.inputs[item.position]

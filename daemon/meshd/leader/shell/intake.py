@@ -51,6 +51,6 @@ async def admission(store: Store, uploads: Uploads, message: StoredMessage) -> A
 async def _with_inputs_stored(store: Store, document: JobDocument) -> tuple[JobDocument, list[int]]:
     upload, pieces = secrets.token_hex(8), list(chunks.cut(document.inputs or ()))
     for chunk in pieces:
-        await store.put_inputs(upload, chunk)
+        await store.blobs.put(store.inputs_subject(upload, chunk.start, chunk.stop), chunk.data)
     bounds = [0, *(chunk.stop for chunk in pieces)]
     return document.model_copy(update={"inputs": None, "upload": upload}), bounds

@@ -7,7 +7,7 @@ import itertools
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
 from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store, write_chunks
+from meshd.bus.store import Store
 from meshd.bus.stream import StoredMessage
 from meshd.collector import building
 from meshd.driver import Driver, Scope
@@ -20,9 +20,10 @@ from meshd.leader.shell.herald import Herald
 from meshd.leader.shell.inbox import Inbox, Turns
 from meshd.leader.shell.intake import admission
 from meshd.leader.shell.submitting import RETRIES
-from meshd.leader.shell.tidying import Tidier
+from meshd.leader.shell.tidying import Tidier, owners
 from meshd.leader.term import Term
 from meshd_protocol.api import MembersRequest, Request
+from meshd_protocol.limits import MIB
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 
 _RETRY_SECONDS = 0.1
@@ -38,7 +39,7 @@ class Office:
         ledger = leader.term.ledger
         self._results = Reader(store.results, ledger.results_seq, self._result)
         self._submissions = Reader(store.submissions, ledger.submissions_seq, self._submission)
-        self._api = Api(scope, store, leader.term, self._submissions, self._ask)
+        self._api = Api(scope, store, leader.term, self._submissions, self._ask, self._driver.feed)
         self._tidier = Tidier(scope, store, bus, self._api.uploads, self._driver.feed)
         self._herald = Herald(scope, store.subjects)
         self._turns = Turns()
@@ -55,6 +56,7 @@ class Office:
         scope, subjects, feed = self._scope, self._store.subjects, self._driver.feed
         # The store behind a new connection may have been rolled back. Only a replay can tell.
         scope.watch_link(lambda _: self._perform(events.StepDown("the connection to the bus was lost")))
+        streams = await self._tidier.size_store()
         inbox = Inbox(scope)
         inbox.listen(subjects.leader, Beacon, feed, state=False)
         inbox.listen(subjects.every_member(Heartbeat.topic), Heartbeat, feed, repetitive=True)
@@ -67,6 +69,7 @@ class Office:
         scope.start(self._read(self._results))
         scope.start(self._read(self._submissions))
         scope.start(self._adopt_uncollected())
+        self._tidier.tell_room(streams)
         feed(events.Tick())
         await scope.over
         return self._ending
@@ -160,10 +163,14 @@ class Office:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _save(self, snapshot: events.SaveSnapshot) -> events.SnapshotSaved:
-        store = self._store
+        store, whole, present = self._store, False, frozenset[str]()
         try:
-            seqs = await write_chunks(store.snapshots, store.subjects.snapshot(snapshot.name), snapshot.data)
+            await store.widen(store.snapshots, sum(map(len, snapshot.blobs.values())) + MIB)
+            for name, data in snapshot.blobs.items():
+                await store.snapshot_blobs.put_whole(store.subjects.snapshot(name), data)
+            whole = True
         except BusError as error:
             self._scope.log.warning("could not save a snapshot", why=error.message)
-            return events.SnapshotSaved(None)
-        return events.SnapshotSaved(len(seqs), seqs[0])
+        with contextlib.suppress(BusError):
+            present = owners(await store.snapshots.subjects(store.snapshots.subject))
+        return events.SnapshotSaved(whole, present)

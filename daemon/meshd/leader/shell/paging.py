@@ -137,7 +137,7 @@ class Pager:
         """An object's name is its lease's, so at most one job of a lineage has it."""
         for token in tokens:
             subject = self._store.subjects.object(token, name, str(number))
-            if (data := await self._store.objects.data_on(subject)) is not None:
+            if (data := await self._store.blobs.find(subject)) is not None:
                 return data
         raise MeshdError(ErrorCode.RESULTS_LOST, f"the store holds no chunk {number} of the object {name}")
 

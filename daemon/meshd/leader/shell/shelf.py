@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from typing import Generic, TypeVar
 
-from meshd.bus.store import Store, read_chunk, read_chunks
+from meshd.bus.store import Store
 from meshd.leader.shell.campaign import batch_in
 from meshd_protocol import limits
 from meshd_protocol.results import CHUNK_BYTES, Body, ResultBatch, StoredOutput
@@ -84,7 +84,7 @@ class Shelf:
         while start < min(stop, stored.size):
             number, at = divmod(start, CHUNK_BYTES)
             subject = self._store.subjects.object(token, stored.name, str(number))
-            pieces.append((await read_chunk(self._store.objects, subject))[at : at + stop - start])
+            pieces.append((await self._store.blobs.get(subject))[at : at + stop - start])
             start = min(stop, stored.size, (number + 1) * CHUNK_BYTES)
         return b"".join((*pieces, end[max(0, start - stored.size) : max(0, stop - stored.size)]))
 
@@ -94,6 +94,6 @@ class Shelf:
         prefix = self._store.subjects.object(batch.token, spilled.name)
 
         async def read() -> Body:
-            return Body.unpacked(await read_chunks(self._store.objects, prefix, spilled.chunks))
+            return Body.unpacked(await self._store.blobs.get_whole(prefix, spilled.chunks))
 
         return await self._spilled.get(prefix, read)

@@ -1,6 +1,7 @@
 """Keeps the store in order during a term: purges, surveys, and streams that somebody deleted."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from meshd.bus.link import BusError
@@ -10,8 +11,11 @@ from meshd.bus.stream import Stream
 from meshd.driver import Scope
 from meshd.leader import events
 from meshd.leader.shell.uploads import Uploads
+from meshd_protocol.answers import StreamUse
 
 _RETRY_SECONDS = 0.5
+# A new leader has more pressing work at first.
+_TAKEOVER_SECONDS = 2
 # nats-server 2.9 announces a deletion before it removes the files, and would remove a new stream's with them.
 _REMOVAL_SECONDS = 3
 
@@ -32,11 +36,37 @@ class Tidier:
         self._feed = feed
         # Purges go one at a time, so that forgetting many jobs does not crowd out the journal.
         self._purging = asyncio.Lock()
+        self._growing = asyncio.Lock()
 
     def watch_streams(self) -> None:
         """The other three streams are being read or fenced, and their loss ends the term."""
         for stream in (self._store.objects, self._store.snapshots):
             self._watch(stream)
+
+    async def size_store(self) -> list[StreamUse]:
+        """A stream with no limit gets one before the term begins. The others grow meanwhile."""
+        streams = await self._store.use()
+        chosen = {"results": self._bus.results_bytes, "objects": self._bus.objects_bytes}
+        if all(each.size and each.size >= (chosen.get(each.stream) or 0) for each in streams):
+            self._scope.start(self._grow_later())
+            return streams
+        await self._store.grow(self._bus)
+        return await self._store.use()
+
+    async def _grow_later(self) -> None:
+        await asyncio.sleep(_TAKEOVER_SECONDS)
+        with contextlib.suppress(BusError):
+            await self._grow()
+
+    async def _grow(self) -> None:
+        async with self._growing:
+            await self._store.grow(self._bus)
+            self.tell_room(await self._store.use())
+
+    def tell_room(self, streams: list[StreamUse]) -> None:
+        sizes = [each.size for each in streams if each.size and each.stream in ("results", "objects")]
+        if len(sizes) == 2:
+            self._feed(events.StoreSized(max(sizes)))
 
     async def tidy(self, effect: events.Effect) -> None:
         try:
@@ -59,6 +89,7 @@ class Tidier:
         while True:
             try:
                 await self._store.ensure(self._bus, only=stream)
+                await self._grow()
                 break
             except BusError:
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -71,7 +102,8 @@ class Tidier:
             case events.Compact():
                 await store.journal.purge_below(effect.journal)
                 await store.submissions.purge_below(effect.submissions)
-                await store.snapshots.purge_below(effect.snapshots)
+                for name in effect.snapshots:
+                    await store.snapshots.purge_subject(f"{subjects.snapshot(name)}.*")
             case events.Purge():
                 for token in effect.results:
                     await store.results.purge_subject(subjects.results(token))
@@ -85,9 +117,9 @@ class Tidier:
             case events.Survey():
                 results = await store.results.subjects(store.results.subject)
                 objects = await store.objects.subjects(store.objects.subject)
-                self._feed(events.Surveyed(_owners(results), _owners(objects)))
+                self._feed(events.Surveyed(owners(results), owners(objects)))
 
 
-def _owners(subjects: list[str]) -> frozenset[str]:
+def owners(subjects: list[str]) -> frozenset[str]:
     """The token after `<fleet>.store.<kind>`. A stored wildcard would purge everyone's."""
     return frozenset(subject.split(".")[3] for subject in subjects) - {"*", ">"}

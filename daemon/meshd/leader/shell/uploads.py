@@ -34,13 +34,20 @@ _PROMISE_SECONDS = 3600.0
 _MOST_PROMISES = 50_000
 _MOST_ARRIVING = 1000
 _SHA256_LENGTH = 64
+_RESUMING_SECONDS = 0.5
 
 
 @dataclass
 class _Arrival:
     size: int
     offset: int = 0
+    # The store may hold its next piece already, from an upload under an earlier leader.
+    resuming: bool = True
     digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+
+    def take(self, piece: bytes) -> None:
+        self.digest.update(piece)
+        self.offset += len(piece)
 
 
 class Uploads:
@@ -120,7 +127,9 @@ class Uploads:
             raise invalid("upload: a job uses these inputs already, so they cannot change")
         self._promise(upload, jobs=0)
         for chunk in list(chunks.fitted(request.inputs, request.offset)):
-            await self._store.put_inputs(upload, chunk)
+            await self._store.blobs.put(
+                self._store.inputs_subject(upload, chunk.start, chunk.stop), chunk.data
+            )
         return {"upload": upload}
 
     async def _receive_file(self, request: FileUpload) -> FileProgress:
@@ -142,36 +151,42 @@ class Uploads:
         """Returns the size once the content is whole. A piece out of turn is left out."""
         if offset + len(data) > size:
             raise invalid(f"the piece ends at byte {offset + len(data):,}, and size is {size:,}")
-        arrival = self._arriving.get(sha256)
+        arrival = self._arriving.pop(sha256, None)
         if arrival is None or arrival.size != size:
-            self._arriving.pop(sha256, None)
-            if offset:
-                return None
-            if await content.begun(self._store, sha256):
-                await self._remove(sha256)
             arrival = _Arrival(size)
-        if offset != arrival.offset:
-            return None
-        digest, whole = arrival.digest.copy(), offset + len(data) == size
-        digest.update(data)
         try:
-            if whole and digest.hexdigest() != sha256:
-                raise invalid(f"the content has the SHA-256 {digest.hexdigest()}, not {sha256}")
-            if data:
-                await content.add_piece(self._store, sha256, offset, data)
-            # Before the seal, which may be stored although its answer is lost.
-            self._arriving.pop(sha256, None)
-            if whole:
-                await content.seal(self._store, sha256, size)
-                return size
+            await self._resume(sha256, arrival)
+            if not arrival.resuming and offset == arrival.offset and data:
+                await self._store.blobs.put(content.piece_subject(self._store, sha256, offset), data)
+                arrival.take(data)
+            if arrival.offset < size:
+                return None
+            if arrival.offset > size or arrival.digest.hexdigest() != sha256:
+                raise invalid(f"the content has the SHA-256 {arrival.digest.hexdigest()}, not {sha256}")
+            await content.seal(self._store, sha256, size)
+            return size
         except MeshdError as error:
+            # The piece may have been stored although its answer was lost.
+            arrival.resuming = True
             if isinstance(error, StreamFullError) or error.code == ErrorCode.INVALID:
+                arrival.offset = size
                 await self._remove(sha256)
             raise
-        self._arriving[sha256] = _Arrival(size, offset + len(data), digest)
-        if len(self._arriving) > _MOST_ARRIVING:
-            self._arriving.popitem(last=False)
-        return None
+        finally:
+            if arrival.offset < size:
+                self._arriving[sha256] = arrival
+                if len(self._arriving) > _MOST_ARRIVING:
+                    self._arriving.popitem(last=False)
+
+    async def _resume(self, sha256: str, arrival: _Arrival) -> None:
+        """Hashes the pieces that are stored already, for a moment. The next request goes on from there."""
+        until = now() + _RESUMING_SECONDS
+        while arrival.resuming and now() < until:
+            subject = content.piece_subject(self._store, sha256, arrival.offset)
+            if piece := await self._store.blobs.find(subject):
+                arrival.take(piece)
+            else:
+                arrival.resuming = False
 
     async def _remove(self, token: str) -> None:
         self._arriving.pop(token, None)
@@ -184,7 +199,7 @@ class Uploads:
             self._promises.popitem(last=False)
 
     def _check_size(self, what: str, size: int) -> None:
-        if size > (quota := self._term.setting.quotas.job_bytes):
+        if size > (quota := self._term.job_bytes):
             limit = f"the quota of {format_size(quota)} a job ([limits] job_bytes)"
             raise over_limit(f"{what} {format_size(size)}, over {limit}")
 

@@ -93,7 +93,12 @@ class Packer:
         kept = {} if self.run.job.results == "none" else details
         body = Body(self.inputs and self.inputs[offset : offset + 1], None, {0: kept}, self.described)
         batch = self._batch(Finished(offset, [None], {}, 0), body.packed())
-        return batch.model_copy(update={"items": NOTHING, "stopped": batch.items})
+        return batch.model_copy(update={"items": NOTHING, "stopped": batch.items, "blank": False})
+
+    def saving(self, error: str | None) -> ResultBatch:
+        batch = self._batch(Finished(0, [None], {}, 0), b"")
+        said = error and error[:_ERROR_CHARACTERS]
+        return batch.model_copy(update={"items": NOTHING, "saving": batch.items, "part": None, "error": said})
 
     def _packed_body(self, finished: Finished) -> bytes:
         keep = self.run.job.results
@@ -126,8 +131,15 @@ class Packer:
             seconds=finished.seconds,
             body=body,
             part=lease.part,
+            blank=self._blank(finished),
             files_size=sum(map(_size_of_objects, finished.details.values())),
         )
+
+    def _blank(self, finished: Finished) -> bool:
+        kept = self.run.job.results == "all"
+        worth_reading = ("error", "files", *(("stdout", "stderr") if kept else ()))
+        said = any(each.get(key) for each in finished.details.values() for key in worth_reading)
+        return not said and not (kept and self.has_values)
 
 
 def _at_offsets(items: Ranges, offsets: Collection[int]) -> Ranges:

@@ -1,30 +1,40 @@
 """Runs one lease in a runner, from its inputs to its last report."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from meshd import engines
+from meshd.bus.blobs import pieces_of
+from meshd.files.checkpoints import Checkpoint
 from meshd.files.scratch import Item, Scratch
+from meshd.files.transfers import TransferBoard, Transfers
 from meshd.files.workspace import Workspace, wants_scratch
 from meshd.logs import Logger
 from meshd.member.events import Progress, Run
 from meshd.member.shell import ports
-from meshd.member.shell.batches import Finished
+from meshd.member.shell.batches import INLINE_BYTES, Finished
+from meshd.member.shell.checkpointing import doubt_about, saving_periodically
+from meshd.member.shell.guard_link import Death
 from meshd.member.shell.inputs import Inputs
 from meshd.member.shell.launch import Launch, Launcher
 from meshd.member.shell.pool import Pool
 from meshd.member.shell.runners import Runner
-from meshd.member.shell.spools import Spools
-from meshd.member.shell.supervision import StoppedError, Supervision
+from meshd.member.shell.supervision import Chore, StoppedError, Supervision
 from meshd.member.shell.turn import Outcome, Turn, part_of, refusal
 from meshd.runner.channel import now
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.results import ResultBatch, StoredObject
 
 # Before a lease is handed back for its port. In a small range, the next grant may name the same one.
 _TAKEN_PORT_SECONDS = 0.25
+# For how long an outage is sat out on behalf of a job that is ending.
+_ENDING_PATIENCE = 10.0
 
 
 @dataclass(frozen=True)
@@ -36,19 +46,24 @@ class Facilities:
     pool: Pool
     inputs: Inputs
     workspace: Workspace
-    spools: Spools
+    board: TransferBoard
+    spool_folder: Path
+    # By lease and item, the checkpoints to remove once the item's success is stored.
+    spent_checkpoints: dict[tuple[str, int], Checkpoint]
     log: Logger
     tell: Callable[[Progress], None]
 
 
 class Execution:
-    def __init__(self, run: Run, facilities: Facilities) -> None:
+    def __init__(self, run: Run, facilities: Facilities, memory_at_start: int | None) -> None:
+        self.memory_at_start = memory_at_start
         self.supervision = Supervision(run)
         # While the runner is working on it.
         self.turn: Turn | None = None
         self._run = run
         self._lease = run.grant.lease
         self._facilities = facilities
+        self._transfers = Transfers(facilities.board, self._lease.job)
         self._runner: Runner | None = None
         self._reusable = False
         self._readiness: asyncio.Task[None] | None = None
@@ -59,14 +74,14 @@ class Execution:
         """Returns the lease's last word, once no process of it runs."""
         last = Progress(self._lease.id, ended=True)
         try:
-            async with self.supervision.chore():
+            async with self.supervision.chore(Chore.PREPARING):
                 inputs = await self._facilities.inputs.of(self._run)
                 launch, runner = await self._prepare()
             self.supervision.attach(runner)
             if runner.scratch and runner.scratch.item_by_item(command=not launch.loaded):
                 return await self._item_by_item(inputs, launch, runner, runner.scratch)
             turn = self._turn(self._run, inputs, launch, runner)
-            return turn.progress(await self._take(turn, one_report=False))
+            return await self._progress(turn, await self._take(turn, one_report=False))
         except StoppedError:
             return last
         except ports.PortTakenError:
@@ -78,6 +93,10 @@ class Execution:
             return replace(last, refusal=refusal(self._lease, "start", str(error)))
         finally:
             await self._let_go()
+
+    def discard(self) -> None:
+        blobs = self._transfers.store.blobs
+        self.supervision.discard(lambda: blobs.full or blobs.stalled_for > _ENDING_PATIENCE)
 
     async def _prepare(self) -> tuple[Launch, Runner]:
         run, facilities = self._run, self._facilities
@@ -107,7 +126,29 @@ class Execution:
 
     def _turn(self, run: Run, inputs: list[Any] | None, launch: Launch, runner: Runner) -> Turn:
         facilities = self._facilities
-        return Turn(run, inputs, launch, runner, self.supervision, facilities.name, facilities.spools)
+        return Turn(run, inputs, launch, runner, self.supervision, facilities.name, facilities.spool_folder)
+
+    async def _progress(self, turn: Turn, outcome: Outcome) -> Progress:
+        """With each body that is too large for one message stored as an object."""
+        progress = turn.progress(outcome)
+        if all(len(each.body) <= INLINE_BYTES for each in progress.batches):
+            return progress
+        batches = []
+        for batch in progress.batches:
+            if len(batch.body) <= INLINE_BYTES:
+                batches.append(batch)
+            # A stopped run's output is not worth keeping its item from running elsewhere.
+            elif batch.items or not self._transfers.store.blobs.full:
+                batches.append(await self._spilled(batch))
+        return replace(progress, batches=tuple(batches))
+
+    async def _spilled(self, batch: ResultBatch) -> ResultBatch:
+        # Named by lease, so that a duplicate run cannot overwrite the one that counts.
+        name, size = f"{batch.lease}-{(batch.items or batch.stopped).first}", len(batch.body)
+        async with self.supervision.chore(Chore.STORING):
+            written = await self._transfers.put(batch.token, name, pieces_of(batch.body), size)
+        spilled = StoredObject(name=name, chunks=written.chunks, size=size)
+        return batch.model_copy(update={"body": b"", "spilled": spilled})
 
     async def _dismiss(self, turn: Turn, finished: Finished) -> None:
         """Lets a runner exit that will not serve again. If it has to be killed, its last item fails."""
@@ -125,6 +166,9 @@ class Execution:
                     await turn.spool(report)
                     continue
                 outcome = turn.reported(report)
+                if turn.has_spools:
+                    async with self.supervision.chore(Chore.STORING):
+                        await turn.store_outputs(outcome.finished, self._transfers)
                 if runner.scratch:
                     await self._collect_outbox(turn, runner.scratch, outcome.finished)
                 if outcome.done:
@@ -133,12 +177,13 @@ class Execution:
                         await self._dismiss(turn, outcome.finished)
                     self._reusable = not (retire or self.supervision.stopping)
                     return outcome
-                self._facilities.tell(turn.progress(outcome))
+                self._facilities.tell(await self._progress(turn, outcome))
             if report:
                 return Outcome(refusal=refusal(self._lease, report["refused"], report["why"]))
             return turn.died(await runner.kill())
         finally:
             self.turn = None
+            turn.close_spools()
 
     async def _item_by_item(
         self, inputs: list[Any] | None, launch: Launch, runner: Runner, scratch: Scratch
@@ -153,7 +198,7 @@ class Execution:
             began, outcome = now(), await self._with_files(turn, scratch)
             # The leader sizes leases by this, so the time for the files counts.
             finished = replace(outcome.finished, seconds=max(outcome.finished.seconds, now() - began))
-            progress = turn.progress(replace(outcome, finished=finished))
+            progress = await self._progress(turn, replace(outcome, finished=finished))
             if stop >= self._kept or not self._reusable:
                 return progress
             self._facilities.tell(replace(progress, ended=False))
@@ -167,30 +212,72 @@ class Execution:
     async def _with_files(self, turn: Turn, scratch: Scratch) -> Outcome:
         position, count = turn.items.first, len(turn.items)
         try:
-            async with self.supervision.chore():
+            async with self.supervision.chore(Chore.PREPARING):
                 await scratch.begin(self._run, position)
         except (MeshdError, OSError) as error:
             self._reusable = False
             return Outcome(Finished(0, [None] * count, {at: {"error": str(error)} for at in range(count)}, 0))
-        outcome = await self._take(turn, one_report=True)
-        if not self._reusable:
-            # Nothing may be writing while the files are read.
-            await turn.runner.kill()
-        if outcome.stopped:
-            await scratch.interrupted(self._run, position)
+        async with contextlib.AsyncExitStack() as while_running:
+            if scratch.checkpoint:
+                turn.runner.watch(scratch.checkpoint)
+                await while_running.enter_async_context(
+                    saving_periodically(turn, scratch, partial(self._tell_of_save, turn))
+                )
+            outcome = await self._take(turn, one_report=True)
+        # Nothing may be writing while the files are read.
+        death = None if self._reusable else await turn.runner.kill()
+        if scratch.checkpoint and (outcome.stopped or outcome.finished.values):
+            await self._end_with_checkpoint(turn, scratch, outcome, death)
         elif outcome.finished.values:
             await self._collect(turn, scratch, outcome.finished)
         return outcome
+
+    async def _end_with_checkpoint(
+        self, turn: Turn, scratch: Scratch, outcome: Outcome, death: Death | None
+    ) -> None:
+        details, part = outcome.finished.details, self._lease.part
+        # A part that succeeds runs again if another fails, and a replica always does.
+        if saved := bool(outcome.stopped or "error" in details.get(0, {}) or part or self._run.job.service):
+            await self._save(turn, scratch, death)
+        # Often only rank 0 of a gang saves, so no other can tell that the item has got no further.
+        if scratch.advanced or (part and part.rank):
+            details.get(0, {}).pop("no_retry", None)
+        if outcome.finished.values:
+            await self._collect(turn, scratch, outcome.finished)
+        if not saved and "error" in details.get(0, {}):
+            await self._save(turn, scratch, death)
+        elif not saved and scratch.has_save:
+            position = turn.items.first
+            self._facilities.spent_checkpoints[self._lease.id, position] = scratch.checkpoint_of(
+                self._run, position
+            )
+
+    async def _save(self, turn: Turn, scratch: Scratch, death: Death | None) -> None:
+        """A save that fails costs the item only its progress since the last one."""
+        if doubt := doubt_about(turn, death, has_save=scratch.has_save):
+            self._tell_of_save(turn, doubt)
+            return
+        try:
+            async with self.supervision.chore(Chore.SAVING):
+                if await scratch.save(self._run, turn.items.first):
+                    self._tell_of_save(turn, None)
+        except MeshdError as error:
+            self._tell_of_save(turn, error.message)
+
+    def _tell_of_save(self, turn: Turn, error: str | None) -> None:
+        if error:
+            self._facilities.log.warning("a checkpoint was not saved", job=self._lease.job, why=error)
+        self._facilities.tell(Progress(self._lease.id, (turn.saving(error),)))
 
     async def _collect(self, turn: Turn, scratch: Scratch, finished: Finished) -> None:
         """With `batch`, the files that no placeholder ties to an item go to the first that succeeded."""
         details, offsets = finished.details, range(len(finished.values))
         first = next((at for at in offsets if "error" not in details.get(at, {})), 0)
-        async with self.supervision.chore(through_grace=True):
+        async with self.supervision.chore(Chore.STORING):
             for at in offsets if scratch.has_placeholders else [first]:
                 offset = finished.first + at
                 item = Item(self._run, turn.position(offset), turn.input(offset), details.setdefault(at, {}))
-                await scratch.finish(item, with_common_files=at == first)
+                await scratch.collect(item, with_common_files=at == first)
                 if not item.details:
                     del details[at]
 
@@ -203,7 +290,7 @@ class Execution:
         for folder, offsets in calls.items():
             at = next((at for at in offsets if "error" not in finished.details[at]), offsets[0])
             item = Item(self._run, turn.position(finished.first + at), None, finished.details[at])
-            async with self.supervision.chore(through_grace=True):
+            async with self.supervision.chore(Chore.STORING):
                 await scratch.collect_outbox(item, str(folder))
 
     async def _let_go(self) -> None:

@@ -37,6 +37,9 @@ class Death:
     peak_memory: int | None = None
     # Processes that were killed and have not died. They are stuck in the kernel, and cannot run again.
     stuck: Sequence[int] = ()
+    # A file of its checkpoint that was open for writing at each signal: empty for none, None for no signal.
+    writing_at_term: str | None = None
+    writing_at_kill: str | None = None
 
 
 class GuardLink:
@@ -99,8 +102,8 @@ class GuardLink:
         """Every runner, and every process of an item."""
         return tree.family(self._process.pid)[1:]
 
-    def peak_memory(self, runner: int) -> int | None:
-        return tree.peak_memory(tree.family(self._pids[runner])) if runner in self._pids else None
+    def pids(self, runner: int) -> list[int]:
+        return tree.family(self._pids[runner]) if runner in self._pids else []
 
     def items_cpu(self) -> float:
         """The CPU seconds of the guard, and of every runner and item so far."""

@@ -1,25 +1,21 @@
 """Fetches a lease's inputs, and keeps the last few chunks, since the next lease is likely to need them."""
 
-import asyncio
-import contextlib
 from collections import OrderedDict
 from itertools import pairwise
 from typing import Any
 
-from meshd.bus.link import BusError
-from meshd.bus.store import Store
+from meshd.files.transfers import TransferBoard
 from meshd.member.events import Run
 from meshd_protocol import codec
 from meshd_protocol.errors import invalid
 from meshd_protocol.ranges import Ranges
 
 _KEPT_CHUNKS = 6
-_RETRY_SECONDS = 0.25
 
 
 class Inputs:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, board: TransferBoard) -> None:
+        self._board = board
         self._chunks: OrderedDict[tuple[str, int], list[Any]] = OrderedDict()
 
     async def of(self, run: Run) -> list[Any] | None:
@@ -35,14 +31,13 @@ class Inputs:
 
     async def _chunk(self, run: Run, upload: str, start: int, stop: int) -> list[Any]:
         key = run.grant.lease.token, start
-        while key not in self._chunks:
-            with contextlib.suppress(BusError):
-                values = codec.unpack(await self._store.inputs(upload, start, stop))
-                if not isinstance(values, list) or len(values) != stop - start:
-                    raise invalid(f"the stored inputs {start} to {stop} are damaged")
-                self._chunks[key] = values
-                break
-            await asyncio.sleep(_RETRY_SECONDS)
+        if key not in self._chunks:
+            store = self._board.store
+            with self._board.showing(run.grant.lease.job, "fetching", 0):
+                values = codec.unpack(await store.blobs.fetch(store.inputs_subject(upload, start, stop)))
+            if not isinstance(values, list) or len(values) != stop - start:
+                raise invalid(f"the stored inputs {start} to {stop} are damaged")
+            self._chunks[key] = values
         self._chunks.move_to_end(key)
         if len(self._chunks) > _KEPT_CHUNKS:
             self._chunks.popitem(last=False)

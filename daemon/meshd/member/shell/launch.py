@@ -131,7 +131,7 @@ class Launcher:
         # These win over the job's `env`, which could otherwise widen its claim.
         visible = visibility.variables(run.devices, run.present, config.devices)
         key = _key(run, kind, [order, added, program.python], visible, claim)
-        order |= self._job_settings(job, kind, scratch) | {"templated": templated}
+        order |= _job_settings(run, kind, scratch) | {"templated": templated}
         own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **gang_variables.fixed(run)}
         # The caller's may name the same folder through a link.
         own["PWD"] = added.get("PWD", cwd) if cwd == job.cwd else cwd
@@ -167,20 +167,6 @@ class Launcher:
             return self._umask
         return job.umask | self._umask if job.program else job.umask
 
-    def _job_settings(self, job: JobDocument, kind: Kind, scratch: Scratch | None) -> dict[str, Any]:
-        """The part of an order that may differ between the jobs of one runner."""
-        # A replica's output has no end, and the daemon takes the latest part of it.
-        kept = not job.service and job.results != "none"
-        return {
-            "code": [each.model_dump() for each in job.code],
-            "grace": job.grace,
-            "output_limit": self._config.limits.job_bytes if kept else 0,
-            "whole_output": kept and job.results == "all",
-            "stdin": scratch and scratch.stdin,
-            "scratch": scratch and scratch.folder,
-            "outbox": scratch and scratch.outbox(command=kind == "command"),
-        }
-
     def _program(self, run: Run, engine: engines.Command | None) -> ProgramSettings:
         job = run.job
         if job.program:
@@ -207,6 +193,22 @@ class Launcher:
             self._config.engines,
             claim.millicpus / 1000,
         )
+
+
+def _job_settings(run: Run, kind: Kind, scratch: Scratch | None) -> dict[str, Any]:
+    """The part of an order that may differ between the jobs of one runner."""
+    job = run.job
+    # A replica's output has no end, and the daemon takes the latest part of it.
+    kept = not job.service and job.results != "none"
+    return {
+        "code": [each.model_dump() for each in job.code],
+        "grace": job.grace,
+        "output_limit": run.grant.quota if kept else 0,
+        "whole_output": kept and job.results == "all",
+        "stdin": scratch and scratch.stdin,
+        "scratch": scratch and scratch.folder,
+        "outbox": scratch and scratch.outbox(command=kind == "command"),
+    }
 
 
 def _kind(program: ProgramSettings, engine: engines.Command | None) -> Kind:

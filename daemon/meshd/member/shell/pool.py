@@ -98,6 +98,11 @@ class Pool:
                 # The machine's owner is waiting.
                 self._retire(runner, most_grace=0)
 
+    def free_scratch(self) -> None:
+        """Ends the idle runners that have a scratch folder, since another lease needs the room."""
+        for runner in [each for each in self._idle if each.scratch]:
+            self._retire(runner)
+
     def end_jobs(self, tokens: Collection[str]) -> None:
         """Ends the idle runners that only these jobs could use."""
         for runner, launch in list(self._idle.items()):

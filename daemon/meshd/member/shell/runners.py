@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from meshd.files.scratch import Scratch
+from meshd.guard import tree
 from meshd.logs import Logger
 from meshd.member.shell.guard_link import Death, GuardLink
 from meshd.member.shell.launch import Interpreter, Launch
@@ -84,8 +85,18 @@ class Runner:
         except Exception:
             return None
 
+    def pids(self) -> list[int]:
+        return self._guard.pids(self._id)
+
     def peak_memory(self) -> int | None:
-        return self._guard.peak_memory(self._id)
+        return tree.peak_memory(self.pids())
+
+    def memory(self) -> int:
+        return tree.memory_of(self.pids())
+
+    def watch(self, folder: str) -> None:
+        """Has the guard note, at each signal, whether a file there is being written."""
+        self._guard.tell("watch", id=self._id, folder=folder)
 
     def signal(self, number: int, *, runner: bool) -> None:
         self._guard.tell("signal", id=self._id, signal=number, runner=runner)

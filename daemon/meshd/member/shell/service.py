@@ -9,23 +9,23 @@ from importlib.metadata import version
 import psutil
 
 from meshd.bus.link import BusError, Message
-from meshd.bus.store import Store, write_chunks
+from meshd.bus.store import Store
 from meshd.bus.stream import StreamFullError
 from meshd.config import Config
 from meshd.devices.survey import Survey
 from meshd.devices.watch import DeviceWatch
 from meshd.driver import Driver, Scope
 from meshd.engines.settings import offered, serves_rpc
+from meshd.files.transfers import TransferBoard
 from meshd.files.workspace import Workspace
 from meshd.member import events
 from meshd.member.machine import Member
-from meshd.member.shell.batches import INLINE_BYTES
 from meshd.member.shell.execution import Execution, Facilities
 from meshd.member.shell.guard_link import GuardLink
 from meshd.member.shell.inputs import Inputs
 from meshd.member.shell.launch import Launcher
 from meshd.member.shell.pool import Pool
-from meshd.member.shell.spools import Spools
+from meshd.member.shell.shedding import Shedder
 from meshd.member.shell.tails import tail
 from meshd.owner.policy import Verdict
 from meshd.owner.watch import OwnerWatch
@@ -34,8 +34,8 @@ from meshd.waking import next_multiple_of
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.job import KNOWN_FIELDS
-from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders
-from meshd_protocol.results import ResultBatch, StoredObject
+from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders, Transfer
+from meshd_protocol.results import ResultBatch
 from meshd_protocol.runs import TailRequest
 from meshd_protocol.subjects import is_inbox
 
@@ -52,15 +52,20 @@ class MemberService:
         self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
         self._launcher = Launcher(config)
         self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
-        self._workspace = Workspace(config, store, scope.log, me.id)
-        self._spools = Spools(config.state_dir)
+        self._board = TransferBoard(store)
+        self._transfers: list[Transfer] = []
+        self._shedder = Shedder(lambda lease, grace: self._driver.feed(events.Shed(lease, grace)))
+        self._memory_available: int | None = None
+        self._workspace = Workspace(config, self._board, scope.log, me.id)
         self._facilities = Facilities(
             config.name,
             self._launcher,
             self._pool,
-            Inputs(store),
+            Inputs(self._board),
             self._workspace,
-            self._spools,
+            self._board,
+            config.state_dir,
+            {},
             scope.log,
             self._driver.feed,
         )
@@ -94,7 +99,11 @@ class MemberService:
         while True:
             self._guard.reassure(items_run=bool(self._executions))
             self._pool.tend()
-            self._spools.keep_only(self.machine.holdings.leases)
+            if self._workspace.crowded:
+                self._pool.free_scratch()
+            if (transfers := self._board.report()) != self._transfers:
+                self._transfers = transfers
+                self._driver.feed(events.Transferring(transfers))
             await next_multiple_of(self._config.timings.heartbeat)
 
     @property
@@ -126,12 +135,15 @@ class MemberService:
         self._owner.observe_devices(survey.devices)
 
     def _sensed(self, verdict: Verdict, load: Load) -> None:
-        if verdict.action == "evict":
+        self._memory_available = load.memory_available
+        if verdict.action == "evict" or verdict.memory_floor:
             # The owner may want the memory that a loaded program holds.
             self._pool.vacate()
         self._observe(
             events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
         )
+        if verdict.memory_floor:
+            self._shedder.shed(self._executions.values(), verdict.memory_floor, verdict.grace)
 
     def _observe(self, event: events.Event) -> None:
         if self._surveyed.is_set():
@@ -152,7 +164,7 @@ class MemberService:
         match effect:
             case events.Run():
                 lease = effect.grant.lease
-                self._executions[lease.id] = Execution(effect, self._facilities)
+                self._executions[lease.id] = Execution(effect, self._facilities, self._memory_available)
                 self._scope.start(self._execute(lease.id))
                 if lease.token not in self._recent_jobs:
                     self._recent_jobs.append(lease.token)
@@ -161,6 +173,8 @@ class MemberService:
                 self._scope.start(self._store_batch(effect.batch))
             case events.Stop():
                 self._executions[effect.lease].supervision.stop(effect.grace)
+            case events.Discard():
+                self._executions[effect.lease].discard()
             case events.Freeze():
                 self._executions[effect.lease].supervision.freeze(effect.frozen)
             case events.Extend() if effect.lease in self._executions:
@@ -183,23 +197,24 @@ class MemberService:
         self._driver.feed(last)
 
     async def _store_batch(self, batch: ResultBatch) -> None:
-        store = self._store
-        # Named by lease, so that a duplicate run cannot overwrite the one that counts.
-        name = f"{batch.lease}-{(batch.items or batch.stopped).first}"
         try:
-            await self._spools.store(store, batch)
-            if len(batch.body) > INLINE_BYTES:
-                seqs = await write_chunks(store.objects, store.subjects.object(batch.token, name), batch.body)
-                spilled = StoredObject(name=name, chunks=len(seqs), size=len(batch.body))
-                batch = batch.model_copy(update={"body": b"", "spilled": spilled})
             # It needs no message id: a batch that is stored twice is folded once.
-            ack = await store.results.append(store.subjects.results(batch.token), codec.encode(batch))
+            ack = await self._store.append_result(batch.token, codec.encode(batch))
         except StreamFullError as error:
             self._driver.feed(events.NotStored(error.stream))
         except BusError:
             self._driver.feed(events.NotStored())
         else:
+            self._drop_checkpoints(batch)
             self._driver.feed(events.Stored(ack.seq))
+
+    def _drop_checkpoints(self, stored: ResultBatch) -> None:
+        spent = self._facilities.spent_checkpoints
+        for lease, item in list(spent):
+            if lease == stored.lease and item in stored.items:
+                self._scope.start(spent.pop((lease, item)).drop())
+            elif lease not in self.machine.holdings.leases:
+                del spent[lease, item]
 
 
 def _offer(config: Config) -> Offer:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from enum import Enum, auto
 
 from meshd.member.events import Run
 from meshd.member.shell.runners import Runner
@@ -11,6 +12,20 @@ from meshd.runner.channel import BEGAN, MATES, OFFSET, SETTING_UP, now, stamp
 
 # After its items are killed, a runner gets this long to report what they had printed.
 _REPORT_SECONDS = 0.5
+_STALL_POLL_SECONDS = 0.25
+# After the grace, for what a cancelled item had printed.
+_STORING_SECONDS = 2.0
+
+
+class Chore(Enum):
+    """The daemon's work for a lease, which may wait for the bus. Each kind is cut short differently."""
+
+    # By any stop.
+    PREPARING = auto()
+    # At the end of the grace, if the job is ending. Otherwise finished work waits for the store.
+    STORING = auto()
+    # If the job is ending and the store takes nothing. A retry resumes from a cancelled item's checkpoint.
+    SAVING = auto()
 
 
 class StoppedError(Exception):
@@ -23,7 +38,10 @@ class Supervision:
         self.stopping = False
         # The offsets of the items that were running then.
         self.caught = range(0)
-        self.timed_out: int | None = None
+        # The offset of an item that is being stopped for its own fault, and the error that it fails with.
+        self.culprit: int | None = None
+        self.fault = ""
+        self.timed_out = False
         self.setup_timed_out = False
         self._job = run.job
         self._expires = run.expires
@@ -32,7 +50,8 @@ class Supervision:
         self._alarms: set[asyncio.TimerHandle] = set()
         # By the loop's clock, when the grace of a stop from outside ends.
         self._grace_ends: float | None = None
-        self._chore: tuple[asyncio.Timeout, bool] | None = None
+        self._chore: tuple[asyncio.Timeout, Chore] | None = None
+        self._discarded = self._store_stalled = False
 
     def attach(self, runner: Runner) -> None:
         self._runner = runner
@@ -61,6 +80,29 @@ class Supervision:
         self._limit_chore()
         self._terminate(grace)
 
+    def discard(self, store_stalled: Callable[[], bool]) -> None:
+        """Call it after `stop`, when the job is ending."""
+        self._discarded, self._store_stalled = True, store_stalled()
+        self._limit_chore()
+        self.after(_STALL_POLL_SECONDS, lambda: self.discard(store_stalled))
+
+    def fail(self, error: str, grace: float) -> None:
+        """Stops the running item, and charges it. A call of several is handed back, to run in parts."""
+        if (runner := self._runner) and not self.stopping:
+            if not runner.board[MATES] and runner.board[OFFSET] >= 0:
+                self.culprit, self.fault = runner.board[OFFSET], error
+            self._terminate(grace)
+
+    @contextlib.contextmanager
+    def held_still(self) -> Iterator[None]:
+        runner = self._runner
+        assert runner is not None
+        runner.freeze(True)
+        try:
+            yield
+        finally:
+            runner.freeze(self._frozen_at is not None)
+
     def freeze(self, frozen: bool) -> None:
         since = self._frozen_at
         if frozen == (since is not None) or (frozen and self.stopping):
@@ -78,14 +120,14 @@ class Supervision:
             self._runner.expire_at(expires)
 
     @contextlib.asynccontextmanager
-    async def chore(self, *, through_grace: bool = False) -> AsyncIterator[None]:
-        """For what the daemon does for the lease, which may wait for the bus. A stop cuts it short."""
-        if self.stopping and not through_grace:
+    async def chore(self, kind: Chore) -> AsyncIterator[None]:
+        """Raises `StoppedError` when it is cut short."""
+        if self.stopping and kind is Chore.PREPARING:
             raise StoppedError
         limit = asyncio.timeout(None)
         try:
             async with limit:
-                self._chore = limit, through_grace
+                self._chore = limit, kind
                 self._limit_chore()
                 yield
         except TimeoutError:
@@ -94,7 +136,7 @@ class Supervision:
             raise StoppedError from None
         finally:
             self._chore = None
-        if self.stopping and not through_grace:
+        if self.stopping and kind is Chore.PREPARING:
             raise StoppedError
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
@@ -108,9 +150,13 @@ class Supervision:
 
     def _limit_chore(self) -> None:
         if self._chore and self._grace_ends is not None:
-            limit, through_grace = self._chore
-            if not limit.expired():
-                limit.reschedule(self._grace_ends if through_grace else 0)
+            limit, kind = self._chore
+            if limit.expired():
+                return
+            if kind is Chore.PREPARING or (self._discarded and self._store_stalled):
+                limit.reschedule(0)
+            elif self._discarded and kind is Chore.STORING:
+                limit.reschedule(self._grace_ends + _STORING_SECONDS)
 
     def _terminate(self, grace: float) -> None:
         first, self.stopping = not self.stopping, True
@@ -140,9 +186,8 @@ class Supervision:
         if left > 0:
             self.after(left, lambda: self._check_time(runner, timeout))
         elif not self.stopping:
-            # A call of several items is nobody's fault yet. They are handed back, to run in smaller calls.
-            self.timed_out = None if runner.board[MATES] else offset
-            self._terminate(self._job.grace)
+            self.timed_out = True
+            self.fail(f"timed out after {timeout:g} s (timeout)", self._job.grace)
 
 
 def running(runner: Runner) -> range:

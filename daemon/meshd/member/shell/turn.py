@@ -5,15 +5,17 @@ whatever its exit code.
 """
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
+from meshd.files.transfers import Transfers
 from meshd.member.events import Progress, Run
 from meshd.member.shell.batches import Finished, Packer
 from meshd.member.shell.blocks import Blocks
 from meshd.member.shell.guard_link import Death
 from meshd.member.shell.launch import Launch
 from meshd.member.shell.runners import Runner
-from meshd.member.shell.spools import Spools
+from meshd.member.shell.spools import Spool
 from meshd.member.shell.supervision import Supervision, running
 from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP, now
 from meshd.runner.programs import ending
@@ -21,6 +23,7 @@ from meshd.runner.rings import KEPT_BYTES, STREAMS
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Holding, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import ResultBatch, StoredOutput
 from meshd_protocol.units import format_size
 
 _BLOATED_SHARE = 1 / 8
@@ -51,14 +54,18 @@ class Turn:
         runner: Runner,
         supervision: Supervision,
         member: str,
-        spools: Spools,
+        spool_folder: Path,
     ) -> None:
         self.run = run
         self.launch = launch
         self.runner = runner
         self._inputs = inputs
-        self._supervision = supervision
-        self._spools = spools
+        self.supervision = supervision
+        self._spool_folder = spool_folder
+        # By offset and stream.
+        self._spools: dict[tuple[int, str], Spool] = {}
+        # Whether its last item was ended by a signal, with no chance to finish what it was writing.
+        self.ended_by_signal = False
         self._began = now()
         # The items before the first have been reported, and those from the second have been handed back.
         self._reported, self._kept = 0, len(self.items)
@@ -111,30 +118,58 @@ class Turn:
 
     async def spool(self, message: dict[str, Any]) -> None:
         """Takes the next bytes of an item's long output."""
-        lease, position = self.run.grant.lease.id, self.position(message["offset"])
-        await self._spools.add(lease, position, message["output"], message["data"])
+        key = message["offset"], message["output"]
+        await self._spools.setdefault(key, Spool(self._spool_folder)).add(message["data"])
+
+    async def store_outputs(self, finished: Finished, transfers: Transfers) -> None:
+        """Stores the beginnings of long outputs, and names them in their items' details."""
+        lease = self.run.grant.lease
+        for offset, stream in list(self._spools):
+            if (details := finished.details.get(offset - finished.first)) is not None:
+                spool, name = self._spools[offset, stream], f"{lease.id}-{self.position(offset)}-{stream}"
+                written = await transfers.put(lease.token, name, spool.pieces(), spool.size)
+                stored = StoredOutput(
+                    name=name, chunks=written.chunks, size=spool.size, text=spool.is_text(details[stream])
+                )
+                details.setdefault("stored", {})[stream] = stored.model_dump()
+                self._spools.pop((offset, stream)).close()
+
+    @property
+    def has_spools(self) -> bool:
+        return bool(self._spools)
+
+    def close_spools(self, offset: int | None = None) -> None:
+        for key in [key for key in self._spools if offset in (None, key[0])]:
+            self._spools.pop(key).close()
+
+    def saving(self, error: str | None) -> ResultBatch:
+        """Word that the item's checkpoint has been saved, or why not."""
+        return self._packer.saving(error)
 
     def reported(self, report: dict[str, Any]) -> Outcome:
-        if self._supervision.setup_timed_out:
+        if self.supervision.setup_timed_out:
             return self._setup_refused()
         self._peak_memory = report["peak_memory"] or self._peak_memory
         values = report["values"]
         if report["blocks"]:
             values = Blocks(report["blocks"], report["count"])
-            values = values.unpacked() if self._supervision.stopping else values
+            values = values.unpacked() if self.supervision.stopping else values
         finished = Finished(report["first"], values, report["details"], report["seconds"], self._peak_memory)
+        code = finished.details.get(len(values) - 1, {}).get("exit_code", 0)
+        # A shell reports a child's signal as 128 more.
+        self.ended_by_signal = code < 0 or 128 < code < 160
         if stopped := self._interrupted(report):
             at = stopped.start - finished.first
             self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
             finished = finished.part(0, min(max(0, at), len(values)))
-        count, timed_out = len(finished.values), self._supervision.timed_out
-        if timed_out is not None and 0 <= (at := timed_out - finished.first) < count:
+        count, culprit = len(finished.values), self.supervision.culprit
+        if culprit is not None and 0 <= (at := culprit - finished.first) < count:
             finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
-            finished.details.setdefault(at, {}).update(self._over_limit(self._timeout_error()))
+            finished.details.setdefault(at, {}).update(self._fault())
         if not self.launch.loaded:
             for at, details in finished.details.items():
                 if "skipped" in details or "over_limit" in details:
-                    self._settle_output(self.position(finished.first + at), details)
+                    self._settle_output(finished.first + at, details)
         self._reported, self._kept = self._reported + count, report["kept"]
         if self.launch.loaded or self.run.job.service:
             for at, printed in self._printed(finished.first, finished.first + count).items():
@@ -143,15 +178,16 @@ class Turn:
         return Outcome(finished, unstarted, stopped if report["done"] else range(0), done=report["done"])
 
     def died(self, death: Death) -> Outcome:
-        supervision, lease = self._supervision, self.run.grant.lease
-        self._peak_memory = death.peak_memory or self._peak_memory
+        supervision, lease = self.supervision, self.run.grant.lease
+        self._peak_memory, self.ended_by_signal = death.peak_memory or self._peak_memory, True
+        self.close_spools()
         setting_up = self.runner.board[OFFSET] == SETTING_UP
         on = range(0) if setting_up else self.running
         if supervision.setup_timed_out:
             return self._setup_refused()
-        if supervision.timed_out is not None:
-            on = range(supervision.timed_out, supervision.timed_out + 1)
-            failure = self._over_limit(self._timeout_error())
+        if supervision.culprit is not None:
+            on = range(supervision.culprit, supervision.culprit + 1)
+            failure = self._fault()
         elif supervision.stopping or death.verdict == "expired" or len(on) > 1:
             if on and self.launch.kind == "function":
                 on = self._still_held(supervision.caught) if supervision.caught else on
@@ -174,7 +210,6 @@ class Turn:
         if not on or on.start < self._reported:
             return Outcome()
         details = self._printed(on.start, on.stop).get(0, {}) | failure
-        self._spools.discard(lease.id, self.position(on.start))
         # Its last words stand in for a traceback.
         details.setdefault("stderr", details.pop("log_stderr", b""))
         seconds = max(self.seconds, OVERRUN_SECONDS)
@@ -200,8 +235,8 @@ class Turn:
         return range(max(offsets.start, self._reported), min(offsets.stop, self._kept))
 
     def _interrupted(self, report: dict[str, Any]) -> range:
-        supervision = self._supervision
-        if not supervision.stopping or supervision.timed_out is not None:
+        supervision = self.supervision
+        if not supervision.stopping or supervision.culprit is not None:
             return range(0)
         if self.launch.kind == "function":
             # It may handle TERM, and then return or raise as if its work were done.
@@ -221,18 +256,19 @@ class Turn:
         details: dict[str, Any] = {name: data for name, (_, data) in ends.items()}
         return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}
 
-    def _settle_output(self, position: int, details: dict[str, Any]) -> None:
+    def _settle_output(self, offset: int, details: dict[str, Any]) -> None:
         """A command's output is kept whole, or its item fails. That is, if the job wants it."""
-        job, lease = self.run.job, self.run.grant.lease.id
+        job = self.run.job
         over_limit = details.pop("over_limit", False)
         wanted = not job.service and (
             job.results == "all" or (job.results == "failures" and "error" in details)
         )
-        if wanted and not over_limit:
-            self._spools.attach(lease, position, details)
-            return
-        self._spools.discard(lease, position)
-        if self.launch.order["whole_output"]:
+        lost = [(key[1], each.error) for key, each in self._spools.items() if key[0] == offset and each.error]
+        if lost or over_limit or not wanted:
+            self.close_spools(offset)
+        if lost and wanted:
+            details.setdefault("error", f"its {lost[0][0]} cannot be held on the member: {lost[0][1]}")
+        elif over_limit and self.launch.order["whole_output"]:
             quota = format_size(self.launch.order["output_limit"])
             error = f"its output is over the quota of {quota} a job ([limits] job_bytes); write it to a file"
             details.update(self._over_limit(error), truncated=True)
@@ -245,8 +281,10 @@ class Turn:
         why = f"its import and set-up took over {self.run.job.setup_timeout:g} s (setup_timeout)"
         return Outcome(refusal=refusal(self.run.grant.lease, "start", why))
 
-    def _timeout_error(self) -> str:
-        return f"timed out after {self.run.job.timeout:g} s (timeout)"
+    def _fault(self) -> dict[str, Any]:
+        """An item that ran the machine out of memory may fit another."""
+        error = self.supervision.fault
+        return self._over_limit(error) if self.supervision.timed_out else {"error": error}
 
 
 def part_of(run: Run, start: int, stop: int) -> Run:

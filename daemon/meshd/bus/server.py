@@ -1,0 +1,196 @@
+"""Runs a nats-server for meshd: the embedded bus, and as `python -m meshd.bus.server`, the installed one.
+
+At each start it sizes the store by its disk and makes its writes durable. After a write has failed on a full
+disk, the server keeps JetStream off for good, so it is started again once there is room.
+"""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from meshd.bus import disk
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.limits import MIB
+
+SYNC_SINCE = (2, 10)
+_ROOM_TO_START = 8 * MIB
+_POLL_SECONDS = 0.5
+_OUT_OF_SPACE = re.compile(r"no space left on device|disk quota exceeded|out of .*resources", re.IGNORECASE)
+# The subshell sees end of file however its parent ends, SIGKILL included, and then stops the server.
+_TETHERED = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+
+
+def find_server() -> str:
+    named = os.environ.get("NATS_SERVER_BIN")
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", str(Path(sys.executable).parent)])
+    if found := shutil.which(named or "nats-server", path=path):
+        return found
+    missing = (
+        f"NATS_SERVER_BIN names {named}, which is not a program" if named else "nats-server is not installed"
+    )
+    raise MeshdError(
+        ErrorCode.UNAVAILABLE,
+        f"{missing}; install it with `sudo apt install nats-server` or `brew install nats-server`",
+    )
+
+
+def server_version(binary: str) -> tuple[int, ...]:
+    said = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
+    if found := re.search(r"(\d+)\.(\d+)\.(\d+)", said):
+        return tuple(map(int, found.groups()))
+    raise invalid(f"{binary} --version names no version; is it nats-server?")
+
+
+def durability_gap(version: tuple[int, ...], store: Path) -> str | None:
+    """Why a power cut could lose acknowledged work, and after a semicolon the fix."""
+    kind = disk.file_system_of(store)
+    if kind in ("tmpfs", "ramfs"):
+        return f"{store} is in memory ({kind}), so a power cut loses every job; keep the store on a disk"
+    if version >= SYNC_SINCE or disk.can_be_synchronous(store):
+        return None
+    return (
+        f"nats-server {'.'.join(map(str, version))} on {kind} can lose the latest jobs in a power cut; "
+        f"install nats-server 2.10.27 or later, or keep {store} on ext4 or xfs"
+    )
+
+
+def check_store(configuration: str, store: Path) -> None:
+    """A server that starts on the other kind of store loses its jobs, or runs finished ones again."""
+    wanted = "several" if re.search(r"(?m)^\s*cluster\b", configuration) else "one"
+    if (found := disk.servers_it_was_made_for(store)) not in (None, wanted):
+        hosts = {"one": "one host", "several": "several hosts"}
+        raise invalid(
+            f"{store} holds the jobs of a bus of {hosts[found or '']}, and this configuration is for "
+            f"{hosts[wanted]}; keep the old configuration, or move that folder away to start with no jobs"
+        )
+
+
+class Server:
+    def __init__(
+        self,
+        store: Path,
+        file: Path,
+        configuration: Callable[[], str],
+        hear: Callable[[str], None],
+        warn: Callable[[str], None],
+        *,
+        binary: str,
+        durable: bool = True,
+    ) -> None:
+        """The configuration is completed and written to `file`. `hear` gets each line of the server's log."""
+        self._store = store
+        self._file = file
+        self._configuration = configuration
+        self._hear = hear
+        self._warn = warn
+        self._binary = binary
+        self._durable = durable
+        self._stopping = threading.Event()
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self) -> int:
+        """Returns the exit code of a server that was stopped, or that ended by itself."""
+        told = False
+        while not self._stopping.is_set():
+            if disk.free_bytes(self._store) >= _ROOM_TO_START:
+                if (code := self._serve()) is not None:
+                    return code
+                told = False
+            if not told:
+                told = True
+                self._warn(f"the disk that holds {self._store} is full; the bus resumes when it has room")
+            self._stopping.wait(_POLL_SECONDS)
+        return 0
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._end_process()
+
+    def _serve(self) -> int | None:
+        """None if it ran out of space."""
+        with self._lock:
+            if self._stopping.is_set():
+                return 0
+            self._prepare()
+            process = self._process = subprocess.Popen(
+                ["/bin/sh", "-c", _TETHERED, "sh", self._binary, "-c", str(self._file)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                # That is how the daemon tells its server's load from the owner's.
+                cwd=self._file.parent,
+            )
+        out_of_space = False
+        with process:
+            for data in process.stdout or ():
+                self._hear(line := data.decode(errors="replace").rstrip())
+                if "[INF]" not in line and _OUT_OF_SPACE.search(line):
+                    out_of_space = True
+                    # At once, so that it answers nothing from a store that is half switched off.
+                    process.kill()
+        return None if out_of_space else process.returncode
+
+    def _prepare(self) -> None:
+        self._store.mkdir(mode=0o700, parents=True, exist_ok=True)
+        text = self._configuration()
+        check_store(text, self._store)
+        added = {"max_file_store": str(disk.grant_for(self._store))}
+        if self._durable:
+            version = server_version(self._binary)
+            if gap := durability_gap(version, self._store):
+                self._warn(gap)
+            if version >= SYNC_SINCE:
+                added["sync_interval"] = "always"
+            if disk.can_be_synchronous(self._store):
+                disk.set_synchronous(self._store, wanted=version < SYNC_SINCE)
+        with open(self._file, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(_completed(text, added))
+
+    def _end_process(self) -> None:
+        with self._lock:
+            if self._process:
+                self._process.send_signal(signal.SIGINT)
+
+
+def _completed(configuration: str, added: dict[str, str]) -> str:
+    """Adds to the `jetstream` block the settings that the configuration does not give itself."""
+    lines = [
+        f"\n  {key}: {value}"
+        for key, value in added.items()
+        if not re.search(rf"(?m)^[^#]*?\b{key}\b", configuration)
+    ]
+    text = re.sub(
+        r"(?m)^jetstream\s*:?\s*\{", lambda opening: opening[0] + "".join(lines) + "\n", configuration
+    )
+    # A chunk can take a slow link longer than the usual ten seconds.
+    return text if "write_deadline" in text else f'{text}\nwrite_deadline: "2m"\n'
+
+
+def _main(binary: str, configuration: str, store: str, run_folder: str) -> int:
+    def say(line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+    file = Path(run_folder, "bus.conf")
+    # The prefix is journald's, for an error.
+    server = Server(
+        Path(store), file, Path(configuration).read_text, say, lambda text: say(f"<3>{text}"), binary=binary
+    )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: server.stop())
+    try:
+        return server.run()
+    except MeshdError as error:
+        say(f"<3>{error.message}")
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))
