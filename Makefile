@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= 5
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-thorough test-systemd test-llama lint bench simulate
+.PHONY: setup demo test test-thorough test-field soak test-systemd test-llama lint bench bench-field simulate
 
 setup: $(READY)
 
@@ -21,6 +21,18 @@ test: $(READY)
 
 test-thorough: $(READY)
 	$(PYTEST) -m thorough
+
+# These three need root, iproute2, and mkfs for ext4, xfs and btrfs. Their links and mounts end with them.
+APART = unshare --net --mount $(BIN)/python -m
+
+test-field: $(READY)
+	$(APART) pytest --quiet --timeout 300 tests/field/links.py tests/field/disks.py tests/field/soak.py
+
+soak: $(READY)
+	SOAK_SECONDS=1200 $(APART) pytest --quiet --capture no tests/field/soak.py
+
+bench-field: $(READY)
+	$(APART) tests.field.benchmarks
 
 # Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
 test-systemd: $(READY)

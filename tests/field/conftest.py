@@ -1,5 +1,3 @@
-import os
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -7,14 +5,12 @@ from typing import Any
 import pytest
 
 from tests.conftest import STARTED
-from tests.field.site import Site, sh
+from tests.field.site import Site, enter_namespaces
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_namespaces() -> None:
-    if os.geteuid() or len(socket.if_nameindex()) > 1:
-        pytest.exit("these checks make links and mounts; run them with `sudo make test-field`")
-    sh("ip", "link", "set", "lo", "up")
+    enter_namespaces()
 
 
 @pytest.fixture

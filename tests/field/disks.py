@@ -101,7 +101,7 @@ def test_a_disk_of_a_few_hundred_mib_serves_a_fleet_and_leaves_its_owner_room(ma
     wait_until(filled, "the store to fill")
     assert site.status(job)["succeeded"] >= 8
     assert psutil.disk_usage(site.bus.disk.path).free > free / 4
-    assert "nearly full" in site.cli("top").text
+    assert "NEARLY FULL" in site.cli("top").text
     assert "nearly full" in site.cli("doctor", code=None).text
 
 

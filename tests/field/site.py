@@ -1,9 +1,12 @@
 """A fleet on machines of its own: network namespaces on a bridge, with shaped links and real small disks."""
 
+import base64
+import hashlib
 import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -32,6 +35,13 @@ _NETWORK = "192.0.2"
 
 def sh(*argv: object) -> None:
     subprocess.run([*map(str, argv)], check=True)
+
+
+def enter_namespaces() -> None:
+    """The Makefile has made them. Nothing is touched unless that is so."""
+    if os.geteuid() or len(socket.if_nameindex()) > 1:
+        raise SystemExit("this makes links and mounts; run it with make, as in `sudo make test-field`")
+    sh("ip", "link", "set", "lo", "up")
 
 
 class Host:
@@ -123,12 +133,14 @@ class Bus(Server):
 class Site(Fleet):
     """Clients run in this process's namespace, on the switch."""
 
+    address = f"{_NETWORK}.254"
+
     def __init__(
         self, folder: Path, servers: int = 1, disk: int = 2048 * MIB, kind: str = "ext4", **config: Any
     ):
         Sandbox.__init__(self, folder)
         sh("ip", "link", "add", "switch", "up", "type", "bridge")
-        sh("ip", "address", "add", f"{_NETWORK}.254/24", "dev", "switch")
+        sh("ip", "address", "add", f"{self.address}/24", "dev", "switch")
         self.hosts: dict[str, Host] = {}
         self._disks: list[Disk] = []
         self.daemons = {}
@@ -158,6 +170,14 @@ class Site(Fleet):
     def connect(self) -> Connection:
         server = random.choice(self.servers)
         return Connection(server.port, server.address, timeout=3)
+
+    def upload(self, path: Path) -> str:
+        data = path.read_bytes()
+        sha256, step = hashlib.sha256(data).hexdigest(), MIB // 2
+        for offset in range(0, len(data), step):
+            piece = base64.b64encode(data[offset : offset + step]).decode()
+            self.api("upload", sha256=sha256, size=len(data), offset=offset, data=piece)
+        return sha256
 
     def cut_the_power(self) -> None:
         """Of every bus host at once. Each comes back with what had reached its disk."""

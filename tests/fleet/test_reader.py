@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from meshd.bus.erasing import erase
 from meshd.bus.link import Link
 from meshd.bus.reader import Reader
 from meshd.bus.settings import BusSettings
@@ -34,9 +35,7 @@ def test_no_result_is_missed_while_another_job_is_being_forgotten(fleet, followe
 
         try:
             for job in range(300):
-                await asyncio.gather(
-                    leader.results.purge_subject(subjects.results(str(job - 1))), append(job)
-                )
+                await asyncio.gather(erase(leader.results, subjects.results(str(job - 1))), append(job))
                 if followed:
                     await append(job)
                 await asyncio.wait_for(reader.reach(stored[-1]), 20)

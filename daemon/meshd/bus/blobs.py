@@ -23,6 +23,7 @@ T = TypeVar("T")
 Progress = Callable[[int], None]
 # In each direction, over all blobs. One travels while the other is made ready.
 _CHUNKS_IN_FLIGHT = 2
+_READERS_REMEMBERED = 256
 _RETRY_SECONDS, _FULL_SECONDS = 0.25, 1.0
 
 
@@ -41,6 +42,8 @@ class Blobs:
         self._fetching = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
         # Of each request that is being repeated: since when, and its last error.
         self._failing: dict[object, tuple[float, BusError]] = {}
+        # By blob, the number or offset of the chunk that was read last, and its sequence.
+        self._last_read: dict[str, tuple[int, int]] = {}
 
     @property
     def full(self) -> bool:
@@ -60,7 +63,17 @@ class Blobs:
         raise MeshdError(ErrorCode.RESULTS_LOST, f"the store no longer holds {subject}")
 
     async def find(self, subject: str) -> bytes | None:
-        return await self._stream.data_on(subject)
+        """A server keeps each block that it reads in memory for seconds, unless it is read by sequence."""
+        blob, _, name = subject.rpartition(".")
+        place = int(name) if name.isdecimal() else 0
+        last_place, seq = self._last_read.pop(blob, (place, 0))
+        message = await self._stream.data_on(subject, after=seq) if place > last_place else None
+        if not (message := message or await self._stream.data_on(subject)):
+            return None
+        self._last_read[blob] = place, message.seq
+        if len(self._last_read) > _READERS_REMEMBERED:
+            del self._last_read[next(iter(self._last_read))]
+        return message.data
 
     async def put_whole(self, prefix: str, data: bytes) -> int:
         """Returns the number of chunks."""

@@ -7,7 +7,7 @@ first connection is lost.
 import asyncio
 import time
 
-from meshd.bus.link import BusError, Link
+from meshd.bus.link import BusError, Link, Message
 from meshd.bus.settings import BusSettings
 from meshd_protocol.limits import KIB, MIB
 
@@ -30,20 +30,20 @@ class BulkLink(Link):
         first.watchers.append(lambda cause: self.reconnect() if cause else None)
         self.watchers.append(lambda cause: self._usable.clear() if cause else self._connected())
 
-    async def request(
-        self, subject: str, data: bytes, *, timeout: float = 0, headers: dict[str, str] | None = None
-    ) -> bytes:
+    async def exchange(
+        self, subject: str, data: bytes, timeout: float = 0, headers: dict[str, str] | None = None
+    ) -> Message:
         """The time-out is at least the link's own, which grows while it proves too short."""
         await self._await_connection()
         began, timeout = time.monotonic(), max(timeout, self._timeout)
         try:
-            answer = await super().request(subject, data, timeout=timeout, headers=headers)
+            answer = await super().exchange(subject, data, timeout, headers)
         except BusError:
             if time.monotonic() - began >= timeout:
                 self._timeout = min(2 * timeout, _LONGEST_TIMEOUT)
                 self.reconnect()
             raise
-        self._measure(len(data) + len(answer), time.monotonic() - began)
+        self._measure(len(data) + len(answer.data), time.monotonic() - began)
         return answer
 
     async def _await_connection(self) -> None:

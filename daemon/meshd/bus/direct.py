@@ -73,6 +73,10 @@ class DirectClient(Client):
         return bool(self._server_info.get("auth_required"))
 
     @property
+    def clustered(self) -> bool:
+        return bool(self._server_info.get("cluster"))
+
+    @property
     def receiving(self) -> bool:
         """Whether a large message is arriving. On a slow link, answers and pongs wait behind it."""
         size, now = len(self._ps.buf), time.monotonic()

@@ -58,6 +58,10 @@ class Link:
         return self._connection.local_address if self._connection else None
 
     @property
+    def clustered(self) -> bool:
+        return self._connection is not None and self._connection.client.clustered
+
+    @property
     def opened(self) -> bool:
         return self._keeper is not None
 
@@ -131,6 +135,11 @@ class Link:
     async def request(
         self, subject: str, data: bytes, *, timeout: float = 2, headers: dict[str, str] | None = None
     ) -> bytes:
+        return (await self.exchange(subject, data, timeout, headers)).data
+
+    async def exchange(
+        self, subject: str, data: bytes, timeout: float = 2, headers: dict[str, str] | None = None
+    ) -> Message:
         if not self._connection:
             raise BusError("the bus is out of reach")
         reply = f"{self._inbox}.{next(self._numbers)}"
@@ -144,7 +153,7 @@ class Link:
             del self._waiting[reply]
         if not message.data and message.headers.get("Status") == "503":
             raise BusError(f"nothing answers on {subject}", no_responders=True)
-        return message.data
+        return message
 
     def _set_alarm(self, reply: str, subject: str, timeout: float) -> None:
         self._alarms[reply] = asyncio.get_running_loop().call_later(

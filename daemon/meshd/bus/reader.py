@@ -67,23 +67,12 @@ class Reader:
 
     async def _consume(self) -> None:
         stream, link, name = self._stream, self._stream.link, secrets.token_hex(8)
-        config = {
-            "name": name,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": self.position + 1,
-            "ack_policy": "none",
-            "inactive_threshold": 10 * 10**9,
-            "mem_storage": True,
-            "num_replicas": 1,
-        }
-        await stream.call(
-            "CONSUMER.CREATE", {"stream_name": stream.name, "config": config}, suffix=f".{name}"
-        )
+        await stream.make_consumer(name, self.position + 1)
         inbox, arrivals, delivered = link.new_inbox(), _Arrivals(), 0
         unsubscribe = link.subscribe(inbox, arrivals.add)
         try:
             while True:
-                link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream.name}.{name}", _PULL, inbox)
+                stream.pull(name, _PULL, inbox)
                 for _ in range(_PULL_MESSAGES):
                     while not (message := await arrivals.next_within(_PULL_SECONDS + 0.5)):
                         if not link.receiving:
@@ -95,13 +84,13 @@ class Reader:
                             return
                         break
                     delivered += 1
-                    number, stored = _as_stored(message)
+                    number, stored = as_stored(message)
                     if number != delivered or await self._skipped(stored.seq):
                         return
                     await self._deliver(stored)
         finally:
             unsubscribe()
-            link.publish(f"$JS.API.CONSUMER.DELETE.{stream.name}.{name}", b"", link.new_inbox())
+            stream.drop_consumer(name)
 
     async def _skipped(self, before: float) -> bool:
         """When a purge races an append, nats-server 2.9 can move a consumer past the new message."""
@@ -143,7 +132,7 @@ class _Arrivals:
             self._waiter.set_result(None)
 
 
-def _as_stored(message: Message) -> tuple[int, StoredMessage]:
+def as_stored(message: Message) -> tuple[int, StoredMessage]:
     """With the number of its delivery. The newer form of the reply subject has two more tokens in front."""
     tokens = message.reply.split(".")
     seq, number, nanoseconds = map(int, tokens[5:8] if len(tokens) == 9 else tokens[7:10])

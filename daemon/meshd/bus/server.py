@@ -1,7 +1,8 @@
 """Runs a nats-server for meshd: the embedded bus, and as `python -m meshd.bus.server`, the installed one.
 
 At each start it sizes the store by its disk and makes its writes durable. After a write has failed on a full
-disk, the server keeps JetStream off for good, so it is started again once there is room.
+disk, the server keeps JetStream off for good, or hangs without a word. So it is stopped when its disk is
+full, and started again once there is room.
 """
 
 import os
@@ -19,8 +20,10 @@ from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import MIB
 
 SYNC_SINCE = (2, 10)
-_ROOM_TO_START = 8 * MIB
-_POLL_SECONDS = 0.5
+_ROOM_TO_RUN, _ROOM_TO_START = 2 * MIB, 8 * MIB
+_LEAST_POLL_SECONDS, _POLL_SECONDS = 0.02, 0.5
+# The disk is looked at again before a program that writes this much a second could fill it.
+_FASTEST_WRITER = 2048 * MIB
 _OUT_OF_SPACE = re.compile(r"no space left on device|disk quota exceeded|out of .*resources", re.IGNORECASE)
 # The subshell sees end of file however its parent ends, SIGKILL included, and then stops the server.
 _TETHERED = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
@@ -128,15 +131,27 @@ class Server:
                 # That is how the daemon tells its server's load from the owner's.
                 cwd=self._file.parent,
             )
-        out_of_space = False
+        out_of_space, ended = threading.Event(), threading.Event()
+
+        def halt() -> None:
+            out_of_space.set()
+            # At once, so that it answers nothing from a store that is half switched off.
+            process.kill()
+
+        threading.Thread(target=self._watch_disk, args=(halt, ended), daemon=True).start()
         with process:
             for data in process.stdout or ():
                 self._hear(line := data.decode(errors="replace").rstrip())
                 if "[INF]" not in line and _OUT_OF_SPACE.search(line):
-                    out_of_space = True
-                    # At once, so that it answers nothing from a store that is half switched off.
-                    process.kill()
-        return None if out_of_space else process.returncode
+                    halt()
+        ended.set()
+        return None if out_of_space.is_set() else process.returncode
+
+    def _watch_disk(self, when_full: Callable[[], None], ended: threading.Event) -> None:
+        while (free := disk.free_bytes(self._store)) >= _ROOM_TO_RUN:
+            if ended.wait(min(max(_LEAST_POLL_SECONDS, free / _FASTEST_WRITER), _POLL_SECONDS)):
+                return
+        when_full()
 
     def _prepare(self) -> None:
         self._store.mkdir(mode=0o700, parents=True, exist_ok=True)

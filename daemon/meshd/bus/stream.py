@@ -81,12 +81,12 @@ class Stream:
         return Ack(ack["seq"], ack.get("duplicate", False))
 
     async def last_seq(self) -> int:
-        return int((await self._info())["state"]["last_seq"])
+        return int((await self.info())["state"]["last_seq"])
 
     async def subjects(self, pattern: str) -> list[str]:
         found: list[str] = []
         while True:
-            info = await self._info({"subjects_filter": pattern, "offset": len(found)})
+            info = await self.info({"subjects_filter": pattern, "offset": len(found)})
             page = info["state"].get("subjects") or {}
             found += page
             if not page or len(found) >= info.get("total", 0):
@@ -99,44 +99,56 @@ class Stream:
         return await self._get({"last_by_subj": subject})
 
     async def data_at(self, seq: int) -> bytes | None:
-        return await self._data({"seq": seq})
+        message = await self._data({"seq": seq})
+        return message.data if message else None
 
-    async def data_on(self, subject: str) -> bytes | None:
-        """The last message's."""
-        return await self._data({"last_by_subj": subject})
+    async def data_on(self, subject: str, *, after: int | None = None) -> StoredMessage | None:
+        """The last message, or the first one `after` a sequence, without its headers."""
+        if after is None:
+            return await self._data({"last_by_subj": subject})
+        return await self._data({"seq": after + 1, "next_by_subj": subject})
 
-    async def purge_below(self, seq: int) -> None:
-        # To the server, a purge below 1 is a purge of everything.
-        if seq > 1:
-            await self.call("STREAM.PURGE", {"seq": seq}, timeout=10)
+    async def make_consumer(self, name: str, first: int, **options: object) -> Any:
+        """One that is thrown away, and that the server drops by itself."""
+        config = {
+            "name": name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": first,
+            "ack_policy": "none",
+            "inactive_threshold": 10 * 10**9,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        request = {"stream_name": self.name, "config": config | options}
+        return await self.call("CONSUMER.CREATE", request, suffix=f".{name}")
 
-    async def purge_subject(self, pattern: str, below: int | None = None) -> None:
-        if below is None:
-            await self.call("STREAM.PURGE", {"filter": pattern}, timeout=10)
-        elif below > 1:
-            await self.call("STREAM.PURGE", {"filter": pattern, "seq": below}, timeout=10)
+    def pull(self, consumer: str, request: bytes, inbox: str) -> None:
+        self.link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{consumer}", request, inbox)
 
-    async def _info(self, body: object = None) -> Any:
+    def drop_consumer(self, name: str) -> None:
+        self.link.publish(f"$JS.API.CONSUMER.DELETE.{self.name}.{name}", b"", self.link.new_inbox())
+
+    async def info(self, body: object = None) -> Any:
         info = await self.call("STREAM.INFO", body)
         # A replica answers for a stream that has no leader, and may be behind.
         if "cluster" in info and not info["cluster"].get("leader"):
             raise BusError(f"the {self.role} stream has no leader yet")
         return info
 
-    async def _data(self, request: dict[str, object]) -> bytes | None:
+    async def _data(self, request: dict[str, object]) -> StoredMessage | None:
         """A direct get spares both ends base64 and JSON, which take most of the time."""
         if time.monotonic() >= self._direct_from:
             try:
-                if data := await self.link.request(
+                got = await self.link.exchange(
                     f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request).encode()
-                ):
-                    return data
+                )
+                if got.data:
+                    return StoredMessage(int(got.headers.get("Nats-Sequence", 0)), got.data, {})
             except BusError:
                 # Unless the link is down, the stream is replicated, and so does not allow it.
                 if self.link.connected:
                     self._direct_from = time.monotonic() + _INDIRECT_SECONDS
-        message = await self._get(request)
-        return message.data if message else None
+        return await self._get(request)
 
     async def _get(self, request: dict[str, object]) -> StoredMessage | None:
         try:

@@ -95,10 +95,11 @@ class Connection:
         """With `following`, the leader may hold the request for `POLL_SECONDS`, and an outage is sat out."""
         data = request if isinstance(request, bytes) else codec.pack(request)
         retries, told = self._retries(following=following), False
+        headers = {"Nats-Msg-Id": uuid4().hex} if verb == "upload" else None
         while True:
             await self.open()
             try:
-                answer = await self._ask(verb, data, retries.timeout + POLL_SECONDS * following)
+                answer = await self._ask(verb, data, retries.timeout + POLL_SECONDS * following, headers)
             except MeshdError as error:
                 await retries.after(error)
                 if following and self._contacted and not told and retries.waited > _QUIET_SECONDS:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from meshd.bus.erasing import erase
 from meshd.bus.store import Store
 from meshd.files.archive import ArchiveFile
 from meshd.files.cache import Cache
@@ -73,8 +74,9 @@ class Checkpoint:
         for replaced in {each.object for each in listed.values() if each.object != listed[best].object}:
             await transfers.discard(token, replaced, "*")
         if best > min(listed, default=0):
-            request = {"filter": self._subject(token), "seq": best}
-            await transfers.repeated(partial(transfers.store.objects.call, "STREAM.PURGE", request))
+            await transfers.repeated(
+                partial(erase, transfers.store.objects, self._subject(token), below=best)
+            )
         return written.sha256
 
     async def drop(self) -> None:

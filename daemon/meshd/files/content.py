@@ -4,6 +4,7 @@ A piece is named by its offset, so it is right whoever uploaded it and however t
 leader adds the seal once the pieces have given the hash. Content without a seal is not there.
 """
 
+from meshd.bus.erasing import erase
 from meshd.bus.store import Store
 from meshd_protocol import codec
 from meshd_protocol.models import Count, Wire
@@ -27,3 +28,7 @@ def piece_subject(store: Store, sha256: str, offset: int) -> str:
 
 async def seal(store: Store, sha256: str, size: int) -> None:
     await store.objects.append(store.subjects.object(sha256, _SEAL), codec.encode(_Seal(size=size)))
+
+
+async def unseal(store: Store, sha256: str) -> None:
+    await erase(store.objects, store.subjects.object(sha256, _SEAL))

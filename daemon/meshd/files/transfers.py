@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from meshd.bus.blobs import Progress, Written
+from meshd.bus.erasing import erase
 from meshd.bus.link import BusError
 from meshd.bus.store import Store
 from meshd_protocol.messages import Doing, Transfer
@@ -88,4 +89,4 @@ class Transfers:
     async def discard(self, token: str, *path: str) -> None:
         """It is tried once. Whatever stays goes with its job."""
         with contextlib.suppress(BusError):
-            await self.store.objects.purge_subject(self.store.subjects.object(token, *path))
+            await erase(self.store.objects, self.store.subjects.object(token, *path))

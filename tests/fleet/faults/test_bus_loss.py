@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.fleet.faults.proxy import BlackHoleProxy
-from tests.fleet.faults.streams import JOURNAL, jetstream, stream_of
+from tests.fleet.faults.streams import JOURNAL, force_snapshot, jetstream, stored_messages, stream_of
 from tests.fleet.faults.workload import TIMINGS, wait_down
 from tests.fleet.harness import wait_until
 
@@ -95,6 +95,28 @@ def test_a_job_finishes_when_the_server_that_leads_the_journal_dies(make_fleet, 
 
     work.finish()
     assert fleet.run(command=["true"])[0]["ok"]
+
+
+@pytest.mark.thorough
+def test_a_cluster_that_restarts_keeps_what_was_stored_before_a_forget_and_a_snapshot(make_fleet):
+    fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
+    fleet.start("a")
+    job = {"command": ["sh", "-c", "yes | head -c 1M; echo {} > out"], "collect": ["out"], "count": 2}
+    kept, forgotten = fleet.submit(**job), fleet.submit(**job)
+    records = fleet.records(kept)
+    fleet.wait(forgotten)
+    before = stored_messages(fleet, "meshd.store.object.any")
+    fleet.api("forget", job=forgotten)
+    wait_until(lambda: stored_messages(fleet, "meshd.store.object.any") == before // 2, "its objects to go")
+    force_snapshot(fleet, "a")
+
+    for server in fleet.servers:
+        server.kill()
+    for server in fleet.servers:
+        server.start()
+
+    assert fleet.records(kept) == records
+    assert fleet.cli("results", kept).stdout == b"y\n" * (1 << 20)
 
 
 def test_a_cut_off_no_overlap_item_stops_before_it_moves_and_its_member_comes_back(fleet, hold):

@@ -5,6 +5,7 @@ import os
 import pytest
 import structlog
 
+from meshd.bus.erasing import erase
 from meshd.bus.link import Link
 from meshd.bus.settings import BusSettings
 from meshd.bus.store import Store
@@ -109,7 +110,7 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
         with pytest.raises(asyncio.CancelledError):
             await under(2, 2).save(pieces(b"torn", asyncio.CancelledError()), 0)
         assert await latest() == b"good"
-        overwrite(lab, f"job.{kept}.1", b"??")
+        overwrite(lab, f"job.{kept}.0", b"??")
         assert await latest() == b""
 
     async def connected():
@@ -119,7 +120,7 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
         try:
             await saves(Transfers(TransferBoard(store), 1))
         finally:
-            await store.objects.purge_subject(store.subjects.object("job", ">"))
+            await erase(store.objects, store.subjects.object("job", ">"))
             await link.close()
 
     asyncio.run(connected())

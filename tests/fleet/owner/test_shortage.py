@@ -6,11 +6,17 @@ from tests.fleet.harness import PATIENCE, is_running, wait_until
 from tests.fleet.owner.watching import wait_for_note
 
 MIB = 1 << 20
-HOG = "import os, sys, time; held = b'x' * (200 << 20); print(os.getpid(), file=open('hog', 'w')); time.sleep(600)"
+HOG = """
+import os, pathlib, time
+held = b"x" * (200 << 20)
+pathlib.Path("hog").write_text(str(os.getpid()))
+time.sleep(600)
+"""
 
 
 def start_hog(fleet):
-    job, path = fleet.submit(command=[sys.executable, "-c", HOG], cwd=str(fleet.folder)), fleet.folder / "hog"
+    job = fleet.submit(command=[sys.executable, "-c", HOG], cwd=str(fleet.folder), attempts=1)
+    path = fleet.folder / "hog"
     return job, int(wait_until(lambda: path.exists() and path.read_text(), "the hog", timeout=2 * PATIENCE))
 
 

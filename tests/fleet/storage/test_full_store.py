@@ -60,7 +60,7 @@ def test_collected_files_and_a_drained_items_checkpoint_are_held_until_there_is_
     small.api("drain", member="b", timeout=0)
     for job in (collects, drained):
         wait_for_full(small, job)
-    assert "nearly full" in small.cli("top").text
+    assert "NEARLY FULL" in small.cli("top").text
 
     small.api("forget", job=earlier)
     small.api("uncordon", member="b")

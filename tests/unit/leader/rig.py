@@ -157,9 +157,10 @@ class Rig:
         claims = (grant.lease.claim for grant in self.grants(name))
         return [[each.key for each in claim.devices] if claim else [] for claim in claims]
 
-    def obey_stops(self):
+    def obey_stops(self, started=0):
+        """`started` is how many items of each lease were running."""
         for lease in sorted(self.stops & self.runs.keys()):
-            self._end(lease)
+            self._end(lease, evicted=self.runs[lease][1].lease.items.slice(0, started))
 
     def sense(self, name, **availability):
         self.send(name, slot.Sensed(Availability(**availability), Load(), []))

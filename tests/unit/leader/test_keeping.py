@@ -96,7 +96,7 @@ def test_an_eviction_whose_heartbeat_is_lost_is_still_counted_and_only_once():
     job = rig.submit()
     rig.silent.add("a")
     rig.pause("a")
-    rig.obey_stops()
+    rig.obey_stops(started=1)
     rig.advance(1)
 
     rig.silent.clear()

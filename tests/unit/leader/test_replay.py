@@ -23,7 +23,8 @@ def test_a_snapshot_restores_the_ledger_with_its_indexes(rig):
     rig.snapshot()
     rig.elect()
     restored = rig.leader.term.ledger
-    assert (restored.open, restored.ended()) == (live.open, live.ended())
+    assert restored.job(3).model_dump() == live.job(3).model_dump()
+    assert restored.ended() == live.ended()
     assert (restored.keys, restored.aliases) == ({"k": 1}, {2: 1})
 
 

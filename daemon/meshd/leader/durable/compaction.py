@@ -1,5 +1,6 @@
 """Keeps the store bounded: snapshots that let the journal be purged, and sweeps for what nobody owns."""
 
+import math
 from itertools import filterfalse
 
 from meshd.leader.durable.writer import entry_id
@@ -21,6 +22,7 @@ class Compaction:
         self._least_debt = least_debt
         self._saving: Snapshotted | None = None
         self._unowned: frozenset[str] = frozenset()
+        self._unowned_at = -math.inf
         self._tries = 0
         # Set when a snapshot is due whatever the debt: the last one has failed, or is gone.
         self._owed_at: float | None = None
@@ -83,9 +85,12 @@ class Compaction:
         results, unowned = (
             frozenset(filterfalse(ledger.owned, each)) for each in (survey.results, survey.objects)
         )
-        # An upload has no owner until its job is submitted, so it gets the time between two surveys.
-        purge = Purge(results=results, objects=unowned & self._unowned)
-        self._unowned = unowned - purge.objects
+        objects = unowned.intersection(ledger.last_freed)
+        # An upload has no owner until its job is submitted, so it gets the usual time between two surveys.
+        if term.now - self._unowned_at >= SURVEY_SECONDS * 0.99:
+            objects |= unowned & self._unowned
+            self._unowned, self._unowned_at = unowned - objects, term.now
+        purge = Purge(results=results, objects=objects)
         if purge.results or purge.objects:
             # To a deposed leader, its successor's jobs look unowned too.
             term.record(Pulse())

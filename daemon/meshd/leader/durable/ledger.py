@@ -4,6 +4,7 @@ A live leader and a replay call the same two methods in the same order, `apply` 
 """
 
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterable
 from typing import Self
 
@@ -66,6 +67,8 @@ class Ledger:
         self.keys: dict[str, int] = {}
         # How many jobs need what is stored under each token.
         self._owners: dict[str, int] = {}
+        # The tokens that were last left without a job. Their purge may have been cut short, or too early.
+        self.last_freed: deque[str] = deque(maxlen=1000)
         # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
         self._packed: dict[int, bytes] = {}
 
@@ -272,6 +275,7 @@ class Ledger:
             self._owners[token] -= 1
             if not self._owners[token]:
                 del self._owners[token]
+                self.last_freed.append(token)
 
     def _join(self, incarnation: Incarnation) -> None:
         member = self.members.setdefault(incarnation.name, MemberRecord(incarnation=incarnation))

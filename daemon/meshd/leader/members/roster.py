@@ -11,6 +11,7 @@ from meshd.leader.members import selection
 from meshd.leader.members.deferral import Deferral
 from meshd.leader.members.loss import lose, stop_awaiting
 from meshd.leader.term import Term
+from meshd.leader.timers import Alarm
 from meshd_protocol.journal import Evicted, Hosting, Joined
 from meshd_protocol.messages import Busy, Heartbeat, Incarnation, Inventory, Orders, Perf
 
@@ -154,6 +155,9 @@ class Roster:
             member.inventory, member.item_seconds, member.checked_seq, member.news = None, {}, 0, 0
         term.record(Joined(member=incarnation))
         term.log("info", "member joined", member=name)
+        if member is not None:
+            # While it was away, it may have held results of jobs that have been forgotten since.
+            term.timers.set(term.now + term.setting.timings.lease, Alarm.SURVEY)
         if member is None:
             member = term.members[name] = Member(term.ledger.members[name], term.now)
         return member

@@ -95,7 +95,7 @@ class Api:
             raise invalid(f"unknown request {verb[:40]!r}; choose from submit, {', '.join(api.REQUESTS)}")
         fields = codec.load(message.data or b"{}")
         if verb == "upload":
-            return await self.uploads.receive(fields)
+            return await self.uploads.receive(fields, message_id)
         request = validate(api.REQUESTS[verb], fields)
         # The stream can acknowledge a job to its submitter before this leader has read it.
         if isinstance(request, api.JobRequest) and request.job > self._submissions.position:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from meshd.bus.erasing import erase
 from meshd.bus.link import BusError
 from meshd.bus.settings import BusSettings
 from meshd.bus.store import Store
@@ -13,9 +14,9 @@ from meshd.leader import events
 from meshd.leader.shell.uploads import Uploads
 from meshd_protocol.answers import StreamUse
 
-_RETRY_SECONDS = 0.5
-# A new leader has more pressing work at first.
-_TAKEOVER_SECONDS = 2
+_RETRY_SECONDS, _TRIES = 0.5, 7
+# A new leader has more pressing work at first, and a cluster may still be recovering.
+_TAKEOVER_SECONDS, _CLUSTER_TAKEOVER_SECONDS = 2, 60
 # nats-server 2.9 announces a deletion before it removes the files, and would remove a new stream's with them.
 _REMOVAL_SECONDS = 3
 
@@ -54,7 +55,7 @@ class Tidier:
         return await self._store.use()
 
     async def _grow_later(self) -> None:
-        await asyncio.sleep(_TAKEOVER_SECONDS)
+        await asyncio.sleep(_CLUSTER_TAKEOVER_SECONDS if self._store.link.clustered else _TAKEOVER_SECONDS)
         with contextlib.suppress(BusError):
             await self._grow()
 
@@ -69,11 +70,15 @@ class Tidier:
             self._feed(events.StoreSized(max(sizes)))
 
     async def tidy(self, effect: events.Effect) -> None:
-        try:
-            async with self._purging:
-                await self._tidy(effect)
-        except BusError as error:
-            self._scope.log.warning("could not tidy the store; it is tried again later", why=error.message)
+        for tries in range(_TRIES):
+            try:
+                async with self._purging:
+                    await self._tidy(effect)
+                return
+            except BusError as error:
+                why = error.message
+            await asyncio.sleep(_RETRY_SECONDS * 2**tries)
+        self._scope.log.warning("could not tidy the store; it is tried again later", why=why)
 
     def _watch(self, stream: Stream) -> None:
         def deleted(_: object) -> None:
@@ -100,20 +105,19 @@ class Tidier:
         store, subjects = self._store, self._store.subjects
         match effect:
             case events.Compact():
-                await store.journal.purge_below(effect.journal)
-                await store.submissions.purge_below(effect.submissions)
+                # An entry from before an election must not outlast that election's.
+                await erase(store.journal, below=effect.journal, in_order=True)
+                await erase(store.submissions, below=effect.submissions)
                 for name in effect.snapshots:
-                    await store.snapshots.purge_subject(f"{subjects.snapshot(name)}.*")
+                    await erase(store.snapshots, f"{subjects.snapshot(name)}.*")
             case events.Purge():
                 for token in effect.results:
-                    await store.results.purge_subject(subjects.results(token))
+                    await erase(store.results, subjects.results(token))
                 await self._uploads.purge(effect.objects)
             case events.Trim():
-                await store.results.purge_subject(
-                    subjects.results(effect.token), below=effect.through_seq + 1
-                )
+                await erase(store.results, subjects.results(effect.token), below=effect.through_seq + 1)
                 for name in effect.objects:
-                    await store.objects.purge_subject(subjects.object(effect.token, name, ">"))
+                    await erase(store.objects, subjects.object(effect.token, name, ">"))
             case events.Survey():
                 results = await store.results.subjects(store.results.subject)
                 objects = await store.objects.subjects(store.objects.subject)

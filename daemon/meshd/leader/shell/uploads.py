@@ -10,12 +10,13 @@ import asyncio
 import contextlib
 import hashlib
 import secrets
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
+from meshd.bus.erasing import erase
 from meshd.bus.reader import Reader
 from meshd.bus.store import Store
 from meshd.bus.stream import StreamFullError
@@ -62,14 +63,15 @@ class Uploads:
         self._arriving: OrderedDict[str, _Arrival] = OrderedDict()
         # By object, how many jobs are expected to name it, and until when.
         self._promises: OrderedDict[str, tuple[int, float]] = OrderedDict()
+        self._answered: deque[str] = deque(maxlen=_MOST_ARRIVING)
         self._admitting: Counter[str] = Counter()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def receive(self, request: object) -> dict[str, Any]:
+    async def receive(self, request: object, message_id: str | None) -> dict[str, Any]:
         try:
             if isinstance(request, dict) and request.keys() & {"inputs", "upload"}:
                 return await self._receive_inputs(validate(UploadRequest, request))
-            return (await self._receive_file(validate(FileUpload, request))).model_dump()
+            return (await self._receive_file(validate(FileUpload, request), message_id)).model_dump()
         except StreamFullError as error:
             # As `unavailable`, it would be repeated in vain.
             raise over_limit(error.message) from None
@@ -132,7 +134,7 @@ class Uploads:
             )
         return {"upload": upload}
 
-    async def _receive_file(self, request: FileUpload) -> FileProgress:
+    async def _receive_file(self, request: FileUpload, message_id: str | None) -> FileProgress:
         data = request.data
         sha256 = request.sha256 or hashlib.sha256(data or b"").hexdigest()
         size = len(data or b"") if request.size is None else request.size
@@ -141,7 +143,7 @@ class Uploads:
             stored = None if sha256 in self._arriving else await content.size_of(self._store, sha256)
             if stored is None and data is not None:
                 stored = await self._add(sha256, size, request.offset, data)
-            self._promise(sha256, jobs=stored is not None)
+            self._promise(sha256, jobs=stored is not None and self._is_new(message_id))
             if stored is not None:
                 return FileProgress(sha256=sha256, offset=stored, stored=True)
             arrival = self._arriving.get(sha256)
@@ -190,7 +192,18 @@ class Uploads:
 
     async def _remove(self, token: str) -> None:
         self._arriving.pop(token, None)
-        await self._store.objects.purge_subject(self._store.subjects.object(token, ">"))
+        if len(token) == _SHA256_LENGTH:
+            # First, so that a removal that is cut short leaves nothing that looks whole.
+            await content.unseal(self._store, token)
+        await erase(self._store.objects, self._store.subjects.object(token, ">"))
+
+    def _is_new(self, message_id: str | None) -> bool:
+        """A request that is repeated because its answer was lost stands for no second job."""
+        if message_id in self._answered:
+            return False
+        if message_id:
+            self._answered.append(message_id)
+        return True
 
     def _promise(self, token: str, *, jobs: int) -> None:
         earlier, until = self._promises.pop(token, (0, 0))
