@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pty
 
 import pytest
 
@@ -44,12 +45,16 @@ def test_a_file_reaches_a_member_on_a_link_that_takes_seconds_for_each_chunk(mak
     slow_member(site, 1.5)
     (site.folder / "data").write_bytes(data := os.urandom(2 * MIB))
 
-    run = site.start_cli("run", "--send", "data", "--members", "far", "--", "cat", "data")
+    screen, terminal = pty.openpty()
+    command = ("run", "--send", "data", "--members", "far", "--", "cat", "data")
+    run = site.start_cli(*command, stderr=terminal, env={"TERM": "xterm", "COLUMNS": 120})
     wait_until(lambda: site.api("jobs")["jobs"], "the job")
     wait_until(lambda: "fetching" in site.cli("status", site.only_job()).text, "status to show the transfer")
-    wait_until(lambda: site.status(site.only_job())["transfers"][0]["doing"] == "storing", "its output")
 
     assert run.communicate(timeout=120)[0] == data
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert b"fetching" in shown.read(1 << 16)
     assert "member lost" not in site.daemons["head"].log()
 
 
@@ -85,3 +90,18 @@ def test_a_transfer_goes_on_where_a_cut_stopped_it(make_site):
     with open(site.folder / "fetched/0/out", "rb") as file:
         assert record["stdout"].split()[0] == hashlib.file_digest(file, "sha256").hexdigest()
     assert objects_used(site) < 26 * MIB
+
+
+def test_a_leader_on_a_slow_link_keeps_its_term_while_files_pass_through_it(make_site):
+    site = make_site()
+    for name in ("far", "near"):
+        site.start(name)
+    site.hosts["far"].shape(2)
+    (site.folder / "data").write_bytes(data := os.urandom(MIB))
+
+    options = ("--send", "data", "--output", "fetched", "--members", "near", "--count", 2)
+    assert site.start_cli("run", *options, "--", "cp", "data", "out").wait(200) == 0
+
+    assert [(site.folder / f"fetched/{index}/out").read_bytes() for index in (0, 1)] == [data] * 2
+    assert "elected" not in site.daemons["near"].log()
+    assert "member lost" not in site.daemons["far"].log()

@@ -30,6 +30,7 @@ _LEAST_POWER, _MOST_POWER, _SEARCH_STEPS = 20, 52, 9
 class Store:
     def __init__(self, link: Link, subjects: Subjects, bulk: Link) -> None:
         self.link = link
+        self.bulk = bulk
         self.subjects = subjects
         self.journal = Stream(link, subjects.fleet, "journal", subjects.journal)
         self.submissions = Stream(link, subjects.fleet, "submissions", subjects.submit)

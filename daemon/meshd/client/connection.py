@@ -19,6 +19,7 @@ from meshd_protocol.subjects import Subjects
 
 POLL_SECONDS = 1.0
 _FIRST_TIMEOUT, _LONGEST_TIMEOUT = 2.0, 10.0
+_LONGEST_DOWNLOAD = 120.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 # An ordinary takeover ends sooner, and is not worth a message.
 _QUIET_SECONDS = 5.0
@@ -65,6 +66,7 @@ class Connection:
         # Of the next piece of a file. It follows the link's speed.
         self.piece_bytes = 32 * KIB
         self.downloading = asyncio.Semaphore(2)
+        self._download_timeout = _LONGEST_TIMEOUT
         self._subjects = Subjects(address.fleet)
         self._patience = patience
         self._link = Link(address.bus)
@@ -99,7 +101,10 @@ class Connection:
         while True:
             await self.open()
             try:
-                answer = await self._ask(verb, data, retries.timeout + POLL_SECONDS * following, headers)
+                if verb == "download":
+                    answer = await self._download(data)
+                else:
+                    answer = await self._ask(verb, data, retries.timeout + POLL_SECONDS * following, headers)
             except MeshdError as error:
                 await retries.after(error)
                 if following and self._contacted and not told and retries.waited > _QUIET_SECONDS:
@@ -146,6 +151,18 @@ class Connection:
         answer: dict[str, Any] = codec.unpack(reply)
         if failure := answer.get("error"):
             raise MeshdError(failure["code"], failure["message"])
+        return answer
+
+    async def _download(self, request: bytes) -> dict[str, Any]:
+        """A chunk crosses the leader's link twice. Asked for again too soon, it would only crowd that."""
+        began, timeout = time.monotonic(), self._download_timeout
+        try:
+            answer = await self._ask("download", request, timeout)
+        except BusError:
+            if time.monotonic() - began >= timeout:
+                self._download_timeout = min(2 * timeout, _LONGEST_DOWNLOAD)
+            raise
+        self._download_timeout = max(_LONGEST_TIMEOUT, 4 * (time.monotonic() - began), timeout / 2)
         return answer
 
     async def _store(self, document: bytes, headers: dict[str, str]) -> int | None:

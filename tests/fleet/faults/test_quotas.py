@@ -32,6 +32,19 @@ def test_only_the_newest_finished_jobs_are_kept(fleet):
     assert job_ids(fleet) == ids[2:]
 
 
+def test_later_jobs_push_out_a_job_only_once_its_results_have_been_read(fleet):
+    fleet.start("a", limits={"finished_jobs": 1})
+    unread, read = (fleet.wait(fleet.submit(command=["echo", "mine"]))["id"] for _ in range(2))
+    fleet.records(read)
+
+    def pushed_out():
+        fleet.wait(fleet.submit(command=["true"]))
+        return read not in job_ids(fleet)
+
+    wait_until(pushed_out, "the job that was read to go")
+    assert fleet.records(unread)[0]["stdout"] == "mine\n"
+
+
 def test_a_job_beyond_the_open_job_limit_is_refused_until_one_ends(fleet):
     fleet.start("a", limits={"open_jobs": 1})
     waiting = fleet.submit(command=["true"], members=["absent"])

@@ -82,8 +82,11 @@ class Api:
         self._reply(message, {"error": {"code": code, "message": why[:2000]}})
 
     def _reply(self, message: Message, answer: dict[str, Any]) -> None:
+        # A chunk must not stand in front of the beacon.
+        bulky = message.subject.endswith(".download") and self._store.bulk.connected
         if message.reply:
-            self._scope.link.publish(message.reply, fitted(answer, codec.format_of(message.data)))
+            link = self._store.bulk if bulky else self._scope.link
+            link.publish(message.reply, fitted(answer, codec.format_of(message.data)))
 
     async def _answer(self, message: Message) -> dict[str, Any]:
         verb = message.subject.rpartition(".")[2]
