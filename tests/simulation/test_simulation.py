@@ -26,6 +26,10 @@ def test_every_invariant_holds(seed):
     assert seen(seed)["events"]
 
 
+def test_a_sequence_that_a_rollback_gives_out_again_is_not_taken_for_the_old_one():
+    assert seen(331)["rollback"]
+
+
 def test_the_quick_seeds_meet_every_kind_of_fault():
     """A simulation in which nothing happened would pass too."""
     outcomes = {"lost", "marked", "evicted", "snapshotted", "forgotten", "names refused"}

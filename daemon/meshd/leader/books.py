@@ -91,7 +91,8 @@ class Member:
     item_seconds: dict[str, float] = field(default_factory=dict)
     # Heartbeats that name results which are not folded yet, each with the catch-up that covers it.
     deferred: list[tuple[Heartbeat, int]] = field(default_factory=list)
-    checked_seq: int = 0
+    # The last heartbeat that was believed.
+    checked: Heartbeat | None = None
     # The last heartbeat whose leases were reconciled. Until there is one, the member gets no work.
     reconciled: int | None = None
     serial: int = 0

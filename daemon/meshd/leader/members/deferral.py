@@ -44,12 +44,12 @@ class Deferral:
             heartbeat, catch_up = member.deferred[0]
             folded = heartbeat.results_seq <= self._term.ledger.results_seq
             # That sequence never comes if it was purged, or belongs to a store that was wiped.
-            if not (folded or catch_up <= self._caught_up or heartbeat.results_seq == member.checked_seq):
+            if not (folded or catch_up <= self._caught_up or _unchanged(member.checked, heartbeat)):
                 self._deferring[member.name] = member
                 heappush(self._awaiting, (heartbeat.results_seq, member.name))
                 return
             del member.deferred[0]
-            member.checked_seq = heartbeat.results_seq
+            member.checked = heartbeat
             self._reconcile(member, heartbeat)
         self._deferring.pop(member.name, None)
 
@@ -57,3 +57,10 @@ class Deferral:
         if self._deferring and self._caught_up == self._catch_ups:
             self._catch_ups += 1
             self._term.at_once.append(CatchUp())
+
+
+def _unchanged(old: Heartbeat | None, new: Heartbeat) -> bool:
+    """The sequence alone does not show that: a store that was rolled back gives it out again."""
+    if old is None:
+        return False
+    return (old.results_seq, old.serial, old.leases) == (new.results_seq, new.serial, new.leases)

@@ -152,7 +152,7 @@ class Roster:
                 # A daemon gets its state directory only when the last one's items are dead.
                 if lease.holder.id == incarnation.id and lease.holder.start < incarnation.start:
                     leases.release(term, lease)
-            member.inventory, member.item_seconds, member.checked_seq, member.news = None, {}, 0, 0
+            member.inventory, member.item_seconds, member.checked, member.news = None, {}, None, 0
         term.record(Joined(member=incarnation))
         term.log("info", "member joined", member=name)
         if member is not None:
