@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from meshd import MeshdError
-from meshd.embedded import find_server
+from meshd.bus.embedded import find_server
 
 MEMBERS = ("ada", "grace", "linus")
 BLOCKS = 1000

@@ -9,15 +9,15 @@ import random
 import sys
 from functools import partial
 
+from meshd.base.logs import make_logger
+from meshd.bus.driver import Driver, Scope
 from meshd.bus.link import BusError, Link
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
-from meshd.devices.survey import Survey
-from meshd.driver import Driver, Scope
-from meshd.logs import make_logger
-from meshd.member import events
-from meshd.member.machine import Member
-from meshd.timings import Timings
+from meshd.config.bus import BusSettings
+from meshd.config.fleet import Timings
+from meshd.member.core import events
+from meshd.member.core.machine import MemberMachine
+from meshd.member.devices.survey import Survey
+from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import KNOWN_FIELDS
@@ -31,7 +31,7 @@ CPUS = 8
 GPUS = 4
 
 
-class Drifting(Member):
+class Drifting(MemberMachine):
     """Its measurements differ in every heartbeat, as a real machine's do."""
 
     def handle(self, event, now):
@@ -74,7 +74,7 @@ class StandIn:
             case events.Stop() if effect.lease in self._running:
                 self._running.pop(effect.lease).cancel()
                 loop.call_soon(self.feed, events.Progress(effect.lease, ended=True))
-            case events.Store():
+            case events.StoreBatch():
                 self._scope.start(self._keep(effect.batch))
 
     def _end(self, grant, seconds):

@@ -3,7 +3,7 @@
 import random
 from functools import partial
 
-from meshd.scheduling.placement import candidates
+from meshd.serving.placement import candidates
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import parse_job
 from meshd_protocol.limits import GIB

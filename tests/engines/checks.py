@@ -11,13 +11,13 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 import pytest
 
-from meshd.engines import launch
-from meshd.sizing import sized
+from meshd.serving.engines import launch
+from meshd.serving.sizing import sized
 from meshd_protocol.limits import MIB
 from meshd_protocol.placement import ModelSpec
 from tests.fleet.harness import Fleet, Json, Sandbox, Service, is_running, wait_until
 from tests.model_files import write_gguf
-from tests.unit.placement.fleets import llama, member, place
+from tests.unit.serving.placement.fleets import llama, member, place
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from meshd.bus.link import Link
-from meshd.bus.settings import BusSettings
+from meshd.config.bus import BusSettings
 from meshd_protocol.errors import MeshdError
 
 

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from meshd.bus.erasing import erase
 from meshd.bus.link import Link
 from meshd.bus.reader import Reader
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
+from meshd.config.bus import BusSettings
+from meshd.store.erasing import erase
+from meshd.store.streams import Store
 from meshd_protocol.subjects import Subjects
 
 

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from meshd.bus.link import BusError, Link
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
+from meshd.config.bus import BusSettings
+from meshd.store.streams import Store
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.subjects import Subjects
 from tests.fleet.harness import PATIENCE, Fleet

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meshd.devices.host import Host
+from meshd.member.devices.host import Host
 from tests.hardware import tables
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from meshd.member.clearing import FAULT_GRACE
+from meshd.member.core.eviction import FAULT_GRACE
 from meshd_protocol.claims import WHOLE, Claim
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Holding

@@ -1,14 +1,14 @@
-"""One start of one daemon: the shell around the real `Member` and `Election`."""
+"""One start of one daemon: the shell around the real `MemberMachine` and `Election`."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from meshd.devices.survey import Survey
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader.election import Election
-from meshd.member import events
-from meshd.member.machine import Member
+from meshd.member.core import events
+from meshd.member.core.machine import MemberMachine
+from meshd.member.devices.survey import Survey
 from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Availability, Beacon, Incarnation, Load, Offer
 from tests.simulation.leadership import Leadership
@@ -48,7 +48,7 @@ class Daemon:
         host.starts += 1
         self.world, self.host = world, host
         self.me = Incarnation(name=host.name, id=host.id, start=host.starts)
-        self.member = Member(self.me, host.offer, world.subjects, world.timings)
+        self.member = MemberMachine(self.me, host.offer, world.subjects, world.timings)
         self.election = Election(self.me, world.timings, self.now)
         self.slots = Slots(self)
         self.leadership: Leadership | None = None
@@ -120,7 +120,7 @@ class Daemon:
                     self.world.publish(self, effect.message)
                 case events.Run() | events.Extend() | events.Stop() | events.Freeze():
                     self.slots.obey(effect)
-                case events.Store():
+                case events.StoreBatch():
                     self._store(effect.batch)
                 case events.Exit():
                     self._exit(effect)

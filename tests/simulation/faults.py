@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from meshd.member.events import Leave
+from meshd.member.core.events import Leave
 from meshd_protocol import api
 from tests.simulation.daemon import Daemon, Host
 from tests.simulation.store import Store

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader.durable.replay import Replay
 from meshd.leader.events import Append, Compact
 from meshd_protocol import codec, journal

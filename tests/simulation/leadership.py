@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader import events
 from meshd.leader.durable.replay import Replay, won
 from meshd.leader.machine import Leader

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from meshd.member.events import Extend, Freeze, Progress, Run, Stop
+from meshd.member.core.events import Extend, Freeze, Progress, Run, Stop
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Refusal
 from meshd_protocol.ranges import NOTHING, Ranges

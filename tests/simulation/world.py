@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from random import Random
 
+from meshd.config.fleet import Quotas, Timings
 from meshd.leader.events import Append, Compact, Purge
 from meshd.leader.term import weight
-from meshd.quotas import Quotas
-from meshd.timings import Timings
 from meshd_protocol import api
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument

@@ -7,8 +7,8 @@ first connection is lost.
 import asyncio
 import time
 
-from meshd.bus.link import BusError, Link, Message
-from meshd.bus.settings import BusSettings
+from meshd.bus.link import BusError, BusMessage, Link
+from meshd.config.bus import BusSettings
 from meshd_protocol.limits import KIB, MIB
 
 _FIRST_TIMEOUT, _LONGEST_TIMEOUT = 10.0, 300.0
@@ -32,7 +32,7 @@ class BulkLink(Link):
 
     async def exchange(
         self, subject: str, data: bytes, timeout: float = 0, headers: dict[str, str] | None = None
-    ) -> Message:
+    ) -> BusMessage:
         """The time-out is at least the link's own, which grows while it proves too short."""
         await self._await_connection()
         began, timeout = time.monotonic(), max(timeout, self._timeout)

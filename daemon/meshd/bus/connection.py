@@ -5,15 +5,15 @@ import contextlib
 import ssl
 from collections.abc import Callable
 
-from meshd.bus.direct import DirectClient, Message
-from meshd.bus.settings import BusSettings
+from meshd.bus.direct import BusMessage, DirectClient
+from meshd.config.bus import BusSettings
 
 _CONNECT_SECONDS = 2
 _HUNG_UP_AT_LOGIN = "it hung up at login, as it does for an Authorization Violation; check the credentials"
 
 
-class Connection:
-    def __init__(self, deliver: Callable[[int, Message], None], *, pings: bool) -> None:
+class BusConnection:
+    def __init__(self, deliver: Callable[[int, BusMessage], None], *, pings: bool) -> None:
         self.client = DirectClient(deliver, pings=pings)
         self.error: Exception | None = None
 

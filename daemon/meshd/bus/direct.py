@@ -15,7 +15,7 @@ from nats.aio.client import Client
 from nats.errors import StaleConnectionError
 from nats.protocol import command
 
-from meshd.waking import next_multiple_of
+from meshd.base.waking import next_multiple_of
 from meshd_protocol.errors import invalid
 from meshd_protocol.limits import KIB, MIB
 
@@ -28,7 +28,7 @@ _BLANK = re.compile(r"[ \t\r\n]")
 _ON_ONE_LINE = str.maketrans("\r\n", "  ")
 
 
-class Message(NamedTuple):
+class BusMessage(NamedTuple):
     subject: str
     reply: str
     data: bytes
@@ -54,7 +54,7 @@ class _Held:
 class DirectClient(Client):
     """Handlers are called in the order in which their messages arrive, across all subscriptions."""
 
-    def __init__(self, deliver: Callable[[int, Message], None], *, pings: bool) -> None:
+    def __init__(self, deliver: Callable[[int, BusMessage], None], *, pings: bool) -> None:
         super().__init__()
         self.closing = asyncio.Event()
         self.held = _Held(self._write)
@@ -112,7 +112,7 @@ class DirectClient(Client):
         self._heard_at = time.monotonic()
         try:
             parsed = await self._process_headers(headers) if headers else None
-            self._deliver(sid, Message(subject.decode(), reply.decode(), data, parsed or {}))
+            self._deliver(sid, BusMessage(subject.decode(), reply.decode(), data, parsed or {}))
         except Exception as error:
             # Left to rise, it would end the reading of every subscription.
             await self._error_cb(error)

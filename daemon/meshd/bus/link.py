@@ -12,13 +12,13 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from meshd.bus.connection import Connection
-from meshd.bus.direct import Message
-from meshd.bus.settings import BusSettings, shown
+from meshd.bus.connection import BusConnection
+from meshd.bus.direct import BusMessage
+from meshd.config.bus import BusSettings, shown
 from meshd_protocol.errors import ErrorCode, MeshdError, over_limit
 from meshd_protocol.units import format_size
 
-__all__ = ["BusError", "Link", "Message"]
+__all__ = ["BusError", "BusMessage", "Link"]
 
 _HEADER_ROOM = 1024
 _RECONNECT_SECONDS = 0.25
@@ -37,13 +37,13 @@ class Link:
         self._settings = settings
         self._pings = pings
         self._servers = random.sample(settings.servers, len(settings.servers))
-        self._connection: Connection | None = None
+        self._connection: BusConnection | None = None
         self._inbox = f"_INBOX.{secrets.token_hex(12)}"
         self._numbers = itertools.count(1)
-        self._interests: dict[int, list[Callable[[Message], None]]] = {}
+        self._interests: dict[int, list[Callable[[BusMessage], None]]] = {}
         # Those who listen to one subject share a subscription, so the server sends each message once.
         self._subscriptions: dict[str, int] = {}
-        self._waiting: dict[str, asyncio.Future[Message]] = {}
+        self._waiting: dict[str, asyncio.Future[BusMessage]] = {}
         self._alarms: dict[str, asyncio.TimerHandle] = {}
         self._keeper: asyncio.Task[None] | None = None
         self.subscribe(f"{self._inbox}.*", self._answered)
@@ -99,7 +99,7 @@ class Link:
     def new_inbox(self) -> str:
         return f"{self._inbox}.own.{next(self._numbers)}"
 
-    def subscribe(self, subject: str, handler: Callable[[Message], None]) -> Callable[[], None]:
+    def subscribe(self, subject: str, handler: Callable[[BusMessage], None]) -> Callable[[], None]:
         """Returns what ends the subscription. It holds before anything that is published after this call."""
         if not (number := self._subscriptions.get(subject)):
             number = next(self._numbers)
@@ -139,12 +139,12 @@ class Link:
 
     async def exchange(
         self, subject: str, data: bytes, timeout: float = 2, headers: dict[str, str] | None = None
-    ) -> Message:
+    ) -> BusMessage:
         if not self._connection:
             raise BusError("the bus is out of reach")
         reply = f"{self._inbox}.{next(self._numbers)}"
         self.publish(subject, data, reply, headers)
-        answer = self._waiting[reply] = asyncio.Future[Message]()
+        answer = self._waiting[reply] = asyncio.Future[BusMessage]()
         self._set_alarm(reply, subject, timeout)
         try:
             message = await answer
@@ -167,11 +167,11 @@ class Link:
         elif not (answer := self._waiting[reply]).done():
             answer.set_exception(BusError(f"no answer on {subject} in {timeout:g} s"))
 
-    def _answered(self, message: Message) -> None:
+    def _answered(self, message: BusMessage) -> None:
         if (answer := self._waiting.get(message.subject)) and not answer.done():
             answer.set_result(message)
 
-    def _deliver(self, number: int, message: Message) -> None:
+    def _deliver(self, number: int, message: BusMessage) -> None:
         for handler in tuple(self._interests.get(number, ())):
             handler(message)
 
@@ -180,7 +180,7 @@ class Link:
         for url in list(self._servers):
             # To the back, so that a server that has just failed is tried last.
             self._servers.append(self._servers.pop(0))
-            connection = Connection(self._deliver, pings=self._pings)
+            connection = BusConnection(self._deliver, pings=self._pings)
             try:
                 await connection.open(url, self._settings)
             except ConnectionError as error:
@@ -204,7 +204,7 @@ class Link:
             for watcher in list(self.watchers):
                 watcher(None)
 
-    async def _lose(self, connection: Connection) -> None:
+    async def _lose(self, connection: BusConnection) -> None:
         self._connection = None
         for answer in self._waiting.values():
             if not answer.done():

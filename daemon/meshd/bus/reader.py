@@ -12,7 +12,7 @@ import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from meshd.bus.link import BusError, Message
+from meshd.bus.link import BusError, BusMessage
 from meshd.bus.stream import STREAM_NOT_FOUND, JetStreamError, StoredMessage, Stream
 from meshd_protocol.limits import MIB
 
@@ -110,14 +110,14 @@ class _Arrivals:
     """What one pull has brought. It costs far less for each message than a queue under a time-out."""
 
     def __init__(self) -> None:
-        self._messages: deque[Message] = deque()
+        self._messages: deque[BusMessage] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
-    def add(self, message: Message) -> None:
+    def add(self, message: BusMessage) -> None:
         self._messages.append(message)
         self._wake()
 
-    async def next_within(self, seconds: float) -> Message | None:
+    async def next_within(self, seconds: float) -> BusMessage | None:
         if not self._messages:
             loop = asyncio.get_running_loop()
             self._waiter, alarm = loop.create_future(), loop.call_later(seconds, self._wake)
@@ -132,7 +132,7 @@ class _Arrivals:
             self._waiter.set_result(None)
 
 
-def as_stored(message: Message) -> tuple[int, StoredMessage]:
+def as_stored(message: BusMessage) -> tuple[int, StoredMessage]:
     """With the number of its delivery. The newer form of the reply subject has two more tokens in front."""
     tokens = message.reply.split(".")
     seq, number, nanoseconds = map(int, tokens[5:8] if len(tokens) == 9 else tokens[7:10])

@@ -39,8 +39,8 @@ def devices(host_root: Path | None, config_file: Path | None, as_json: bool) -> 
     import asyncio
     import os
 
-    from meshd.config import load_config
-    from meshd.devices.watch import survey_once
+    from meshd.config.daemon import load_config
+    from meshd.member.devices.watch import survey_once
     from meshd.setup.units import MEMBER_FILE
 
     config = load_config(config_file or (MEMBER_FILE if os.access(MEMBER_FILE, os.R_OK) else None))

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any
 
-from meshd.small_files import read_limited
+from meshd.base.small_files import read_limited
 from meshd_protocol import limits
 from meshd_protocol.errors import MeshdError, invalid, over_limit
 

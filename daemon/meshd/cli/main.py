@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 from click.shell_completion import shell_complete
 
-from meshd import loading
+from meshd.base import startup
 from meshd.cli import completion
 from meshd.cli.exits import Exit
 from meshd.cli.options import fleet_options
@@ -63,7 +63,7 @@ def meshd() -> None:
 
 
 def main() -> NoReturn:
-    loading.as_command()
+    startup.as_command()
     _prepare_streams()
     try:
         code = _dispatch(sys.argv[1:])

@@ -12,7 +12,7 @@ from meshd.cli.terminal import say
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 if TYPE_CHECKING:
-    from meshd.owner.control import Answer
+    from meshd.member.owner.control import Answer
 
 _SERVICE_SOCKET = "/run/meshd/control.sock"
 
@@ -72,10 +72,10 @@ def _reasons(answer: "Answer") -> dict[str, str | None]:
 
 
 def _ask_daemons(config: Path | None, **fields: object) -> list["Answer"]:
-    from meshd.owner.control import Request, ask
+    from meshd.member.owner.control import ControlRequest, ask
     from meshd_protocol.models import validate
 
-    request = validate(Request, fields)
+    request = validate(ControlRequest, fields)
     answers, silent = [], []
     for path in _sockets(config):
         try:
@@ -99,8 +99,8 @@ def _sockets(config: Path | None) -> Iterator[Path]:
         if config:
             return
 
-    from meshd.config import load_config
-    from meshd.owner.control import SOCKET_NAME
+    from meshd.config.daemon import load_config
+    from meshd.member.owner.control import SOCKET_NAME
 
     own = load_config(config).state_dir / SOCKET_NAME
     yield service if config and _closed(own) else own

@@ -12,7 +12,7 @@ from meshd.cli.terminal import printable, say
 from meshd_protocol.errors import invalid
 
 if TYPE_CHECKING:
-    from meshd.scheduling.placement.preview import Preview
+    from meshd.serving.placement.preview import Preview
     from meshd_protocol.fleet import MemberView, Pick
     from meshd_protocol.job import JobDocument
 
@@ -27,7 +27,7 @@ def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
     from meshd.cli.plan_fleet import read_fleet
     from meshd.client.draft import Draft
     from meshd.scheduling.picks import pick
-    from meshd.scheduling.placement.preview import preview
+    from meshd.serving.placement.preview import preview
 
     job = Draft(read_job(jobfile)).document
     if fleet_file is None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshd.cli.terminal import print_table, printable, width_of
-from meshd.scheduling.placement.supply import UNKNOWN, card_of, free_ram
-from meshd.scheduling.placement.vllm import need_of
+from meshd.serving.placement.supply import UNKNOWN, card_of, free_ram
+from meshd.serving.placement.vllm import need_of
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.placement import Candidate, ModelSpec

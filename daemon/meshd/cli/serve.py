@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from meshd import loading
+from meshd.base import startup
 
 
 @click.command()
@@ -14,8 +14,8 @@ def serve(config: Path | None) -> None:
 
     With no bus configured it starts its own on loopback, where this user's clients find it.
     """
-    loading.as_daemon()
-    from meshd import daemon
-    from meshd.config import load_config
+    startup.as_daemon()
+    from meshd.config.daemon import load_config
+    from meshd.serve import daemon
 
     daemon.serve(load_config(config))

@@ -15,7 +15,7 @@ from meshd.cli.terminal import print_table, say
 from meshd_protocol.errors import MeshdError
 
 if TYPE_CHECKING:
-    from meshd.config import Config
+    from meshd.config.daemon import Config
 
 _JOIN_SECONDS = 12
 

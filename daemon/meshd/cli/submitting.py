@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshd.base.paths import may_name_a_fleet
 from meshd.cli import services, standard_input
 from meshd.cli.exits import Exit, unwind_on_signals
 from meshd.cli.job_document import document_from, fields_from
@@ -19,7 +20,6 @@ from meshd.cli.options import (
 )
 from meshd.cli.progress import ProgressBar
 from meshd.client.local_fleet import LocalFleet
-from meshd.places import may_name_a_fleet
 from meshd_protocol.errors import invalid
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import tomllib
 
 from pydantic import Field
 
-from meshd.bus.settings import BusSettings, loopback_bus
-from meshd.places import client_files, served_bus_file
+from meshd.base.paths import client_files, served_bus_file
+from meshd.config.bus import BusSettings, loopback_bus
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.models import Written, validate
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName

@@ -9,11 +9,11 @@ from itertools import chain
 from typing import Any
 from uuid import uuid4
 
+from meshd.base.kernel_files import current_umask
 from meshd.client.code import SCRIPT_SUFFIXES, code_of
 from meshd.client.environment import with_environment
 from meshd.client.functions import locate
 from meshd.client.sending import Parcel
-from meshd.kernel_files import current_umask
 from meshd_protocol import chunks, codec, limits
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import JobDocument, parse_job
@@ -48,7 +48,7 @@ class Draft:
         if "code" not in self._fields and (code := code_of(self.document, self.parcel.paths)):
             self._fields["code"] = code
         if self.document.model:
-            from meshd.sizing import sized_if_here
+            from meshd.serving.sizing import sized_if_here
 
             model = sized_if_here(self.document.model)
             self._fields["model"] = model.model_dump(exclude_defaults=True)

@@ -15,7 +15,7 @@ class LocalFleet:
         # Once it has stopped: whether it had to kill a runner that did not exit.
         self.cut_short = False
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "meshd.local"],
+            [sys.executable, "-P", "-m", "meshd.serve.local"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,

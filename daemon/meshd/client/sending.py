@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from meshd.client.connection import Connection
 from meshd.files import archive
-from meshd.files.listing import Entry, Kind, listing_of
+from meshd.files.listing import FileEntry, FileKind, listing_of
 from meshd.files.tree import Parts, explained
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, FileProgress, parts_of
@@ -124,7 +124,7 @@ class Parcel:
         apart = {entry.parts: entry for entry in large}
         contents = []
         for place, entries in groups.items():
-            if place and entries[0].kind is Kind.FILE:
+            if place and entries[0].kind is FileKind.FILE:
                 apart[place] = entries[0]
             else:
                 rest = [entry for entry in entries if entry.parts != place and entry.parts not in apart]
@@ -138,7 +138,7 @@ def _standard_input(given: object) -> _Content | str | None:
         starts = range(0, len(given), PIECE_BYTES)
         return _Content({"path": "stdin"}, lambda: (given[at : at + PIECE_BYTES] for at in starts))
     if isinstance(given, os.PathLike) and os.path.isfile(given):
-        return _file(Entry(("stdin",), Kind.FILE, os.fsdecode(given)))
+        return _file(FileEntry(("stdin",), FileKind.FILE, os.fsdecode(given)))
     if given is None or (isinstance(given, str) and re.fullmatch("[0-9a-fA-F]{64}", given)):
         return given
     raise invalid("stdin: should be bytes, the Path of a file, or the SHA-256 of uploaded content")
@@ -151,9 +151,9 @@ def _place_of(path: str) -> Parts:
     return parts_of(path)
 
 
-def _entries(place: Parts, source: str) -> list[Entry]:
+def _entries(place: Parts, source: str) -> list[FileEntry]:
     if not os.path.isdir(source):
-        return [Entry(place, Kind.FILE, source, os.path.getsize(source))]
+        return [FileEntry(place, FileKind.FILE, source, os.path.getsize(source))]
     try:
         found = listing_of(source, keep_links=True)
     except MeshdError as error:
@@ -161,15 +161,15 @@ def _entries(place: Parts, source: str) -> list[Entry]:
     if found.skipped:
         raise invalid(f"send: in {source!r}, {found.skipped[0]}; send only the paths that the job needs")
     moved = (replace(e, parts=(*place, *e.parts), target=(*place, *e.target)) for e in found.entries)
-    return [Entry(place, Kind.FOLDER), *moved]
+    return [FileEntry(place, FileKind.FOLDER), *moved]
 
 
-def _merged(entries: Iterable[Entry]) -> list[Entry]:
+def _merged(entries: Iterable[FileEntry]) -> list[FileEntry]:
     """A file can be named twice, by itself and by its folder."""
-    merged: dict[Parts, Entry] = {}
+    merged: dict[Parts, FileEntry] = {}
     for entry in entries:
         other = merged.setdefault(entry.parts, entry)
-        if other.source != entry.source and Kind.LINK not in (other.kind, entry.kind):
+        if other.source != entry.source and FileKind.LINK not in (other.kind, entry.kind):
             raise invalid(f"send: two different files would both arrive as {'/'.join(entry.parts)!r}")
     if len(merged) > ARCHIVE_ENTRIES:
         raise over_limit(f"send: there are more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
@@ -180,12 +180,12 @@ def _opened(path: str) -> BinaryIO:
     return open(path, "rb")
 
 
-def _archive(place: Parts, entries: list[Entry]) -> _Content:
+def _archive(place: Parts, entries: list[FileEntry]) -> _Content:
     inner = [replace(e, parts=e.parts[len(place) :], target=e.target[len(place) :]) for e in entries]
     return _Content({"path": "/".join(place) or ".", "archive": True}, partial(archive.pack, inner, _opened))
 
 
-def _file(entry: Entry) -> _Content:
+def _file(entry: FileEntry) -> _Content:
     def pieces() -> Iterator[bytes]:
         with _opened(entry.source) as file:
             yield from iter(partial(file.read, PIECE_BYTES), b"")

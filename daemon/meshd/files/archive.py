@@ -12,13 +12,13 @@ import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-from meshd.files.listing import Entry, Kind
+from meshd.files.listing import FileEntry, FileKind
 from meshd.files.tree import COPY_BYTES, Parts, Tree
 from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, parts_of
 
 _OTHERS = 0o077
-_TYPES = {Kind.FILE: tarfile.REGTYPE, Kind.FOLDER: tarfile.DIRTYPE, Kind.LINK: tarfile.SYMTYPE}
+_TYPES = {FileKind.FILE: tarfile.REGTYPE, FileKind.FOLDER: tarfile.DIRTYPE, FileKind.LINK: tarfile.SYMTYPE}
 # Content is read through a buffer, whose size depends on the version of Python.
 _LONGEST_READ = max(COPY_BYTES, io.DEFAULT_BUFFER_SIZE)
 
@@ -32,7 +32,7 @@ class ArchiveFile(io.BufferedReader):
         return super().read(size)
 
 
-def pack(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+def pack(entries: Iterable[FileEntry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
     """Pieces of `PIECE_BYTES`, and a shorter last one."""
     held = bytearray()
     for data in _stream(entries, opened):
@@ -97,9 +97,9 @@ def _place(
         raise ValueError(f"{member.name[:200]!r} is not a plain file or a folder")
 
 
-def _stream(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+def _stream(entries: Iterable[FileEntry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
     for entry in entries:
-        if entry.kind is not Kind.FILE:
+        if entry.kind is not FileKind.FILE:
             yield _header(entry, 0, 0o755)
             continue
         with opened(entry.source) as file:
@@ -116,9 +116,9 @@ def _stream(entries: Iterable[Entry], opened: Callable[[str], BinaryIO]) -> Iter
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _header(entry: Entry, size: int, mode: int) -> bytes:
+def _header(entry: FileEntry, size: int, mode: int) -> bytes:
     header = tarfile.TarInfo("/".join(entry.parts))
     header.type, header.size, header.mode = _TYPES[entry.kind], size, mode
-    if entry.kind is Kind.LINK:
+    if entry.kind is FileKind.LINK:
         header.linkname = posixpath.relpath("/" + "/".join(entry.target), "/" + "/".join(entry.parts[:-1]))
     return header.tobuf(tarfile.PAX_FORMAT, "utf-8")

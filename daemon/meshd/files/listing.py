@@ -14,18 +14,18 @@ from meshd_protocol.files import ARCHIVE_ENTRIES, DEPTH
 _EVERYTHING = Globs()
 
 
-class Kind(Enum):
+class FileKind(Enum):
     FILE = auto()
     FOLDER = auto()
     LINK = auto()
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileEntry:
     """A file's content is read from the path `source`. A link's `target` starts where `parts` does."""
 
     parts: Parts
-    kind: Kind
+    kind: FileKind
     source: str = ""
     size: int = 0
     target: Parts = ()
@@ -33,7 +33,7 @@ class Entry:
 
 @dataclass
 class Listing:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[FileEntry] = field(default_factory=list)
     # What cannot travel, each with the reason.
     skipped: list[str] = field(default_factory=list)
 
@@ -59,11 +59,11 @@ def listing_of(
                 continue
             parts = (*above, name)
             entry = _entry(root, parts, keep_links=keep_links)
-            if isinstance(entry, Entry) and entry.kind is Kind.FOLDER:
+            if isinstance(entry, FileEntry) and entry.kind is FileKind.FOLDER:
                 pending.append((parts, inner))
             if passed_over and passed_over(parts, os.lstat(os.path.join(root, *parts))):
                 continue
-            if inner.matched and isinstance(entry, Entry):
+            if inner.matched and isinstance(entry, FileEntry):
                 found.entries.append(entry)
             elif inner.matched:
                 found.skipped.append(f"{'/'.join(parts)[:200]!r} {entry}")
@@ -72,23 +72,25 @@ def listing_of(
     return found
 
 
-def _entry(root: str, parts: Parts, *, keep_links: bool) -> Entry | str:
+def _entry(root: str, parts: Parts, *, keep_links: bool) -> FileEntry | str:
     """Text says why there is none."""
     if len(parts) > DEPTH:
         return f"is more than {DEPTH} folders deep"
     path = os.path.join(root, *parts)
     status = os.lstat(path)
     if stat.S_ISDIR(status.st_mode):
-        return Entry(parts, Kind.FOLDER)
+        return FileEntry(parts, FileKind.FOLDER)
     if stat.S_ISLNK(status.st_mode):
         path = os.path.realpath(path)
         if os.path.commonpath((root, path)) != root:
             return "is a link that leads outside the folder"
         if keep_links:
-            return Entry(parts, Kind.LINK, target=tuple(filter(None, path.removeprefix(root).split("/"))))
+            return FileEntry(
+                parts, FileKind.LINK, target=tuple(filter(None, path.removeprefix(root).split("/")))
+            )
         if not os.path.isfile(path):
             return "is a link to something other than a file"
         status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
         return "is a pipe, a socket or a device"
-    return Entry(parts, Kind.FILE, path, status.st_size)
+    return FileEntry(parts, FileKind.FILE, path, status.st_size)

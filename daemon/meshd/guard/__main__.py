@@ -22,18 +22,18 @@ import sys
 import time
 from typing import Any
 
+from meshd.base.clock import now
 from meshd.guard import priority, tree
 from meshd.guard.cell import Cell
 from meshd.guard.cgroups import open_items_cgroup
-from meshd.guard.connection import Connection
-from meshd.runner.channel import now
+from meshd.guard.connection import GuardChannel
 
 # How often memory is checked. Expiries are too, since `select` does not count time spent asleep.
 _ROUND_SECONDS = 0.1
 
 
 class Guard:
-    def __init__(self, channel: Connection, settings: dict[str, Any]) -> None:
+    def __init__(self, channel: GuardChannel, settings: dict[str, Any]) -> None:
         self._channel = channel
         self._settings = settings
         self._cells: dict[int, Cell] = {}
@@ -174,4 +174,4 @@ class Guard:
 
 
 if __name__ == "__main__":
-    Guard(Connection(socket.socket(fileno=int(sys.argv[1]))), json.loads(sys.argv[2])).serve()
+    Guard(GuardChannel(socket.socket(fileno=int(sys.argv[1]))), json.loads(sys.argv[2])).serve()

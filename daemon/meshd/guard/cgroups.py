@@ -8,8 +8,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from meshd.base.kernel_files import head
 from meshd.guard import tree
-from meshd.kernel_files import head
 
 _CONTROLLERS = ("cpu", "memory", "io")
 

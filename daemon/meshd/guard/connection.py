@@ -16,7 +16,7 @@ _READ_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 16
 
 
-class Connection:
+class GuardChannel:
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self._socket = end

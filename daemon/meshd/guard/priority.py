@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from meshd.kernel_files import head
+from meshd.base.kernel_files import head
 
 _AMBIENT, _CLEAR_ALL = 47, 4
 _SET_NO_NEW_PRIVILEGES = 38

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from meshd.leader.durable.job_record import JobRecord
 from meshd.leader.durable.ledger import MemberRecord
+from meshd.scheduling.capacity import Capacity
+from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.lease_size import Pace
-from meshd.scheduling.room import Room
-from meshd.scheduling.shape import Shape
 from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
@@ -101,7 +101,7 @@ class Member:
     news: int = 0
     leases: dict[str, Lease] = field(default_factory=dict)
     slots: dict[str, Slot] = field(default_factory=dict)
-    room: Room = field(default_factory=lambda: Room(0, 0))
+    room: Capacity = field(default_factory=lambda: Capacity(0, 0))
     reservation: Reservation | None = None
     # Leases of jobs that have ended. Their slots are in use until the member has stopped them.
     strays: list[str] = field(default_factory=list)
@@ -122,7 +122,7 @@ class Member:
         first, last = self.inventory.offer.ports if self.inventory else (1, 1)
         return range(first, max(first, last) + 1)
 
-    def room_without(self, slots: Iterable[Slot]) -> Room:
+    def room_without(self, slots: Iterable[Slot]) -> Capacity:
         room = self.room.copy()
         for slot in slots:
             room.remove(slot.claim)
@@ -180,7 +180,7 @@ class Wait:
 class Job:
     record: JobRecord
     queue: Ranges
-    shape: Shape
+    shape: SchedulingClass
     # It was admitted in an earlier epoch, so members may hold leases that this leader has not seen.
     inherited: bool
     started: bool = False

@@ -8,7 +8,7 @@ import math
 import zlib
 from dataclasses import dataclass
 
-from meshd.timings import Timings
+from meshd.config.fleet import Timings
 from meshd_protocol.messages import Beacon, Incarnation
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from meshd.effects import Log, Publish
+from meshd.base.effects import Log, Publish
 from meshd.leader.answers.plans import PagePlan, RunsPlan
 from meshd_protocol.api import JobRequest, Request
 from meshd_protocol.errors import MeshdError

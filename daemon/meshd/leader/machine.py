@@ -4,7 +4,7 @@ The shell must deliver submissions and results in stream order, answer each effe
 answer exactly once, and drop the machine at `StepDown`.
 """
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader import events
 from meshd.leader.answers.requests import Requests, evict_when_due
 from meshd.leader.books import Job

@@ -5,18 +5,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from meshd.effects import Log
+from meshd.base.effects import Log
+from meshd.config.fleet import Quotas, Timings
 from meshd.leader.books import Job, Member
 from meshd.leader.durable.ledger import Ledger
 from meshd.leader.durable.writer import Writer
 from meshd.leader.events import Effect
 from meshd.leader.leasing.ranking import Ranking
 from meshd.leader.timers import Timers
-from meshd.quotas import Quotas
-from meshd.scheduling.backlog import Backlog, Turn
-from meshd.scheduling.shape import Shape
+from meshd.scheduling.backlog import Backlog, QueueKey
+from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.sizes import Sizes
-from meshd.timings import Timings
 from meshd_protocol.journal import Change, Record
 from meshd_protocol.messages import Epoch, Grant, Incarnation
 from meshd_protocol.subjects import Subjects
@@ -74,13 +73,13 @@ class Term:
     joining: set[str] = field(default_factory=set)
     # Members whose leases have to be adopted before an inherited job is leased.
     awaited: set[str] = field(default_factory=set)
-    shapes: dict[Hashable, Shape] = field(default_factory=dict)
+    shapes: dict[Hashable, SchedulingClass] = field(default_factory=dict)
     # Shapes with no job, oldest first. A few are kept for the next job like the last.
     spare_shapes: dict[Hashable, None] = field(default_factory=dict)
     sizes: Sizes = field(default_factory=Sizes)
     # By program, the members that it has failed on.
     marked: dict[str, set[str]] = field(default_factory=dict)
-    backlog: Backlog[Shape] = field(default_factory=Backlog)
+    backlog: Backlog[SchedulingClass] = field(default_factory=Backlog)
     reserved: set[str] = field(default_factory=set)
     ranking: Ranking = field(default_factory=Ranking)
     timers: Timers = field(default_factory=Timers)
@@ -93,7 +92,7 @@ class Term:
     slots_held: int = 0
     # Jobs and shapes whose picks are out of date, and when the picks published so far are paid for.
     repicked_jobs: dict[int, Job] = field(default_factory=dict)
-    repicked_shapes: dict[Shape, None] = field(default_factory=dict)
+    repicked_shapes: dict[SchedulingClass, None] = field(default_factory=dict)
     picks_paid_at: float = 0
     recent: deque[tuple[float, Log]] = field(default_factory=lambda: deque(maxlen=_RECENT_EVENTS))
 
@@ -147,5 +146,5 @@ class Term:
     def adopting(self, job: Job) -> bool:
         return job.inherited and bool(self.awaited)
 
-    def turn(self, job: Job) -> Turn:
+    def turn(self, job: Job) -> QueueKey:
         return self.backlog.turn(job.id, job.document.priority, job.document.user or "", self.now)

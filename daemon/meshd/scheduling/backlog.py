@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
 # Lower goes first.
-Turn = tuple[int, float, int]
+QueueKey = tuple[int, float, int]
 
 _MEMORY_SECONDS = 30.0
 _AGEING_SECONDS = 0.25
@@ -97,7 +97,7 @@ class Backlog(Generic[Kind]):
         use.held += weight
         self._recent[user] = use.held + use.average
 
-    def turn(self, job: int, priority: int, user: str, now: float) -> Turn:
+    def turn(self, job: int, priority: int, user: str, now: float) -> QueueKey:
         """Where the job stands, or would stand if it were there."""
         self._age(now)
         return -priority, self._recent[self._places[job][1] if job in self._places else user], job

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.filter import devices_wanted, usable_devices
-from meshd.scheduling.room import Room
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument
@@ -14,7 +14,7 @@ from meshd_protocol.needs import Needs
 _DRIVER_BYTES = 640 * MIB
 
 
-def claim_for(job: JobDocument, member: MemberView, room: Room) -> Claim | None:
+def claim_for(job: JobDocument, member: MemberView, room: Capacity) -> Claim | None:
     """None when one more slot of the job does not fit there now."""
     needs = job.slot_needs
     if not room.has(needs.millicpus, needs.memory):
@@ -33,7 +33,7 @@ def others_hold(device: Device) -> int:
     return others if others > _DRIVER_BYTES else 0
 
 
-def _choices(job: JobDocument, member: MemberView, room: Room) -> Iterator[list[Device]]:
+def _choices(job: JobDocument, member: MemberView, room: Capacity) -> Iterator[list[Device]]:
     """The best set of devices of each backend. A slot never mixes backends."""
     needs = job.slot_needs
     count = devices_wanted(needs, member.name)
@@ -60,7 +60,7 @@ def _part_of(device: Device, needs: Needs) -> DeviceClaim:
     return DeviceClaim(backend=device.backend, index=device.index, millis=millis, memory=memory)
 
 
-def _has_room(device: Device, needs: Needs, room: Room) -> bool:
+def _has_room(device: Device, needs: Needs, room: Capacity) -> bool:
     if room.millis[device.key] >= WHOLE or not room.holds(_part_of(device, needs), device):
         return False
     if not needs.vram or device.memory is None:
@@ -70,7 +70,7 @@ def _has_room(device: Device, needs: Needs, room: Room) -> bool:
     return needs.vram <= device.memory - taken
 
 
-def _fullness(device: Device, room: Room) -> float:
+def _fullness(device: Device, room: Capacity) -> float:
     return max(room.millis[device.key] / WHOLE, room.vram[device.key] / device.memory if device.memory else 0)
 
 

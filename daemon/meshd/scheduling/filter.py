@@ -1,4 +1,4 @@
-"""Whether a member can run a job. The first failure is its reason; the checks run in `Cause` order."""
+"""Whether a member can run a job. The checks run in `RejectionCause` order, and the first failure counts."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _LOADER_PREFIXES = ("LD_", "DYLD_", "PYTHON", "BASH_", "PERL", "RUBY", "NODE_", 
 _LOADER_NAMES = {"PATH", "HOME", "ENV", "SHELLOPTS", "PS4", "GCONV_PATH", "CLASSPATH"}
 
 
-class Cause(Enum):
+class RejectionCause(Enum):
     """The value is the sentence that a rejection is told in."""
 
     DOWN = "down"
@@ -42,7 +42,9 @@ class Cause(Enum):
 
 
 # These end without a change to the job or to what the member offers.
-PASSING = frozenset({Cause.CORDONED, Cause.UNAVAILABLE, Cause.DEVICES_OUT, Cause.FAILED})
+PASSING = frozenset(
+    {RejectionCause.CORDONED, RejectionCause.UNAVAILABLE, RejectionCause.DEVICES_OUT, RejectionCause.FAILED}
+)
 
 
 class Outlook(Enum):
@@ -54,7 +56,7 @@ class Outlook(Enum):
 
 
 class Rejection(NamedTuple):
-    cause: Cause
+    cause: RejectionCause
     wanted: str = ""
     actual: str = ""
 
@@ -64,31 +66,31 @@ class Rejection(NamedTuple):
 
 def rejections(job: JobDocument, member: MemberView, refusal: Refusal | None = None) -> Iterator[Rejection]:
     if not member.up:
-        yield Rejection(Cause.DOWN)
+        yield Rejection(RejectionCause.DOWN)
     if job.members is not None and member.name not in job.members:
-        yield Rejection(Cause.NOT_LISTED)
+        yield Rejection(RejectionCause.NOT_LISTED)
     if (why := _not_offered(job, member)) is not None:
-        yield Rejection(Cause.NOT_OFFERED, job.label, why)
+        yield Rejection(RejectionCause.NOT_OFFERED, job.label, why)
     if member.cordoned:
-        yield Rejection(Cause.CORDONED)
+        yield Rejection(RejectionCause.CORDONED)
     if member.unavailable:
-        yield Rejection(Cause.UNAVAILABLE, actual=member.unavailable)
+        yield Rejection(RejectionCause.UNAVAILABLE, actual=member.unavailable)
     yield from _unmet_needs(job, member)
     if refusal and refusal.kind == "path" and _may_assist(job, member):
         refusal = None
     if refusal and refusal.kind == "path":
-        yield Rejection(Cause.PATH, actual=refusal.why)
+        yield Rejection(RejectionCause.PATH, actual=refusal.why)
     if unknown := job.fields_used.intersection(member.unknown_fields):
-        yield Rejection(Cause.VERSION, ", ".join(sorted(unknown)), member.version or "an older one")
+        yield Rejection(RejectionCause.VERSION, ", ".join(sorted(unknown)), member.version or "an older one")
     if why := refusal.why if refusal else member.failed.get(job.program_key):
-        yield Rejection(Cause.FAILED, job.label, why)
+        yield Rejection(RejectionCause.FAILED, job.label, why)
 
 
 def outlook(job: JobDocument, member: MemberView, refusal: Refusal | None) -> Outlook:
     causes = {rejection.cause for rejection in rejections(job, member, refusal)}
     if refusal or causes - PASSING:
         return Outlook.NEVER
-    return Outlook.WHEN_UNMARKED if causes == {Cause.FAILED} else Outlook.WHEN_FREED
+    return Outlook.WHEN_UNMARKED if causes == {RejectionCause.FAILED} else Outlook.WHEN_FREED
 
 
 def usable_devices(needs: Needs, member: MemberView) -> list[Device]:
@@ -140,31 +142,31 @@ def _unmet_needs(job: JobDocument, member: MemberView) -> Iterator[Rejection]:
     if needs.backends:
         yield from _unmet_backends(needs, member)
     if needs.arch and member.arch and needs.arch != member.arch:
-        yield Rejection(Cause.ARCH, needs.arch, member.arch)
+        yield Rejection(RejectionCause.ARCH, needs.arch, member.arch)
     if needs.labels and not needs.labels.items() <= member.labels.items():
-        yield Rejection(Cause.LABELS, _pairs(needs.labels), _pairs(member.labels))
+        yield Rejection(RejectionCause.LABELS, _pairs(needs.labels), _pairs(member.labels))
     if job.slice_type and member.labels.get(TYPE_LABEL) != str(job.slice_type):
-        yield Rejection(Cause.LABELS, f"{TYPE_LABEL}={job.slice_type}", _pairs(member.labels))
+        yield Rejection(RejectionCause.LABELS, f"{TYPE_LABEL}={job.slice_type}", _pairs(member.labels))
     if job.avoid and job.avoid.items() & member.labels.items():
-        yield Rejection(Cause.AVOID, _pairs(job.avoid), _pairs(member.labels))
+        yield Rejection(RejectionCause.AVOID, _pairs(job.avoid), _pairs(member.labels))
     if member.cpus is not None and needs.millicpus > round(member.cpus * 1000):
-        yield Rejection(Cause.CPUS, f"{needs.cpus:g}", f"{member.cpus:g}")
+        yield Rejection(RejectionCause.CPUS, f"{needs.cpus:g}", f"{member.cpus:g}")
     if member.memory is not None and needs.memory > member.memory:
-        yield Rejection(Cause.MEMORY, format_size(needs.memory), format_size(member.memory))
+        yield Rejection(RejectionCause.MEMORY, format_size(needs.memory), format_size(member.memory))
     if needs.device_count:
         yield from _unmet_capability(needs, member)
         # How many devices a model takes, and how large, is for its placement to say.
         if not job.model:
             yield from _unmet_devices(needs, member)
         elif needs.devices and not _named(needs, member.name):
-            yield Rejection(Cause.DEVICES, ", ".join(needs.devices), "none of them")
+            yield Rejection(RejectionCause.DEVICES, ", ".join(needs.devices), "none of them")
 
 
 def _unmet_backends(needs: Needs, member: MemberView) -> Iterator[Rejection]:
     backends = sorted({device.backend for device in member.devices})
     if not {*backends, "cpu"}.intersection(needs.backends):
         actual = (", ".join(backends) or "cpu") + _probe_errors(member)
-        yield Rejection(Cause.BACKENDS, ", ".join(needs.backends), actual)
+        yield Rejection(RejectionCause.BACKENDS, ", ".join(needs.backends), actual)
 
 
 def _unmet_capability(needs: Needs, member: MemberView) -> Iterator[Rejection]:
@@ -173,7 +175,7 @@ def _unmet_capability(needs: Needs, member: MemberView) -> Iterator[Rejection]:
         best = max(filter(None, found), default=None)
         if best is None or best < (capability(needs.compute_capability) or best):
             actual = f"{best[0]}.{best[1]}" if best else "none"
-            yield Rejection(Cause.CAPABILITY, needs.compute_capability, actual)
+            yield Rejection(RejectionCause.CAPABILITY, needs.compute_capability, actual)
 
 
 def _unmet_devices(needs: Needs, member: MemberView) -> Iterator[Rejection]:
@@ -189,13 +191,13 @@ def _unmet_devices(needs: Needs, member: MemberView) -> Iterator[Rejection]:
             f"{each.key}: {each.unavailable if each.healthy else each.problem or 'unhealthy'}"
             for each in islice(out, 2)
         )
-        yield Rejection(Cause.DEVICES_OUT, wanted, f"{usable} ({why})")
+        yield Rejection(RejectionCause.DEVICES_OUT, wanted, f"{usable} ({why})")
         return
     largest = max((_size(each) or 0 for each in member.devices), default=0)
     note = f" (the largest has {format_size(largest)})" if 0 < largest < needs.vram else _probe_errors(member)
     if any(each.backend == "tpu" for each in member.devices) and (needs.gpus or count) not in CHIP_REQUESTS:
         note = " (TPU chips go by 1, 2, 4 or 8)"
-    yield Rejection(Cause.DEVICES, wanted, f"{usable}{note}")
+    yield Rejection(RejectionCause.DEVICES, wanted, f"{usable}{note}")
 
 
 def _suitable_devices(needs: Needs, member: MemberView) -> list[Device]:

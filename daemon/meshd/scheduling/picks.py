@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from meshd.scheduling.filter import Cause, Rejection, rejections
+from meshd.scheduling.filter import Rejection, RejectionCause, rejections
 from meshd.scheduling.gangs import seated
 from meshd.scheduling.score import Score, natural, ranked
 from meshd_protocol.fleet import MemberView, Pick
@@ -25,7 +25,9 @@ def pick(
         else:
             able.append(member)
     if seated(job, idle := [member for member in able if not member.busy]):
-        rejected |= {member.name: Rejection(Cause.BUSY, actual=member.busy) for member in able if member.busy}
+        rejected |= {
+            member.name: Rejection(RejectionCause.BUSY, actual=member.busy) for member in able if member.busy
+        }
         able = idle
     return [
         *map(_eligible, ranked(job, able)),
@@ -42,7 +44,9 @@ def grouped(reasons: Mapping[str, Reason]) -> list[tuple[Reason, str, int]]:
     """The first few reasons, each with its first member and how many have it. `down` comes last."""
     counts = Counter(reasons.values())
     first = {reasons[name]: name for name in sorted(reasons, key=natural, reverse=True)}
-    order = sorted(first, key=lambda reason: (str(reason) == Cause.DOWN.value, natural(first[reason])))
+    order = sorted(
+        first, key=lambda reason: (str(reason) == RejectionCause.DOWN.value, natural(first[reason]))
+    )
     return [(reason, first[reason], counts[reason]) for reason in order[:5]]
 
 

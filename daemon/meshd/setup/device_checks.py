@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from meshd.config import Config
-from meshd.devices.watch import survey_once
+from meshd.config.daemon import Config
+from meshd.member.devices.watch import survey_once
 from meshd.setup.findings import Finding, cannot_write
 from meshd_protocol.fleet import Device
 

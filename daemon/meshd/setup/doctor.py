@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from meshd.bus import disk
+from meshd.bus.embedded import store_in
 from meshd.bus.server import durability_gap, find_server, server_version
-from meshd.bus.settings import BusSettings, shown
 from meshd.client.discovery import NoFleetError, find_fleet, served_bus
-from meshd.config import Config, load_config
-from meshd.embedded import store_in
+from meshd.config.bus import BusSettings, shown
+from meshd.config.daemon import Config, load_config
 from meshd.setup import reach, units
 from meshd.setup.certificates import days_left
 from meshd.setup.device_checks import check_devices

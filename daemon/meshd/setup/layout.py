@@ -6,12 +6,12 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from meshd.base.small_files import read_limited
 from meshd.bus.server import check_store, durability_gap, find_server, server_version
-from meshd.bus.settings import BusSettings
-from meshd.config import Config, load_config
+from meshd.config.bus import BusSettings
+from meshd.config.daemon import Config, load_config
 from meshd.setup import bus_config, units
 from meshd.setup.hosts import BusHost
-from meshd.small_files import read_limited
 from meshd_protocol.errors import invalid
 
 _UNITS = Path("/etc/systemd/system")

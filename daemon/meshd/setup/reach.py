@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
-from meshd.bus.settings import BusSettings
 from meshd.client.connection import Connection, Patience
 from meshd.client.discovery import Address
+from meshd.config.bus import BusSettings
 from meshd_protocol.answers import StoreUse
 from meshd_protocol.models import validate
 

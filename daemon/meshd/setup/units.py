@@ -5,7 +5,7 @@ import shutil
 from importlib import metadata
 from pathlib import Path
 
-from meshd.config import Config
+from meshd.config.daemon import Config
 from meshd_protocol.errors import invalid
 
 MEMBER_FILE = Path("/etc/meshd/member.toml")

@@ -9,7 +9,7 @@ SLOTS = 420
 # The daemon's side alone. It reads nothing from the guard during a burst, as within one event.
 BURSTS = f"""
 import asyncio, os, resource, signal
-from meshd.config import Config
+from meshd.config.daemon import Config
 from meshd.member.shell.guard_link import GuardLink
 
 async def main():

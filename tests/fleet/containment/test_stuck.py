@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from meshd.guard.connection import Connection
+from meshd.guard.connection import GuardChannel
 from tests.fleet.harness import PATIENCE, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containment is Linux's")
@@ -18,7 +18,7 @@ SETTINGS = {"hang_seconds": 600, "stuck_seconds": 0.3, "idle": False, "user": No
 
 
 def tell(channel, descriptors=(), **order):
-    Connection(channel).send(order, list(map(os.dup, descriptors)))
+    GuardChannel(channel).send(order, list(map(os.dup, descriptors)))
     channel.settimeout(PATIENCE)
 
 

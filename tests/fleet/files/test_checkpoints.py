@@ -5,13 +5,13 @@ import os
 import pytest
 import structlog
 
-from meshd.bus.erasing import erase
 from meshd.bus.link import Link
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
-from meshd.files.cache import Cache
-from meshd.files.checkpoints import Checkpoint
-from meshd.files.transfers import TransferBoard, Transfers
+from meshd.config.bus import BusSettings
+from meshd.member.scratch.cache import Cache
+from meshd.member.scratch.checkpoints import Checkpoint
+from meshd.member.scratch.transfers import TransferBoard, Transfers
+from meshd.store.erasing import erase
+from meshd.store.streams import Store
 from meshd_protocol.messages import Epoch, Holding
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.subjects import Subjects

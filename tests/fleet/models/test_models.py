@@ -14,7 +14,7 @@ from meshd_protocol.limits import GIB
 from tests.fleet.conftest import PATIENT
 from tests.fleet.harness import Fleet, Json, wait_until
 from tests.model_files import BLOCKS, write_gguf
-from tests.unit.placement.fleets import llama
+from tests.unit.serving.placement.fleets import llama
 
 # Each process resolves it from its own directory, so the daemons have this model and a client need not.
 MEMBERS_ONLY = "/proc/self/cwd/tiny.gguf"

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from meshd.bus.link import Link, Message
-from meshd.bus.settings import BusSettings
+from meshd.bus.link import BusMessage, Link
+from meshd.config.bus import BusSettings
 from tests.fleet.harness import MESHD, PATIENCE, Sandbox, Service, find_server, wait_until
 
 
@@ -68,9 +68,9 @@ class SecuredFleet(Sandbox):
                 await link.close()
 
 
-async def overhear(link: Link, subject: str) -> "asyncio.Queue[Message]":
+async def overhear(link: Link, subject: str) -> "asyncio.Queue[BusMessage]":
     """Returns once the server knows of the subscription."""
-    heard, known, inbox = asyncio.Queue[Message](), asyncio.Event(), link.new_inbox()
+    heard, known, inbox = asyncio.Queue[BusMessage](), asyncio.Event(), link.new_inbox()
     link.subscribe(subject, lambda message: message.subject != inbox and heard.put_nowait(message))
     link.subscribe(inbox, lambda _: known.set())
     link.publish(inbox, b"")

@@ -7,8 +7,8 @@ import pytest
 
 from meshd import AsyncClient, ItemFailedError, JobFailedError, MeshdError
 from meshd.bus.link import Link
-from meshd.bus.settings import BusSettings
 from meshd.client.connection import Patience
+from meshd.config.bus import BusSettings
 from meshd_protocol import codec
 from meshd_protocol.answers import BatchPage, JobStatus, PagePart
 from meshd_protocol.ranges import Ranges

@@ -1,8 +1,8 @@
 import pytest
 from platformdirs import user_config_path
 
+from meshd.base.paths import may_name_a_fleet
 from meshd.client.discovery import find_fleet
-from meshd.places import may_name_a_fleet
 from meshd_protocol.errors import MeshdError
 
 

@@ -3,16 +3,15 @@
 from collections import deque
 from itertools import count
 
-from meshd.devices.survey import Survey
-from meshd.effects import Publish
+from meshd.base.effects import Publish
+from meshd.config.fleet import Quotas, Timings
 from meshd.leader import events
 from meshd.leader.durable.replay import JournalMessage, Replay
 from meshd.leader.machine import Leader
 from meshd.leader.term import Setting
-from meshd.member import events as slot
-from meshd.member.machine import Member
-from meshd.quotas import Quotas
-from meshd.timings import Timings
+from meshd.member.core import events as slot
+from meshd.member.core.machine import MemberMachine
+from meshd.member.devices.survey import Survey
 from meshd_protocol import answers, api
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
@@ -86,7 +85,7 @@ class Rig:
         self.runs = {lease: each for lease, each in self.runs.items() if each[0] != name}
         self.silent.discard(name)
         me = Incarnation(name=name, id=name, start=start)
-        self.members[name] = Member(me, offer(cpus, **fields), Subjects(), Timings())
+        self.members[name] = MemberMachine(me, offer(cpus, **fields), Subjects(), Timings())
         self.send(name, slot.Tick())
 
     def submit(self, key=None, **fields):
@@ -219,7 +218,7 @@ class Rig:
                 self.runs[effect.grant.lease.id] = name, effect.grant
             case slot.Stop():
                 self.stops.add(effect.lease)
-            case slot.Store():
+            case slot.StoreBatch():
                 self.results.append(effect.batch)
                 self._queue.append((name, slot.Stored(len(self.results))))
                 self._queue.append((None, events.ResultRead(len(self.results), effect.batch)))

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from meshd.collector import uncollected
-from meshd.member import events as slot
+from meshd.base.garbage import uncollected
+from meshd.member.core import events as slot
 from meshd_protocol.limits import GIB
 from tests.unit.leader.rig import Rig
 

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from meshd.member import events as slot
+from meshd.member.core import events as slot
 from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
 from tests.unit.leader.rig import Rig

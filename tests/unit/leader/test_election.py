@@ -1,7 +1,7 @@
 import pytest
 
+from meshd.config.fleet import Timings
 from meshd.leader.election import Campaign, Election
-from meshd.timings import Timings
 from meshd_protocol.messages import Beacon, Epoch, Incarnation
 
 ME = Incarnation(name="me", id="me", start=1)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from meshd.config.fleet import Timings
 from meshd.leader.durable.replay import JournalMessage, Replay
-from meshd.member.events import Tick
-from meshd.member.machine import Member
-from meshd.timings import Timings
+from meshd.member.core.events import Tick
+from meshd.member.core.machine import MemberMachine
 from meshd_protocol import codec
 from meshd_protocol.journal import Entry, Record, Snapshotted
 from meshd_protocol.messages import Incarnation
@@ -20,7 +20,7 @@ class HandoverRig(Rig):
 
     def start_namesake(self, name, start):
         """Another machine under the same name. The first one's items keep running."""
-        self.members[name] = Member(
+        self.members[name] = MemberMachine(
             Incarnation(name=name, id="other", start=start), offer(), Subjects(), Timings()
         )
         self.silent.discard(name)

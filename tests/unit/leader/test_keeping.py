@@ -2,7 +2,7 @@
 
 from meshd.leader import events
 from meshd.leader.durable import ledger
-from meshd.member import events as slot
+from meshd.member.core import events as slot
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Availability, Load
 from tests.unit.leader.rig import Rig

@@ -1,6 +1,6 @@
 """Replicas are kept running, and a model goes where its placement says."""
 
-from meshd.member import events as slot
+from meshd.member.core import events as slot
 from meshd_protocol.limits import GIB
 from meshd_protocol.messages import Refusal, Sized
 from meshd_protocol.placement import ModelSpec

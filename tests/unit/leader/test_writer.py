@@ -1,9 +1,9 @@
 import pytest
 
-from meshd.effects import Log
+from meshd.base.effects import Log
+from meshd.config.fleet import Timings
 from meshd.leader.durable.writer import Writer
 from meshd.leader.events import Append, Inspect, StepDown, Tail
-from meshd.timings import Timings
 from meshd_protocol import codec, limits
 from meshd_protocol.journal import Admitted, Entry, Forgotten, Record
 from meshd_protocol.messages import Epoch

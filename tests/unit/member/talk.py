@@ -1,9 +1,7 @@
 """What a leader says to one member, and ways to read its answers."""
 
-from meshd.effects import Log, Publish
-from meshd.member.events import (
-    Run,
-)
+from meshd.base.effects import Log, Publish
+from meshd.member.core.events import Run
 from meshd_protocol.job import parse_job
 from meshd_protocol.messages import Epoch, Grant, Holding, Incarnation, Orders
 from meshd_protocol.ranges import Ranges

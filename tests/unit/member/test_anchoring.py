@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.member.shell.anchoring import anchored, import_variables
+from meshd.member.exec.anchoring import anchored, import_variables
 
 
 def test_only_what_names_the_members_own_files_becomes_absolute(tmp_path):

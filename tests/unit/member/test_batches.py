@@ -1,8 +1,8 @@
 import pytest
 
-from meshd.member.events import Run
-from meshd.member.shell.batches import INLINE_BYTES, Finished, Packer
-from meshd.member.shell.blocks import Blocks
+from meshd.member.core.events import Run
+from meshd.member.exec.batches import INLINE_BYTES, Finished, Packer
+from meshd.member.exec.blocks import Blocks
 from meshd.runner.packing import BLOCK_VALUES
 from meshd_protocol import codec, limits
 from meshd_protocol.job import parse_job

@@ -1,9 +1,9 @@
 import pytest
 
-from meshd.devices.survey import Survey
-from meshd.member.events import Addressed, Freeze, Probed, Progress, Sensed, Stop, Tick, Vacate
-from meshd.member.machine import Member
-from meshd.timings import Timings
+from meshd.config.fleet import Timings
+from meshd.member.core.events import Addressed, Freeze, Probed, Progress, Sensed, Stop, Tick, Vacate
+from meshd.member.core.machine import MemberMachine
+from meshd.member.devices.survey import Survey
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device
 from meshd_protocol.limits import GIB
@@ -34,7 +34,7 @@ def owner_uses(*keys, action="run"):
 def member():
     """It has two cards."""
     configured = offer(cpus=2, labels={"room": "lab"}, engines=["llama.cpp"], allow_adhoc=True)
-    member = Member(ME, configured, Subjects(), Timings())
+    member = MemberMachine(ME, configured, Subjects(), Timings())
     member.handle(probed(card(0), card(1)), 0)
     member.handle(Beacon(epoch=EPOCH, leader=ME, sent=0), 0)
     return member

@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.member.events import (
+from meshd.member.core.events import (
     Exit,
     Extend,
     Leave,
@@ -8,7 +8,7 @@ from meshd.member.events import (
     Progress,
     Sensed,
     Stop,
-    Store,
+    StoreBatch,
     Stored,
     Tick,
 )
@@ -64,10 +64,10 @@ def test_stale_orders_are_ignored(member, change):
 
 def test_a_lease_is_held_until_its_result_is_acknowledged(member):
     member.handle(granting(1), 0)
-    assert actions(member.handle(Progress("e-1", (BATCH,), ended=True), 0)) == [Store(BATCH)]
+    assert actions(member.handle(Progress("e-1", (BATCH,), ended=True), 0)) == [StoreBatch(BATCH)]
     assert actions(member.handle(NotStored(), 0)) == []
     effects = member.handle(Tick(), 1)
-    assert (actions(effects), listed(effects)) == ([Store(BATCH)], ["e-1"])
+    assert (actions(effects), listed(effects)) == ([StoreBatch(BATCH)], ["e-1"])
     heartbeat = sent(member.handle(Stored(41), 2))["heartbeat"]
     assert (heartbeat.leases, heartbeat.results_seq) == ([], 41)
 
@@ -86,7 +86,7 @@ def test_a_stopped_item_is_handed_back_once_its_output_is_stored_or_finds_no_roo
     output = BATCH.model_copy(update={"items": NOTHING, "stopped": BATCH.items})
     member.handle(granting(1), 0)
     effects = member.handle(Progress("e-1", (output,), ended=True, evicted=BATCH.items), 0)
-    assert (actions(effects), listed(effects)) == ([Store(output)], ["e-1"])
+    assert (actions(effects), listed(effects)) == ([StoreBatch(output)], ["e-1"])
     assert listed(member.handle(answer, 0)) == []
     assert member.availability == Availability()
 
@@ -133,7 +133,7 @@ def test_an_answer_that_waited_through_a_sleep_does_not_revive_a_lease(member):
 def test_it_leaves_only_after_its_last_result_is_stored(member):
     member.handle(granting(1, grace=3600), 0)
     assert actions(member.handle(Leave(), 0)) == [Stop("e-1", 10)]
-    assert actions(member.handle(Progress("e-1", (BATCH,), ended=True), 0)) == [Store(BATCH)]
+    assert actions(member.handle(Progress("e-1", (BATCH,), ended=True), 0)) == [StoreBatch(BATCH)]
     effects = member.handle(Stored(1), 0)
     assert (actions(effects), sent(effects)["heartbeat"].leaving) == ([Exit()], True)
 

@@ -1,6 +1,6 @@
 import os
 
-from meshd.member.shell.printed import Pieces
+from meshd.member.exec.printed import Pieces
 from meshd.runner.printing import MARK, emit
 
 

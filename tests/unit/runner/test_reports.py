@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from meshd.member.shell.blocks import Blocks
+from meshd.member.exec.blocks import Blocks
 from meshd.runner import packing
 from meshd.runner.channel import HEADER_BYTES, unframe
 from meshd.runner.reports import messages

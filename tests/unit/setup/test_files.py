@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from meshd.bus.server import server_version
-from meshd.config import load_config
+from meshd.config.daemon import load_config
 from meshd.setup import bus_config, units
 from meshd.setup.fleet_files import create
 from meshd.setup.hosts import BusHost, parse_hosts

@@ -10,11 +10,11 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
+from meshd.config.fleet import Quotas
 from meshd.leader.durable.archive import Archive, Archived
 from meshd.leader.durable.job_record import Folded, JobRecord
 from meshd.leader.durable.setbacks import Try
 from meshd.leader.events import Purge
-from meshd.quotas import Quotas
 from meshd_protocol import codec, journal
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import STORE_VERSION, Record, SnapshotPart

@@ -10,8 +10,8 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+from meshd.config.fleet import Timings
 from meshd.leader.events import Append, Effect, Inspect, StepDown, Tail
-from meshd.timings import Timings
 from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION, Record
 from meshd_protocol.limits import KIB

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader.books import Job, Member
 from meshd.leader.members import selection, views
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
-from meshd.scheduling import placement
+from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.filter import PASSING, has_engine, rejections
 from meshd.scheduling.picks import grouped, shortfall_of
-from meshd.scheduling.room import Room
 from meshd.scheduling.score import natural
+from meshd.serving import placement
 from meshd_protocol.claims import Claim, DeviceClaim
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.messages import Sized, SizeRequest
@@ -63,7 +63,7 @@ def hear_size(term: Term, sized: Sized) -> None:
     term.touch(job)
 
 
-def place(term: Term, job: Job, rooms: Mapping[str, Room]) -> Seats | None:
+def place(term: Term, job: Job, rooms: Mapping[str, Capacity]) -> Seats | None:
     """The best candidate among the members of `rooms`, given what is claimed in each."""
     for candidate in _candidates(term, job, rooms, limit=1):
         claims = [(term.members[each.member], _claim(job, each)) for each in candidate.parts]
@@ -100,7 +100,7 @@ def _may_be_main(job: Job, member: Member) -> bool:
     return member.name not in job.refusals and has_engine(job.document, member.standing) and causes <= PASSING
 
 
-def _candidates(term: Term, job: Job, rooms: Mapping[str, Room], limit: int) -> list[Candidate]:
+def _candidates(term: Term, job: Job, rooms: Mapping[str, Capacity], limit: int) -> list[Candidate]:
     """On the idle members if it fits there, and else on all."""
     if job.model is None:
         return []
@@ -120,7 +120,7 @@ def _candidates(term: Term, job: Job, rooms: Mapping[str, Room], limit: int) -> 
     return placement.candidates(job.document, job.model, members, own, limit=limit)
 
 
-def _views(term: Term, job: Job, rooms: Mapping[str, Room]) -> list[MemberView]:
+def _views(term: Term, job: Job, rooms: Mapping[str, Capacity]) -> list[MemberView]:
     members = (views.claimed(term.members[name], rooms[name]) for name in sorted(rooms, key=natural))
     return [
         each.model_copy(update={"engines": []}) if each.name in job.refusals else each for each in members

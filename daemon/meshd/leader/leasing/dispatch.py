@@ -11,8 +11,8 @@ from meshd.leader.leasing.seating import Usher
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.claims import claim_for
+from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.lease_size import target_seconds, worth_queueing
-from meshd.scheduling.shape import Shape
 
 # Filling a large fleet takes several events, so that beacons and heartbeats get their turn.
 _MOST_SLOTS_AN_EVENT = 200
@@ -78,7 +78,7 @@ def _keeps(term: Term, member: Member, slot: Slot) -> bool:
         left = freed.setting_aside(member.reservation.claim, standing.devices)
     if not left.admits(slot.claim, standing.devices):
         return False
-    turn, passed = term.turn(job), set[Shape]()
+    turn, passed = term.turn(job), set[SchedulingClass]()
     for job_id in term.backlog.in_order(
         term.now, lambda shape: member.name in shape.eligible and shape not in passed
     ):

@@ -6,7 +6,7 @@ folded or when its holder's heartbeat lists less, and it ends when nothing is le
 
 from meshd.leader.books import Gang, Job, Lease, Member, Slot
 from meshd.leader.term import Term
-from meshd.scheduling.room import claim_of
+from meshd.scheduling.capacity import claim_of
 from meshd_protocol.claims import WHOLE
 from meshd_protocol.messages import Heartbeat, Holding
 from meshd_protocol.ranges import NOTHING, Ranges

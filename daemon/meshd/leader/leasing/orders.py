@@ -1,6 +1,6 @@
 """Turns the drafts that an event left behind into messages."""
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader.books import Member
 from meshd.leader.term import Draft, Term
 from meshd_protocol import limits

@@ -3,7 +3,7 @@
 They cost a pass over the members, so they have a budget. Beyond it they wait, the newest job first.
 """
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader.books import Job
 from meshd.leader.term import Term
 from meshd.scheduling.picks import pick

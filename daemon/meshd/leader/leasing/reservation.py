@@ -14,8 +14,8 @@ from meshd.leader.leasing import waiting
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.claims import claim_for
+from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.gangs import seated
-from meshd.scheduling.shape import Shape
 from meshd_protocol.claims import Claim
 
 # An outsized job that has run nothing for this long goes before the others of its priority.
@@ -43,7 +43,7 @@ class _Target:
 def review(term: Term) -> None:
     """Looks at the first job of each shape. The others of that shape can only start after it."""
     term.unreviewed = False
-    seen: set[Shape] = set()
+    seen: set[SchedulingClass] = set()
     firsts = []
     for job_id in term.backlog.in_order(term.now, lambda shape: shape not in seen):
         firsts.append(job := term.jobs[job_id])

@@ -11,8 +11,8 @@ from meshd.leader.leasing.retries import Work, first_item, next_work
 from meshd.leader.term import Term
 from meshd.leader.timers import Alarm
 from meshd.scheduling.claims import claim_for
+from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.gangs import seated
-from meshd.scheduling.shape import Shape
 from meshd_protocol.claims import Claim
 from meshd_protocol.placement import Candidate
 
@@ -35,7 +35,7 @@ class Usher:
 
     def __init__(self, term: Term) -> None:
         self._term = term
-        self._full: set[Shape] = set()
+        self._full: set[SchedulingClass] = set()
         self._last: dict[int, Member] = {}
         self._claims: dict[str, Claim] = {}
 

@@ -3,7 +3,7 @@
 from meshd.leader.books import Job, Member, Wait
 from meshd.leader.leasing.retries import likeness
 from meshd.leader.term import Term
-from meshd.scheduling.room import Room
+from meshd.scheduling.capacity import Capacity
 
 # A review visits every shape. Beyond these, a new one waits for the next that is due.
 _FEW_SHAPES = 16
@@ -63,7 +63,7 @@ def yields(term: Term, job: Job, member: Member) -> bool:
     return held is not None and member.name in held.job.eligible and term.turn(held.job) < term.turn(job)
 
 
-def room_for(term: Term, job: Job, member: Member) -> Room:
+def room_for(term: Term, job: Job, member: Member) -> Capacity:
     if member.reservation and yields(term, job, member):
         return member.room.setting_aside(member.reservation.claim, member.standing.devices)
     return member.room

@@ -2,7 +2,7 @@
 
 import math
 
-from meshd.effects import Publish
+from meshd.base.effects import Publish
 from meshd.leader.books import Member
 from meshd.leader.events import StepDown
 from meshd.leader.jobs import gangs

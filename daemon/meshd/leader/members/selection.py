@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshd.leader.books import Job, Member
 from meshd.leader.members import views
 from meshd.leader.term import Term
-from meshd.scheduling.shape import Shape, shape_key
+from meshd.scheduling.classes import SchedulingClass, class_key
 from meshd.scheduling.sizes import asking_for
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Refusal
@@ -45,7 +45,7 @@ def refresh(term: Term, member: Member) -> None:
                 reshape(term, job)
 
 
-def shape_for(term: Term, document: JobDocument) -> Shape:
+def shape_for(term: Term, document: JobDocument) -> SchedulingClass:
     """For a job that no member has refused yet. The caller puts the job in it with `enter`."""
     memory = document.needs.memory
     # On unified memory, `vram` comes on top, and the rounded sum might never fit.
@@ -78,7 +78,7 @@ def reshape(term: Term, job: Job) -> None:
     """Call it when the job's refusals have changed, or its program is first marked."""
     document, old = job.document, job.shape
     marked, memory = _marked(term, document), old.document.needs.memory
-    key = shape_key(document, memory, job.refusals, marked=marked)
+    key = class_key(document, memory, job.refusals, marked=marked)
     if key not in term.shapes:
         shape = term.shapes[key] = old.variant(key, asking_for(document, memory), job.refusals, marked=marked)
         names = {
@@ -91,11 +91,13 @@ def reshape(term: Term, job: Job) -> None:
     _move(term, job, term.shapes[key])
 
 
-def _shape(term: Term, document: JobDocument, memory: int, refusals: Mapping[str, Refusal]) -> Shape:
+def _shape(
+    term: Term, document: JobDocument, memory: int, refusals: Mapping[str, Refusal]
+) -> SchedulingClass:
     marked = _marked(term, document)
-    key = shape_key(document, memory, refusals, marked=marked)
+    key = class_key(document, memory, refusals, marked=marked)
     if key not in term.shapes:
-        shape = term.shapes[key] = Shape(key, asking_for(document, memory), marked, dict(refusals))
+        shape = term.shapes[key] = SchedulingClass(key, asking_for(document, memory), marked, dict(refusals))
         # One that is joining is considered when it has joined.
         for name, member in term.members.items():
             if name not in term.joining:
@@ -112,7 +114,7 @@ def _round_down_to(term: Term, size: int) -> None:
                 _move(term, job, _shape(term, job.document, size, job.refusals))
 
 
-def _move(term: Term, job: Job, shape: Shape) -> None:
+def _move(term: Term, job: Job, shape: SchedulingClass) -> None:
     if shape is not job.shape:
         term.spare_shapes.pop(shape.key, None)
         leave(term, job)
@@ -125,7 +127,7 @@ def _marked(term: Term, document: JobDocument) -> bool:
     return bool(document.program) or (bool(term.marked) and document.program_key in term.marked)
 
 
-def _reconsider(term: Term, shape: Shape, member: Member) -> None:
+def _reconsider(term: Term, shape: SchedulingClass, member: Member) -> None:
     viable, served = shape.viable, shape.eligible
     changed = shape.consider(member.standing)
     if not shape.jobs:

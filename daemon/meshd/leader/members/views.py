@@ -3,7 +3,7 @@
 from collections import Counter
 
 from meshd.leader.books import Member
-from meshd.scheduling.room import Room
+from meshd.scheduling.capacity import Capacity
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import KNOWN_FIELDS
 from meshd_protocol.messages import Offer
@@ -53,7 +53,7 @@ def standing(member: Member, *, leader: bool) -> MemberView:
     return _BLANK.model_copy(update=fields)
 
 
-def claimed(member: Member, room: Room | None = None) -> MemberView:
+def claimed(member: Member, room: Capacity | None = None) -> MemberView:
     """Its view, with what its slots claim, or with what `room` has claimed."""
     room, view = room or member.room, member.view
     replicas = [slot for slot in member.slots.values() if slot.job.document.service]

@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from meshd.bus.link import Message
+from meshd.bus.driver import Scope
+from meshd.bus.link import BusMessage
 from meshd.bus.reader import Reader
-from meshd.bus.store import Store
 from meshd.bus.stream import MESSAGE_ID
-from meshd.driver import Scope
 from meshd.leader.answers.plans import PagePlan, RunsPlan
 from meshd.leader.answers.requests import record_of
 from meshd.leader.events import Answer, Delivered, Event
@@ -20,6 +19,7 @@ from meshd.leader.shell.sizing import Sizer
 from meshd.leader.shell.submitting import Submitter
 from meshd.leader.shell.uploads import Uploads
 from meshd.leader.term import Term
+from meshd.store.streams import Store
 from meshd_protocol import api, codec, limits
 from meshd_protocol.answers import StoreUse
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
@@ -53,7 +53,7 @@ class Api:
         self._submitter = Submitter(store, term, submissions, self.uploads, ask)
         self._open = 0
 
-    def receive(self, message: Message) -> None:
+    def receive(self, message: BusMessage) -> None:
         if message.reply and not is_inbox(message.reply):
             self._scope.log.warning(
                 "ignored a request whose reply subject is no inbox", reply=message.reply[:80]
@@ -64,7 +64,7 @@ class Api:
             self._open += 1
             self._scope.start(self._serve(message))
 
-    async def _serve(self, message: Message) -> None:
+    async def _serve(self, message: BusMessage) -> None:
         try:
             self._reply(message, await self._answer(message))
         except MeshdError as error:
@@ -78,17 +78,17 @@ class Api:
         finally:
             self._open -= 1
 
-    def _refuse(self, message: Message, code: str, why: str) -> None:
+    def _refuse(self, message: BusMessage, code: str, why: str) -> None:
         self._reply(message, {"error": {"code": code, "message": why[:2000]}})
 
-    def _reply(self, message: Message, answer: dict[str, Any]) -> None:
+    def _reply(self, message: BusMessage, answer: dict[str, Any]) -> None:
         # A chunk must not stand in front of the beacon.
         bulky = message.subject.endswith(".download") and self._store.bulk.connected
         if message.reply:
             link = self._store.bulk if bulky else self._scope.link
             link.publish(message.reply, fitted(answer, codec.format_of(message.data)))
 
-    async def _answer(self, message: Message) -> dict[str, Any]:
+    async def _answer(self, message: BusMessage) -> dict[str, Any]:
         verb = message.subject.rpartition(".")[2]
         # Only this header is passed on. Some others can disable a replicated stream.
         message_id = (message.headers or {}).get(MESSAGE_ID, "")[:200] or None

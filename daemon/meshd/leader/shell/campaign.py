@@ -6,17 +6,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import islice
 
+from meshd.base.clock import now
+from meshd.base.garbage import building
+from meshd.base.logs import Logger
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
-from meshd.bus.store import Store
 from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream
-from meshd.collector import building
 from meshd.leader.durable.replay import JournalMessage, Replay, UnreadableStoreError, won
 from meshd.leader.events import Append, Tail
 from meshd.leader.machine import Leader
 from meshd.leader.term import Setting
-from meshd.logs import Logger
-from meshd.runner.channel import now
+from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.journal import Snapshotted

@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from meshd.base.clock import now
+from meshd.bus.driver import Scope
 from meshd.bus.link import BusError
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
-from meshd.driver import Scope
+from meshd.config.bus import BusSettings
 from meshd.leader.durable.replay import UnreadableStoreError
 from meshd.leader.election import Election
 from meshd.leader.shell.campaign import Reading, campaign, read_ahead
 from meshd.leader.shell.office import Office
 from meshd.leader.term import Setting, Term
-from meshd.runner.channel import now
+from meshd.store.streams import Store
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Beacon
 

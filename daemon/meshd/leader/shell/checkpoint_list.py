@@ -1,8 +1,8 @@
 """Lists the latest saves of a job's items."""
 
-from meshd.bus.store import Store
-from meshd.files.checkpoints import best_first, saves_on
 from meshd.leader.durable.job_record import JobRecord
+from meshd.store.checkpoints import best_first, saves_on
+from meshd.store.streams import Store
 from meshd_protocol.answers import Checkpoints, SavedCheckpoint
 from meshd_protocol.limits import PAGE_ROWS
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 from typing import Any
 
-from meshd.driver import Scope
+from meshd.bus.driver import Scope
 from meshd_protocol.subjects import Subjects
 
 # A short job has ended by then, and has not had to wait for its own events.

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from meshd.bus.link import Message
-from meshd.driver import Scope, reading
-from meshd.runner.channel import now
+from meshd.base.clock import now
+from meshd.bus.driver import Scope, reading
+from meshd.bus.link import BusMessage
 from meshd_protocol.models import M
 from meshd_protocol.rereading import Rereader
 
@@ -43,8 +43,8 @@ class Turns:
 
 @dataclass
 class _Letter:
-    message: Message
-    open: Callable[[Message], None]
+    message: BusMessage
+    open: Callable[[BusMessage], None]
     arrived: float
 
 
@@ -94,10 +94,10 @@ class Inbox:
                 await self._turns.share()
 
 
-def _rereading(model: type[M]) -> Callable[[Message], M]:
+def _rereading(model: type[M]) -> Callable[[BusMessage], M]:
     readers: dict[str, Rereader[M]] = {}
 
-    def read(message: Message) -> M:
+    def read(message: BusMessage) -> M:
         reader = readers.get(message.subject) or Rereader(model)
         content = reader.decode(message.data)
         # Only now, so that junk on ever new subjects leaves nothing behind.

@@ -5,13 +5,13 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from meshd.bus.store import Store
+from meshd.base.clock import now
 from meshd.leader.answers import items
 from meshd.leader.answers.plans import ItemPlan, RunsPlan
 from meshd.leader.answers.transcript import Cursor, Transcript, cursor_of
 from meshd.leader.durable.history import Kind, Trace
 from meshd.leader.shell.shelf import Shelf
-from meshd.runner.channel import now
+from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.answers import ItemRun, ItemStatus, LogPage
 from meshd_protocol.api import LONGEST_WAIT, LogsRequest

@@ -4,9 +4,9 @@ import secrets
 from functools import lru_cache
 
 from meshd.bus.link import BusError
-from meshd.bus.store import Store
 from meshd.bus.stream import StoredMessage, StreamFullError
 from meshd.leader.shell.uploads import Uploads
+from meshd.store.streams import Store
 from meshd_protocol import chunks, codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobDocument, parse_job

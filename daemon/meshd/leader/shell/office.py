@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import itertools
 
+from meshd.base.garbage import building
+from meshd.bus.driver import Driver, Scope
 from meshd.bus.link import BusError
 from meshd.bus.reader import Reader
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
 from meshd.bus.stream import StoredMessage
-from meshd.collector import building
-from meshd.driver import Driver, Scope
+from meshd.config.bus import BusSettings
 from meshd.leader import events
 from meshd.leader.jobs import retrying
 from meshd.leader.machine import Leader
@@ -22,6 +21,7 @@ from meshd.leader.shell.intake import admission
 from meshd.leader.shell.submitting import RETRIES
 from meshd.leader.shell.tidying import Tidier, owners
 from meshd.leader.term import Term
+from meshd.store.streams import Store
 from meshd_protocol.api import MembersRequest, Request
 from meshd_protocol.limits import MIB
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized

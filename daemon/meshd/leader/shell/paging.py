@@ -6,9 +6,9 @@ import codecs
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from meshd.bus.store import Store
 from meshd.leader.answers.plans import PagePlan, Source
 from meshd.leader.shell.shelf import BATCH_OVERHEAD, Large, Shelf
+from meshd.store.streams import Store
 from meshd_protocol import codec, limits
 from meshd_protocol.answers import BatchPage, PagePart, RecordPiece, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError

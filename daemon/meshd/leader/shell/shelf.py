@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from typing import Generic, TypeVar
 
-from meshd.bus.store import Store
 from meshd.leader.shell.campaign import batch_in
+from meshd.store.streams import Store
 from meshd_protocol import limits
 from meshd_protocol.results import CHUNK_BYTES, Body, ResultBatch, StoredOutput
 

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import hashlib
 
-from meshd.bus.store import Store
 from meshd.leader.term import Term
+from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.answers import SizedModel
 from meshd_protocol.api import SizeModelRequest

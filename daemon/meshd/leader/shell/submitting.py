@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from meshd.bus.reader import Reader
-from meshd.bus.store import Store
 from meshd.leader.answers.requests import record_of
 from meshd.leader.events import Answer, Receipt
 from meshd.leader.jobs import dependencies, retrying
@@ -12,6 +11,7 @@ from meshd.leader.jobs.lifecycle import refusal_to_admit
 from meshd.leader.shell.intake import submitted_job
 from meshd.leader.shell.uploads import Uploads
 from meshd.leader.term import Term
+from meshd.store.streams import Store
 from meshd_protocol import api, chunks
 from meshd_protocol.answers import Accepted, Retried
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit

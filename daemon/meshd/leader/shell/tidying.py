@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from meshd.bus.erasing import erase
+from meshd.bus.driver import Scope
 from meshd.bus.link import BusError
-from meshd.bus.settings import BusSettings
-from meshd.bus.store import Store
 from meshd.bus.stream import Stream
-from meshd.driver import Scope
+from meshd.config.bus import BusSettings
 from meshd.leader import events
 from meshd.leader.shell.uploads import Uploads
+from meshd.store.erasing import erase
+from meshd.store.streams import Store
 from meshd_protocol.answers import StreamUse
 
 _RETRY_SECONDS, _TRIES = 0.5, 7

@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from meshd.bus.erasing import erase
+from meshd.base.clock import now
 from meshd.bus.reader import Reader
-from meshd.bus.store import Store
 from meshd.bus.stream import StreamFullError
-from meshd.files import content
 from meshd.leader.term import Term
-from meshd.runner.channel import now
+from meshd.store import content
+from meshd.store.erasing import erase
+from meshd.store.streams import Store
 from meshd_protocol import chunks
 from meshd_protocol.api import UploadRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit

@@ -1,0 +1,1 @@
+"""Every settings model. This file imports nothing, so a client loads only the models that it needs."""

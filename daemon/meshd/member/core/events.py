@@ -1,0 +1,172 @@
+"""What goes into the member's state machine, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from meshd.base.effects import Log, Publish
+from meshd.member.devices.survey import Survey
+from meshd_protocol.fleet import Device
+from meshd_protocol.job import JobDocument
+from meshd_protocol.messages import Availability, Beacon, Grant, Load, Orders, Refusal, Transfer
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import ResultBatch
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that the machine asked to be woken at has come."""
+
+
+@dataclass(frozen=True)
+class Sensed:
+    """`action` is what the owner's policy wants of running items. `grace` caps an evicted job's own."""
+
+    availability: Availability
+    load: Load
+    warm: list[str]
+    action: Literal["run", "freeze", "evict"] = "run"
+    grace: float = 10
+
+
+@dataclass(frozen=True)
+class Probed:
+    survey: Survey
+
+
+@dataclass(frozen=True)
+class Addressed:
+    """This end of the bus connection, where the configuration names no address."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Word from a slot. Once it has `ended`, its processes are gone and what is left was not run."""
+
+    lease: str
+    batches: tuple[ResultBatch, ...] = ()
+    unstarted: Ranges = NOTHING
+    overran: bool = False
+    ended: bool = False
+    refusal: Refusal | None = None
+    # What had started when the lease was stopped.
+    evicted: Ranges = NOTHING
+    # A replica's port has answered. It is said once.
+    ready: bool = False
+
+
+@dataclass(frozen=True)
+class Stored:
+    seq: int
+
+
+@dataclass(frozen=True)
+class NotStored:
+    """`full` names the stream that has no room. Without it, the outcome is unknown."""
+
+    full: str | None = None
+
+
+@dataclass(frozen=True)
+class Transferring:
+    transfers: list[Transfer]
+
+
+@dataclass(frozen=True)
+class Shed:
+    """The machine is short of memory, and this lease has to give way."""
+
+    lease: str
+    grace: float
+
+
+@dataclass(frozen=True)
+class Leave:
+    """The daemon is stopping."""
+
+
+Event = (
+    Tick
+    | Beacon
+    | Orders
+    | Sensed
+    | Probed
+    | Addressed
+    | Progress
+    | Stored
+    | NotStored
+    | Transferring
+    | Shed
+    | Leave
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run the lease and report `Progress` until it has ended. No process may outlive `expires`."""
+
+    grant: Grant
+    job: JobDocument
+    expires: float | None
+    # What it has claimed, in the claim's order, and every device of the machine.
+    devices: tuple[Device, ...] = ()
+    present: tuple[Device, ...] = ()
+
+
+@dataclass(frozen=True)
+class Extend:
+    lease: str
+    expires: float
+
+
+@dataclass(frozen=True)
+class Stop:
+    """It thaws a frozen lease. It comes again only to cut the grace short."""
+
+    lease: str
+    grace: float
+
+
+@dataclass(frozen=True)
+class Discard:
+    """A stopped lease's job is ending, so what the lease has left need not wait for the store."""
+
+    lease: str
+
+
+@dataclass(frozen=True)
+class Freeze:
+    lease: str
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class Vacate:
+    """End the idle runners that have used any of these devices, named by key: they may hold its memory."""
+
+    devices: frozenset[str]
+
+
+@dataclass(frozen=True)
+class JobsEnded:
+    """End the idle runners that only these jobs, named by token, could use."""
+
+    tokens: frozenset[str]
+
+
+@dataclass(frozen=True)
+class StoreBatch:
+    """Append the batch to the results stream, then answer with `Stored` or `NotStored`."""
+
+    batch: ResultBatch
+
+
+@dataclass(frozen=True)
+class Exit:
+    """With `error`, the daemon cannot be a member. Without, it has left."""
+
+    error: str | None = None
+
+
+Effect = Publish | Log | Run | Extend | Stop | Discard | Freeze | Vacate | JobsEnded | StoreBatch | Exit

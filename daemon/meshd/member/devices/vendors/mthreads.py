@@ -1,0 +1,88 @@
+"""Moore Threads' cards, through mthreads-gmi. The vendor's Python binding cannot list processes."""
+
+import re
+from typing import ClassVar
+
+from meshd.member.devices.host import Host
+from meshd.member.devices.reading import (
+    MIB,
+    ProbeError,
+    Process,
+    Reading,
+    Sample,
+    excerpt,
+    fraction,
+    garbled,
+    plausible,
+    whole_number,
+)
+
+_CARD = re.compile(r"([0-9]{1,4}) +([^| ][^|]*)\| *([0-9A-Fa-f:.]+) *\|(.*)")
+_BUSY = re.compile(r" *([0-9]{1,3})%")
+_MEMORY = re.compile(r" *\S+ +([0-9]{1,9})MiB ?\(([0-9]{1,9})MiB\) *")
+_PROCESS = re.compile(r"([0-9]{1,4}) +([0-9]{1,10}) .* ([0-9]{1,9})MiB")
+_LONGEST_ROW = 400
+
+
+class MooreThreads:
+    source: ClassVar[str] = "mthreads-gmi"
+    masks: ClassVar[tuple[str, ...]] = ("MUSA_VISIBLE_DEVICES",)
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def detect(self) -> bool:
+        return bool(self._host.find("mthreads-gmi"))
+
+    def read(self) -> Reading:
+        return parse(self._host.run("mthreads-gmi"))
+
+
+def parse(text: str) -> Reading:
+    above, _, below = text.partition("Processes:")
+    rows, closed = _table(above)
+    if "%GPU" not in above:
+        raise ProbeError(f"`mthreads-gmi` printed no table of cards, but {excerpt(text)}")
+    cards = [_CARD.fullmatch(row) for row in rows]
+    processes = _processes(below)
+    samples = [_sample(card, processes) for card in cards if card]
+    partial = not (closed and all(cards))
+    note = "the output of `mthreads-gmi` is garbled or cut short" if partial or processes is None else None
+    return Reading(samples, note=note, partial=partial)
+
+
+def _table(text: str) -> tuple[list[str], bool]:
+    """The rows below the heading, and whether a rule closes them."""
+    lines = [line[:_LONGEST_ROW].rstrip() for line in text.splitlines() if line.strip()]
+    start = next((n + 1 for n, line in enumerate(lines) if line.startswith("ID ")), len(lines))
+    # The heading and each card go on in further rows, which are indented.
+    rows = [line for line in lines[start:] if line.strip("+-") and not line.startswith(" ")]
+    return rows, start < len(lines) and not lines[-1].strip("-")
+
+
+def _processes(text: str) -> dict[int, list[Process]] | None:
+    rows, closed = _table(text)
+    found: dict[int, list[Process]] = {}
+    for row in rows:
+        if match := _PROCESS.fullmatch(row):
+            found.setdefault(int(match[1]), []).append(Process(int(match[2]), int(match[3]) * MIB))
+        elif "No running processes" not in row:
+            return None
+    return found if closed else None
+
+
+def _sample(card: re.Match[str], processes: dict[int, list[Process]] | None) -> Sample:
+    number, sizes, busy = int(card[1]), _MEMORY.fullmatch(card[4]), _BUSY.match(card[4])
+    used, total = plausible(int(sizes[1]) * MIB, int(sizes[2]) * MIB) if sizes else (None, None)
+    utilization = fraction(whole_number(busy[1])) if busy else None
+    return Sample(
+        card[3],
+        number,
+        number,
+        name=card[2].strip(),
+        memory=total,
+        memory_used=used,
+        utilization=utilization,
+        processes=None if processes is None else processes.get(number, []),
+        warning=garbled("mthreads-gmi", memory=total, utilisation=utilization),
+    )

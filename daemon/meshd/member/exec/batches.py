@@ -1,0 +1,176 @@
+"""Packs a runner's report into result batches that each fit a message."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from meshd.member.core.events import Run
+from meshd.member.exec.blocks import Blocks
+from meshd.runner.packing import BLOCK_VALUES
+from meshd_protocol import codec, limits
+from meshd_protocol.errors import MeshdError
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import Body, ResultBatch, stored_outputs
+from meshd_protocol.units import format_size
+
+# A larger body is split, or stored as an object if it is one item's.
+INLINE_BYTES = 512 * limits.KIB
+_MOST_DETAILS = 2000
+# A long report is cut by the size of a sample, so that its values are packed once. Two fill a page.
+_SAMPLE = 256
+_AIMED_BYTES = 384 * limits.KIB
+_ERROR_CHARACTERS = 300
+# What is kept of an item whose output the job does not want.
+_KEPT_OF_SUCCESS = ("files",)
+_KEPT_OF_FAILURE = ("files", "error", "exit_code", "peak_memory")
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run of a lease's items, from the offset `first`."""
+
+    first: int
+    values: list[Any] | Blocks
+    details: dict[int, dict[str, Any]]
+    seconds: float
+    peak_memory: int | None = None
+
+    def part(self, start: int, stop: int) -> "Finished":
+        details = {at - start: each for at, each in self.details.items() if start <= at < stop}
+        seconds = self.seconds * (stop - start) / max(1, len(self.values))
+        return Finished(self.first + start, self.values[start:stop], details, seconds, self.peak_memory)
+
+    def pieces(self, step: int) -> Iterator["Finished"]:
+        count = len(self.values)
+        for start in range(0, count, step):
+            yield self if step >= count else self.part(start, min(count, start + step))
+
+
+@dataclass(frozen=True)
+class Packer:
+    run: Run
+    member: str
+    inputs: list[Any] | None
+    has_values: bool
+    # How the lease's items are run.
+    described: dict[str, Any] = field(default_factory=dict)
+
+    def batches(self, finished: Finished) -> Iterator[ResultBatch]:
+        for piece in finished.pieces(self._items_a_batch(finished)):
+            yield from self._fitted(piece)
+
+    def _items_a_batch(self, finished: Finished) -> int:
+        values, count = finished.values, len(finished.values)
+        if count > 4 * _SAMPLE and self.run.job.results == "all":
+            with suppress(MeshdError):
+                size = values.size if isinstance(values, Blocks) else _estimated_size(values)
+                size += _estimated_size((self.inputs or [])[finished.first : finished.first + count])
+                return _share_of(finished, 1 + size // _AIMED_BYTES)
+        return max(1, count)
+
+    def _fitted(self, finished: Finished) -> Iterator[ResultBatch]:
+        count = len(finished.values)
+        try:
+            body = self._packed_body(finished)
+            if count == 1 and len(body) > limits.VALUE_BYTES + INLINE_BYTES and finished.values != [None]:
+                raise ValueError(f"it is over the limit of {format_size(limits.VALUE_BYTES)}")
+        except (MeshdError, ValueError) as error:
+            if count == 1:
+                details = {0: {"error": f"its value cannot be stored: {error}"}}
+                yield from self._fitted(replace(finished, values=[None], details=details))
+                return
+            body = None
+        size = len(body) if body is not None else 0
+        if count > 1 and (body is None or size > INLINE_BYTES or len(finished.details) > _MOST_DETAILS):
+            for piece in finished.pieces(_share_of(finished, 2 + size // INLINE_BYTES)):
+                yield from self._fitted(piece)
+        else:
+            yield self._batch(finished, body or b"")
+
+    def stopped(self, offset: int, details: dict[str, Any]) -> ResultBatch:
+        """What an item had printed when it was stopped from outside. It settles and charges nothing."""
+        kept = {} if self.run.job.results == "none" else details
+        body = Body(self.inputs and self.inputs[offset : offset + 1], None, {0: kept}, self.described)
+        batch = self._batch(Finished(offset, [None], {}, 0), body.packed())
+        return batch.model_copy(update={"items": NOTHING, "stopped": batch.items, "blank": False})
+
+    def saving(self, error: str | None) -> ResultBatch:
+        batch = self._batch(Finished(0, [None], {}, 0), b"")
+        said = error and error[:_ERROR_CHARACTERS]
+        return batch.model_copy(update={"items": NOTHING, "saving": batch.items, "part": None, "error": said})
+
+    def _packed_body(self, finished: Finished) -> bytes:
+        keep = self.run.job.results
+        details = finished.details
+        if keep != "all":
+            details = {at: kept for at, each in details.items() if (kept := _without_output(each, keep))}
+        with_inputs = self.inputs and (keep == "all" or (keep == "failures" and details))
+        inputs = (self.inputs or [])[finished.first : finished.first + len(finished.values)]
+        run = self.described | {"peak_memory": finished.peak_memory}
+        body = Body(inputs if with_inputs else None, None, details, run)
+        values = finished.values if self.has_values and keep == "all" else None
+        if isinstance(values, Blocks):
+            return body.packed_with(values.blocks, values.count)
+        return replace(body, values=values).packed()
+
+    def _batch(self, finished: Finished, body: bytes) -> ResultBatch:
+        lease = self.run.grant.lease
+        items = lease.items.slice(finished.first, finished.first + len(finished.values))
+        failures = {at: each for at, each in finished.details.items() if "error" in each}
+        return ResultBatch(
+            job=lease.job,
+            token=lease.token,
+            lease=lease.id,
+            member=self.member,
+            attempt=self.run.grant.attempt,
+            items=items,
+            failed=_at_offsets(items, failures),
+            spent=_at_offsets(items, {at for at, each in failures.items() if "no_retry" in each}),
+            error=_summary(failures[min(failures)]) if failures else None,
+            seconds=finished.seconds,
+            body=body,
+            part=lease.part,
+            blank=self._blank(finished),
+            files_size=sum(map(_size_of_objects, finished.details.values())),
+        )
+
+    def _blank(self, finished: Finished) -> bool:
+        kept = self.run.job.results == "all"
+        worth_reading = ("error", "files", *(("stdout", "stderr") if kept else ()))
+        said = any(each.get(key) for each in finished.details.values() for key in worth_reading)
+        return not said and not (kept and self.has_values)
+
+
+def _at_offsets(items: Ranges, offsets: Collection[int]) -> Ranges:
+    return Ranges.of(each for at, each in enumerate(items) if at in offsets) if offsets else NOTHING
+
+
+def _size_of_objects(details: dict[str, Any]) -> int:
+    size = sum(each.size for each in stored_outputs(details).values()) if "stored" in details else 0
+    return size + int(details["files"]["size"]) if "files" in details else size
+
+
+def _estimated_size(column: list[Any]) -> int:
+    sample = column[:: max(1, len(column) // _SAMPLE)]
+    return len(codec.pack(sample)) * len(column) // max(1, len(sample))
+
+
+def _share_of(finished: Finished, pieces: int) -> int:
+    """How many items go into each piece. In whole blocks, where that leaves enough pieces."""
+    share = -(-len(finished.values) // pieces)
+    if isinstance(finished.values, Blocks) and share >= BLOCK_VALUES:
+        return -(-share // BLOCK_VALUES) * BLOCK_VALUES
+    return share
+
+
+def _without_output(details: dict[str, Any], keep: str) -> dict[str, Any]:
+    if "error" in details and keep == "failures":
+        return details
+    keys = _KEPT_OF_FAILURE if "error" in details else _KEPT_OF_SUCCESS
+    return {key: details[key] for key in keys if key in details}
+
+
+def _summary(details: dict[str, Any]) -> str:
+    said = details["stderr"][-2000:].decode(errors="replace").strip() if details.get("exit_code") else ""
+    return ": ".join([details["error"], *said.splitlines()[-1:]])[:_ERROR_CHARACTERS]

@@ -1,0 +1,294 @@
+"""One order to a runner, and what its reports, or its death, mean for the items.
+
+An item is charged only for what it did itself. One that is stopped from outside is handed back,
+whatever its exit code.
+"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from meshd.base.clock import now
+from meshd.member.core.events import Progress, Run
+from meshd.member.exec.batches import Finished, Packer
+from meshd.member.exec.blocks import Blocks
+from meshd.member.exec.guard_link import Death
+from meshd.member.exec.launch import Launch
+from meshd.member.exec.runners import Runner
+from meshd.member.exec.spools import Spool
+from meshd.member.exec.supervision import Supervision, running
+from meshd.member.scratch.transfers import Transfers
+from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP
+from meshd.runner.programs import ending
+from meshd.runner.rings import KEPT_BYTES, STREAMS
+from meshd.scheduling.lease_size import OVERRUN_SECONDS
+from meshd_protocol.messages import Holding, Refusal
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import ResultBatch, StoredOutput
+from meshd_protocol.units import format_size
+
+_BLOATED_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finished: Finished = field(default_factory=lambda: Finished(0, [], {}, 0))
+    unstarted: Ranges = NOTHING
+    # The offsets of the items that had started and are handed back.
+    stopped: range = range(0)
+    refusal: Refusal | None = None
+    done: bool = True
+
+
+def refusal(lease: Holding, kind: Literal["path", "start"], why: str) -> Refusal:
+    return Refusal(job=lease.job, token=lease.token, kind=kind, why=why[:500])
+
+
+class Turn:
+    """The items of `run` are the lease's, or the part of them that the runner is given at one time."""
+
+    def __init__(
+        self,
+        run: Run,
+        inputs: list[Any] | None,
+        launch: Launch,
+        runner: Runner,
+        supervision: Supervision,
+        member: str,
+        spool_folder: Path,
+    ) -> None:
+        self.run = run
+        self.launch = launch
+        self.runner = runner
+        self._inputs = inputs
+        self.supervision = supervision
+        self._spool_folder = spool_folder
+        # By offset and stream.
+        self._spools: dict[tuple[int, str], Spool] = {}
+        # Whether its last item was ended by a signal, with no chance to finish what it was writing.
+        self.ended_by_signal = False
+        self._began = now()
+        # The items before the first have been reported, and those from the second have been handed back.
+        self._reported, self._kept = 0, len(self.items)
+        self._peak_memory: int | None = None
+        described = {
+            "argv": launch.arguments,
+            "templated": launch.order["templated"],
+            "kind": launch.kind,
+            "cwd": launch.order["cwd"],
+            "start": run.grant.start,
+            "devices": launch.devices,
+        }
+        self._packer = Packer(run, member, inputs, launch.loaded, described)
+
+    @property
+    def items(self) -> Ranges:
+        return self.run.grant.lease.items
+
+    @property
+    def seconds(self) -> float:
+        """How long the current item has run. A function without a time-out does not stamp its items."""
+        return max(0, now() - max(self._began, self.runner.board[BEGAN] / 1e6))
+
+    @property
+    def running(self) -> range:
+        """The offsets of the items that the runner may be on."""
+        return self._still_held(running(self.runner))
+
+    def index(self, offset: int) -> int:
+        return next(self.run.job.indexes.of(self.items.slice(offset, offset + 1)))
+
+    def position(self, offset: int) -> int:
+        return self.items.slice(offset, offset + 1).first
+
+    def input(self, offset: int) -> Any:
+        return self.index(offset) if self._inputs is None else self._inputs[offset]
+
+    async def send(self, *, one_report: bool) -> None:
+        grant = self.run.grant
+        order = {
+            "indexes": [(run.start, run.stop, run.step) for run in self.run.job.indexes.runs(self.items)],
+            "inputs": self._inputs,
+            "attempt": grant.attempt,
+            "start": grant.start,
+            "overrun": grant.overrun or OVERRUN_SECONDS,
+            "one_report": one_report,
+        }
+        self._began = now()
+        await self.runner.send(self.launch, order)
+
+    async def spool(self, message: dict[str, Any]) -> None:
+        """Takes the next bytes of an item's long output."""
+        key = message["offset"], message["output"]
+        await self._spools.setdefault(key, Spool(self._spool_folder)).add(message["data"])
+
+    async def store_outputs(self, finished: Finished, transfers: Transfers) -> None:
+        """Stores the beginnings of long outputs, and names them in their items' details."""
+        lease = self.run.grant.lease
+        for offset, stream in list(self._spools):
+            if (details := finished.details.get(offset - finished.first)) is not None:
+                spool, name = self._spools[offset, stream], f"{lease.id}-{self.position(offset)}-{stream}"
+                written = await transfers.put(lease.token, name, spool.pieces(), spool.size)
+                stored = StoredOutput(
+                    name=name, chunks=written.chunks, size=spool.size, text=spool.is_text(details[stream])
+                )
+                details.setdefault("stored", {})[stream] = stored.model_dump()
+                self._spools.pop((offset, stream)).close()
+
+    @property
+    def has_spools(self) -> bool:
+        return bool(self._spools)
+
+    def close_spools(self, offset: int | None = None) -> None:
+        for key in [key for key in self._spools if offset in (None, key[0])]:
+            self._spools.pop(key).close()
+
+    def saving(self, error: str | None) -> ResultBatch:
+        """Word that the item's checkpoint has been saved, or why not."""
+        return self._packer.saving(error)
+
+    def reported(self, report: dict[str, Any]) -> Outcome:
+        if self.supervision.setup_timed_out:
+            return self._setup_refused()
+        self._peak_memory = report["peak_memory"] or self._peak_memory
+        values = report["values"]
+        if report["blocks"]:
+            values = Blocks(report["blocks"], report["count"])
+            values = values.unpacked() if self.supervision.stopping else values
+        finished = Finished(report["first"], values, report["details"], report["seconds"], self._peak_memory)
+        code = finished.details.get(len(values) - 1, {}).get("exit_code", 0)
+        # A shell reports a child's signal as 128 more.
+        self.ended_by_signal = code < 0 or 128 < code < 160
+        if stopped := self._interrupted(report):
+            at = stopped.start - finished.first
+            self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
+            finished = finished.part(0, min(max(0, at), len(values)))
+        count, culprit = len(finished.values), self.supervision.culprit
+        if culprit is not None and 0 <= (at := culprit - finished.first) < count:
+            finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
+            finished.details.setdefault(at, {}).update(self._fault())
+        if not self.launch.loaded:
+            for at, details in finished.details.items():
+                if "skipped" in details or "over_limit" in details:
+                    self._settle_output(finished.first + at, details)
+        self._reported, self._kept = self._reported + count, report["kept"]
+        if self.launch.loaded or self.run.job.service:
+            for at, printed in self._printed(finished.first, finished.first + count).items():
+                finished.details.setdefault(at, {}).update(printed)
+        unstarted = self.items.slice(report["kept"], len(self.items))
+        return Outcome(finished, unstarted, stopped if report["done"] else range(0), done=report["done"])
+
+    def died(self, death: Death) -> Outcome:
+        supervision, lease = self.supervision, self.run.grant.lease
+        self._peak_memory, self.ended_by_signal = death.peak_memory or self._peak_memory, True
+        self.close_spools()
+        setting_up = self.runner.board[OFFSET] == SETTING_UP
+        on = range(0) if setting_up else self.running
+        if supervision.setup_timed_out:
+            return self._setup_refused()
+        if supervision.culprit is not None:
+            on = range(supervision.culprit, supervision.culprit + 1)
+            failure = self._fault()
+        elif supervision.stopping or death.verdict == "expired" or len(on) > 1:
+            if on and self.launch.kind == "function":
+                on = self._still_held(supervision.caught) if supervision.caught else on
+            return Outcome(stopped=on)
+        elif death.verdict == "memory":
+            error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
+            if setting_up:
+                return Outcome(refusal=refusal(lease, "start", f"while it was set up, {error}"))
+            # What earlier calls have left in a warm runner is no fault of this one.
+            bloated = self.runner.board[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
+            failure = {"error": error} if bloated else self._over_limit(error)
+        elif setting_up:
+            said = (f"its runner died while starting, {ending(death.code)}", self.runner.printed.last_line)
+            return Outcome(refusal=refusal(lease, "start", death.error or ": ".join(filter(None, said))))
+        else:
+            failure = {"error": f"its runner died: {ending(death.code)}"}
+        if not on and (ran := self.runner.board[REPORTING]):
+            # Free of charge, values that cannot be packed in the memory there is would be made for ever.
+            on = range(ran - 1, ran)
+        if not on or on.start < self._reported:
+            return Outcome()
+        details = self._printed(on.start, on.stop).get(0, {}) | failure
+        # Its last words stand in for a traceback.
+        details.setdefault("stderr", details.pop("log_stderr", b""))
+        seconds = max(self.seconds, OVERRUN_SECONDS)
+        return Outcome(Finished(on.start, [None], {0: details}, seconds, self._peak_memory))
+
+    def progress(self, outcome: Outcome) -> Progress:
+        batches, stopped = list(self._packer.batches(outcome.finished)), outcome.stopped
+        if stopped:
+            details = self._printed(stopped.start, stopped.start + 1).get(0, {})
+            batch = self._packer.stopped(stopped.start, details | {"peak_memory": self._peak_memory})
+            batches.append(batch.model_copy(update={"seconds": self.seconds}))
+        return Progress(
+            self.run.grant.lease.id,
+            tuple(batches),
+            unstarted=outcome.unstarted,
+            evicted=self.items.slice(stopped.start, stopped.stop) if stopped else NOTHING,
+            refusal=outcome.refusal,
+            overran=not outcome.done,
+            ended=outcome.done,
+        )
+
+    def _still_held(self, offsets: range) -> range:
+        return range(max(offsets.start, self._reported), min(offsets.stop, self._kept))
+
+    def _interrupted(self, report: dict[str, Any]) -> range:
+        supervision = self.supervision
+        if not supervision.stopping or supervision.culprit is not None:
+            return range(0)
+        if self.launch.kind == "function":
+            # It may handle TERM, and then return or raise as if its work were done.
+            return self._still_held(supervision.caught)
+        offset = report["interrupted"]
+        return range(0) if offset is None else range(offset, offset + 1)
+
+    def _printed(self, first: int, stop: int) -> dict[int, dict[str, Any]]:
+        """By offset from `first`. Of commands, only the last one's output is still to be had."""
+        if self.launch.loaded:
+            self.runner.printed.drain()
+            return self.runner.printed.take(first, stop)
+        if stop <= first:
+            return {}
+        ends = {name: self.runner.rings.read(stream, 0, KEPT_BYTES) for stream, name in STREAMS.items()}
+        skipped = {name: at for name, (at, _) in ends.items() if at}
+        details: dict[str, Any] = {name: data for name, (_, data) in ends.items()}
+        return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}
+
+    def _settle_output(self, offset: int, details: dict[str, Any]) -> None:
+        """A command's output is kept whole, or its item fails. That is, if the job wants it."""
+        job = self.run.job
+        over_limit = details.pop("over_limit", False)
+        wanted = not job.service and (
+            job.results == "all" or (job.results == "failures" and "error" in details)
+        )
+        lost = [(key[1], each.error) for key, each in self._spools.items() if key[0] == offset and each.error]
+        if lost or over_limit or not wanted:
+            self.close_spools(offset)
+        if lost and wanted:
+            details.setdefault("error", f"its {lost[0][0]} cannot be held on the member: {lost[0][1]}")
+        elif over_limit and self.launch.order["whole_output"]:
+            quota = format_size(self.launch.order["output_limit"])
+            error = f"its output is over the quota of {quota} a job ([limits] job_bytes); write it to a file"
+            details.update(self._over_limit(error), truncated=True)
+
+    def _over_limit(self, error: str) -> dict[str, Any]:
+        """The details of a failure that would only happen again, unless the job asks for attempts."""
+        return {"error": error} if self.run.job.attempts else {"error": error, "no_retry": True}
+
+    def _setup_refused(self) -> Outcome:
+        why = f"its import and set-up took over {self.run.job.setup_timeout:g} s (setup_timeout)"
+        return Outcome(refusal=refusal(self.run.grant.lease, "start", why))
+
+    def _fault(self) -> dict[str, Any]:
+        """An item that ran the machine out of memory may fit another."""
+        error = self.supervision.fault
+        return self._over_limit(error) if self.supervision.timed_out else {"error": error}
+
+
+def part_of(run: Run, start: int, stop: int) -> Run:
+    lease = run.grant.lease
+    part = lease.model_copy(update={"items": lease.items.slice(start, stop)})
+    return replace(run, grant=run.grant.model_copy(update={"lease": part}))

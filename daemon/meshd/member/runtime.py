@@ -1,0 +1,235 @@
+"""Runs the member's state machine."""
+
+import asyncio
+import math
+import platform
+from collections import deque
+from importlib.metadata import version
+
+import psutil
+
+from meshd.base.waking import next_multiple_of
+from meshd.bus.driver import Driver, Scope
+from meshd.bus.link import BusError, BusMessage
+from meshd.bus.stream import StreamFullError
+from meshd.config.daemon import Config
+from meshd.config.member import offered, serves_rpc
+from meshd.member.core import events
+from meshd.member.core.machine import MemberMachine
+from meshd.member.devices.survey import Survey
+from meshd.member.devices.watch import DeviceWatch
+from meshd.member.exec.execution import Execution, Facilities
+from meshd.member.exec.guard_link import GuardLink
+from meshd.member.exec.inputs import Inputs
+from meshd.member.exec.launch import Launcher
+from meshd.member.exec.pool import Pool
+from meshd.member.exec.shedding import Shedder
+from meshd.member.exec.tails import tail
+from meshd.member.owner.policy import Verdict
+from meshd.member.owner.watch import OwnerWatch
+from meshd.member.scratch.transfers import TransferBoard
+from meshd.member.scratch.workspace import Workspace
+from meshd.serving.sizing import service as sizing
+from meshd.store.streams import Store
+from meshd_protocol import codec
+from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.job import KNOWN_FIELDS
+from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders, Transfer
+from meshd_protocol.results import ResultBatch
+from meshd_protocol.runs import TailRequest
+from meshd_protocol.subjects import is_inbox
+
+
+class MemberRuntime:
+    def __init__(self, scope: Scope, store: Store, config: Config, me: Incarnation, guard: GuardLink) -> None:
+        offer = _offer(config)
+        self.machine = MemberMachine(me, offer, store.subjects, config.timings)
+        self.left = asyncio.Event()
+        self._scope = scope
+        self._store = store
+        self._config = config
+        self._guard = guard
+        self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
+        self._launcher = Launcher(config)
+        self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
+        self._board = TransferBoard(store)
+        self._transfers: list[Transfer] = []
+        self._shedder = Shedder(lambda lease, grace: self._driver.feed(events.Shed(lease, grace)))
+        self._memory_available: int | None = None
+        self._workspace = Workspace(config, self._board, scope.log, me.id)
+        self._facilities = Facilities(
+            config.name,
+            self._launcher,
+            self._pool,
+            Inputs(self._board),
+            self._workspace,
+            self._board,
+            config.state_dir,
+            {},
+            scope.log,
+            self._driver.feed,
+        )
+        self._owner = OwnerWatch(
+            config, scope.log, guard.items_cpu, lambda: self._pool.occupied, self._sensed
+        )
+        self._surveyed = asyncio.Event()
+        # The latest of each kind of event that came before the first survey.
+        self._early: dict[type, events.Event] = {}
+        self._recent_jobs: deque[str] = deque(maxlen=256)
+        self._executions: dict[str, Execution] = {}
+
+    async def run(self) -> None:
+        scope, config, subjects = self._scope, self._config, self._store.subjects
+        devices = DeviceWatch(
+            config.devices,
+            config.host_root,
+            scope.log,
+            self._guard.items_pids,
+            self._pool.devices,
+            self._probed,
+        )
+        scope.start(devices.run())
+        scope.start(self._owner.run())
+        # The member keeps quiet until then, so that nobody takes it for a machine without devices.
+        await self._surveyed.wait()
+        scope.listen(subjects.leader, Beacon, self._driver.feed)
+        scope.listen(subjects.member("lease", config.name), Orders, self._driver.feed)
+        scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
+        scope.start(sizing.serve(scope, subjects, self.machine.me))
+        while True:
+            self._guard.reassure(items_run=bool(self._executions))
+            self._pool.tend()
+            if self._workspace.crowded:
+                self._pool.free_scratch()
+            if (transfers := self._board.report()) != self._transfers:
+                self._transfers = transfers
+                self._driver.feed(events.Transferring(transfers))
+            await next_multiple_of(self._config.timings.heartbeat)
+
+    @property
+    def slots_in_use(self) -> int:
+        return len(self._executions)
+
+    def leave(self) -> None:
+        self._driver.feed(events.Leave())
+
+    async def dismiss_runners(self, most_grace: float) -> bool:
+        """Lets the idle runners exit. Returns whether every runner so far has done so in time."""
+        await self._pool.close(most_grace)
+        return not self._pool.cut_short
+
+    async def close(self) -> None:
+        """Call it once the runners are dead."""
+        await self._workspace.close()
+
+    def connected(self) -> None:
+        if address := self._config.address or self._scope.link.local_address:
+            self._launcher.address = address
+            self._observe(events.Addressed(address))
+
+    def _probed(self, survey: Survey) -> None:
+        self._driver.feed(events.Probed(survey))
+        self._surveyed.set()
+        while self._early:
+            self._driver.feed(self._early.popitem()[1])
+        self._owner.observe_devices(survey.devices)
+
+    def _sensed(self, verdict: Verdict, load: Load) -> None:
+        self._memory_available = load.memory_available
+        if verdict.action == "evict" or verdict.memory_floor:
+            # The owner may want the memory that a loaded program holds.
+            self._pool.vacate()
+        self._observe(
+            events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
+        )
+        if verdict.memory_floor:
+            self._shedder.shed(self._executions.values(), verdict.memory_floor, verdict.grace)
+
+    def _observe(self, event: events.Event) -> None:
+        if self._surveyed.is_set():
+            self._driver.feed(event)
+        else:
+            self._early[type(event)] = event
+
+    def _answer_tail(self, message: BusMessage) -> None:
+        turns = (each.turn for each in self._executions.values() if each.turn)
+        try:
+            if is_inbox(message.reply):
+                answer = tail(codec.decode(TailRequest, message.data), turns)
+                self._scope.link.publish(message.reply, codec.encode(answer))
+        except MeshdError as error:
+            self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
+
+    def _perform(self, effect: events.Effect) -> None:
+        match effect:
+            case events.Run():
+                lease = effect.grant.lease
+                self._executions[lease.id] = Execution(effect, self._facilities, self._memory_available)
+                self._scope.start(self._execute(lease.id))
+                if lease.token not in self._recent_jobs:
+                    self._recent_jobs.append(lease.token)
+                    asyncio.get_running_loop().call_soon(self._log_start, effect)
+            case events.StoreBatch():
+                self._scope.start(self._store_batch(effect.batch))
+            case events.Stop():
+                self._executions[effect.lease].supervision.stop(effect.grace)
+            case events.Discard():
+                self._executions[effect.lease].discard()
+            case events.Freeze():
+                self._executions[effect.lease].supervision.freeze(effect.frozen)
+            case events.Extend() if effect.lease in self._executions:
+                self._executions[effect.lease].supervision.extend(effect.expires)
+            case events.Vacate():
+                self._pool.vacate(effect.devices)
+            case events.JobsEnded():
+                self._pool.end_jobs(effect.tokens)
+            case events.Exit(error=str(error)):
+                self._scope.end(invalid(error))
+            case events.Exit():
+                self.left.set()
+
+    def _log_start(self, run: events.Run) -> None:
+        self._scope.log.info("running a job's items", job=run.grant.lease.job, program=run.job.label)
+
+    async def _execute(self, lease: str) -> None:
+        last = await self._executions[lease].run()
+        del self._executions[lease]
+        self._driver.feed(last)
+
+    async def _store_batch(self, batch: ResultBatch) -> None:
+        try:
+            # It needs no message id: a batch that is stored twice is folded once.
+            ack = await self._store.append_result(batch.token, codec.encode(batch))
+        except StreamFullError as error:
+            self._driver.feed(events.NotStored(error.stream))
+        except BusError:
+            self._driver.feed(events.NotStored())
+        else:
+            self._drop_checkpoints(batch)
+            self._driver.feed(events.Stored(ack.seq))
+
+    def _drop_checkpoints(self, stored: ResultBatch) -> None:
+        spent = self._facilities.spent_checkpoints
+        for lease, item in list(spent):
+            if lease == stored.lease and item in stored.items:
+                self._scope.start(spent.pop((lease, item)).drop())
+            elif lease not in self.machine.holdings.leases:
+                del spent[lease, item]
+
+
+def _offer(config: Config) -> Offer:
+    return Offer(
+        version=version("meshd"),
+        job_fields=list(KNOWN_FIELDS),
+        address=config.address,
+        arch=platform.machine(),
+        cpus=config.cpus,
+        memory=config.memory or psutil.virtual_memory().total,
+        labels=config.labels,
+        allow_adhoc=not config.bus.servers if config.allow_adhoc is None else config.allow_adhoc,
+        programs=sorted(config.programs),
+        engines=offered(config.engines),
+        rpc=serves_rpc(config.engines),
+        ports=(config.ports[0], config.ports[1]),
+        electable=config.election.eligible,
+    )

@@ -1,0 +1,121 @@
+"""Jobs that the filter cannot tell apart share one shape, so a change in a member costs a visit to each
+shape and not to each job.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from meshd.scheduling.filter import Rejection, RejectionCause, loader_variable, rejections
+from meshd.scheduling.picks import grouped, shortfall_of
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.job import JobDocument
+from meshd_protocol.messages import Refusal
+from meshd_protocol.units import format_size
+
+_PLACING = ("members", "avoid", "gang", "strategy", "model")
+
+
+def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
+    """`job` is from a stored spec, which has no defaults. If `marked`, its program has failed somewhere."""
+    given, needs = job.model_fields_set, job.needs
+    placing = [getattr(job, name) for name in _PLACING if name in given]
+    wanted = [
+        getattr(needs, name) for name in sorted(needs.model_fields_set) if name not in ("paths", "memory")
+    ]
+    refused = frozenset((name, each.kind) for name, each in refusals.items()) if refusals else None
+    program = job.program_key if marked or job.program else None
+    fields = frozenset(given), frozenset(needs.model_fields_set)
+    return program, loader_variable(job), fields, repr([placing, wanted]), memory, refused
+
+
+@dataclass(eq=False)
+class SchedulingClass:
+    key: Hashable
+    # Any one of its jobs, with its memory as the leader counts it. Unless `marked`, what has failed under
+    # that job's name is not the shape's affair.
+    document: JobDocument
+    marked: bool
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+    jobs: dict[int, None] = field(default_factory=dict)
+    rejected: dict[str, Rejection] = field(default_factory=dict)
+    able: set[str] = field(default_factory=set)
+    idle: set[str] = field(default_factory=set)
+    # Eligible members that have not been found too full since they last changed.
+    hopeful: set[str] = field(default_factory=set)
+    _groups: list[tuple[Rejection, str, int]] | None = None
+    # When its next costly search may run.
+    search_at: float = 0
+    reserve_at: float = 0
+
+    def __post_init__(self) -> None:
+        job = self.document
+        self._size, self._particular = job.gang_size, bool(job.model or job.slice_type)
+
+    @property
+    def eligible(self) -> set[str]:
+        """Busy members serve only when idle ones are too few. No count tells that for a model or a slice."""
+        return self.able if self._particular or len(self.idle) < self._size else self.idle
+
+    @property
+    def viable(self) -> bool:
+        return len(self.able) >= self._size
+
+    def consider(self, member: MemberView) -> bool:
+        """Returns whether the member's standing has changed."""
+        name, served = member.name, self.eligible
+        before = self.rejected.get(name), name in self.able, name in self.idle
+        rejection = next(rejections(self.document, member, self.refusals.get(name)), None)
+        if (
+            rejection
+            and rejection.cause is RejectionCause.FAILED
+            and not (self.marked or name in self.refusals)
+        ):
+            rejection = None
+        if name in self.able:
+            for names in (self.able, self.idle, self.hopeful):
+                names.discard(name)
+        if rejection:
+            self.rejected[name] = rejection
+        else:
+            self.rejected.pop(name, None)
+            self.able.add(name)
+            if not member.busy:
+                self.idle.add(name)
+        self._groups = None
+        if self.eligible is not served:
+            self.hopeful = set(self.eligible)
+        elif name in served:
+            self.hopeful.add(name)
+        return before != (rejection, name in self.able, name in self.idle)
+
+    def shortfall(self, job: JobDocument, refusals: Mapping[str, Refusal]) -> str:
+        """Why no member is able. The groups are kept, since every job of the shape may be asked about."""
+        if self._groups is None or refusals:
+            self._groups = grouped(
+                {name: _worded(why, refusals.get(name)) for name, why in self.rejected.items()}
+            )
+        own = {
+            RejectionCause.NOT_OFFERED: job.label,
+            RejectionCause.FAILED: job.label,
+            RejectionCause.MEMORY: format_size(job.needs.memory),
+        }
+        return shortfall_of(
+            (why._replace(wanted=own.get(why.cause, why.wanted)), name, count)
+            for why, name, count in self._groups
+        )
+
+    def variant(
+        self, key: Hashable, document: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool
+    ) -> "SchedulingClass":
+        """The caller must `consider` the members whose refusals or marks differ."""
+        sets = {name: getattr(self, name).copy() for name in ("rejected", "able", "idle", "hopeful")}
+        return replace(
+            self, key=key, document=document, marked=marked, refusals=dict(refusals), jobs={}, **sets
+        )
+
+
+def _worded(rejection: Rejection, refusal: Refusal | None) -> Rejection:
+    """A shape's jobs were refused by the same members, but each in its own words."""
+    if refusal and rejection.cause in (RejectionCause.PATH, RejectionCause.FAILED):
+        return rejection._replace(actual=refusal.why)
+    return rejection

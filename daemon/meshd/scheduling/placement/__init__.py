@@ -1,6 +1,0 @@
-"""Where a model goes. The ladders and the scores follow GPUStack's; docs/models.md states them."""
-
-from meshd.scheduling.placement.ranking import candidates
-from meshd.scheduling.placement.shortage import shortfall
-
-__all__ = ["candidates", "shortfall"]

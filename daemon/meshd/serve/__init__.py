@@ -1,0 +1,1 @@
+"""Assembles the daemon from a member and a candidate for leader."""

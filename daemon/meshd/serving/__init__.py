@@ -1,0 +1,1 @@
+"""All that is particular to models: sizing them, placing them, and starting their engines."""

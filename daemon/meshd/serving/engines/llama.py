@@ -1,0 +1,59 @@
+"""Arguments for llama.cpp's llama-server, and for the RPC server of a subordinate."""
+
+import math
+import sys
+from pathlib import Path
+
+from meshd.config.member import RPC, Commands
+from meshd.serving.engines.command import LOOPBACK, Command, Order, local_paths
+from meshd_protocol.placement import DEFAULT_CONTEXT
+
+_DEVICE_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "npu": "CANN", "musa": "MUSA", "mps": "MTL"}
+# Variables, because a build that is older than these options would refuse them as flags. The prompt cache
+# would grow to 8 GiB of RAM that nobody has claimed, and fitting would change what was placed.
+_ENV = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_FIT": "off"}
+
+
+def command(order: Order, engines: Commands) -> Command:
+    common = ["--host", order.address, "--port", str(order.port), "--threads", str(math.ceil(order.cpus))]
+    if order.rank:
+        return Command([*engines[RPC], *common], {}, [])
+    model = order.model
+    argv = [*engines["llama.cpp"], *(["--model", model.path] if model.path else []), *common]
+    argv += ["--ctx-size", str(model.context or DEFAULT_CONTEXT)]
+    if servers := [f"{peer.address or LOOPBACK}:{peer.port}" for peer in order.peers[1:]]:
+        # llama-server connects while it reads its arguments, and gives up if one is not listening yet.
+        waiter = [sys.executable, "-I", "-S", str(Path(__file__).with_name("after_peers.py"))]
+        argv = [*waiter, ",".join(servers), *argv, "--rpc", ",".join(servers)]
+    return Command([*argv, *_offload(order), *order.args], dict(_ENV), local_paths(model))
+
+
+def _offload(order: Order) -> list[str]:
+    main = order.placement
+    flags = ["--n-gpu-layers", str(main.offload_layers or 0)]
+    if not main.gpu_indexes:
+        # Even with no layers, a device that it can see would get a compute buffer.
+        return [*flags, "--device", "none"]
+    # Its own order: the subordinates' devices, then those that the claim makes visible here.
+    held = [
+        (part.layers[index], index == part.output_index)
+        for part in (*main.subordinates, main)
+        for index in part.gpu_indexes
+    ]
+    remote, local = range(len(held) - len(main.gpu_indexes)), range(len(main.gpu_indexes))
+    names = [*(f"RPC{n}" for n in remote), *(f"{_DEVICE_NAMES[main.backend]}{n}" for n in local)]
+    # The output goes to the last device.
+    sequence = sorted(range(len(held)), key=lambda at: held[at][1])
+    # Beside any other device, it passes over an integrated one that is not named. Metal's does not count.
+    overlooked = bool(remote) and main.unified and main.backend != "mps"
+    # Names depend on the build, so they are given only when they must be.
+    if overlooked or sequence != sorted(sequence):
+        flags += ["--device", ",".join(names[at] for at in sequence)]
+    if len(held) > 1:
+        flags += ["--split-mode", "layer", "--tensor-split", ",".join(str(held[at][0]) for at in sequence)]
+    if not any(output for _, output in held):
+        # Newer builds offload the output first. A tied output is a second copy of the embedding.
+        flags += ["--override-tensor", r"^(output|token_embd)\.weight$=CPU"]
+        # Otherwise it copies weights from RAM into the device's compute buffer, for each long prompt.
+        flags.append("--no-op-offload")
+    return flags

@@ -1,0 +1,75 @@
+"""A member's answers to `SizeRequest`. Each model is read by a child, so numpy never enters the daemon."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from subprocess import PIPE
+
+from meshd.bus.driver import Scope
+from meshd.serving.sizing.finding import Finding
+from meshd_protocol import codec
+from meshd_protocol.messages import Incarnation, Refusal, Sized, SizeRequest
+from meshd_protocol.placement import ModelSpec
+from meshd_protocol.subjects import Subjects
+
+_MOST_WAITING = 64
+_PATIENCE_SECONDS = 60
+
+
+async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
+    waiting: dict[str, SizeRequest] = {}
+    arrived = asyncio.Event()
+
+    def take(request: SizeRequest) -> None:
+        # The leader asks again until it has an answer, so a repeat or an overflow can be dropped.
+        if len(waiting) < _MOST_WAITING:
+            waiting.setdefault(request.token, request)
+            arrived.set()
+
+    scope.listen(subjects.member("size", me.name), SizeRequest, take)
+    while await arrived.wait():
+        arrived.clear()
+        while request := next(iter(waiting.values()), None):
+            finding = await _examine(request.model)
+            del waiting[request.token]
+            scope.link.publish(subjects.member("sized", me.name), codec.encode(_answer(me, request, finding)))
+
+
+def _answer(me: Incarnation, request: SizeRequest, finding: Finding) -> Sized:
+    refusal = Refusal(
+        job=request.job, token=request.token, kind="path" if finding.absent else "start", why=finding.why
+    )
+    return Sized(
+        member=me,
+        token=request.token,
+        job=request.job,
+        model=finding.model,
+        refusal=None if finding.model else refusal,
+    )
+
+
+async def _examine(model: ModelSpec) -> Finding:
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "meshd.serving.sizing"),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            # numpy would start a thread for each core, and nothing here multiplies.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        )
+    except OSError as error:
+        return Finding(why=f"cannot start a process to size {model.path}: {error.strerror}")
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            output, errors = await child.communicate(codec.encode(model))
+    except TimeoutError:
+        return Finding(why=f"{model.path} could not be read in {_PATIENCE_SECONDS} s", absent=True)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+    if child.returncode:
+        last = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
+        return Finding(why=f"sizing {model.path} ended with status {child.returncode}: {last}")
+    return codec.decode(Finding, output)

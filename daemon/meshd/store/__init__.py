@@ -1,0 +1,1 @@
+"""What a fleet keeps in JetStream: its five streams, and one API for blobs."""

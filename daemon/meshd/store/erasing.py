@@ -1,0 +1,85 @@
+"""Removes messages from a stream.
+
+A cluster's messages are deleted one by one. When a server before 2.9.21 restarts, it replays a purge from its
+log as a purge of all that the stream then held, and no client can tell which versions a cluster has.
+"""
+
+import asyncio
+import contextlib
+import json
+import secrets
+from collections.abc import Iterable
+
+from meshd.bus.link import BusError, BusMessage
+from meshd.bus.reader import as_stored
+from meshd.bus.stream import JetStreamError, Stream
+
+_DELETES_IN_FLIGHT, _LISTED_AT_ONCE = 8, 256
+_ALREADY_GONE = (10043, 10057)
+_LISTING_SECONDS = 5
+
+
+async def erase(
+    stream: Stream, pattern: str | None = None, *, below: int | None = None, in_order: bool = False
+) -> None:
+    """Those whose subject matches and whose sequence is lower.
+
+    If it fails, some are gone: with `in_order`, the oldest.
+    """
+    # To the server, a purge below 1 is a purge of everything.
+    if below is not None and below <= 1:
+        return
+    if not stream.link.clustered:
+        request = {"filter": pattern, "seq": below}
+        await stream.call("STREAM.PURGE", {key: value for key, value in request.items() if value}, timeout=10)
+        return
+    state = (await stream.info(pattern and {"subjects_filter": pattern}))["state"]
+    first, stop = max(state["first_seq"], 1), min(below or 2**63, state["last_seq"] + 1)
+    at_once = 1 if in_order else _DELETES_IN_FLIGHT
+    if pattern is None:
+        await _delete(stream, range(first, stop), at_once)
+    elif state.get("subjects"):
+        while seqs := [seq for seq in await _listed(stream, pattern, first) if seq < stop]:
+            await _delete(stream, seqs, at_once)
+            first = seqs[-1] + 1
+
+
+async def _delete(stream: Stream, seqs: Iterable[int], at_once: int) -> None:
+    waiting = iter(seqs)
+
+    async def delete_some() -> None:
+        for seq in waiting:
+            try:
+                await stream.call("STREAM.MSG.DELETE", {"seq": seq, "no_erase": True})
+            except JetStreamError as error:
+                if error.number not in _ALREADY_GONE:
+                    raise
+
+    endings = await asyncio.gather(*(delete_some() for _ in range(at_once)), return_exceptions=True)
+    if error := next(filter(None, endings), None):
+        raise error
+
+
+async def _listed(stream: Stream, pattern: str, first: int) -> list[int]:
+    """Some of the sequences from `first` on. A consumer is the only way to learn them without their data."""
+    link, name, inbox = stream.link, secrets.token_hex(8), stream.link.new_inbox()
+    made = await stream.make_consumer(name, first, filter_subject=pattern, headers_only=True)
+    seqs: list[int] = []
+    count, done = min(made["num_pending"], _LISTED_AT_ONCE), asyncio.Event()
+
+    def add(message: BusMessage) -> None:
+        if message.reply:
+            seqs.append(as_stored(message)[1].seq)
+        if len(seqs) == count or not message.reply:
+            done.set()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(stream.drop_consumer, name)
+        stack.callback(link.subscribe(inbox, add))
+        if count:
+            stream.pull(name, json.dumps({"batch": count, "no_wait": True}).encode(), inbox)
+            try:
+                await asyncio.wait_for(done.wait(), _LISTING_SECONDS)
+            except TimeoutError:
+                raise BusError(f"the {stream.role} stream did not list its messages") from None
+    return seqs
