@@ -9,8 +9,10 @@ import random
 import sys
 from functools import partial
 
+from meshd.base.clock import now
+from meshd.base.effects import Publish
 from meshd.base.logs import make_logger
-from meshd.bus.driver import Driver, Scope
+from meshd.bus.driver import Driver, open_scope
 from meshd.bus.link import BusError, Link
 from meshd.config.bus import BusSettings
 from meshd.config.fleet import Timings
@@ -53,17 +55,26 @@ class StandIn:
             electable=False, labels={"rack": str(number % 10)},
         )  # fmt: skip
         me = Incarnation(name=self._name, id=self._name, start=1)
-        machine = Drifting(me, offer, store.subjects, Timings())
-        self.feed = Driver(machine, events.Tick(), scope, self._perform).feed
+        self._machine = machine = Drifting(me, offer, store.subjects, Timings())
+        self._driver = Driver(scope, lambda: machine.wake_at, lambda: self.feed(events.Tick()))
         scope.listen(store.subjects.member("lease", self._name), Orders, self.feed)
         self.feed(events.Tick())
         if number % 4 == 0:
             cards = [Device(backend="cuda", index=at, memory=24 * GIB, share=1) for at in range(GPUS)]
             self.feed(events.Probed(Survey(cards, {}, {})))
 
+    def feed(self, event):
+        self._driver.step(self._handle, event)
+
+    def _handle(self, event):
+        for effect in self._machine.handle(event, now()):
+            self._perform(effect)
+
     def _perform(self, effect):
         loop = asyncio.get_running_loop()
         match effect:
+            case Publish():
+                self._driver.send(effect)
             case events.Run():
                 seconds = (
                     float(effect.job.command[-1]) * len(effect.grant.lease.items) * random.uniform(0.8, 1.2)
@@ -108,7 +119,7 @@ def _tell_all(members, told, beacon):
 async def main(url, first, count):
     link = Link(BusSettings(servers=[url]))
     await link.open()
-    with Scope(link, make_logger("warning", "text")) as scope:
+    async with open_scope(link, make_logger("warning", "text")) as scope:
         store, members = Store(link, Subjects(), link), []
         for number in range(first, first + count):
             members.append(StandIn(scope, store, number))

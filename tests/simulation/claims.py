@@ -45,16 +45,16 @@ def check_slots(daemon) -> None:
                 require(stopped, 6, f"an item stays on {device.key}, which is its owner's")
 
 
-def check_grant(world, term, name: str, lease: Holding) -> None:
-    job = term.jobs[lease.job].document
+def check_grant(world, state, name: str, lease: Holding) -> None:
+    job = state.jobs[lease.job].document
     needs, devices = job.needs, lease.claim.devices if lease.claim else []
     if not job.model:
         millis = sum(each.millis for each in devices)
         enough = millis >= needs.gpus * WHOLE and all(each.memory >= needs.vram for each in devices)
         require(enough and bool(devices) == bool(needs.device_count), 17, f"job {lease.job} got {devices}")
     slots = {
-        each.holding.slot: _claim(each.holding, term.jobs[each.holding.job].document)
-        for each in term.members[name].leases.values()
+        each.holding.slot: _claim(each.holding, state.jobs[each.holding.job].document)
+        for each in state.members[name].leases.values()
     }
     offer = next(host.offer for host in world.hosts if host.name == name)
     _check_sums(slots.values(), offer, f"of {name} in the leader's books")

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from meshd.leader.answers.plans import PagePlan
-from meshd.leader.events import Asked, Reply
+from meshd.leader.events import Asked, Reply, StoreSubmission, Submit
+from meshd.leader.plans import PagePlan
 from meshd_protocol import api
-from meshd_protocol.errors import MeshdError
+from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges
 from tests.simulation.scripts import Script
 
@@ -23,7 +23,9 @@ class Submission:
     cursor: Ranges = NOTHING
     # By item, the results sequence of its record. None for an item that hit the crash limit.
     places: dict[int, int | None] = field(default_factory=dict)
+    succeeded: set[int] = field(default_factory=set)
     last_page: PagePlan | None = None
+    retry_of: "Submission | None" = None
 
 
 class Client:
@@ -45,12 +47,10 @@ class Client:
         return not self._unacknowledged and all(each.last_page for each in self.submissions)
 
     def submit_after_others(self, script: Script) -> None:
-        """An id means another job once the store has gone back, so those seeds follow no job."""
         world, name = self._world, script.document.name
-        follows = "after" in world.faults.kinds and "rollback" not in world.faults.kinds
         if name in self.scripts:
             script = self.scripts[name]
-        elif follows and self.submissions:
+        elif "after" in world.faults.kinds and self.submissions:
             earlier = {each.id for each in world.random.choices(self.submissions, k=2)}
             after = {world.random.choice(("after", "after_any")): sorted(earlier)}
             script = replace(script, document=script.document.model_copy(update=after))
@@ -68,7 +68,34 @@ class Client:
             elif self.reading and script.document.name not in self.damaged:
                 self._follow(Submission(seq, script))
 
-        world.bus.request(None, lambda: world.store_submission(script.document), answered)
+        def accepted(answer: dict | MeshdError) -> None:
+            if isinstance(answer, MeshdError) and answer.code != ErrorCode.UNAVAILABLE:
+                self._unacknowledged -= 1
+                world.records.check_refused(script.document, answer.message)
+            else:
+                answered(answer["job"] if isinstance(answer, dict) else None)
+
+        def send() -> None:
+            data = script.document.packed()
+            if "uploads" in world.faults.kinds and world.random.random() < 0.5:
+                self.ask(Submit(data), accepted)
+            else:
+                world.bus.request(None, lambda: world.perform(StoreSubmission(data, None, None)), answered)
+
+        if script.document.contents:
+            world.uploads.send(script.document, send)
+        else:
+            send()
+
+    def retry(self, submission: Submission) -> None:
+        def answered(answer: dict | MeshdError) -> None:
+            self._unacknowledged -= 1
+            if isinstance(answer, dict) and answer["items"]:
+                self._world.seen["jobs retried"] += 1
+                self._follow(Submission(answer["job"], submission.script, retry_of=submission))
+
+        self._unacknowledged += 1
+        self.ask(api.RetryRequest(job=submission.id), answered)
 
     def cancel(self, then: Callable = lambda: None) -> None:
         """Cancels any one job, and again until it has ended."""
@@ -97,14 +124,14 @@ class Client:
         for each in kept:
             self._follow(Submission(each.id, each.script))
 
-    def ask(self, request: api.Request, answer: Callable | None = None) -> None:
+    def ask(self, request: api.Request | Submit, answer: Callable | None = None) -> None:
         """Asks every daemon that believes it leads, and again until one answers."""
         world, ticket, era = self._world, next(self._tickets), self._world.era
         self._asking[ticket] = answer or (lambda _: None)
 
         def deliver(daemon) -> None:
             if era == world.era:
-                # The shell gives each copy of a request a ticket of its own.
+                # The runtime gives each copy of a request a ticket of its own.
                 copy = next(self._tickets)
                 self._asking[copy] = lambda reply: self.hear(Reply(ticket, reply))
                 daemon.tell_leader(Asked(copy, request))
@@ -133,8 +160,26 @@ class Client:
             )
             self.ask(request, lambda answer: self._take(submission, answer))
 
+    def _move_on(self, submission: Submission) -> None:
+        """What a user does with a job that has ended."""
+        world, document, kinds = self._world, submission.script.document, self._world.faults.kinds
+        if (
+            "retries" in kinds
+            and not document.service
+            and world.random.random() < (0.3 if submission.retry_of else 1)
+        ):
+            self.retry(submission)
+        if world.random.random() < (0.6 if "uploads" in kinds else 0.3):
+            self.forgotten.add(document.name)
+            world.clock.after(
+                world.random.choice((0, 0.01, 1)), self.ask, api.ForgetRequest(job=submission.id)
+            )
+            if "uploads" in kinds and world.random.random() < 0.5:
+                # It may name the file that is about to be deleted.
+                world.plan_job(0.02)
+
     def _take(self, submission: Submission, answer: PagePlan | MeshdError) -> None:
-        world, name = self._world, submission.script.document.name
+        world = self._world
         # Any other error means that the leader has not read the submission yet.
         if isinstance(answer, MeshdError) and "forgotten" in str(answer):
             world.records.check_forgotten(submission)
@@ -145,8 +190,6 @@ class Client:
             submission.cursor = Ranges.union([answer.delivered, *(source.items for source in answer.sources)])
             if answer.final:
                 submission.last_page = answer
-                if world.random.random() < 0.3:
-                    self.forgotten.add(name)
-                    self.ask(api.ForgetRequest(job=submission.id))
+                self._move_on(submission)
                 return
         world.clock.after(world.random.uniform(0.05, 1.5), self._read, submission)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from meshd.base.effects import Publish
 from meshd.leader.election import Election
+from meshd.leader.events import Resign
+from meshd.leader.log.writer import StepDown
+from meshd.leader.loop import Bid
 from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import Survey
@@ -137,11 +140,11 @@ class Daemon:
 
     def lose_connection(self) -> None:
         if self.leadership:
-            self.leadership.end("the connection broke")
+            self.leadership.loop.end(StepDown("the connection broke"))
 
     def campaign(self, silent_for: float, above: int = 0) -> None:
         self.leadership = Leadership(self)
-        self.leadership.start(silent_for, above)
+        self.leadership.loop.campaign(Bid(above, silent_for))
 
     def _hear_echo(self) -> None:
         if not self.leadership:
@@ -157,8 +160,7 @@ class Daemon:
         self.world.bus.request(self, lambda: self.world.store_result(batch), answered, lingers=True)
 
     def _exit(self, effect: events.Exit) -> None:
-        if self.leadership and self.leadership.leader:
-            self.world.publish(self, self.leadership.leader.beacon(resigned=True).message)
+        self.tell_leader(Resign(within=0))
         if effect.error:
             self.world.invariants.refused(self)
         self.world.crash(self.host)

@@ -12,7 +12,7 @@ _WEATHER = (*_LOSSY, "duplicates", "unknown outcomes", "store outage")
 # These are part of the fleet and its jobs, rather than something that strikes.
 _STANDING = ("poison", "defects", "tight quotas", "no_overlap")
 # Each is in about a third of the seeds, whatever their faults.
-_WORKLOADS = ("devices", "gangs", "services", "after")
+_WORKLOADS = ("devices", "gangs", "services", "after", "retries", "uploads")
 _OF_DEVICES = ("device fault", "owner's device")
 # These can also strike a leader in the instant after it was elected or wrote.
 _SUDDEN = ("crash", "disconnection", "partition", "pause")
@@ -49,6 +49,9 @@ class Faults:
         self.kinds.update(each for each in _WORKLOADS if self._random.random() < 0.3)
         if self.kinds.intersection(_OF_DEVICES) or "devices" in self.kinds:
             self.kinds |= {"devices", self._random.choice(_OF_DEVICES)}
+        if "rollback" in self.kinds:
+            # An id means another job once the store has gone back, and a forgotten job can return.
+            self.kinds -= {"after", "retries", "uploads"}
         self._backups = [Store().backup()]
         # When the last fault is over.
         self.calm_at = 0.0

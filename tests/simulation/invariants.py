@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from meshd.base.effects import Publish
-from meshd.leader.durable.replay import Replay
-from meshd.leader.events import Append, Compact
+from meshd.leader.events import Compact, ReadSnapshot
+from meshd.leader.log.replay import Replay
+from meshd.leader.log.writer import Append
 from meshd_protocol import codec, journal
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Beacon, Holding, Incarnation, Orders
@@ -44,7 +45,7 @@ class Invariants:
     def elected(self, leadership) -> None:
         self._world.seen["elections"] += 1
         if leadership.era == self._world.era:
-            number = leadership.leader.term.epoch.number
+            number = leadership.leader.state.epoch.number
             require(number not in self._elected, 4, f"epoch {number} was won twice")
             self._elected.add(number)
 
@@ -58,6 +59,7 @@ class Invariants:
             return
         for change in (record.change for record in entry.records):
             world.seen[change.kind] += 1
+            world.uploads.recorded(change)
             if isinstance(change, journal.Lost):
                 self._lost_at[change.member] = world.store.journal.last
                 world.records.losses.append(change)
@@ -138,41 +140,41 @@ class Invariants:
                 self._check_owner_is_obeyed(daemon, each)
 
     def after_leader_event(self, leadership, event: object, effects: list) -> None:
-        term = leadership.leader.term
-        for job in term.jobs.values():
-            record = job.record
-            leased = Ranges.union(lease.items for lease in job.leases.values())
-            require(not job.queue & record.settled, 3, f"job {job.id} has settled items in its queue")
-            require(not job.queue & leased, 5, f"job {job.id} has leased items in its queue")
-            accounted = job.queue | leased | record.settled
-            require(accounted == Ranges.span(0, record.admitted.total), 1, f"job {job.id} mislaid items")
-            if record.outcome == JobState.EXPIRED:
+        state = leadership.leader.state
+        state.leases.validate()
+        for job in state.jobs.values():
+            if job.record.outcome == JobState.EXPIRED:
                 age = self._world.clock.now - self._submitted_at[job.document.name]
                 require(age >= 0.99 * job.document.deadline, 8, f"job {job.id} expired after {age:.1f} s")
-        self._note_losses(term, event)
+        self._note_losses(state, event)
         for effect in effects:
             if isinstance(effect, Publish) and isinstance(effect.message, Orders):
                 for grant in effect.message.grants:
                     self._check_grant(leadership, grant.lease, effect.message.to.name)
-                    claims.check_grant(self._world, term, effect.message.to.name, grant.lease)
+                    claims.check_grant(self._world, state, effect.message.to.name, grant.lease)
 
     def check_replay(self, leadership) -> bool:
         """Whether it could be checked: the journal must hold all that the leader has decided, and no more."""
-        term, store = leadership.leader.term, self._world.store
-        if not term.writer.settled or term.writer.tail != store.tail() or leadership.era != self._world.era:
+        state, store = leadership.leader.state, self._world.store
+        if (
+            not state.journal.writer.settled
+            or state.journal.writer.tail != store.tail()
+            or leadership.era != self._world.era
+        ):
             return False
         replay = Replay(store.journal.messages.values())
         if replay.snapshot:
-            replay.restore(*store.snapshot(replay.snapshot))
+            data, *parts = store.perform(ReadSnapshot(replay.snapshot, store.journal.last))
+            replay.restore(data, parts)
         for seq, batch in store.results.after(replay.start_of_results()):
-            if seq <= term.ledger.results_seq:
+            if seq <= state.ledger.results_seq:
                 replay.fold(seq, batch)
         ends = {"results": store.results.last, "submissions": store.submissions.last}
-        nobody = term.setting.me.model_copy(update={"name": "nobody"})
+        nobody = state.settings.me.model_copy(update={"name": "nobody"})
         replay.bid(nobody, "check", above=0, journal_seq=store.journal.last, **ends)
         live, replayed = (
             codec.unpack(ledger.snapshot()) | {each.job: each._asdict() for each in ledger.ended()}
-            for ledger in (term.ledger, replay.ledger)
+            for ledger in (state.ledger, replay.ledger)
         )
         # The cursor can differ by results that have been purged since.
         del live["results_seq"], replayed["results_seq"]
@@ -181,9 +183,9 @@ class Invariants:
         return True
 
     def check_at_rest(self, leadership) -> None:
-        term = leadership.leader.term
-        for member in term.members.values():
-            books = member.leases, member.slots, member.room.used_millicpus, member.strays
+        state = leadership.leader.state
+        for member in state.members.values():
+            books = member.leases, member.slots, member.capacity.used_millicpus, member.orphans
             require(not any(books), 13, f"the leader still counts {books} against {member.name}")
         for daemon in self._world.daemons:
             require(not daemon.member.holdings.leases, 13, f"{daemon.me.name} still holds leases")
@@ -200,21 +202,21 @@ class Invariants:
         frozen = action == "freeze" and not running.stopping
         require(running.frozen == frozen, 6, f"an item is {'not ' * frozen}frozen")
 
-    def _note_losses(self, term, event: object) -> None:
+    def _note_losses(self, state, event: object) -> None:
         """A deposed leader may think what it likes. A loss is wrong only once it reaches the journal."""
         world = self._world
-        before, self._up[term.epoch.token] = self._up.get(term.epoch.token), set(term.listening)
+        before, self._up[state.epoch.token] = self._up.get(state.epoch.token), set(state.members.up)
         if before and isinstance(event, Beacon):
             since = world.clock.now - world.timings.lost_after - world.timings.heartbeat
-            for name in before - term.listening.keys():
-                holder = term.members[name].record.incarnation
+            for name in before - state.members.up.keys():
+                holder = state.members[name].record.incarnation
                 if any(each.me == holder and each.host.troubled_until < since for each in world.daemons):
-                    self._wronged.add((term.epoch.token, name))
+                    self._wronged.add((state.epoch.token, name))
 
     def _check_grant(self, leadership, lease: Holding, member: str) -> None:
         """Items are leased twice only after their holder's loss is in the journal."""
         earlier = self._granted.setdefault(lease.token, {})
-        tail = leadership.leader.term.writer.tail.seq
+        tail = leadership.leader.state.journal.writer.tail.seq
         gang = lease.part and lease.part.gang
         for other_id, other in earlier.items():
             if gang and gang == other.gang:

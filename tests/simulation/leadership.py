@@ -1,66 +1,64 @@
-"""One campaign and the term that follows it: the shell around the real `Replay` and `Leader`."""
+"""Hosts the real `LeaderLoop`, for one campaign and the term that follows it."""
 
-import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
-from meshd.base.effects import Publish
+from meshd.base.effects import Publish, Tick
 from meshd.leader import events
-from meshd.leader.durable.replay import Replay, won
-from meshd.leader.machine import Leader
-from meshd.leader.term import Setting
-from meshd_protocol.journal import Admitted
+from meshd.leader.log.writer import Append, Inspect, StepDown
+from meshd.leader.loop import LeaderLoop
+from meshd.leader.state.leader_state import LeaderSettings
+from meshd_protocol.errors import ErrorCode, MeshdError
+
+_CATCH_UPS = events.CatchUpResults | events.CatchUpSubmissions
+
+
+def _unknown_outcome(operation: events.Operation) -> object:
+    """What the daemon's own host gives when the bus does not answer."""
+    match operation:
+        case Append() | Inspect():
+            return None
+        case events.SaveSnapshot():
+            return False, frozenset()
+    return MeshdError(ErrorCode.UNAVAILABLE, "no answer")
 
 
 class Leadership:
     def __init__(self, daemon) -> None:
-        self.leader: Leader | None = None
         self.daemon = daemon
-        self._world = daemon.world
-        self._store = daemon.world.store
+        self._world = world = daemon.world
+        settings = LeaderSettings(
+            daemon.me, world.subjects, world.timings, world.quotas, world.snapshot_every
+        )
+        self.loop = LeaderLoop(self, settings)
         # How many times the store had been replaced when this began.
-        self.era = daemon.world.era
-        self._read = (0, 0)
-        self._reading = self._catching_up = False
+        self.era = world.era
+        # How far each stream has been pulled, and the last submission that was there.
+        self._read, self._submission = (0, 0), 0
+        self._reading = False
+        self._catch_ups: list[tuple] = []
+        self._effects: list = []
+
+    @property
+    def leader(self):
+        return self.loop.leader
 
     @property
     def wake_at(self) -> float:
-        return self.leader.wake_at if self.leader else math.inf
-
-    def start(self, silent_for: float, above: int) -> None:
-        steps = self._campaign(silent_for, above)
-
-        def advance(answer: object) -> None:
-            if answer is None:
-                self.end("the campaign failed")
-            elif operation := steps.send(answer):
-                self._request(operation, advance)
-
-        self._request(next(steps), advance)
-
-    def end(self, why: str) -> None:
-        self._world.trace(self.daemon, why)
-        self.daemon.leadership = None
-        self.daemon.election.lost(self.daemon.now)
+        return self.loop.wake_at
 
     def tick(self) -> None:
         if self.wake_at <= self.daemon.now:
-            self.tell(events.Tick())
+            self.tell(Tick())
 
     def tell(self, event: events.Event) -> None:
-        if self.leader and self.daemon.leadership is self:
-            effects = self.leader.handle(event, self.daemon.now)
-            self._world.trace(self.daemon, "leader", event, effects)
-            self._world.invariants.after_leader_event(self, event, effects)
-            for effect in effects:
-                if self.daemon.leadership is self:
-                    self._perform(effect)
+        self._watch(event, self.loop.feed, event)
 
     def read_streams(self) -> None:
         """A pull consumer on each stream: nothing is skipped, and a failed pull is made again."""
         if self._reading or not self.leader:
             return
-        self._reading, catching_up = True, self._catching_up
-        store, (results_seq, submissions_seq) = self._store, self._read
+        self._reading, covered = True, len(self._catch_ups)
+        store, (results_seq, submissions_seq) = self._world.store, self._read
 
         def pull() -> tuple:
             ends = store.results.last, store.submissions.last
@@ -71,102 +69,73 @@ class Leadership:
                 results, submissions, self._read = pulled
                 for seq, batch in results:
                     self.tell(events.ResultRead(seq, batch))
-                for seq, document in submissions:
-                    self.tell(events.Submitted(self._admitted(seq, document), 100))
-                if catching_up:
-                    self._catching_up = False
-                    self.tell(events.CaughtUp())
+                for seq, stored in submissions:
+                    self._submission = seq
+                    self.tell(
+                        events.SubmissionRead(seq, stored.data, 0, self._world.token(), stored.retry_of)
+                    )
+                done, self._catch_ups = self._catch_ups[:covered], self._catch_ups[covered:]
+                for operation, complete in done:
+                    self._watch(events.Completed(operation, self._submission), complete, self._submission)
             self._reading = False
-            if self._catching_up or self._read != (store.results.last, store.submissions.last):
+            if self._catch_ups or self._read != (store.results.last, store.submissions.last):
                 self.read_streams()
 
-        self._request(pull, deliver)
+        self.request(pull, deliver)
 
-    def _campaign(self, silent_for: float, above: int) -> Generator:
-        """Yields each operation on the store. Other daemons run in between, and None ends the campaign."""
-        world, store, daemon = self._world, self._store, self.daemon
-        messages, journal_seq = yield lambda: (list(store.journal.messages.values()), store.journal.last)
-        replay = Replay(messages)
-        if replay.snapshot:
-            replay.restore(*(yield lambda: store.snapshot(replay.snapshot)))
-        start = replay.start_of_results()
-        batches, results, submissions = yield lambda: (
-            store.results.after(start),
-            store.results.last,
-            store.submissions.last,
-        )
-        for seq, batch in batches:
-            replay.fold(seq, batch)
-        ends = {"journal_seq": journal_seq, "results": results, "submissions": submissions}
-        epoch, bid = replay.bid(daemon.me, world.token(), above=above, **ends)
-        yield lambda: True if world.append(bid) or won(bid, store.tail()) else None
-        ledger = replay.ledger
-        for seq, batch in (yield lambda: store.results.after(ledger.results_seq)):
-            replay.fold(seq, batch)
-        self.leader = Leader(
-            Setting(daemon.me, world.subjects, world.timings, world.quotas),
-            epoch,
-            ledger,
-            events.Tail(bid.after + 1, bid.id),
-            daemon.now,
-            silent_for=silent_for,
-            debt=replay.debt,
-            least_debt=world.least_debt,
-        )
-        self._read = ledger.results_seq, ledger.submissions_seq
-        world.invariants.elected(self)
-        world.faults.ambush(0.4)
-        self.read_streams()
-        yield None
-
-    def _perform(self, effect: events.Effect) -> None:
-        world, store = self._world, self._store
-        match effect:
-            case Publish():
-                world.publish(self.daemon, effect.message)
-            case events.Append():
-                self._request(lambda: world.append(effect), self._appended, lingers=True)
-            case events.Inspect():
-                self._request(store.tail, lambda tail: self.tell(events.Inspected(tail)))
-            case events.CatchUp():
-                self._catching_up = True
-                self.read_streams()
-            case events.SaveSnapshot():
-                room = world.random.randrange(len(effect.blobs)) if store.full else len(effect.blobs)
-                self._request(lambda: store.save_snapshot(effect.blobs, room), self._saved)
-            case events.Compact():
-                self._request(lambda: world.compact(effect))
-            case events.Survey():
-                self._request(store.survey, lambda survey: survey and self.tell(survey))
-            case events.Purge():
-                self._request(lambda: world.purge(effect))
-            case events.Reply():
-                world.bus.send(self.daemon, None, world.client.hear, effect)
-            case events.StepDown():
-                self.end(effect.why)
-                if effect.outranked_by is not None:
-                    self.daemon.campaign(0, effect.outranked_by)
-
-    def _appended(self, stored: bool | None) -> None:
-        self.tell(events.Appended(bool(stored)))
-
-    def _saved(self, saved: events.SnapshotSaved | None) -> None:
-        self._world.seen["snapshots failed"] += bool(saved and not saved.whole)
-        self.tell(saved or events.SnapshotSaved(False, frozenset()))
-
-    def _request(self, operation: Callable, answer: Callable | None = None, *, lingers: bool = False) -> None:
+    def request(self, operation: Callable, answer: Callable, *, lingers: bool = False) -> None:
         def answered(result: object) -> None:
-            if answer and self.daemon.leadership is self:
+            if self.daemon.leadership is self:
                 answer(result)
 
         self._world.bus.request(self.daemon, operation, answered, lingers=lingers)
 
-    def _admitted(self, seq: int, document) -> Admitted:
-        return Admitted(
-            job=seq,
-            token=self._world.token(),
-            submitted_at=0,
-            spec=document.packed(),
-            total=document.total,
-            key=document.idempotency_key,
-        )
+    # The `LeaderHost`.
+
+    def now(self) -> float:
+        return self.daemon.now
+
+    def new_token(self) -> str:
+        return self._world.token()
+
+    def perform(self, operation: events.Operation, done: Callable) -> None:
+        def answered(outcome: tuple | None) -> None:
+            result = outcome[0] if outcome else _unknown_outcome(operation)
+            self._watch(events.Completed(operation, result), done, result)
+
+        self._effects.append(operation)
+        if isinstance(operation, _CATCH_UPS):
+            self._catch_ups.append((operation, done))
+            self.read_streams()
+        else:
+            lingers = isinstance(operation, Append) and self.leader is not None
+            self.request(lambda: (self._world.perform(operation),), answered, lingers=lingers)
+
+    def send(self, output: events.Output) -> None:
+        self._effects.append(output)
+        if isinstance(output, Publish):
+            self._world.publish(self.daemon, output.message)
+        elif isinstance(output, events.Reply) and not self._world.uploads.hear(self, output):
+            self._world.bus.send(self.daemon, None, self._world.client.hear, output)
+
+    def on_elected(self, epoch, results_seq: int, submissions_seq: int) -> None:
+        self._read, self._submission = (results_seq, submissions_seq), submissions_seq
+        self._world.invariants.elected(self)
+        self._world.faults.ambush(0.4)
+        self.read_streams()
+
+    def on_ended(self, ending: StepDown) -> None:
+        self._effects.append(ending)
+        self.daemon.leadership = None
+        self.daemon.election.lost(self.daemon.now)
+        if ending.outranked_by is not None:
+            self.daemon.campaign(0, ending.outranked_by)
+
+    def _watch(self, event: object, action: Callable, argument: object) -> None:
+        """Runs one step of the loop, and checks the invariants after it."""
+        if self.daemon.leadership is self:
+            self._effects = []
+            action(argument)
+            self._world.trace(self.daemon, "leader", event, self._effects)
+            if self.leader:
+                self._world.invariants.after_leader_event(self, event, self._effects)

@@ -1,7 +1,7 @@
 """Judges what readers are told against the raw streams, without the ledger's help."""
 
-from meshd.leader.answers.plans import PagePlan
-from meshd.leader.durable.job_record import CRASH_LIMIT
+from meshd.leader.log.retries import CRASH_LIMIT
+from meshd.leader.plans import PagePlan
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Lost
 from tests.simulation.client import Submission
@@ -22,16 +22,27 @@ class Records:
         asked = submission.script.document.name in self._world.client.forgotten
         require(asked or self._tight, 1, f"acknowledged job {submission.id} is gone")
 
+    def check_refused(self, document, why: str) -> None:
+        world = self._world
+        if "not uploaded" in why:
+            require(world.uploads.may_be_missing(document), 21, f"{document.name} lost its promised file")
+        else:
+            retried = "it retries was forgotten" in why and document.name in world.client.forgotten
+            require(
+                self._tight or retried or self._orphaned(document), 1, f"{document.name} was refused: {why}"
+            )
+
     def check_page(self, submission: Submission, page: PagePlan) -> None:
         document = submission.script.document
         if page.status.state is JobState.REJECTED:
-            require(self._tight or self._orphaned(document), 1, f"job {submission.id} was rejected")
+            self.check_refused(document, page.status.reason)
             return
         if page.token in self.purged:
             # It was forgotten while the page was on its way.
             self.check_forgotten(submission)
             return
         require(page.status.name == document.name, 15, f"job {submission.id} is now {page.status.name}")
+        results = self._world.store.results.messages
         for source in page.sources:
             seq = source.place if isinstance(source.place, int) else None
             for item in source.items:
@@ -39,7 +50,12 @@ class Records:
                     item not in submission.places, 2, f"item {item} of job {submission.id} has two records"
                 )
                 submission.places[item] = seq
-                if seq is None:
+                if seq in results and item not in results[seq].failed:
+                    submission.succeeded.add(item)
+                if submission.retry_of and item in submission.retry_of.succeeded:
+                    kept = seq == submission.retry_of.places[item] and seq in results
+                    require(kept, 22, f"item {item} of job {submission.id} ran again, or lost its record")
+                elif seq is None:
                     self._check_crashed(submission, page.status.id, item)
                 else:
                     self._check_record(submission, page.token, item, seq)
@@ -97,7 +113,7 @@ class Records:
     def _check_crashed(self, submission: Submission, job: int, item: int) -> None:
         losses = sum(item in loss.running.get(job, ()) for loss in self.losses)
         require(losses >= CRASH_LIMIT, 9, f"item {item} of job {job} was given up after {losses} losses")
-        if not self._world.faults.kinds - {"poison", "services", "after"}:
+        if not self._world.faults.kinds - {"poison", "services", "after", "retries", "uploads"}:
             require(
                 submission.script.poison == item, 9, f"item {item} of job {job} paid for another's crashes"
             )

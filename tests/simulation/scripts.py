@@ -64,6 +64,10 @@ def random_script(
         able = _able(hosts, fields["program"], fields["needs"] or {})
         count, seconds = min(count, 4), max(seconds, 1.5)
         fields |= {"gang": random.randint(min(2, able), able), "count": count}
+    if "uploads" in kinds and random.random() < 0.8:
+        fields["send"] = [{"path": "data", "sha256": random.choice("aab") * 64}]
+    if "uploads" in kinds and random.random() < 0.3:
+        fields |= {"count": None, "inputs": ["x" * (5000 // count)] * count}
     document = JobDocument.model_validate({key: value for key, value in fields.items() if value is not None})
     hopeless, flaky = (
         frozenset(random.choices(range(count), k=random.choice((0, 0, 1, 3)))) for _ in range(2)

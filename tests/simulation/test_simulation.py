@@ -26,14 +26,11 @@ def test_every_invariant_holds(seed):
     assert seen(seed)["events"]
 
 
-def test_a_sequence_that_a_rollback_gives_out_again_is_not_taken_for_the_old_one():
-    assert seen(331)["rollback"]
-
-
 def test_the_quick_seeds_meet_every_kind_of_fault():
     """A simulation in which nothing happened would pass too."""
     outcomes = {"lost", "marked", "evicted", "snapshotted", "forgotten", "names refused"}
     outcomes |= {"peers lost", "gangs charged", "ports taken", "services restored", "snapshots failed"}
+    outcomes |= {"jobs retried", "files uploaded", "uploads purged"}
     unseen = outcomes | World(0).faults.strikes.keys()
     for seed in SEEDS:
         if unseen:

@@ -21,6 +21,8 @@ INVARIANTS = {
     18: "a gang's parts start once, apart, and only when all have held their claims",
     19: "a replica has one endpoint",
     20: "a job starts only after the jobs that it follows",
+    21: "what a job needs is in the store from its admission until it is forgotten",
+    22: "a retry keeps the successes of the job before it",
 }
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from random import Random
 
 from meshd.config.fleet import Quotas, Timings
-from meshd.leader.events import Append, Compact, Purge
-from meshd.leader.term import weight
+from meshd.leader import events
+from meshd.leader.log.writer import Append
 from meshd_protocol import api
+from meshd_protocol.codec import decode
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Beacon, FromMember, Offer, Orders
@@ -28,6 +29,7 @@ from tests.simulation.records import Records
 from tests.simulation.scripts import Script, random_script, random_service
 from tests.simulation.services import cancel_restored
 from tests.simulation.store import Store, Stream
+from tests.simulation.uploads import Uploads
 from tests.simulation.violation import require
 
 _STORM_SECONDS = 14
@@ -46,7 +48,7 @@ class World:
         self.subjects = Subjects()
         # The shortest lease that the timings allow is the hardest on `no_overlap`.
         self.timings = Timings(lease=random.choice((6, 6, 15)), journal_patience=random.choice((3, 10, 10)))
-        self.least_debt = random.choice((5, 20, 500)) * weight(0)
+        self.snapshot_every = random.choice((5, 20, 500))
         self.hosts: list[Host] = []
         self._founders: list[Host] = []
         self.retired: set[Host] = set()
@@ -54,6 +56,7 @@ class World:
         self.era, self.torn = 0, False
         self.seen: Counter[str] = Counter()
         self.client = Client(self)
+        self.uploads = Uploads(self)
         self.records = Records(self)
         self.invariants = Invariants(self)
         self.gangs = Gangs(self)
@@ -115,30 +118,37 @@ class World:
             elif isinstance(message, Orders) and message.to.name == daemon.me.name:
                 self.bus.send(sender, daemon, daemon.tell_member, message)
 
-    def append(self, append: Append) -> bool:
-        if stored := self.store.append(append):
-            self.invariants.appended(append)
+    def perform(self, operation: events.Operation) -> object:
+        """Performs a leader's operation at the store, under the eyes of the invariants."""
+        match operation:
+            case events.Compact():
+                self.invariants.compacting(operation)
+            case events.Purge():
+                self.uploads.purging(operation)
+                self.records.purged |= operation.results
+            case events.SaveSnapshot(blobs):
+                self.store.snapshot_room = (
+                    self.random.randrange(len(blobs)) if self.store.full else len(blobs)
+                )
+                self.seen["snapshots failed"] += self.store.full
+            case events.StoreSubmission():
+                document = decode(JobDocument, operation.data)
+                self.invariants.submitted(document.name)
+                self.uploads.submitted(document)
+                self._wake_readers()
+        result = self.store.perform(operation)
+        if isinstance(operation, Append) and result:
+            self.invariants.appended(operation)
             self.faults.ambush(0.02)
-        return stored
-
-    def compact(self, compact: Compact) -> None:
-        self.invariants.compacting(compact)
-        self.store.compact(compact)
-
-    def purge(self, purge: Purge) -> None:
-        self.records.purged |= purge.results
-        self.store.purge(purge)
+        return result
 
     def store_result(self, batch: ResultBatch) -> int:
         """The batch's sequence, or 0 when the stream is full."""
         if self.store.full:
             return 0
         self.invariants.stored(batch)
-        return self._add(self.store.results, batch)
-
-    def store_submission(self, document: JobDocument) -> int:
-        self.invariants.submitted(document.name)
-        return self._add(self.store.submissions, document)
+        self._wake_readers()
+        return self.store.results.add(batch)
 
     def replace_store(self, streams: dict[str, Stream]) -> None:
         self.trace(None, "  to", {name: stream.last for name, stream in streams.items()})
@@ -152,12 +162,11 @@ class World:
             self.client.damaged |= self.client.scripts.keys()
         self.client.start_over(0 if self.torn else self.store.submissions.last)
         # It can get the id of a job whose results are still on their way.
-        self._plan_job(1)
+        self.plan_job(1)
 
-    def _add(self, stream: Stream, message: object) -> int:
+    def _wake_readers(self) -> None:
         for daemon in self.leaders:
             self.clock.after(0, daemon.step, daemon.leadership.read_streams)
-        return stream.add(message)
 
     def _boot(self, host: Host) -> None:
         if host not in self.retired:
@@ -178,9 +187,9 @@ class World:
         if "services" in kinds:
             self._plan(random_service(random, "service", self.hosts, kinds), _STORM_SECONDS / 2)
         for number in range(random.randint(2, 4)):
-            self._plan_job(_STORM_SECONDS - 4, poisoned="poison" in kinds and not number)
+            self.plan_job(_STORM_SECONDS - 4, poisoned="poison" in kinds and not number)
 
-    def _plan_job(self, within: float, *, poisoned: bool = False) -> None:
+    def plan_job(self, within: float, *, poisoned: bool = False) -> None:
         name = f"job{next(self._job_numbers)}"
         self._plan(
             random_script(self.random, name, self._founders, self.faults.kinds, poisoned=poisoned), within
@@ -198,29 +207,29 @@ class World:
                 if self.random.random() < 0.15:
                     self.invariants.check_replay(daemon.leadership)
                 if self.clock.now > self.faults.calm_at:
-                    cancel_restored(self, daemon.leadership.leader.term)
+                    cancel_restored(self, daemon.leadership.leader)
             overdue = self.clock.now > self.faults.calm_at + _PATIENCE
             require(
-                not overdue, 16, f"open: {[list(each.leadership.leader.term.jobs) for each in self.leaders]}"
+                not overdue, 16, f"open: {[list(each.leadership.leader.state.jobs) for each in self.leaders]}"
             )
         leadership = self.leaders[0].leadership
         self.invariants.check_at_rest(leadership)
         for submission in self.client.submissions:
-            self.records.check_unchanged(submission, leadership.leader.term.ledger)
+            self.records.check_unchanged(submission, leadership.leader.state.ledger)
 
     def _finished(self) -> bool:
         if self.clock.now < self.faults.calm_at or len(leaders := self.leaders) != 1:
             return False
-        term = leaders[0].leadership.leader.term
-        for name, member in term.members.items():
+        state = leaders[0].leadership.leader.state
+        for name, member in state.members.items():
             # An uncordon can be overtaken by its drain, or rolled back.
             if member.record.cordoned:
                 self.client.ask(api.UncordonRequest(member=name))
         return (
             self.client.satisfied
-            and not term.jobs
-            and not self.store.submissions.after(term.ledger.submissions_seq)
+            and not state.jobs
+            and not self.store.submissions.after(state.ledger.submissions_seq)
             and not any(daemon.member.holdings.leases for daemon in self.daemons)
-            and not any(member.strays for member in term.members.values())
+            and not any(member.orphans for member in state.members.values())
             and self.invariants.check_replay(leaders[0].leadership)
         )

@@ -1,9 +1,14 @@
-"""Instructions that any of the state machines can give its shell."""
+"""The event and the effects that the leader's and the member's state machines share."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from meshd_protocol.models import Message
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The time that the machine asked to be woken at has come."""
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,203 @@
-"""What goes into the leader's state machine, and what comes out."""
+"""What goes into the leader's state machine, and what comes out.
 
+Events go in. Effects come out, and are of two kinds. An output is sent and forgotten. An operation is work
+on the store, which the host answers exactly once, with its result or with a `MeshdError`.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from meshd.base.effects import Log, Publish
-from meshd.leader.answers.plans import PagePlan, RunsPlan
-from meshd_protocol.api import JobRequest, Request
+from meshd.base.effects import Log, Publish, Tick
+from meshd.leader.log.writer import Append, Inspect, StepDown
+from meshd.leader.plans import Plan
+from meshd_protocol.api import Request
+from meshd_protocol.chunks import Chunk
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.journal import Admitted
+from meshd_protocol.journal import Snapshotted
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 from meshd_protocol.results import ResultBatch
 
-
-@dataclass(frozen=True)
-class Tick:
-    """The time that the machine asked to be woken at has come."""
+# Operations of a campaign.
 
 
 @dataclass(frozen=True)
-class Submitted:
-    """The next message of the submissions stream, checked and with its long inputs stored."""
+class ReadJournal:
+    """Gives every `JournalMessage`, and the stream's last sequence."""
 
-    admitted: Admitted
-    size: int
+
+@dataclass(frozen=True)
+class ReadSnapshot:
+    """Gives the bytes of a snapshot, and then of each of its parts. The journal ended at `journal_seq`."""
+
+    snapshot: Snapshotted
+    journal_seq: int
+
+
+@dataclass(frozen=True)
+class ReadResults:
+    """Passes each message after a sequence to `fold`. Gives the stream's last sequence."""
+
+    after: int
+    fold: Callable[[int, ResultBatch | None], None]
+
+
+@dataclass(frozen=True)
+class CountSubmissions:
+    """Gives the last sequence of the submissions stream."""
+
+
+@dataclass(frozen=True)
+class SizeStore:
+    """Sets a limit on each stream that has none. Gives the room that one job may take, if it is known."""
+
+
+# Operations of a leader, beside the journal's `Append` and `Inspect`.
+
+
+@dataclass(frozen=True)
+class CatchUpResults:
+    """Ends once every result that is stored now has been delivered. It never fails."""
+
+
+@dataclass(frozen=True)
+class CatchUpSubmissions:
+    """Gives the sequence of the last submission delivered, once all that are stored now have been."""
+
+
+@dataclass(frozen=True)
+class StoreSubmission:
+    """Appends a job to the submissions stream. Gives its sequence, which is the job's id."""
+
+    data: bytes
+    message_id: str | None
+    retry_of: str | None
+
+
+@dataclass(frozen=True)
+class StoreInputs:
+    """Stores a job's inputs as a new upload. Gives the upload's token."""
+
+    chunks: list[Chunk]
+
+
+@dataclass(frozen=True)
+class FindUploads:
+    """Gives the size of each of `contents` that is stored whole, and the names of the chunks of `upload`."""
+
+    contents: tuple[str, ...]
+    upload: str | None
+
+
+@dataclass(frozen=True)
+class SaveSnapshot:
+    """Stores each blob under its name. Gives whether all were stored, and every name that the stream has."""
+
+    blobs: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Drops what a recorded snapshot replaces: everything before these sequences, and these older blobs."""
+
+    journal: int
+    submissions: int
+    snapshots: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Trim:
+    """Drops a service's batches up to this sequence, and the objects that held their bodies."""
+
+    token: str
+    through_seq: int
+    objects: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ListStore:
+    """Gives the set of tokens that results are stored under, and the set that objects are."""
+
+
+@dataclass(frozen=True)
+class Purge:
+    """Deletes all that is stored under these tokens."""
+
+    results: frozenset[str]
+    objects: frozenset[str]
+
+
+Operation = (
+    Append
+    | Inspect
+    | ReadJournal
+    | ReadSnapshot
+    | ReadResults
+    | CountSubmissions
+    | SizeStore
+    | CatchUpResults
+    | CatchUpSubmissions
+    | StoreSubmission
+    | StoreInputs
+    | FindUploads
+    | SaveSnapshot
+    | Compact
+    | Trim
+    | ListStore
+    | Purge
+)
+
+# Outputs.
+
+Answer = dict[str, Any] | Plan | MeshdError
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Answers the `Asked` with this ticket."""
+
+    ticket: int
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Publishes this `JobEvent` as JSON, on its job's `events` subject."""
+
+    event: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ReadyForSubmission:
+    """Every submission so far has been admitted or rejected. A host that waits for this bounds memory."""
+
+
+@dataclass(frozen=True)
+class AdoptionOver:
+    """A new leader has heard of every member's leases, or has waited long enough."""
+
+
+Output = Publish | Log | Reply | Announce | ReadyForSubmission | AdoptionOver
+Effect = Operation | Output | StepDown
+
+# Events.
+
+
+@dataclass(frozen=True)
+class Completed:
+    operation: Operation
+    result: Any
+
+
+@dataclass(frozen=True)
+class SubmissionRead:
+    """The next message of the submissions stream. The host makes up the job's random `token`."""
+
+    seq: int
+    data: bytes
+    time: float
+    token: str
+    retry_of: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,43 +209,37 @@ class ResultRead:
 
 
 @dataclass(frozen=True)
-class CaughtUp:
-    """Every result that was stored before the last `CatchUp` has been delivered."""
+class Submit:
+    """A request to check a job document and store it."""
+
+    data: bytes
 
 
 @dataclass(frozen=True)
-class Appended:
-    """Only a clean acknowledgement is `stored`. A refusal, a duplicate or a time-out proves nothing."""
+class BeginUpload:
+    """A request to write under a token. Unless it is refused, `UploadEnded` must follow."""
 
-    stored: bool
-
-
-@dataclass(frozen=True)
-class Tail:
-    """The journal's last message."""
-
-    seq: int
-    id: str
+    token: str
+    # Of a file. None for inputs.
+    size: int | None = None
 
 
 @dataclass(frozen=True)
-class Inspected:
-    tail: Tail | None
+class Asked:
+    """A client's request. A repeat of it has the same `message_id`."""
+
+    ticket: int
+    request: Request | Submit | BeginUpload
+    message_id: str | None = None
 
 
 @dataclass(frozen=True)
-class SnapshotSaved:
-    """`present` names every blob that the snapshots stream holds a chunk of, after the try."""
+class UploadEnded:
+    """`whole` says that the client is being told that the store has all of its file."""
 
-    whole: bool
-    present: frozenset[str]
-
-
-@dataclass(frozen=True)
-class StoreSized:
-    """The room of the stream that has the most."""
-
-    largest: int
+    token: str
+    whole: bool = False
+    message_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,141 +250,35 @@ class Delivered:
 
 
 @dataclass(frozen=True)
+class StoreSized:
+    """The streams have grown, and one job may now take this much."""
+
+    room: int
+
+
+@dataclass(frozen=True)
 class SnapshotsLost:
     """The snapshots stream was deleted, and has been made anew."""
 
 
 @dataclass(frozen=True)
-class Surveyed:
-    """The tokens that results and objects are stored under."""
+class Resign:
+    """The daemon is stopping. The leader may take `within` seconds to journal its own member's leaving."""
 
-    results: frozenset[str]
-    objects: frozenset[str]
-
-
-class Receipt(JobRequest):
-    """The shell's own request for the status that it answers a submission with."""
+    within: float
 
 
-@dataclass(frozen=True)
-class Asked:
-    ticket: int
-    request: Request
-
-
+Report = Beacon | Heartbeat | Busy | Inventory | Perf | Sized
 Event = (
     Tick
-    | Beacon
-    | Heartbeat
-    | Busy
-    | Inventory
-    | Perf
-    | Sized
-    | Submitted
+    | Report
+    | Completed
+    | SubmissionRead
     | ResultRead
-    | CaughtUp
-    | Appended
-    | Inspected
-    | SnapshotSaved
-    | StoreSized
-    | Delivered
-    | SnapshotsLost
-    | Surveyed
     | Asked
-)
-
-
-@dataclass(frozen=True)
-class Append:
-    """Append behind the fence, then answer with `Appended`."""
-
-    after: int
-    id: str
-    data: bytes
-
-
-@dataclass(frozen=True)
-class Inspect:
-    """Read the journal's last message, then answer with `Inspected`."""
-
-
-@dataclass(frozen=True)
-class CatchUp:
-    """Deliver the results stream up to its present end, then answer with `CaughtUp`."""
-
-
-@dataclass(frozen=True)
-class SaveSnapshot:
-    """Store each under its name, then answer with `SnapshotSaved`."""
-
-    blobs: dict[str, bytes]
-
-
-@dataclass(frozen=True)
-class Compact:
-    """Drop what an acknowledged snapshot holds: everything before these sequences, and these older blobs."""
-
-    journal: int
-    submissions: int
-    snapshots: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Survey:
-    """List what is stored, then answer with `Surveyed`."""
-
-
-@dataclass(frozen=True)
-class Purge:
-    results: frozenset[str]
-    objects: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Trim:
-    """Drop a service's batches up to this sequence, and the objects that held their bodies."""
-
-    token: str
-    through_seq: int
-    objects: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Announce:
-    """Publish this `JobEvent` as JSON, on its job's `events` subject."""
-
-    event: dict[str, Any]
-
-
-Answer = dict[str, Any] | PagePlan | RunsPlan | MeshdError
-
-
-@dataclass(frozen=True)
-class Reply:
-    ticket: int
-    answer: Answer
-
-
-@dataclass(frozen=True)
-class StepDown:
-    """With `outranked_by`, campaign again at once, for an epoch above that number."""
-
-    why: str
-    outranked_by: int | None = None
-
-
-Effect = (
-    Publish
-    | Log
-    | Append
-    | Inspect
-    | CatchUp
-    | SaveSnapshot
-    | Compact
-    | Survey
-    | Purge
-    | Trim
-    | Announce
-    | Reply
-    | StepDown
+    | UploadEnded
+    | Delivered
+    | StoreSized
+    | SnapshotsLost
+    | Resign
 )

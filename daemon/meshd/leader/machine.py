@@ -1,231 +1,193 @@
-"""The leader's state machine: an event and the time go in, effects come out.
+"""The leader's state machine: an event and the time go in, and effects come out.
 
-The shell must deliver submissions and results in stream order, answer each effect that asks for an
-answer exactly once, and drop the machine at `StepDown`.
+Each event is handled in two steps. A handler changes the tables, which note on the agenda what that may
+affect. `_settle` then works the agenda off: it reviews the changed jobs, grants leases, and sends the orders.
 """
 
-from meshd.base.effects import Publish
+from meshd.base.effects import Publish, Tick
 from meshd.leader import events
-from meshd.leader.answers.requests import Requests, evict_when_due
-from meshd.leader.books import Job
-from meshd.leader.durable.compaction import LEAST_DEBT, SURVEY_SECONDS, Compaction
-from meshd.leader.durable.ledger import Ledger
-from meshd.leader.durable.writer import Writer
-from meshd.leader.events import Effect, Event, Tail
-from meshd.leader.jobs import attendance, lifecycle, models, services
-from meshd.leader.jobs.announcer import Announcer
-from meshd.leader.leasing import leases, reservation
-from meshd.leader.leasing.dispatch import dispatch
-from meshd.leader.leasing.orders import renew_exclusive_leases, send_orders
-from meshd.leader.leasing.pick_feed import publish_picks
-from meshd.leader.members import marks
-from meshd.leader.members.roster import Roster
-from meshd.leader.term import Setting, Term, weight
-from meshd.leader.timers import Alarm, Key
+from meshd.leader.events import Effect, Event
+from meshd.leader.handlers.admission import Admission
+from meshd.leader.handlers.jobs import JobHandler
+from meshd.leader.handlers.members import MemberHandler
+from meshd.leader.handlers.objects import ObjectLifetime
+from meshd.leader.handlers.procedures import Procedure, Procedures, Until
+from meshd.leader.handlers.requests import RequestHandler
+from meshd.leader.handlers.retention import Retention
+from meshd.leader.handlers.sizing import ModelSizer
+from meshd.leader.handlers.snapshots import Snapshots
+from meshd.leader.handlers.status import Announcer, StatusReader
+from meshd.leader.log.writer import Append, Inspect, JournalTail, StepDown
+from meshd.leader.scheduler.dispatch import Scheduler
+from meshd.leader.scheduler.picks import PickPublisher
+from meshd.leader.scheduler.reservations import review_reservations
+from meshd.leader.state.agenda import Timer
+from meshd.leader.state.leader_state import LeaderState
+from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.score import natural
-from meshd_protocol.job import JobState
 from meshd_protocol.journal import Pulse
-from meshd_protocol.messages import Beacon, Busy, Epoch, Heartbeat, Inventory, Perf, Sized
+from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
 
-_SUCCESSORS = 8
+_MAX_SUCCESSORS = 8
 # The fleet clock reaches the next leader only through a record. This much of it can be lost.
 _CLOCK_SECONDS = 60.0
 _CLOCK_SECONDS_WITH_DEADLINES = 1.0
 
 
 class Leader:
-    def __init__(
-        self,
-        setting: Setting,
-        epoch: Epoch,
-        ledger: Ledger,
-        tail: Tail,
-        now: float,
-        *,
-        silent_for: float = 0,
-        debt: int = 0,
-        least_debt: int = LEAST_DEBT,
-    ) -> None:
-        """`ledger` must hold every result that was stored before the epoch's first entry, `tail`."""
-        writer = Writer(epoch, tail, setting.timings, now)
-        self.term = term = Term(setting, epoch, ledger, writer, now, ledger.clock - now, debt)
-        self._roster = Roster(term, silent_for)
-        self._requests = Requests(term)
-        self._compaction = Compaction(term, least_debt)
-        for record in ledger.open.values():
-            lifecycle.open_job(term, record, inherited=True)
-        if term.awaited:
-            # Every job is reviewed when the last member has reported. Until then most have nothing to do.
-            term.changed_jobs = {
-                at: job for at, job in term.jobs.items() if job.started or job.record.outcome
-            }
-        self._announcer = Announcer(term)
-        for member in term.members.values():
-            leases.presume(term, member)
-            evict_when_due(term, member)
-            for mark in member.record.marks.values():
-                marks.set_alarm(term, mark)
-        term.timers.set(now, Alarm.BEACON)
-        term.timers.set(now, Alarm.RETENTION)
-        term.timers.set(now + setting.timings.lease, Alarm.SURVEY)
+    def __init__(self, state: LeaderState) -> None:
+        """The state's ledger must hold every result that was stored before the epoch's first entry."""
+        self.state = state
+        self.workloads = workloads = Workloads(state)
+        self.reader = reader = StatusReader(state, workloads)
+        self._procedures = procedures = Procedures(state)
+        self._scheduler = Scheduler(state, workloads)
+        self._picks = PickPublisher(state)
+        self._snapshots = Snapshots(state, procedures)
+        self._objects = objects = ObjectLifetime(state, procedures)
+        self._retention = retention = Retention(state, objects)
+        self._sizer = ModelSizer(state, workloads)
+        self._jobs = jobs = JobHandler(state, workloads, self._scheduler, retention)
+        jobs.open_inherited()
+        self._members = MemberHandler(state, workloads, objects)
+        self._announcer = Announcer(state, reader)
+        self._admission = Admission(state, procedures, jobs, objects, retention, reader, self._announcer)
+        self._requests = RequestHandler(
+            state, procedures, jobs, self._members, self._admission, objects, retention, self._sizer, reader
+        )
+        state.timers.set(state.now, self._beat, Timer.BEACON)
+        state.timers.set(state.now, retention.expire, Timer.RETENTION)
+        procedures.start(self._await_adoption())
 
     @property
     def wake_at(self) -> float:
-        return min(self.term.timers.next, self.term.writer.wake_at)
+        return min(self.state.timers.next, self.state.journal.writer.wake_at)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
-        term = self.term
-        term.now = now
-        self._react(event)
-        while key := term.timers.pop_due(now):
-            self._ring(key)
+        """Submissions and results must come in stream order. No event may follow a `StepDown`."""
+        journal = self.state.journal
+        journal.advance(now)
+        if isinstance(event, events.Report):
+            self._on_report(event)
+        elif not isinstance(event, Tick):
+            self._on_event(event)
+        self.state.timers.ring(now)
         self._settle()
-        self._announcer.announce()
+        self._announcer.announce_states()
         # A new job's picks wait for its append in any case, so they are left to the next event.
-        if not isinstance(event, events.Submitted):
-            publish_picks(term)
-        effects, term.at_once = [*term.at_once, *term.writer.effects(now)], []
-        return [*effects, *self._compaction.snapshot_if_due()]
+        if not isinstance(event, events.SubmissionRead):
+            self._picks.publish()
+        effects = [*journal.take_immediate(), *journal.writer.effects(now)]
+        # Last, since a snapshot has to name the entry that the writer has just made.
+        self._snapshots.save_if_due()
+        return effects + journal.take_immediate()
 
-    def beacon(self, *, resigned: bool = False) -> Publish:
-        term, me = self.term, self.term.setting.me
-        electable = (
-            name
-            for name, member in term.listening.items()
-            if name != me.name and member.inventory and member.inventory.offer.electable
-        )
-        successors = sorted(electable, key=natural)[:_SUCCESSORS]
-        beacon = Beacon(epoch=term.epoch, leader=me, sent=term.now, successors=successors, resigned=resigned)
-        return Publish(term.setting.subjects.leader, beacon)
-
-    def _react(self, event: Event) -> None:
-        term = self.term
-        match event:
+    def _on_report(self, report: events.Report) -> None:
+        match report:
             case Heartbeat():
-                marks.hear_refusals(term, event)
-                self._roster.heartbeat(event)
-            case events.ResultRead():
-                lifecycle.fold(term, event.seq, event.batch)
-                self._roster.deferral.folded()
-            case events.Appended():
-                term.writer.appended(event.stored, term.now)
-            case events.Inspected():
-                term.writer.inspected(event.tail, term.now)
-            case events.Asked():
-                self._requests.ask(event)
-            case events.Submitted():
-                lifecycle.admit(term, event.admitted)
-                self._announcer.job_changed(event.admitted.job)
-                term.debt += weight(event.size)
-            case Beacon() if event.epoch == term.epoch:
-                self._roster.echo(event.sent)
+                self._members.on_heartbeat(report)
+            case Beacon() if report.epoch == self.state.epoch:
+                self._members.on_echo(report.sent)
             case Beacon():
-                term.writer.confirm()
+                self.state.journal.writer.confirm()
             case Busy() | Inventory() | Perf():
-                self._roster.report(event)
-            case _:
-                self._react_to_rarer(event)
-
-    def _react_to_rarer(self, event: Event) -> None:
-        match event:
+                self._members.on_report(report)
             case Sized():
-                models.hear_size(self.term, event)
-            case events.SnapshotsLost():
-                self._compaction.snapshots_lost()
-            case events.StoreSized():
-                self.term.store_room = event.largest
+                self._sizer.on_sized(report)
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case events.ResultRead():
+                self._jobs.on_result(event.seq, event.batch)
+                self._members.deferred.on_result()
+            case events.Completed():
+                self._on_completed(event)
+            case events.Asked():
+                self._requests.on_request(event)
+            case events.SubmissionRead():
+                self._admission.on_submission(event)
+            case events.UploadEnded():
+                self._objects.on_upload_ended(event)
             case events.Delivered():
-                self.term.delivered[event.job] = None
-            case events.CaughtUp():
-                self._roster.deferral.caught_up()
-            case events.SnapshotSaved():
-                self._compaction.saved(event)
-            case events.Surveyed():
-                self._compaction.surveyed(event)
+                self._retention.on_delivered(event.job)
+            case events.StoreSized():
+                self.state.set_store_room(event.room)
+            case events.SnapshotsLost():
+                self._snapshots.on_lost()
+            case events.Resign():
+                self._procedures.start(self._resign(event.within))
 
-    def _ring(self, key: Key) -> None:
-        term = self.term
-        alarm, number, name, detail = key
-        match alarm:
-            case Alarm.BEACON:
-                self._beat()
-            case Alarm.DEADLINE:
-                job = term.jobs[number]
-                lifecycle.stop(
-                    term, job, JobState.EXPIRED, f"its deadline of {job.document.deadline:g} s passed"
-                )
-            case Alarm.OVERLAP_HOLD:
-                term.jobs[number].held_back = False
-                term.touch(term.jobs[number])
-            case Alarm.LEASE_EXPIRY:
-                lease = term.jobs[number].leases.get(name) if number in term.jobs else None
-                if lease and lease.id not in lease.member.leases:
-                    leases.release(term, lease)
-            case Alarm.MARK:
-                marks.unmark(term, term.members[name], detail)
-            case Alarm.EVICT:
-                evict_when_due(term, term.members[name])
-            case Alarm.RETENTION:
-                lifecycle.expire_finished(term)
-            case Alarm.SURVEY:
-                term.at_once.append(events.Survey())
-                term.timers.set(term.now + SURVEY_SECONDS, Alarm.SURVEY)
-            case Alarm.WAITER:
-                self._requests.unpark(number)
+    def _on_completed(self, event: events.Completed) -> None:
+        writer, result = self.state.journal.writer, event.result
+        match event.operation:
+            case Append():
+                writer.appended(result is True, self.state.now)
+            case Inspect():
+                writer.inspected(result if isinstance(result, JournalTail) else None, self.state.now)
+            case events.CatchUpResults():
+                self._members.deferred.on_caught_up()
             case _:
-                self._ring_for_scheduling(alarm, term.jobs.get(number), name)
-
-    def _ring_for_scheduling(self, alarm: Alarm, job: Job | None, name: str) -> None:
-        term = self.term
-        match alarm:
-            case Alarm.DISPATCH:
-                term.stirred = True
-            case Alarm.RESERVE:
-                term.unreviewed = True
-            case Alarm.REST if job:
-                services.rested(term, job, int(name))
-            case Alarm.SIZING if job:
-                term.touch(job)
-            case Alarm.REFUSAL if job:
-                marks.forget_refusal(term, job, name)
-            case Alarm.CLIENT if job and job.unattended:
-                lifecycle.stop(term, job, JobState.CANCELLED, "its client went silent and did not return")
-            case Alarm.CLIENT if job:
-                attendance.note(term, job, present=False)
-
-    def _beat(self) -> None:
-        term = self.term
-        # A beacon does not wait for the journal: a JetStream election is no reason for a takeover.
-        term.at_once.append(self.beacon())
-        term.timers.set(term.now + term.setting.timings.beacon, Alarm.BEACON)
-        renew_exclusive_leases(term)
-        self._announcer.beat()
-        lifecycle.note_fetched(term)
-        unsaved = term.clock - term.ledger.clock
-        if unsaved >= _CLOCK_SECONDS or (unsaved >= _CLOCK_SECONDS_WITH_DEADLINES and self._has_deadlines()):
-            term.record(Pulse())
-
-    def _has_deadlines(self) -> bool:
-        term = self.term
-        draining = any(member.record.evict_at and member.leases for member in term.listening.values())
-        return draining or bool(term.timed_jobs)
+                self._procedures.on_completed(event)
 
     def _settle(self) -> None:
-        """Works out everything that follows from the event, then says it."""
-        term = self.term
-        while term.changed_jobs or term.freed_members or term.stirred or term.unreviewed:
-            while term.changed_jobs:
-                changed, term.changed_jobs = term.changed_jobs, {}
-                for job_id, job in changed.items():
-                    if term.jobs.get(job_id) is job:
-                        lifecycle.review(term, job)
-                    self._requests.job_changed(job_id)
-                    self._announcer.job_changed(job_id)
-            if term.timers.is_set(Alarm.DISPATCH):
+        """Works out everything that follows from the event, then tells members and clients."""
+        state, agenda = self.state, self.state.agenda
+        while True:
+            if agenda.needs_review:
+                for job in agenda.take_changed_jobs():
+                    if state.jobs.is_open(job):
+                        self._jobs.review(job)
+                    self._requests.on_job_changed(job.id)
+                    self._announcer.on_job_changed(job.id)
+            elif agenda.needs_dispatch and not self._scheduler.pausing:
+                self._scheduler.dispatch()
+            elif not self._scheduler.pausing and agenda.take_reservations():
+                review_reservations(state, self.workloads)
+            elif not self._procedures.resume_ready():
                 break
-            if term.freed_members or term.stirred:
-                dispatch(term)
-            elif term.unreviewed:
-                reservation.review(term)
-        send_orders(term)
-        self._requests.answer()
+        state.leases.journal_own_leases()
+        state.orders.send()
+        self._requests.answer_due()
+
+    def _beat(self) -> None:
+        """Sends a beacon, and does the chores that share its period."""
+        state = self.state
+        # A beacon does not wait for the journal: a JetStream election is no reason for a takeover.
+        state.journal.emit_now(self._beacon())
+        state.timers.set(state.now + state.settings.timings.beacon, self._beat, Timer.BEACON)
+        self._members.renew_no_overlap_leases()
+        self._announcer.announce_progress()
+        self._retention.record_deliveries()
+        unsaved = state.journal.clock - state.ledger.clock
+        if unsaved >= _CLOCK_SECONDS or (unsaved >= _CLOCK_SECONDS_WITH_DEADLINES and self._has_deadlines()):
+            state.journal.record(Pulse())
+
+    def _has_deadlines(self) -> bool:
+        draining = any(member.record.evict_at and member.leases for member in self.state.members.up.values())
+        return draining or bool(self.state.jobs.with_deadline)
+
+    def _beacon(self, *, resigned: bool = False) -> Publish:
+        state, me = self.state, self.state.settings.me
+        electable = (
+            name
+            for name, member in state.members.up.items()
+            if name != me.name and member.inventory and member.inventory.offer.electable
+        )
+        successors = sorted(electable, key=natural)[:_MAX_SUCCESSORS]
+        beacon = Beacon(
+            epoch=state.epoch, leader=me, sent=state.now, successors=successors, resigned=resigned
+        )
+        return Publish(state.settings.subjects.leader, beacon)
+
+    def _await_adoption(self) -> Procedure[None]:
+        yield Until(lambda: not self.state.members.awaited, self.state.settings.timings.lost_after)
+        self.state.journal.emit_now(events.AdoptionOver())
+
+    def _resign(self, within: float) -> Procedure[None]:
+        """Waits for the journal to hold this daemon's own leaving, then invites a successor."""
+        state, journal = self.state, self.state.journal
+        yield Until(lambda: state.settings.me.name not in state.members.up and journal.writer.settled, within)
+        # If it can, it goes after the replies and orders that the journal has just released.
+        emit = journal.emit if journal.writer.settled else journal.emit_now
+        emit(self._beacon(resigned=True))
+        emit(StepDown(None))

@@ -60,7 +60,7 @@ class Backlog(Generic[Kind]):
         overdue: bool = False,
         likeness: Hashable = None,
     ) -> None:
-        """A job that is there already is moved. Jobs with one `likeness` can start in the same places."""
+        """Adds a job, or moves it. Jobs of one kind and `likeness` can start in the same places."""
         place = priority, None if overdue else user, (kind, likeness)
         if self._places.get(job) != place:
             self.discard(job)
@@ -91,21 +91,21 @@ class Backlog(Generic[Kind]):
             del self._lanes[priority], self._priorities[bisect_left(self._priorities, priority)]
 
     def charge(self, user: str, weight: int, now: float) -> None:
-        """The user took that much of the fleet, or gave it back."""
+        """Counts a share of the fleet that the user took or, if negative, gave back."""
         use = self._use.setdefault(user, _Use(since=now))
         use.average, use.since = use.average_at(now), now
         use.held += weight
         self._recent[user] = use.held + use.average
 
-    def turn(self, job: int, priority: int, user: str, now: float) -> QueueKey:
+    def key(self, job: int, priority: int, user: str, now: float) -> QueueKey:
         """Where the job stands, or would stand if it were there."""
         self._age(now)
         return -priority, self._recent[self._places[job][1] if job in self._places else user], job
 
     def in_order(self, now: float, wanted: Callable[[Kind], object] = lambda _: True) -> Iterator[int]:
-        """A kind is left out once it is not `wanted`. Of an account's like jobs, only the first is given.
+        """Yields job ids in the order of service. The backlog must not change meanwhile.
 
-        The backlog must not change meanwhile.
+        A kind is left out once it is not `wanted`. Of an account's like jobs, only the first is given.
         """
         self._age(now)
         recent = self._recent.__getitem__

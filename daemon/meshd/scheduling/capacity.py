@@ -1,4 +1,4 @@
-"""What is claimed of one member. The leader and the member both count with this, so they agree."""
+"""Counts what one member has and what is claimed of it. The leader and the member both use it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -33,14 +33,17 @@ class Capacity:
 
     @classmethod
     def of(cls, member: MemberView) -> "Capacity":
-        """From a fleet file, in which what is unknown is no limit."""
-        room = cls(
+        """Reads it from a member of a fleet file, in which what is unknown is no limit."""
+        capacity = cls(
             _PLENTY if member.cpus is None else member.cpus, 2**62 if member.memory is None else member.memory
         )
-        room.used_millicpus, room.used_memory = round(member.cpus_claimed * 1000), member.memory_claimed
-        room.millis.update({each.key: each.claimed_millis for each in member.devices})
-        room.vram.update({each.key: each.claimed for each in member.devices})
-        return room
+        capacity.used_millicpus, capacity.used_memory = (
+            round(member.cpus_claimed * 1000),
+            member.memory_claimed,
+        )
+        capacity.millis.update({each.key: each.claimed_millis for each in member.devices})
+        capacity.vram.update({each.key: each.claimed for each in member.devices})
+        return capacity
 
     def resize(self, cpus: float, memory: int) -> None:
         self.millicpus, self.memory = round(cpus * 1000), memory

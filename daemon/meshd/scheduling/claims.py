@@ -14,15 +14,15 @@ from meshd_protocol.needs import Needs
 _DRIVER_BYTES = 640 * MIB
 
 
-def claim_for(job: JobDocument, member: MemberView, room: Capacity) -> Claim | None:
-    """None when one more slot of the job does not fit there now."""
+def claim_for(job: JobDocument, member: MemberView, capacity: Capacity) -> Claim | None:
+    """Returns what one more slot of the job would claim on the member, or None if it does not fit now."""
     needs = job.slot_needs
-    if not room.has(needs.millicpus, needs.memory):
+    if not capacity.has(needs.millicpus, needs.memory):
         return None
-    for devices in _choices(job, member, room) if needs.device_count else [[]]:
+    for devices in _choices(job, member, capacity) if needs.device_count else [[]]:
         # Unified memory is RAM too.
         memory = needs.memory + sum(needs.vram for device in devices if device.unified)
-        if room.has(needs.millicpus, memory):
+        if capacity.has(needs.millicpus, memory):
             parts = [_part_of(device, needs) for device in sorted(devices, key=lambda each: each.index)]
             return Claim(millicpus=needs.millicpus, memory=memory, devices=parts)
     return None
@@ -33,14 +33,14 @@ def others_hold(device: Device) -> int:
     return others if others > _DRIVER_BYTES else 0
 
 
-def _choices(job: JobDocument, member: MemberView, room: Capacity) -> Iterator[list[Device]]:
+def _choices(job: JobDocument, member: MemberView, capacity: Capacity) -> Iterator[list[Device]]:
     """The best set of devices of each backend. A slot never mixes backends."""
     needs = job.slot_needs
     count = devices_wanted(needs, member.name)
-    free = [device for device in usable_devices(needs, member) if _has_room(device, needs, room)]
+    free = [device for device in usable_devices(needs, member) if _has_room(device, needs, capacity)]
     sign = -1 if job.strategy == "binpack" else 1
     # Rounded, so that a flicker in others' use does not reorder idle devices.
-    free.sort(key=lambda each: (sign * _fullness(each, room), -round(_share(each), 1), each.index))
+    free.sort(key=lambda each: (sign * _fullness(each, capacity), -round(_share(each), 1), each.index))
     for backend in dict.fromkeys(device.backend for device in free):
         devices = [device for device in free if device.backend == backend]
         in_blocks = backend == "tpu" and not needs.devices
@@ -60,18 +60,20 @@ def _part_of(device: Device, needs: Needs) -> DeviceClaim:
     return DeviceClaim(backend=device.backend, index=device.index, millis=millis, memory=memory)
 
 
-def _has_room(device: Device, needs: Needs, room: Capacity) -> bool:
-    if room.millis[device.key] >= WHOLE or not room.holds(_part_of(device, needs), device):
+def _has_room(device: Device, needs: Needs, capacity: Capacity) -> bool:
+    if capacity.millis[device.key] >= WHOLE or not capacity.holds(_part_of(device, needs), device):
         return False
     if not needs.vram or device.memory is None:
         return True
     # Only stated bytes are checked against others' use. Otherwise any desktop would bar its own card.
-    taken = room.vram[device.key] + device.reserved + others_hold(device)
+    taken = capacity.vram[device.key] + device.reserved + others_hold(device)
     return needs.vram <= device.memory - taken
 
 
-def _fullness(device: Device, room: Capacity) -> float:
-    return max(room.millis[device.key] / WHOLE, room.vram[device.key] / device.memory if device.memory else 0)
+def _fullness(device: Device, capacity: Capacity) -> float:
+    return max(
+        capacity.millis[device.key] / WHOLE, capacity.vram[device.key] / device.memory if device.memory else 0
+    )
 
 
 def _share(device: Device) -> float:
@@ -79,7 +81,7 @@ def _share(device: Device) -> float:
 
 
 def _neighbours(chips: Sequence[Device], count: int) -> list[Device]:
-    """TPU chips work together only in aligned blocks."""
+    """Finds a free aligned block of TPU chips. They work together only in such blocks."""
     for first in chips:
         block = [chip for chip in chips if chip.index // count == first.index // count]
         if len(block) == count:

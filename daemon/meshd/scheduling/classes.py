@@ -1,7 +1,9 @@
-"""Jobs that the filter cannot tell apart share one shape, so a change in a member costs a visit to each
-shape and not to each job.
+"""Groups the jobs that the filter cannot tell apart into scheduling classes.
+
+A change in a member then costs a visit to each class, and not to each job.
 """
 
+from bisect import bisect_left, insort
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +18,10 @@ _PLACING = ("members", "avoid", "gang", "strategy", "model")
 
 
 def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
-    """`job` is from a stored spec, which has no defaults. If `marked`, its program has failed somewhere."""
+    """Returns a value that is equal for the jobs of one class.
+
+    `job` is from a stored spec, which has no defaults. If `marked`, its program has failed somewhere.
+    """
     given, needs = job.model_fields_set, job.needs
     placing = [getattr(job, name) for name in _PLACING if name in given]
     wanted = [
@@ -30,9 +35,11 @@ def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *,
 
 @dataclass(eq=False)
 class SchedulingClass:
+    """Jobs with the same needs, and the members that can run them."""
+
     key: Hashable
     # Any one of its jobs, with its memory as the leader counts it. Unless `marked`, what has failed under
-    # that job's name is not the shape's affair.
+    # that job's name does not concern the class.
     document: JobDocument
     marked: bool
     refusals: dict[str, Refusal] = field(default_factory=dict)
@@ -41,27 +48,30 @@ class SchedulingClass:
     able: set[str] = field(default_factory=set)
     idle: set[str] = field(default_factory=set)
     # Eligible members that have not been found too full since they last changed.
-    hopeful: set[str] = field(default_factory=set)
+    may_fit: set[str] = field(default_factory=set)
     _groups: list[tuple[Rejection, str, int]] | None = None
-    # When its next costly search may run.
+    # When a model of this class may next be placed, and when members may next be reserved for it.
     search_at: float = 0
     reserve_at: float = 0
 
     def __post_init__(self) -> None:
         job = self.document
-        self._size, self._particular = job.gang_size, bool(job.model or job.slice_type)
+        self._size, self._uncountable = job.gang_size, bool(job.model or job.slice_type)
 
     @property
     def eligible(self) -> set[str]:
-        """Busy members serve only when idle ones are too few. No count tells that for a model or a slice."""
-        return self.able if self._particular or len(self.idle) < self._size else self.idle
+        """The members that get its leases: the idle ones, or all that are able when those are too few.
+
+        No count tells whether they are enough for a model or a slice.
+        """
+        return self.able if self._uncountable or len(self.idle) < self._size else self.idle
 
     @property
     def viable(self) -> bool:
         return len(self.able) >= self._size
 
     def consider(self, member: MemberView) -> bool:
-        """Returns whether the member's standing has changed."""
+        """Runs the filter on one member, and returns whether the verdict has changed."""
         name, served = member.name, self.eligible
         before = self.rejected.get(name), name in self.able, name in self.idle
         rejection = next(rejections(self.document, member, self.refusals.get(name)), None)
@@ -72,7 +82,7 @@ class SchedulingClass:
         ):
             rejection = None
         if name in self.able:
-            for names in (self.able, self.idle, self.hopeful):
+            for names in (self.able, self.idle, self.may_fit):
                 names.discard(name)
         if rejection:
             self.rejected[name] = rejection
@@ -83,13 +93,13 @@ class SchedulingClass:
                 self.idle.add(name)
         self._groups = None
         if self.eligible is not served:
-            self.hopeful = set(self.eligible)
+            self.may_fit = set(self.eligible)
         elif name in served:
-            self.hopeful.add(name)
+            self.may_fit.add(name)
         return before != (rejection, name in self.able, name in self.idle)
 
     def shortfall(self, job: JobDocument, refusals: Mapping[str, Refusal]) -> str:
-        """Why no member is able. The groups are kept, since every job of the shape may be asked about."""
+        """Why no member is able. The groups are kept, since every job of the class may be asked about."""
         if self._groups is None or refusals:
             self._groups = grouped(
                 {name: _worded(why, refusals.get(name)) for name, why in self.rejected.items()}
@@ -107,15 +117,51 @@ class SchedulingClass:
     def variant(
         self, key: Hashable, document: JobDocument, refusals: Mapping[str, Refusal], *, marked: bool
     ) -> "SchedulingClass":
-        """The caller must `consider` the members whose refusals or marks differ."""
-        sets = {name: getattr(self, name).copy() for name in ("rejected", "able", "idle", "hopeful")}
+        """Copies the class for other refusals or marks. The caller must `consider` the members concerned."""
+        sets = {name: getattr(self, name).copy() for name in ("rejected", "able", "idle", "may_fit")}
         return replace(
             self, key=key, document=document, marked=marked, refusals=dict(refusals), jobs={}, **sets
         )
 
 
 def _worded(rejection: Rejection, refusal: Refusal | None) -> Rejection:
-    """A shape's jobs were refused by the same members, but each in its own words."""
+    """Puts one job's refusal in the rejection. A class's jobs were refused alike, but in their own words."""
     if refusal and rejection.cause in (RejectionCause.PATH, RejectionCause.FAILED):
         return rejection._replace(actual=refusal.why)
     return rejection
+
+
+# Eight steps to each doubling, so a request grows by an eighth at most.
+_KEPT_BITS = 4
+
+
+class MemberSizes:
+    """Rounds requests for memory up, so that jobs of thousands of sizes share a few classes."""
+
+    def __init__(self) -> None:
+        self._of_members: list[int] = []
+
+    def add(self, memory: int) -> bool:
+        """Notes a member's size. Returns whether it is new."""
+        if new := self._at_least(memory) != memory:
+            insort(self._of_members, memory)
+        return new
+
+    def rounded(self, memory: int) -> int:
+        """Rounds up, but never past a member's size, so that the same members are eligible."""
+        step = 1 << max(0, memory.bit_length() - _KEPT_BITS)
+        above = -(-memory // step) * step
+        return min(above, self._at_least(memory) or above)
+
+    def _at_least(self, memory: int) -> int | None:
+        at = bisect_left(self._of_members, memory)
+        return self._of_members[at] if at < len(self._of_members) else None
+
+
+def with_memory(job: JobDocument, memory: int) -> JobDocument:
+    if memory == job.needs.memory:
+        return job
+    # Not `model_copy`, which would keep what the document has cached.
+    fields = {name: getattr(job, name) for name in job.model_fields_set}
+    fields["needs"] = job.needs.model_copy(update={"memory": memory})
+    return JobDocument.model_construct(**fields)

@@ -8,7 +8,7 @@ from meshd_protocol.job import JobDocument
 from meshd_protocol.tpu import SLICE_LABEL, WORKER_LABEL
 
 
-def seated(job: JobDocument, members: Iterable[MemberView]) -> list[MemberView] | None:
+def pick_gang(job: JobDocument, members: Iterable[MemberView]) -> list[MemberView] | None:
     """The first members that make a whole gang, by rank. A TPU slice is all its hosts, by worker number."""
     size = job.gang_size
     if job.slice_type is None:
@@ -27,7 +27,7 @@ def seated(job: JobDocument, members: Iterable[MemberView]) -> list[MemberView] 
 
 def gang_shortfall(job: JobDocument, eligible: Collection[MemberView]) -> str | None:
     """Why these members could not hold the gang even if they were empty."""
-    if seated(job, eligible):
+    if pick_gang(job, eligible):
         return None
     count = f"{len(eligible)} {'is' if len(eligible) == 1 else 'are'} eligible"
     if job.slice_type:

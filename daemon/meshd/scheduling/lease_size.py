@@ -14,15 +14,15 @@ OVERRUN_SECONDS = 2 * TARGET_SECONDS
 _WORTHWHILE_SECONDS = 0.03
 _LEASES_A_SECOND = 250
 # About what the leader and the member spend on a lease.
-_LEAST_SECONDS = 0.008
-_LEAST_OVERRUN_SECONDS = 0.08
+_MIN_SECONDS = 0.008
+_MIN_OVERRUN_SECONDS = 0.08
 _GROWTH = 8
-_MOST_ITEMS = 250_000
+_MAX_ITEMS = 250_000
 # A few stored batches. More would hold the daemon up while it packs them.
-_MOST_BYTES = 1500 * KIB
+_MAX_BYTES = 1500 * KIB
 # A member holds a lease's inputs in memory. Only to fill one batch does it take more than a few chunks.
-_MOST_CHUNKS = 4
-_MOST_CHUNKS_A_BATCH = 256
+_MAX_CHUNKS = 4
+_MAX_CHUNKS_A_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Pace:
 
 
 def target_seconds(fleet_slots: int) -> float:
-    """Leases lengthen as the fleet fills, which bounds the leader's message rate."""
+    """How long a lease should run. It grows as the fleet fills, which bounds the leader's message rate."""
     return max(TARGET_SECONDS, fleet_slots / _LEASES_A_SECOND)
 
 
@@ -45,7 +45,7 @@ def worth_queueing(pace: Pace | None, batch: int = 1, target: float = TARGET_SEC
     return pace is not None and pace.item_seconds * batch < target
 
 
-def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pace:
+def updated_pace(earlier: Pace | None, items: int, seconds: float, size: int) -> Pace:
     item_seconds, item_bytes = max(seconds / items, 1e-9), size / items
     if earlier is None:
         return Pace(item_seconds, item_bytes, items)
@@ -55,7 +55,7 @@ def measured(earlier: Pace | None, items: int, seconds: float, size: int) -> Pac
     return Pace(item_seconds, item_bytes, max(items, earlier.proven))
 
 
-def slots_like(pace: Pace, slots: Mapping[str, int], paces: Mapping[str, Pace]) -> float:
+def equivalent_slots(pace: Pace, slots: Mapping[str, int], paces: Mapping[str, Pace]) -> float:
     """How many slots of this pace would do the work of all of a job's. A slow member's share is smaller."""
     return sum(
         count * pace.item_seconds / paces.get(name, pace).item_seconds for name, count in slots.items()
@@ -71,39 +71,42 @@ def lease_size(
     batch: int = 1,
     target: float = TARGET_SECONDS,
 ) -> int:
-    """`members` are those eligible for the job, and `slots` is from `slots_like`."""
+    """Returns a number of items. `members` are those eligible, and `slots` is from `equivalent_slots`."""
     if pace is None:
         return batch
     size = min(
         target / pace.item_seconds,
-        _MOST_BYTES / max(pace.item_bytes, 1),
+        _MAX_BYTES / max(pace.item_bytes, 1),
         _grown(pace),
-        _MOST_ITEMS,
-        max(queued / (2 * members), _LEAST_SECONDS / pace.item_seconds),
+        _MAX_ITEMS,
+        max(queued / (2 * members), _MIN_SECONDS / pace.item_seconds),
         max(queued / (2 * max(slots, 1)), _WORTHWHILE_SECONDS * target / TARGET_SECONDS / pace.item_seconds),
     )
     return whole_batches(int(size), batch)
 
 
 def busy_floor(pace: Pace | None, batch: int = 1) -> int:
-    """One call, or several if they are very quick: a lease for each would load the machine more than they do.
+    """The size of a busy member's lease: one call, or several if they are very quick.
 
-    The daemon and the bus, which spend that time, do not run at idle priority.
+    A lease for each would load the machine more than they do: the daemon runs at normal priority.
     """
     return whole_batches(int(_WORTHWHILE_SECONDS / pace.item_seconds), batch) if pace else batch
 
 
 def _grown(pace: Pace) -> float:
-    """Two steps at once while a lease is still less work than it costs."""
-    return max(_GROWTH * pace.proven, min(_GROWTH**2 * pace.proven, _LEAST_SECONDS / pace.item_seconds))
+    """Limits a lease's growth: one step, or two while a lease is still less work than it costs."""
+    return max(_GROWTH * pace.proven, min(_GROWTH**2 * pace.proven, _MIN_SECONDS / pace.item_seconds))
 
 
 def overrun_seconds(pace: Pace | None, items: int, target: float = TARGET_SECONDS) -> float:
-    """The short leases at a job's end are handed back sooner, since other slots are about to be idle."""
+    """How long a lease may run before its unstarted items are handed back.
+
+    The short leases at a job's end get less, since other slots are about to be idle.
+    """
     longest = OVERRUN_SECONDS * target / TARGET_SECONDS
     if pace is None or target > TARGET_SECONDS:
         return longest
-    return min(longest, max(_LEAST_OVERRUN_SECONDS, 2 * items * pace.item_seconds))
+    return min(longest, max(_MIN_OVERRUN_SECONDS, 2 * items * pace.item_seconds))
 
 
 def whole_batches(size: int, batch: int) -> int:
@@ -117,7 +120,7 @@ def within_chunks(items: Ranges, bounds: list[int], batch: int = 1) -> tuple[Ran
     def count_in(chunks: int) -> int:
         return len(items & Ranges.span(0, bounds[min(first + chunks, len(bounds) - 1)]))
 
-    count = count_in(_MOST_CHUNKS)
+    count = count_in(_MAX_CHUNKS)
     if count < len(items):
-        items = items.slice(0, min(whole_batches(count, batch), count_in(_MOST_CHUNKS_A_BATCH)))
+        items = items.slice(0, min(whole_batches(count, batch), count_in(_MAX_CHUNKS_A_BATCH)))
     return items, bounds[first : bisect_left(bounds, items.bounds[-1]) + 1]

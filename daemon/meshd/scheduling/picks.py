@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from meshd.scheduling.filter import Rejection, RejectionCause, rejections
-from meshd.scheduling.gangs import seated
+from meshd.scheduling.gangs import pick_gang
 from meshd.scheduling.score import Score, natural, ranked
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobDocument
@@ -24,7 +24,7 @@ def pick(
             rejected[member.name] = rejection
         else:
             able.append(member)
-    if seated(job, idle := [member for member in able if not member.busy]):
+    if pick_gang(job, idle := [member for member in able if not member.busy]):
         rejected |= {
             member.name: Rejection(RejectionCause.BUSY, actual=member.busy) for member in able if member.busy
         }

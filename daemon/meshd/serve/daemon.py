@@ -13,13 +13,13 @@ from meshd.base.notify import Notifier
 from meshd.base.state_dir import claim
 from meshd.base.waking import next_multiple_of
 from meshd.bus.bulk import BulkLink
-from meshd.bus.driver import Scope
+from meshd.bus.driver import Scope, open_scope
 from meshd.bus.embedded import EmbeddedBus
 from meshd.bus.link import BusError, Link
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config
-from meshd.leader.shell.candidate import Candidate
-from meshd.leader.term import Setting
+from meshd.leader.runtime.candidate import LeaderCandidate
+from meshd.leader.state.leader_state import LeaderSettings
 from meshd.member.core.machine import LEAVING_GRACE
 from meshd.member.exec.guard_link import GuardLink
 from meshd.member.runtime import MemberRuntime
@@ -59,7 +59,9 @@ async def _run(
     _allow_more_files(config)
     daemon = None
     try:
-        with Scope(link, log) as scope:
+        async with open_scope(link, log) as scope:
+            # Before the tasks are awaited: with the guard gone, none of them waits for a runner.
+            scope.at_end(guard.close)
             scope.start(guard.run())
             daemon = _Daemon(scope, bulk, config, bus, me, guard, embedded)
             scope.start(daemon.run())
@@ -67,7 +69,6 @@ async def _run(
         log.info("stopped")
         return daemon.runners_exited
     finally:
-        guard.close()
         await bulk.close()
         await link.close()
         if daemon:
@@ -102,8 +103,10 @@ class _Daemon:
         self._notifier = Notifier()
         store = Store(scope.link, Subjects(config.fleet), bulk)
         self._member = MemberRuntime(scope, store, config, me, guard)
-        setting = Setting(me, store.subjects, config.timings, config.limits)
-        self._candidate = Candidate(scope, store, bus, setting, self._followed, alone=embedded is not None)
+        settings = LeaderSettings(me, store.subjects, config.timings, config.limits)
+        self._candidate = LeaderCandidate(
+            scope, store, bus, settings, self._followed, alone=embedded is not None
+        )
 
     async def run(self) -> None:
         scope, stop = self._scope, asyncio.Event()
@@ -148,12 +151,14 @@ class _Daemon:
             await self._candidate.run()
 
     async def _export_metrics(self, port: int) -> None:
-        from meshd.serve.metrics import Standing, serve_metrics
+        from meshd.serve.metrics import DaemonFigures, serve_metrics
 
-        def standing() -> Standing:
-            return Standing(self._scope.link.connected, self._member.slots_in_use, self._candidate.term)
+        def figures() -> DaemonFigures:
+            return DaemonFigures(
+                self._scope.link.connected, self._member.slots_in_use, self._candidate.figures()
+            )
 
-        await serve_metrics(self._config.metrics.address, port, standing)
+        await serve_metrics(self._config.metrics.address, port, figures)
 
     async def _keep_watch(self) -> None:
         while not self._embedded or self._embedded.running:

@@ -4,7 +4,6 @@ No label names a job, so the number of samples is bounded by the fleet's size.
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,46 +12,32 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from meshd.leader.answers.listings import described
-from meshd.leader.answers.status import state_of
-from meshd.leader.term import Term
+from meshd.leader.handlers.status import FleetFigures
 from meshd_protocol.errors import invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobState
 
 
 @dataclass(frozen=True)
-class Standing:
-    """How one daemon stands. `term` is there while it leads."""
+class DaemonFigures:
+    """One daemon's figures. `fleet` is there while it leads."""
 
     connected: bool
     slots: int
-    term: Term | None
+    fleet: FleetFigures | None
 
 
-def gauges(standing: Standing) -> Iterator[GaugeMetricFamily]:
-    yield GaugeMetricFamily("meshd_bus_connected", "Whether this daemon has the bus.", standing.connected)
-    yield GaugeMetricFamily("meshd_slots", "Slots in use on this machine.", standing.slots)
-    yield GaugeMetricFamily("meshd_leader", "Whether this daemon leads.", standing.term is not None)
-    if term := standing.term:
-        yield GaugeMetricFamily("meshd_epoch", "The number of this leader's epoch.", term.epoch.number)
-        yield from _of_jobs(term)
-        yield from _of_members([described(member) for member in term.members.values()])
-
-
-def _of_jobs(term: Term) -> Iterator[GaugeMetricFamily]:
-    states = Counter(state_of(job.record, job) for job in term.jobs.values())
-    states.update(each.state for each in term.ledger.ended())
-    rows = {(state.value,): states[state] for state in JobState}
-    yield _family("jobs", "Jobs that the fleet keeps.", ["state"], rows)
-    records = term.ledger.open.values()
-    total, settled, failed = (
-        sum(each.admitted.total for each in records),
-        sum(len(each.settled) for each in records),
-        sum(len(each.failed) for each in records),
-    )
-    rows = {("unfinished",): total - settled, ("succeeded",): settled - failed, ("failed",): failed}
-    yield _family("items", "Items of the jobs that have not ended.", ["state"], rows)
+def gauges(figures: DaemonFigures) -> Iterator[GaugeMetricFamily]:
+    yield GaugeMetricFamily("meshd_bus_connected", "Whether this daemon has the bus.", figures.connected)
+    yield GaugeMetricFamily("meshd_slots", "Slots in use on this machine.", figures.slots)
+    yield GaugeMetricFamily("meshd_leader", "Whether this daemon leads.", figures.fleet is not None)
+    if fleet := figures.fleet:
+        yield GaugeMetricFamily("meshd_epoch", "The number of this leader's epoch.", fleet.epoch)
+        jobs = {(state.value,): fleet.jobs[state] for state in JobState}
+        yield _family("jobs", "Jobs that the fleet keeps.", ["state"], jobs)
+        items = {(state,): count for state, count in fleet.items.items()}
+        yield _family("items", "Items of the jobs that have not ended.", ["state"], items)
+        yield from _of_members(fleet.members)
 
 
 def _of_members(members: list[MemberView]) -> Iterator[GaugeMetricFamily]:
@@ -92,22 +77,22 @@ _SCRAPE_SECONDS = 10
 
 
 class _Figures(Collector):
-    """It is called on the server's threads, and the state that it reads belongs to the event loop."""
+    """Reads the figures on the event loop, which owns them, for the HTTP server's threads."""
 
-    def __init__(self, standing: Callable[[], Standing]) -> None:
-        self._standing = standing
+    def __init__(self, figures: Callable[[], DaemonFigures]) -> None:
+        self._figures = figures
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> list[GaugeMetricFamily]:
         async def read() -> list[GaugeMetricFamily]:
-            return list(gauges(self._standing()))
+            return list(gauges(self._figures()))
 
         return asyncio.run_coroutine_threadsafe(read(), self._loop).result(_SCRAPE_SECONDS)
 
 
-async def serve_metrics(address: str, port: int, standing: Callable[[], Standing]) -> None:
+async def serve_metrics(address: str, port: int, figures: Callable[[], DaemonFigures]) -> None:
     registry = CollectorRegistry()
-    registry.register(_Figures(standing))
+    registry.register(_Figures(figures))
     try:
         server, _ = start_http_server(port, address, registry)
     except OSError as error:

@@ -1,22 +1,21 @@
 """A real leader and real members on a bus with no delay. The test says how each lease ends, and when."""
 
 from collections import deque
+from functools import partial
 from itertools import count
 
-from meshd.base.effects import Publish
+from meshd.base.effects import Publish, Tick
 from meshd.config.fleet import Quotas, Timings
 from meshd.leader import events
-from meshd.leader.durable.replay import JournalMessage, Replay
-from meshd.leader.machine import Leader
-from meshd.leader.term import Setting
+from meshd.leader.loop import Bid, LeaderLoop
+from meshd.leader.state.leader_state import LeaderSettings
 from meshd.member.core import events as slot
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import Survey
-from meshd_protocol import answers, api
+from meshd_protocol import answers, api, codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
-from meshd_protocol.job import KNOWN_FIELDS, parse_job
-from meshd_protocol.journal import Admitted
+from meshd_protocol.job import KNOWN_FIELDS
 from meshd_protocol.limits import GIB
 from meshd_protocol.messages import (
     Availability,
@@ -33,6 +32,7 @@ from meshd_protocol.models import validate
 from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
+from tests.simulation.store import Store
 
 # Longer than a lease's target, so each lease has one item and none waits behind it.
 SLOW = 1.0
@@ -43,43 +43,86 @@ def offer(cpus=1, **fields):
     return Offer(**machine | {"cpus": cpus, "programs": ["p", "q"]} | fields)
 
 
+class _Host:
+    """The leader's `LeaderHost`."""
+
+    def __init__(self, rig):
+        self._rig = rig
+
+    def now(self):
+        return self._rig.now
+
+    def new_token(self):
+        return f"e{self._rig.store.journal.last}"
+
+    def perform(self, operation, done):
+        self._rig.operations.append(operation)
+        self._rig._later(operation, self._rig._complete, operation, done)
+
+    def send(self, output):
+        self._rig.outputs.append(output)
+        self._rig._obey(None, output)
+
+    def on_elected(self, epoch, results_seq, submissions_seq):
+        pass
+
+    def on_ended(self, ending):
+        assert ending.why is None, ending
+        self._rig.ending = ending
+
+
 class Rig:
     def __init__(self, cpus, **quotas):
         """`cpus` names the members and gives each its size."""
         self.now = 0.0
+        self.store = Store()
         self.members, self.runs, self.stops, self.replies = {}, {}, set(), {}
-        self.journal, self.results, self.picks, self.purges = [], [], [], []
-        self.size_requests = []
-        # The snapshots stream, and how many blobs it still takes.
-        self.blobs, self.blob_room, self.blob_bytes_written = {}, 2**32, 0
+        self.picks, self.size_requests, self.operations, self.outputs = [], [], [], []
         # Members that are cut off from the bus, and whether the leader is.
         self.silent, self.leader_deaf = set(), False
-        self._setting = Setting(
-            Incarnation(name="head", id="head", start=1), Subjects(), Timings(), Quotas(**quotas)
-        )
-        self._queue, self._ids, self._tickets = deque(), count(1), count(1)
+        # The store is slow with operations of these types, and with results if `ResultRead` is one.
+        self.slow, self._delayed = (), []
+        me = Incarnation(name="head", id="head", start=1)
+        self.settings = LeaderSettings(me, Subjects(), Timings(), Quotas(**quotas), snapshot_every=2**40)
+        self._queue, self._tickets = deque(), count(1)
         self.elect()
         for name, size in cpus.items():
             self.join(name, size)
 
+    @property
+    def journal(self):
+        return list(self.store.journal.messages.values())
+
+    @property
+    def results(self):
+        return list(self.store.results.messages.values())
+
+    @property
+    def blobs(self):
+        return dict(self.store.snapshots.messages.values())
+
+    @property
+    def purges(self):
+        return [each for each in self.operations if isinstance(each, events.Purge)]
+
+    @property
+    def leader(self):
+        return self.loop.leader
+
     def elect(self):
         """Replaces the leader with one that knows only what is stored."""
-        replay = Replay(self.journal)
-        if named := replay.snapshot:
-            replay.restore(self.blobs[named.name], [self.blobs[each.name] for each in named.parts])
-        start = replay.start_of_results()
-        for seq, batch in enumerate(self.results[start:], start + 1):
-            replay.fold(seq, batch)
-        ends = {"journal_seq": len(self.journal), "results": len(self.results), "submissions": 2**32}
-        epoch, bid = replay.bid(self._setting.me, f"e{len(self.journal)}", above=0, **ends)
-        self.leader = Leader(
-            self._setting, epoch, replay.ledger, self._append(bid), self.now, least_debt=2**60
-        )
-        self.send(None, events.Tick())
+        self.loop, self.ending = LeaderLoop(_Host(self), self.settings), None
+        self._run(self.loop.campaign, Bid())
 
     def snapshot(self):
-        self.leader.term.debt = 2**61
-        self.send(None, events.Tick())
+        self.leader.state.journal.count_message(2**61)
+        self.send(None, Tick())
+
+    def catch_up(self, then_slow=()):
+        """Finishes all that the store was slow with."""
+        delayed, self.slow, self._delayed = self._delayed, then_slow, []
+        for step in delayed:
+            self._run(*step)
 
     def join(self, name, cpus=1, start=1, **fields):
         self.runs = {lease: each for lease, each in self.runs.items() if each[0] != name}
@@ -88,21 +131,19 @@ class Rig:
         self.members[name] = MemberMachine(me, offer(cpus, **fields), Subjects(), Timings())
         self.send(name, slot.Tick())
 
-    def submit(self, key=None, **fields):
-        document, job = (
-            parse_job(({} if {"command", "model"} & fields.keys() else {"program": "p"}) | fields),
-            next(self._ids),
-        )
-        admitted = Admitted(
-            job=job, token=f"t{job}", submitted_at=0, spec=document.packed(), total=document.total, key=key
-        )
-        self.send(None, events.Submitted(admitted, 0))
-        return job
+    def submit(self, key=None, retry_of=None, **fields):
+        """Appends to the submissions stream, as any client can. `retry_of` is the header that a retry has."""
+        document = ({} if {"command", "model"} & fields.keys() else {"program": "p"}) | fields
+        data = codec.pack(document | {"idempotency_key": key} if key else document)
+        self._run(partial(self._complete, events.StoreSubmission(data, None, retry_of)), lambda _: None)
+        return self.store.submissions.last
 
     def request(self, verb, **fields):
         """Returns the ticket that `replies` will hold the answer under."""
-        ticket = next(self._tickets)
-        self.send(None, events.Asked(ticket, validate(api.REQUESTS[verb], fields)))
+        return self.ask_for(validate(api.REQUESTS[verb], fields))
+
+    def ask_for(self, request, message_id=None):
+        self.send(None, events.Asked(ticket := next(self._tickets), request, message_id))
         return ticket
 
     def ask(self, verb, **fields):
@@ -170,67 +211,61 @@ class Rig:
     def advance(self, seconds):
         end = self.now + seconds
         while True:
-            machines = {None: self.leader, **self.members}
+            machines = {None: self.loop, **self.members}
             name = min(machines, key=lambda each: machines[each].wake_at)
             self.now = max(self.now, min(end, machines[name].wake_at))
             if machines[name].wake_at > end:
                 return
-            self.send(name, events.Tick() if name is None else slot.Tick())
+            self.send(name, Tick())
 
     def send(self, to, event):
         """Delivers the event to a member or, for None, the leader, and then all that follows from it."""
-        self._queue.append((to, event))
+        self._run(self._deliver, to, event)
+
+    def _run(self, *step):
+        self._queue.append(step)
         while self._queue:
-            to, event = self._queue.popleft()
-            for effect in (self.leader if to is None else self.members[to]).handle(event, self.now):
-                self._perform(to, effect)
+            action, *arguments = self._queue.popleft()
+            action(*arguments)
+
+    def _later(self, what, *step):
+        (self._delayed if isinstance(what, self.slow) else self._queue).append(step)
+
+    def _complete(self, operation, done):
+        if isinstance(operation, events.CatchUpResults | events.CatchUpSubmissions):
+            done(self.store.submissions.last)
+            return
+        result = self.store.perform(operation)
+        done(result)
+        if isinstance(operation, events.StoreSubmission):
+            self.loop.feed(events.SubmissionRead(result, operation.data, 0, f"t{result}", operation.retry_of))
+
+    def _deliver(self, to, event):
+        if to is None:
+            self.loop.feed(event)
+        else:
+            for effect in self.members[to].handle(event, self.now):
+                self._obey(to, effect)
 
     def _end(self, lease, **progress):
         self.send(self.runs.pop(lease)[0], slot.Progress(lease, ended=True, **progress))
 
-    def _append(self, append):
-        assert append.after == len(self.journal)
-        self.journal.append(JournalMessage(append.after + 1, append.id, True, append.data))
-        return events.Tail(append.after + 1, append.id)
-
-    def _perform(self, name, effect):
+    def _obey(self, name, effect):
         match effect:
             case Publish() if not self.leader_deaf and name not in self.silent:
-                self._queue.extend((to, effect.message) for to in self._hearers(effect.message))
-            case events.Append():
-                self._append(effect)
-                self._queue.append((None, events.Appended(stored=True)))
-            case events.Inspect():
-                self._queue.append(
-                    (None, events.Inspected(events.Tail(len(self.journal), self.journal[-1].id)))
+                self._queue.extend(
+                    (self._deliver, to, effect.message) for to in self._hearers(effect.message)
                 )
-            case events.CatchUp():
-                self._queue.append((None, events.CaughtUp()))
             case events.Reply():
                 self.replies[effect.ticket] = effect.answer
-            case events.Purge():
-                self.purges.append(effect)
-            case events.StepDown():
-                raise AssertionError(effect)
-            case events.SaveSnapshot() | events.Compact():
-                self._keep_snapshots(effect)
             case slot.Run():
                 self.runs[effect.grant.lease.id] = name, effect.grant
             case slot.Stop():
                 self.stops.add(effect.lease)
             case slot.StoreBatch():
-                self.results.append(effect.batch)
-                self._queue.append((name, slot.Stored(len(self.results))))
-                self._queue.append((None, events.ResultRead(len(self.results), effect.batch)))
-
-    def _keep_snapshots(self, effect):
-        if isinstance(effect, events.Compact):
-            self.blobs = {name: data for name, data in self.blobs.items() if name not in effect.snapshots}
-            return
-        stored = dict(list(effect.blobs.items())[: self.blob_room])
-        self.blobs |= stored
-        self.blob_bytes_written += sum(map(len, stored.values()))
-        self._queue.append((None, events.SnapshotSaved(stored == effect.blobs, frozenset(self.blobs))))
+                read = events.ResultRead(self.store.results.add(effect.batch), effect.batch)
+                self._queue.append((self._deliver, name, slot.Stored(read.seq)))
+                self._later(read, self._deliver, None, read)
 
     def _hearers(self, message):
         match message:

@@ -5,22 +5,14 @@ from meshd_protocol.answers import JobEvent
 from tests.unit.leader.rig import Rig
 
 
-class Listening(Rig):
-    def __init__(self, cpus):
-        self.heard = []
-        super().__init__(cpus)
-
-    def _perform(self, name, effect):
-        if isinstance(effect, Announce):
-            event = JobEvent(**effect.event)
-            assert event.model_dump() == effect.event
-            self.heard.append((event.event, event.state, event.succeeded))
-        else:
-            super()._perform(name, effect)
+def heard(rig):
+    sent = [each.event for each in rig.outputs if isinstance(each, Announce)]
+    assert [JobEvent(**each).model_dump() for each in sent] == sent
+    return [(each["event"], each["state"], each["succeeded"]) for each in sent]
 
 
 def test_every_state_is_announced_once_and_progress_only_now_and_then():
-    rig = Listening({})
+    rig = Rig({})
     rig.submit(count=11)
     rig.join("a")
     for _ in range(10):
@@ -28,7 +20,7 @@ def test_every_state_is_announced_once_and_progress_only_now_and_then():
     rig.advance(3)
     rig.finish("a")
     rig.advance(3)
-    assert rig.heard == [
+    assert heard(rig) == [
         ("state", "waiting", 0),
         ("state", "running", 0),
         ("progress", "running", 10),
@@ -37,13 +29,13 @@ def test_every_state_is_announced_once_and_progress_only_now_and_then():
 
 
 def test_a_new_leader_repeats_no_state_and_announces_the_next():
-    rig = Listening({"a": 1})
+    rig = Rig({"a": 1})
     job = rig.submit()
     rig.elect()
     rig.advance(3)
     rig.ask("cancel", job=job)
     rig.obey_stops()
-    assert [state for event, state, _ in rig.heard if event == "state"] == [
+    assert [state for event, state, _ in heard(rig) if event == "state"] == [
         "running",
         "cancelling",
         "cancelled",

@@ -104,7 +104,7 @@ def test_a_lease_of_the_leaders_own_member_costs_the_journal_the_same_on_a_large
         rig = Rig({"head": cpus})
         rig.submit(count=10**6)
         rig.finish("head")
-        hosted = rig.leader.term.ledger.members["head"].hosting
+        hosted = rig.leader.state.ledger.members["head"].hosting
         assert [each.id for each in hosted] == list(rig.runs)
         return len(rig.journal[-1].data)
 

@@ -13,7 +13,7 @@ _STARTS = count(2)
 def lose(rig, name):
     rig.silent.add(name)
     rig.advance(6)
-    assert not rig.leader.term.ledger.members[name].up
+    assert not rig.leader.state.ledger.members[name].up
 
 
 def kill_and_restart(rig, name):

@@ -51,7 +51,7 @@ def test_a_whole_device_shares_with_nothing_across_jobs_and_leaders(first):
     whole = rig.submit(needs={"gpus": 1})
     rig.advance(1)
     assert rig.running("a") == [(holder, 0)]
-    assert rig.leader.term.leases_granted == 0
+    assert rig.leader.state.leases.granted == 0
     rig.finish("a")
     rig.submit(needs={"vram": "1M"})
     assert rig.running("a") == [(whole, 0)]

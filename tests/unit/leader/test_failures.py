@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshd.leader.members.marks import MARK_SECONDS
+from meshd.leader.state.eligibility import MARK_SECONDS
 from meshd_protocol.ranges import Ranges
 from tests.unit.leader.rig import Rig
 

@@ -1,7 +1,7 @@
 """What the leader keeps, and what it costs to keep it."""
 
 from meshd.leader import events
-from meshd.leader.durable import ledger
+from meshd.leader.log import ledger
 from meshd.member.core import events as slot
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Availability, Load
@@ -15,7 +15,7 @@ def ended(rig, **fields):
 
 
 def kept(rig):
-    return list(rig.leader.term.ledger.finished)
+    return list(rig.leader.state.ledger.finished)
 
 
 def test_jobs_that_were_read_push_out_only_each_other():
@@ -40,12 +40,12 @@ def test_a_snapshot_that_fails_leaves_no_debris_and_is_tried_again():
     good = set(rig.blobs)
     jobs.append(ended(rig))
 
-    rig.blob_room = 1
+    rig.store.snapshot_room = 1
     rig.snapshot()
     rig.advance(10)
     assert set(rig.blobs) == good
 
-    rig.blob_room = 2
+    rig.store.snapshot_room = 2
     rig.advance(3)
     assert len(rig.blobs) == 2
     assert good.isdisjoint(rig.blobs)
@@ -58,9 +58,9 @@ def test_a_snapshot_writes_no_more_as_ended_jobs_pile_up():
     for _ in range(6):
         for _ in range(256):
             rig.submit(count=0)
-        rig.blob_bytes_written = 0
         rig.snapshot()
-        written.append(rig.blob_bytes_written)
+        save = [each for each in rig.operations if isinstance(each, events.SaveSnapshot)][-1]
+        written.append(sum(map(len, save.blobs.values())))
 
     assert written[-1] < 1.1 * written[0]
     rig.elect()
@@ -68,7 +68,7 @@ def test_a_snapshot_writes_no_more_as_ended_jobs_pile_up():
 
 
 def test_a_wait_on_an_alias_that_is_dropped_is_answered_for_its_job(monkeypatch):
-    monkeypatch.setattr(ledger, "_MOST_ALIASES", 1)
+    monkeypatch.setattr(ledger, "_MAX_ALIASES", 1)
     rig = Rig({"a": 1})
     job, alias = rig.submit(key="k", count=2), rig.submit(key="k")
     ticket = rig.request("wait", job=alias, timeout=30)
@@ -83,7 +83,7 @@ def test_a_wait_on_an_alias_that_is_dropped_is_answered_for_its_job(monkeypatch)
 def test_a_fault_in_answering_one_request_is_that_requests_error(monkeypatch):
     rig = Rig({"a": 1})
     job = ended(rig)
-    monkeypatch.setattr("meshd.leader.answers.requests.plan_page", lambda *_: 1 / 0)
+    monkeypatch.setattr("meshd.leader.handlers.requests.plan_page", lambda *_: 1 / 0)
 
     answer = rig.replies[rig.request("results", job=job)]
 

@@ -3,12 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.leader import events
-from meshd.leader.answers.items import with_interruptions
-from meshd.leader.durable.exit_log import Exit, surplus
-from meshd.leader.durable.history import History, Kind, Trace
+from meshd.leader.log.indexes import ReplicaExit, RunHistory, Trace, TraceKind, exits_to_trim
+from meshd.leader.runtime.inspection import with_interruptions
 from meshd_protocol.answers import ItemRun
-from meshd_protocol.journal import Admitted
 from meshd_protocol.limits import MIB
 from meshd_protocol.ranges import Ranges
 from tests.unit.leader.rig import Rig
@@ -20,9 +17,9 @@ ITEMS = st.sets(st.integers(0, 30)).map(Ranges.of)
 @seeded
 @given(st.lists(ITEMS, max_size=8), ITEMS)
 def test_a_history_finds_exactly_the_runs_of_an_item(runs, kept):
-    history = History()
+    history = RunHistory()
     for seq, items in enumerate(runs):
-        history.add(items, Trace(seq, Kind.EVICTED, 1, f"m{seq % 3}"))
+        history.add(items, Trace(seq, TraceKind.EVICTED, 1, f"m{seq % 3}"))
     for item in range(32):
         expected = [(seq, f"m{seq % 3}") for seq, items in enumerate(runs) if item in items]
         assert [(each.seq, each.member) for each in history.of(item)] == expected
@@ -42,11 +39,11 @@ def test_failures_and_losses_are_still_known_after_the_job_has_ended_and_the_lea
     item = rig.ask("status", job=job, index=7).item
 
     assert item.state == "succeeded"
-    assert item.traces == [Trace(1), Trace(1, Kind.LOST, 2, "a"), Trace(2)]
+    assert item.traces == [Trace(1), Trace(1, TraceKind.LOST, 2, "a"), Trace(2)]
 
 
 def test_an_eviction_and_the_output_that_it_left_are_one_run_in_either_order():
-    evicted = Trace(1, Kind.EVICTED, 1, "a"), None
+    evicted = Trace(1, TraceKind.EVICTED, 1, "a"), None
     stopped = Trace(1), ItemRun(attempt=1, member="a", ending="stopped", directory="/d")
 
     runs = with_interruptions([stopped, evicted, evicted, stopped, stopped])
@@ -58,10 +55,9 @@ def test_rejected_jobs_push_out_only_each_other():
     rig = Rig({"a": 1}, finished_jobs=2)
     kept = rig.submit()
     rig.finish("a")
-    for job in range(100, 110):
-        rig.send(None, events.Submitted(Admitted(job=job, token=f"t{job}", submitted_at=0, rejected="no"), 0))
+    rejected = [rig.submit(junk=1) for _ in range(10)]
 
-    assert [each["id"] for each in rig.ask("jobs")["jobs"]] == [kept, 108, 109]
+    assert [each["id"] for each in rig.ask("jobs")["jobs"]] == [kept, *rejected[-2:]]
 
 
 def test_pages_of_jobs_give_each_once_and_the_current_ones_begin_with_those_that_run():
@@ -80,7 +76,7 @@ def test_pages_of_jobs_give_each_once_and_the_current_ones_begin_with_those_that
 
 
 def test_a_services_old_exits_go_by_count_or_by_size_but_never_the_last_or_any_past_the_snapshot():
-    small, large = ([Exit(seq, size, None) for seq in range(1, 201)] for size in (1, 40 * MIB))
-    assert surplus(small, replicas=1, through_seq=200) == small[:97]
-    assert surplus(small, replicas=1, through_seq=10) == small[:10]
-    assert surplus(large, replicas=1, through_seq=200) == large[:199]
+    small, large = ([ReplicaExit(seq, size, None) for seq in range(1, 201)] for size in (1, 40 * MIB))
+    assert exits_to_trim(small, replicas=1, through_seq=200) == small[:97]
+    assert exits_to_trim(small, replicas=1, through_seq=10) == small[:10]
+    assert exits_to_trim(large, replicas=1, through_seq=200) == large[:199]

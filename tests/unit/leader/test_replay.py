@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.leader.durable.replay import JournalMessage, Replay, UnreadableStoreError
+from meshd.leader.log.replay import JournalMessage, Replay, UnreadableStoreError
 from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION
 from tests.unit.leader.rig import Rig
@@ -19,10 +19,10 @@ def rig():
 
 
 def test_a_snapshot_restores_the_ledger_with_its_indexes(rig):
-    live = rig.leader.term.ledger
+    live = rig.leader.state.ledger
     rig.snapshot()
     rig.elect()
-    restored = rig.leader.term.ledger
+    restored = rig.leader.state.ledger
     assert restored.job(3).model_dump() == live.job(3).model_dump()
     assert restored.ended() == live.ended()
     assert (restored.keys, restored.aliases) == ({"k": 1}, {2: 1})
@@ -33,8 +33,8 @@ def test_a_replay_rebuilds_the_live_ledger_and_skips_what_was_not_fenced(rig):
     replay = Replay([*rig.journal, stray])
     for seq, batch in enumerate(rig.results, 1):
         replay.fold(seq, batch)
-    replay.bid(rig.leader.term.setting.me, "next", above=0, journal_seq=stray.seq, results=2, submissions=3)
-    assert replay.ledger.snapshot() == rig.leader.term.ledger.snapshot()
+    replay.bid(rig.leader.state.settings.me, "next", above=0, journal_seq=stray.seq, results=2, submissions=3)
+    assert replay.ledger.snapshot() == rig.leader.state.ledger.snapshot()
     assert replay.skipped == [stray.seq]
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from meshd.leader.shell.api import fitted
-from meshd.leader.shell.paging import json_parts
+from meshd.leader.runtime.api import fitted
+from meshd.leader.runtime.paging import json_parts
 from meshd_protocol import codec, limits
 
 

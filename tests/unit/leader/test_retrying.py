@@ -1,37 +1,27 @@
 """A retry: what it runs, what it keeps, and what its options may change."""
 
-from itertools import count
-
 import pytest
 
-from meshd.leader import events
-from meshd.leader.jobs import retrying
+from meshd.leader.handlers import retrying
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.journal import Admitted
 from tests.unit.leader.rig import Rig
 
-IDS = count(1000)
 A, B = "a" * 64, "b" * 64
 
 
 def document_for(rig, job, **options):
-    ledger = rig.leader.term.ledger
+    ledger = rig.leader.state.ledger
     retrying.check_retriable(ledger.job(job))
     return retrying.document_for(ledger, ledger.job(job), options)
 
 
 def admit(rig, document, earlier):
-    job = next(IDS)
-    admitted = Admitted(
-        job=job, token=f"t{job}", submitted_at=0, spec=document.packed(), total=document.total
-    )
-    rig.send(None, events.Submitted(retrying.linked(rig.leader.term.ledger, admitted, earlier), 0))
-    return job
+    return rig.submit(retry_of=earlier, **codec.unpack(document.packed()))
 
 
 def retry(rig, job, **options):
-    return admit(rig, document_for(rig, job, **options), retrying.reference(rig.leader.term.ledger.job(job)))
+    return rig.ask("retry", job=job, options=options)["job"]
 
 
 def ran(rig, outcomes, **fields):
@@ -94,7 +84,7 @@ def test_a_snapshot_keeps_a_retrys_claim_on_a_forgotten_job():
 
     rig.snapshot()
     rig.elect()
-    restored = rig.leader.term.ledger
+    restored = rig.leader.state.ledger
 
     assert (restored.job(first), restored.owned(f"t{first}")) == (None, True)
     assert list(restored.job(second).segments.find(restored.job(second).settled)) == [(0, 1, 1)]
@@ -136,6 +126,7 @@ SENT = [{"path": "run.sh", "sha256": A}, {"path": "data", "sha256": A}]
 )
 def test_options_change_the_old_document(old, options, new):
     rig = Rig({})
+    rig.store.objects = {A: 1, B: 1}
     document = document_for(rig, cancelled(rig, **old), **options)
     expected = {key: value for key, value in ({"program": "p", "members": ["absent"]} | new).items() if value}
     assert codec.unpack(document.packed()) == expected

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from meshd.leader.leasing.pick_feed import picks_of
+from meshd.leader.scheduler.picks import picks_for
 from meshd_protocol.job import KNOWN_FIELDS
 from meshd_protocol.limits import GIB
 from meshd_protocol.units import format_size
@@ -44,9 +44,11 @@ def test_every_jobs_eligible_members_are_those_of_its_picks(seed):
                 rig.finish(name)
         rig.obey_stops()
         rig.advance(chance.choice([0, 0, 1]))
-        term = rig.leader.term
-        for job in term.jobs.values():
-            assert job.eligible == {each.member for each in picks_of(term, job) if each.eligible}
+        state = rig.leader.state
+        for job in state.jobs.values():
+            assert job.eligible == {
+                each.member for each in picks_for(state, job.document, job.refusals) if each.eligible
+            }
 
 
 def test_rounded_requests_for_memory_keep_their_members_and_their_words():
@@ -55,9 +57,13 @@ def test_rounded_requests_for_memory_keep_their_members_and_their_words():
     members = sorted(chance.sample(sorted(sizes.values()), 5))
     for name, size in zip("edcba", reversed(members), strict=True):
         rig.join(name, memory=size)
-        for job in rig.leader.term.jobs.values():
-            assert job.eligible == {each.member for each in picks_of(rig.leader.term, job) if each.eligible}
-    assert len(rig.leader.term.shapes) < 80
+        for job in rig.leader.state.jobs.values():
+            assert job.eligible == {
+                each.member
+                for each in picks_for(rig.leader.state, job.document, job.refusals)
+                if each.eligible
+            }
+    assert len(rig.leader.state.eligibility.classes) < 80
     while rig.runs:
         rig.finish(next(iter(rig.runs.values()))[0])
     for job, size in sizes.items():

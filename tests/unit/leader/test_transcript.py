@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.leader.answers.plans import RunsPlan
-from meshd.leader.answers.transcript import Cursor, Transcript, cursor_of
+from meshd.leader.plans import RunsPlan
+from meshd.leader.runtime.transcript import Cursor, Transcript, cursor_of
 from meshd_protocol.api import LogsRequest
 from meshd_protocol.job import parse_job
 from meshd_protocol.journal import Admitted

@@ -2,13 +2,12 @@ import pytest
 
 from meshd.base.effects import Log
 from meshd.config.fleet import Timings
-from meshd.leader.durable.writer import Writer
-from meshd.leader.events import Append, Inspect, StepDown, Tail
+from meshd.leader.log.writer import Append, Inspect, JournalTail, JournalWriter, StepDown
 from meshd_protocol import codec, limits
 from meshd_protocol.journal import Admitted, Entry, Forgotten, Record
 from meshd_protocol.messages import Epoch
 
-TAIL = Tail(5, "e-5")
+TAIL = JournalTail(5, "e-5")
 NEWS = Log("info", "follows from the record")
 
 
@@ -22,7 +21,7 @@ def jobs_in(append):
 
 @pytest.fixture
 def writer():
-    return Writer(Epoch(number=1, token="e"), TAIL, Timings(), now=0)
+    return JournalWriter(Epoch(number=1, token="e"), TAIL, Timings(), now=0)
 
 
 @pytest.fixture
@@ -66,10 +65,10 @@ def test_an_unknown_outcome_is_settled_by_reading_the_journal(writer, flight, fo
     writer.appended(False, 0)
     assert writer.effects(0) == [Inspect()]
     tails = {
-        "ours": Tail(6, flight.id),
+        "ours": JournalTail(6, flight.id),
         "nothing new": TAIL,
-        "a rival's": Tail(6, "r-6"),
-        "a wiped store": Tail(0, ""),
+        "a rival's": JournalTail(6, "r-6"),
+        "a wiped store": JournalTail(0, ""),
     }
     writer.inspected(tails[found], 0)
     (effect,) = writer.effects(0.5)

@@ -2,10 +2,10 @@ import pytest
 
 from meshd.scheduling.lease_size import (
     Pace,
+    equivalent_slots,
     lease_size,
-    measured,
     overrun_seconds,
-    slots_like,
+    updated_pace,
     within_chunks,
     worth_queueing,
 )
@@ -40,7 +40,7 @@ def test_a_slow_member_takes_a_smaller_share_of_the_tail():
     paces = {"slow": Pace(0.08, 0, proven=100), "fast": Pace(0.01, 0, proven=100)}
     slots = {"slow": 1, "fast": 1}
     sizes = [
-        lease_size(pace, queued=36, members=2, slots=slots_like(pace, slots, paces))
+        lease_size(pace, queued=36, members=2, slots=equivalent_slots(pace, slots, paces))
         for pace in paces.values()
     ]
     assert sizes == [2, 9]
@@ -53,12 +53,12 @@ def test_a_short_lease_is_handed_back_sooner(items, seconds):
 
 def test_a_full_lease_is_believed_when_faster_and_averaged_when_slower():
     pace = Pace(1.0, 0, proven=4)
-    assert measured(pace, items=8, seconds=4, size=80) == Pace(0.5, 10, proven=8)
-    assert measured(pace, items=1, seconds=3, size=0) == Pace(2.0, 0, proven=4)
+    assert updated_pace(pace, items=8, seconds=4, size=80) == Pace(0.5, 10, proven=8)
+    assert updated_pace(pace, items=1, seconds=3, size=0) == Pace(2.0, 0, proven=4)
 
 
 def test_an_item_too_quick_to_time_still_gives_a_size():
-    assert lease_size(measured(None, items=1, seconds=0, size=0), queued=PLENTY, members=1, slots=1) == 64
+    assert lease_size(updated_pace(None, items=1, seconds=0, size=0), queued=PLENTY, members=1, slots=1) == 64
 
 
 @pytest.mark.parametrize(

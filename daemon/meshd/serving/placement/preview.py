@@ -7,7 +7,7 @@ from meshd.scheduling import picks
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.claims import claim_for
 from meshd.scheduling.filter import rejections
-from meshd.scheduling.gangs import gang_shortfall, seated
+from meshd.scheduling.gangs import gang_shortfall, pick_gang
 from meshd.scheduling.score import natural
 from meshd.serving.placement.ranking import MOST_CANDIDATES, candidates
 from meshd.serving.placement.shortage import shortfall
@@ -41,7 +41,7 @@ def preview(job: JobDocument, members: Sequence[MemberView], picked: Sequence[Pi
     }
     if job.gang == 1 and parts:
         return Preview([*parts.values()][:MOST_CANDIDATES])
-    if job.gang != 1 and (gang := seated(job, map(by_name.__getitem__, parts))):
+    if job.gang != 1 and (gang := pick_gang(job, map(by_name.__getitem__, parts))):
         first, *rest = (parts[member.name] for member in gang)
         return Preview([first.model_copy(update={"subordinates": rest})])
     waits = f"it would wait: {len(parts)} of {len(eligible)} eligible members have room now"

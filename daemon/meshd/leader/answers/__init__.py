@@ -1,1 +1,0 @@
-"""What the API is told."""

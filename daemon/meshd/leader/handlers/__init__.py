@@ -1,0 +1,1 @@
+"""What the leader does about each kind of event."""

@@ -1,0 +1,181 @@
+"""Decides when stored results and objects are deleted.
+
+Several jobs can use one object. It is spared while a job in the ledger owns it; while it is pinned, by an
+upload or an admission that is under way; and while it is promised, from when a client is told that the store
+has it until that client's job comes. A new leader does not know what clients were told: a job that then
+comes too late is refused with `unknown_upload`, and is never admitted without its files.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from functools import partial
+from itertools import filterfalse, islice
+from typing import Any
+
+from cachetools import TTLCache
+
+from meshd.leader.events import BeginUpload, FindUploads, ListStore, Purge, UploadEnded
+from meshd.leader.handlers.procedures import (
+    Procedure,
+    Procedures,
+    Until,
+    catch_up_with_submissions,
+    wait_for_journal,
+    with_retries,
+)
+from meshd.leader.state.agenda import Timer
+from meshd.leader.state.leader_state import LeaderState
+from meshd_protocol import chunks
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
+from meshd_protocol.job import JobDocument
+from meshd_protocol.journal import Pulse
+from meshd_protocol.units import format_size
+
+SWEEP_SECONDS = 3600.0
+_PROMISE_SECONDS = 3600.0
+_MAX_PROMISES = 50_000
+_MAX_ANSWERED = 1000
+_MAX_TOKENS_A_PURGE = 64
+_SHA256_LENGTH = 64
+
+
+class ObjectLifetime:
+    def __init__(self, state: LeaderState, procedures: Procedures) -> None:
+        self._state = state
+        self._procedures = procedures
+        self._pins: Counter[str] = Counter()
+        # By token, how many jobs are expected to name it.
+        self._promises = TTLCache[str, int](_MAX_PROMISES, _PROMISE_SECONDS, lambda: state.now)
+        self._answered: deque[str] = deque(maxlen=_MAX_ANSWERED)
+        # Tokens to delete, in order. One purge runs at a time, so that they do not crowd out the journal.
+        self._dead_results: dict[str, None] = {}
+        self._dead_objects: dict[str, None] = {}
+        self._collecting = False
+        self._deleting: frozenset[str] = frozenset()
+        # The objects that had no owner at the last hourly sweep.
+        self._unowned: frozenset[str] = frozenset()
+        self._unowned_at = -math.inf
+        self.sweep_soon()
+
+    def begin_upload(self, upload: BeginUpload) -> Procedure[dict[str, Any]]:
+        if upload.size is not None:
+            self._check_size("it is", upload.size)
+        elif self._state.ledger.owned(upload.token):
+            raise invalid("upload: a job uses these inputs already, so they cannot change")
+        yield from self._pin([upload.token])
+        return {}
+
+    def on_upload_ended(self, upload: UploadEnded) -> None:
+        self._pins -= Counter([upload.token])
+        # A request that is repeated because its answer was lost stands for no second job.
+        new_job = upload.whole and upload.message_id not in self._answered
+        if new_job and upload.message_id:
+            self._answered.append(upload.message_id)
+        self._promises[upload.token] = self._promises.get(upload.token, 0) + new_job
+
+    def check_uploads(self, document: JobDocument) -> Procedure[list[int]]:
+        """Raises unless the store has all that the document names. Returns the bounds of its input chunks.
+
+        The check holds until the caller's next `yield`.
+        """
+        if not (named := _named_by(document)):
+            return []
+        yield from self._pin(named)
+        try:
+            sizes, chunk_names = yield FindUploads(tuple(document.contents), document.upload)
+        finally:
+            self._pins -= Counter(named)
+        for sha256, place in document.contents.items():
+            if sha256 not in sizes:
+                why = (
+                    f"{place} ({sha256[:12]}) was not uploaded, or it has expired; upload it with api.upload"
+                )
+                raise MeshdError(ErrorCode.UNKNOWN_UPLOAD, why)
+        self._check_size("send: the files are", sum(sizes.values()))
+        return chunks.bounds_of(chunk_names) if document.upload else []
+
+    def on_job_arrived(self, document: JobDocument) -> None:
+        """Redeems one promise for each upload that the job names."""
+        for token in _named_by(document):
+            if (jobs := self._promises.pop(token, 0)) > 1:
+                self._promises[token] = jobs - 1
+
+    def collect(self, results: Iterable[str], objects: Iterable[str]) -> None:
+        """Deletes what is stored under these tokens, unless it is needed by then."""
+        owned = self._state.ledger.owned
+        self._dead_results |= dict.fromkeys(sorted(filterfalse(owned, results)))
+        self._dead_objects |= dict.fromkeys(sorted(filterfalse(owned, objects)))
+        if not self._collecting:
+            self._procedures.start(self._collect())
+
+    def sweep_soon(self) -> None:
+        """Schedules a sweep for when a member that has just come will have stored its held results."""
+        self._state.timers.set(self._state.now + self._state.settings.timings.lease, self._sweep, Timer.SWEEP)
+
+    def _sweep(self) -> None:
+        self._state.timers.set(self._state.now + SWEEP_SECONDS, self._sweep, Timer.SWEEP)
+        self._procedures.start(with_retries(self._state, self._find_unowned))
+
+    def _find_unowned(self) -> Procedure[None]:
+        """Finds late results of forgotten jobs, purges that a crash cut short, and unused uploads."""
+        state, listed = self._state, (yield ListStore())
+        results, unowned = (frozenset(filterfalse(state.ledger.owned, each)) for each in listed)
+        objects = unowned.intersection(state.ledger.last_freed)
+        # An upload has no owner until its job is submitted, so it gets the usual time between two sweeps.
+        if state.now - self._unowned_at >= SWEEP_SECONDS * 0.99:
+            objects |= unowned & self._unowned
+            self._unowned, self._unowned_at = unowned - objects, state.now
+        if results or objects:
+            # To a deposed leader, its successor's jobs look unowned too.
+            state.journal.record(Pulse())
+            self.collect(results, objects)
+
+    def _collect(self) -> Procedure[None]:
+        self._collecting = True
+        while self._dead_results or self._dead_objects:
+            purge = partial(self._purge, _take_some(self._dead_results), _take_some(self._dead_objects))
+            yield from with_retries(self._state, purge)
+        self._collecting = False
+
+    def _purge(self, results: list[str], objects: list[str]) -> Procedure[None]:
+        state, began = self._state, self._state.now
+        if shared := any(len(token) == _SHA256_LENGTH for token in objects):
+            # A job that the stream has acknowledged may name this content, and so may a newer leader's.
+            yield from catch_up_with_submissions(state)
+            began = state.now
+            state.journal.writer.confirm()
+        yield from wait_for_journal(state)
+        if shared and state.now - began > state.settings.timings.takeover:
+            raise MeshdError(
+                ErrorCode.UNAVAILABLE, "the journal answered so late that another may lead by now"
+            )
+        self._deleting = frozenset(filterfalse(self._is_needed, objects))
+        try:
+            if results or self._deleting:
+                yield Purge(frozenset(results), self._deleting)
+        finally:
+            self._deleting = frozenset()
+
+    def _is_needed(self, token: str) -> bool:
+        return token in self._pins or token in self._promises or self._state.ledger.owned(token)
+
+    def _pin(self, tokens: Collection[str]) -> Procedure[None]:
+        yield Until(lambda: self._deleting.isdisjoint(tokens))
+        self._pins.update(tokens)
+
+    def _check_size(self, what: str, size: int) -> None:
+        if size > (quota := self._state.job_quota):
+            limit = f"the quota of {format_size(quota)} a job ([limits] job_bytes)"
+            raise over_limit(f"{what} {format_size(size)}, over {limit}")
+
+
+def _named_by(document: JobDocument) -> set[str]:
+    return {*document.contents, *filter(None, [document.upload])}
+
+
+def _take_some(tokens: dict[str, None]) -> list[str]:
+    some = list(islice(tokens, _MAX_TOKENS_A_PURGE))
+    for token in some:
+        del tokens[token]
+    return some

@@ -1,0 +1,243 @@
+"""Answers the API. A request that waits is parked until its job changes or its time is up."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+from meshd.leader.events import Answer, Asked, BeginUpload, Reply, Submit
+from meshd.leader.handlers import retrying
+from meshd.leader.handlers.admission import Admission
+from meshd.leader.handlers.jobs import JobHandler
+from meshd.leader.handlers.members import MemberHandler
+from meshd.leader.handlers.objects import ObjectLifetime
+from meshd.leader.handlers.procedures import Procedure, Procedures, catch_up_with_submissions
+from meshd.leader.handlers.results import plan_page, plan_record, plan_runs, undelivered
+from meshd.leader.handlers.retention import Retention
+from meshd.leader.handlers.sizing import ModelSizer
+from meshd.leader.handlers.status import StatusReader, describe
+from meshd.leader.log.job_record import JobRecord
+from meshd.leader.plans import ObjectsPlan
+from meshd.leader.state.agenda import Timer
+from meshd.leader.state.leader_state import LeaderState
+from meshd_protocol import api
+from meshd_protocol.answers import Forgot, JobCode
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.job import JobState
+
+
+class RequestHandler:
+    def __init__(
+        self,
+        state: LeaderState,
+        procedures: Procedures,
+        jobs: JobHandler,
+        members: MemberHandler,
+        admission: Admission,
+        objects: ObjectLifetime,
+        retention: Retention,
+        sizer: ModelSizer,
+        reader: StatusReader,
+    ) -> None:
+        self._state = state
+        self._procedures = procedures
+        self._jobs = jobs
+        self._members = members
+        self._admission = admission
+        self._objects = objects
+        self._retention = retention
+        self._sizer = sizer
+        self._reader = reader
+        # By job and ticket.
+        self._parked: dict[int, dict[int, api.JobRequest]] = {}
+        self._due: dict[int, api.Request] = {}
+
+    def on_request(self, asked: Asked) -> None:
+        ticket, request = asked.ticket, asked.request
+        match request:
+            case Submit():
+                self._answer_in_steps(ticket, self._admission.submit(request.data, asked.message_id))
+            case api.RetryRequest():
+                self._answer_in_steps(ticket, self._admission.retry(request, asked.message_id))
+            case BeginUpload():
+                self._answer_in_steps(ticket, self._objects.begin_upload(request), gated=False)
+            case api.SizeModelRequest():
+                self._answer_in_steps(ticket, self._sizer.size(request), gated=False)
+            case api.StoreRequest():
+                # At once: it is what `doctor` asks when the store is in trouble.
+                self._state.journal.emit_now(Reply(ticket, {"job_bytes": self._state.job_quota}))
+            case api.JobRequest() if request.job > self._state.ledger.submissions_seq:
+                self._procedures.start(self._take_after_catching_up(ticket, request))
+            case _:
+                self._take(ticket, request)
+
+    def on_job_changed(self, job_id: int) -> None:
+        for ticket, request in list(self._parked.get(job_id, {}).items()):
+            if not self._wait_or_zero(request):
+                self._unpark(job_id, ticket)
+
+    def answer_due(self) -> None:
+        """Call it once the event's consequences are complete, so that a reply shows them."""
+        due, self._due = self._due, {}
+        for ticket, request in due.items():
+            try:
+                self._reply(ticket, self._answer(request), sure=self._holds_under_any_leader(request))
+            except Exception as error:
+                self._reply(ticket, self._as_answer(error))
+
+    def _answer_in_steps(self, ticket: int, steps: Procedure[dict[str, Any]], *, gated: bool = True) -> None:
+        """Replies with what a procedure returns. A `gated` reply waits for the records before it."""
+        send = self._state.journal.emit if gated else self._state.journal.emit_now
+
+        def run() -> Procedure[None]:
+            try:
+                answer: Answer = yield from steps
+            except Exception as error:
+                answer = self._as_answer(error)
+            send(Reply(ticket, answer))
+
+        self._procedures.start(run())
+
+    def _as_answer(self, error: Exception) -> MeshdError:
+        """Makes a fault in answering one request that request's error. Answering changes no table."""
+        if isinstance(error, MeshdError):
+            return error
+        self._state.journal.log("error", "a request failed", why=repr(error))
+        return MeshdError(ErrorCode.INTERNAL, f"the leader failed on this request: {error!r:.200}")
+
+    def _take_after_catching_up(self, ticket: int, request: api.JobRequest) -> Procedure[None]:
+        """The stream can acknowledge a job to its submitter before this leader has read it."""
+        try:
+            yield from catch_up_with_submissions(self._state)
+        except MeshdError as error:
+            self._reply(ticket, error, sure=True)
+        else:
+            self._take(ticket, request)
+
+    def _take(self, ticket: int, request: api.Request) -> None:
+        """Acts on a request, and then parks it or leaves it for `answer_due`."""
+        state = self._state
+        try:
+            # Any other fault in here may have left the state half changed, so it ends the term.
+            self._act(request)
+        except MeshdError as error:
+            self._reply(ticket, error)
+            return
+        if isinstance(request, api.JobRequest) and (wait := self._wait_or_zero(request)):
+            # Under its own id, since an alias can be dropped meanwhile.
+            job_id = state.ledger.known_job(request.job).admitted.job
+            self._parked.setdefault(job_id, {})[ticket] = request.model_copy(update={"job": job_id})
+            due = state.now + min(wait, api.LONGEST_WAIT)
+            state.timers.set(due, partial(self._unpark, job_id, ticket), Timer.LONG_POLL, ticket)
+        else:
+            self._due[ticket] = request
+
+    def _unpark(self, job_id: int, ticket: int) -> None:
+        self._due[ticket] = self._parked[job_id].pop(ticket)
+        if not self._parked[job_id]:
+            del self._parked[job_id]
+        self._state.timers.cancel(Timer.LONG_POLL, ticket)
+
+    def _reply(self, ticket: int, answer: Answer, *, sure: bool = False) -> None:
+        if not sure:
+            # A deposed leader folds results that the job's real final record may leave out.
+            self._state.journal.writer.confirm()
+        self._state.journal.emit(Reply(ticket, answer))
+
+    def _holds_under_any_leader(self, request: api.Request) -> bool:
+        """Whether the answer needs no proof that this leader still leads.
+
+        A final record fixes a job's results.
+        """
+        if isinstance(request, api.ResultsRequest | api.WaitRequest):
+            return self._state.ledger.known_job(request.job).final
+        return isinstance(request, api.AttendRequest | api.CheckpointsRequest)
+
+    def _wait_or_zero(self, request: api.JobRequest) -> float:
+        """Like `_wait_of`. A request that cannot be judged is answered at once, and meets its error there."""
+        with contextlib.suppress(Exception):
+            return self._wait_of(request)
+        return 0
+
+    def _wait_of(self, request: api.JobRequest) -> float:
+        """How long the request would wait for its job as it is now."""
+        if not isinstance(request, api.WaitRequest | api.ResultsRequest | api.EndpointsRequest):
+            return 0
+        record = self._state.ledger.known_job(request.job)
+        if isinstance(request, api.WaitRequest):
+            return 0 if record.final else request.timeout
+        if isinstance(request, api.EndpointsRequest):
+            placed = self._reader.placed_replicas(record)
+            return 0 if record.final or (placed and all(each.ready for each in placed)) else request.wait
+        return 0 if record.final or undelivered(record, request) else request.wait
+
+    def _act(self, request: api.Request) -> None:
+        """Makes the change that a request asks for, if any."""
+        state = self._state
+        match request:
+            case api.CancelRequest():
+                if job := state.jobs.find(state.ledger.known_job(request.job).admitted.job):
+                    self._jobs.stop(job, JobState.CANCELLED)
+            case api.ForgetRequest():
+                record = state.ledger.known_job(request.job)
+                if not record.final:
+                    raise MeshdError(ErrorCode.NOT_FINAL, f"job {request.job} has not ended; cancel it first")
+                if request.keep_status:
+                    self._retention.empty(record)
+                else:
+                    self._retention.forget(record)
+            case api.AttendRequest():
+                self._jobs.on_client(request.jobs)
+            case api.MemberRequest():
+                if request.member not in state.members:
+                    raise MeshdError(
+                        ErrorCode.UNKNOWN_MEMBER, f"the fleet has no member named {request.member!r}"
+                    )
+                self._members.cordon(state.members[request.member], request)
+
+    def _answer(self, request: api.Request) -> Answer:
+        match request:
+            case api.ForgetRequest():
+                return Forgot(job=request.job).model_dump()
+            case api.JobRequest():
+                return self._answer_about(self._state.ledger.known_job(request.job), request)
+            case api.MemberRequest():
+                return describe(self._state.members[request.member]).model_dump()
+            case api.AttendRequest():
+                return self._jobs.attended(request.jobs).model_dump()
+            case api.MembersRequest():
+                return self._reader.members(request).model_dump()
+            case api.JobsRequest():
+                return self._reader.jobs(request).model_dump()
+            case api.EventsRequest():
+                return self._reader.events().model_dump()
+        raise invalid("this leader does not know that request")
+
+    def _answer_about(self, record: JobRecord, request: api.JobRequest) -> Answer:
+        match request:
+            case (
+                api.ResultsRequest()
+                | api.RecordRequest()
+                | api.LogsRequest()
+                | api.StatusRequest(index=int())
+            ) if record.emptied:
+                why = f"the results of job {request.job} were deleted, as a map's are once it has been read"
+                raise MeshdError(ErrorCode.RESULTS_LOST, why)
+            case api.ResultsRequest():
+                return plan_page(record, request, self._reader.status(record))
+            case api.RecordRequest():
+                return plan_record(record, request.index, self._reader.status(record))
+            case api.LogsRequest() | api.StatusRequest(index=int()):
+                return plan_runs(self._state.jobs, record, request.index)
+            case api.ExplainRequest():
+                return self._reader.explain(record).model_dump()
+            case api.CodeRequest():
+                retrying.check_retriable(record)
+                job = record.document
+                return JobCode(
+                    cwd=job.cwd, in_scratch=bool(job.send or job.collect), code=job.code
+                ).model_dump()
+            case api.DownloadRequest() | api.CheckpointsRequest():
+                return ObjectsPlan(record.tokens)
+            case api.EndpointsRequest():
+                return self._reader.endpoints(record).model_dump()
+        return self._reader.status_fields(record)

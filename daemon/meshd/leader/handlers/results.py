@@ -1,0 +1,145 @@
+"""Plans the answers that need the results stream: which items come next, and which batches hold them."""
+
+from bisect import bisect_left
+from itertools import islice
+
+from meshd.leader.log.indexes import Trace
+from meshd.leader.log.job_record import JobRecord
+from meshd.leader.log.retries import RetryState
+from meshd.leader.plans import ItemPlan, PagePlan, PageSource, RunsPlan
+from meshd.leader.state.jobs import JobTable
+from meshd_protocol.answers import JobStatus
+from meshd_protocol.api import ResultsRequest
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.limits import MIB
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import Body, ResultBatch
+
+_MAX_SEGMENTS = 256
+_PLANNED_BYTES = 4 * MIB
+_MAX_CURSOR_SPANS = 1000
+
+
+def undelivered(record: JobRecord, request: ResultsRequest) -> Ranges:
+    ready = (record.failed if request.failed else record.settled) - request.cursor
+    # A cursor has a span for each gap that it passed over, and has to stay small.
+    if (request.in_order or request.cursor.span_count > _MAX_CURSOR_SPANS) and not record.final:
+        unsettled = record.unsettled
+        return ready & Ranges.span(0, unsettled.first) if unsettled else ready
+    return ready
+
+
+def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> PagePlan:
+    ready = undelivered(record, request)
+    # Of large batches a page holds only a few, and planning the rest for each page would be wasted.
+    most = min(_MAX_SEGMENTS, 2 + _PLANNED_BYTES * len(record.segments) // max(1, record.size))
+    rows = list(islice(record.segments.find(ready), most))
+    planned = ready & Ranges.span(0, rows[-1][1]) if len(rows) == most else ready
+    spans: dict[int, list[Ranges]] = {}
+    for start, stop, seq in rows:
+        spans.setdefault(seq, []).append(Ranges.span(start, stop))
+    sources = [PageSource(Ranges.union(parts), seq) for seq, parts in spans.items()]
+    sources += [
+        PageSource(items, _crash_batch(record, retry))
+        for retry in record.crashed
+        if (items := retry.items & planned)
+    ]
+    sources.sort(key=lambda source: source.items.first)
+    # What can never be delivered counts as delivered, which closes the cursor's gaps.
+    possible = Ranges.span(0, record.admitted.total) if record.final else record.settled
+    skipped = possible - (record.failed if request.failed else record.settled)
+    skipped &= Ranges.span(0, planned.first if planned else record.admitted.total)
+    return PagePlan(
+        token=record.admitted.token,
+        lineage=record.admitted.lineage,
+        array=record.document.array if record.admitted.spec else None,
+        indexes=record.document.indexes if record.admitted.spec else Indexes(()),
+        sources=sources,
+        delivered=request.cursor | skipped,
+        final=record.final and planned == ready,
+        status=status,
+    )
+
+
+def plan_record(record: JobRecord, index: int, status: JobStatus) -> PagePlan:
+    """A page of one item."""
+    position = position_of(record, index)
+    if position not in record.settled:
+        why = f"item {index} of job {status.id} has no record"
+        raise invalid(why) if record.final else MeshdError(ErrorCode.NOT_FINAL, f"{why} yet")
+    others = Ranges.span(0, record.admitted.total) - Ranges.span(position, position + 1)
+    return plan_page(record, ResultsRequest(job=status.id, cursor=others), status)
+
+
+def _crash_batch(record: JobRecord, retry: RetryState) -> ResultBatch:
+    members = [each.member for each in retry.tries if each.ending == "lost"]
+    error = f"it was running on {len(members)} members as each was lost ({', '.join(members)})"
+    return ResultBatch(
+        job=record.admitted.job,
+        token=record.admitted.token,
+        lease="lost",
+        member=members[-1],
+        attempt=retry.charged + 1,
+        items=retry.items,
+        failed=retry.items,
+        seconds=0,
+        body=Body(details={offset: {"error": error} for offset in range(len(retry.items))}).packed(),
+    )
+
+
+def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:
+    item = None if index is None else _plan_item(record, index)
+    job = jobs.find(record.admitted.job)
+    # A gang's other parts still run for a moment after one has settled its item.
+    leases = [
+        lease
+        for lease in (job.leases.values() if job else ())
+        if item is None or item.position in lease.items
+    ]
+    return RunsPlan(
+        admitted=record.admitted,
+        document=_not_rejected(record).document,
+        item=item,
+        first_seq=record.first_seq,
+        last_seq=record.last_seq,
+        holders=sorted({lease.member.name for lease in leases if lease.member.record.up}),
+        leases=None if job and jobs.adopting(job) else frozenset(lease.id for lease in leases),
+        final=record.final or (item is not None and item.position in record.settled and not leases),
+    )
+
+
+def position_of(record: JobRecord, index: int) -> int:
+    indexes, total = _not_rejected(record).document.indexes, record.admitted.total
+
+    def index_at(position: int) -> int:
+        return next(indexes.of(Ranges.span(position, position + 1)))
+
+    position = bisect_left(range(total), index, key=index_at)
+    if position == total or index_at(position) != index:
+        span = f"its indexes lie between {index_at(0)} and {index_at(total - 1)}" if total else "it is empty"
+        raise invalid(f"job {record.admitted.job} has no item {index}; {span}")
+    return position
+
+
+def _not_rejected(record: JobRecord) -> JobRecord:
+    if record.admitted.rejected:
+        raise invalid(f"job {record.admitted.job} was rejected, so nothing ran: {record.admitted.rejected}")
+    return record
+
+
+def _plan_item(record: JobRecord, index: int) -> ItemPlan:
+    position = position_of(record, index)
+    recorded = [Trace(seq) for _, _, seq in record.segments.find(Ranges.span(position, position + 1))]
+    traces = record.history.of(position)
+    return ItemPlan(
+        position=position,
+        index=index,
+        state=(
+            ("failed" if position in record.failed else "succeeded")
+            if position in record.settled
+            else ("unfinished" if record.final else "queued")
+        ),
+        traces=sorted([*traces, *(each for each in recorded if each not in traces)]),
+        attempt=record.next_attempt(position),
+    )

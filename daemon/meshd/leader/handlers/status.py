@@ -1,0 +1,298 @@
+"""Describes jobs and members in the words of the API, and announces each job's changes."""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass
+from heapq import nsmallest
+from itertools import chain, islice
+from typing import Any, get_args
+
+from meshd.leader.events import Announce
+from meshd.leader.log.job_record import JobRecord
+from meshd.leader.scheduler.picks import picks_for
+from meshd.leader.state.entities import Member, OpenJob
+from meshd.leader.state.leader_state import LeaderState
+from meshd.leader.workloads.registry import Workloads
+from meshd.scheduling.score import natural
+from meshd_protocol.answers import (
+    Endpoint,
+    Endpoints,
+    Explanation,
+    FleetEvent,
+    FleetEvents,
+    JobPage,
+    JobStatus,
+    MemberPage,
+)
+from meshd_protocol.api import JobsRequest, MembersRequest
+from meshd_protocol.errors import invalid
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.job import JobState
+from meshd_protocol.limits import PAGE_ROWS
+from meshd_protocol.messages import Doing, Transfer
+from meshd_protocol.ranges import Ranges
+
+PROGRESS_SECONDS = 1.0
+# With more jobs than this making progress, each is heard from less often.
+_MAX_ANNOUNCED = 200
+_MAX_FIELD_LENGTH = 200
+_STORE_FULL = (
+    "the objects stream is full, so members hold its files, outputs or checkpoints; forget some jobs"
+)
+
+
+@dataclass(frozen=True)
+class FleetFigures:
+    epoch: int
+    jobs: Counter[JobState]
+    # Of the open jobs: unfinished, succeeded and failed.
+    items: dict[str, int]
+    members: list[MemberView]
+
+
+class StatusReader:
+    """Reads the state and changes nothing."""
+
+    def __init__(self, state: LeaderState, workloads: Workloads) -> None:
+        self._state = state
+        self._workloads = workloads
+
+    def status(self, record: JobRecord) -> JobStatus:
+        return JobStatus(**self.status_fields(record))
+
+    def status_fields(self, record: JobRecord) -> dict[str, Any]:
+        """A `JobStatus` as it is sent, without the cost of a model."""
+        state, admitted = self._state, record.admitted
+        job = state.jobs.find(admitted.job)
+        document = record.document if admitted.spec else None
+        unsettled = admitted.total - len(record.settled)
+        # A slot runs one item at a time; the rest of its leases are queued like any other items.
+        running = min(job.running, unsettled) if job else 0
+        transfers = self._transfers(job) if job and state.members.transferring else []
+        held = _STORE_FULL if any(each.waits_for_room for each in transfers) else None
+        until = state.journal.clock if record.ended_clock is None else record.ended_clock
+        return {
+            "id": admitted.job,
+            "state": state_of(record, job),
+            "reason": record.reason or held or (self._obstacle(job) if job else None),
+            "name": document.name if document else None,
+            "user": document.user if document else None,
+            "program": document.label if document else None,
+            "priority": document.priority if document else 0,
+            "submitted_at": admitted.submitted_at,
+            "total": admitted.total,
+            "succeeded": len(record.settled) - len(record.failed),
+            "failed": len(record.failed),
+            "running": running,
+            "queued": 0 if record.outcome else unsettled - running,
+            "by_member": record.credits,
+            "retry_of": admitted.retry_of,
+            "inherited": sum(record.inherited.values()),
+            "transfers": [each.model_dump() for each in transfers],
+            "warning": _unsaved_checkpoint(record, *record.unsaved) if record.unsaved else None,
+            "service": bool(document and document.service),
+            "seconds": until - record.admitted_clock,
+        }
+
+    def explain(self, record: JobRecord) -> Explanation:
+        status = self.status(record)
+        job = self._state.jobs.find(status.id)
+        return Explanation(
+            job=status.id,
+            state=status.state,
+            reason=(self._why_waiting(job) if job else None) or status.reason,
+            picks=picks_for(self._state, record.document, job.refusals if job else {})
+            if record.admitted.spec
+            else [],
+            candidates=self._workloads[job].candidates() if job else [],
+        )
+
+    def endpoints(self, record: JobRecord) -> Endpoints:
+        status, placed = self.status(record), self.placed_replicas(record)
+        return Endpoints(
+            job=status.id,
+            state=status.state,
+            reason=status.reason,
+            replicas=status.total,
+            urls=[each.url for each in placed if each.ready],
+            endpoints=placed,
+        )
+
+    def placed_replicas(self, record: JobRecord) -> list[Endpoint]:
+        if record.admitted.spec and not record.document.service:
+            raise invalid(f"job {record.admitted.job} is no service: it has neither replicas nor a model")
+        job = self._state.jobs.find(record.admitted.job)
+        return self._workloads[job].endpoints() if job else []
+
+    def jobs(self, request: JobsRequest) -> JobPage:
+        ledger, jobs = self._state.ledger, self._state.jobs.values()
+        if rows := request.current:
+            running, waiting = (
+                (job.id for job in jobs if job.leases),
+                (job.id for job in jobs if not job.leases),
+            )
+            ids = list(islice(chain(running, waiting, reversed(ledger.finished.entries)), rows + 1))
+        else:
+            rows, start = PAGE_ROWS, bisect_right(ledger.ids, request.after)
+            ids = ledger.ids[start : start + rows + 1]
+        return JobPage(
+            jobs=[self.status(record) for each in ids[:rows] if (record := ledger.job(each))],
+            more=len(ids) > rows,
+            open=len(ledger.open),
+            finished=len(ledger.ids) - len(ledger.open),
+        )
+
+    def members(self, request: MembersRequest) -> MemberPage:
+        members, after = self._state.members, natural(request.after)
+        names = nsmallest(PAGE_ROWS + 1, (name for name in members if natural(name) > after), key=natural)
+        return MemberPage(
+            members=[describe(members[name]) for name in names[:PAGE_ROWS]], more=len(names) > PAGE_ROWS
+        )
+
+    def events(self) -> FleetEvents:
+        events = []
+        for at, log in self._state.journal.recent:
+            fields = {
+                name: value[:_MAX_FIELD_LENGTH] if isinstance(value, str) else value
+                for name, value in log.fields.items()
+                if value is not None
+            }
+            events.append(
+                FleetEvent(age=self._state.now - at, level=log.level, event=log.event, fields=fields)
+            )
+        return FleetEvents(events=events)
+
+    def figures(self) -> FleetFigures:
+        state = self._state
+        jobs = Counter(state_of(job.record, job) for job in state.jobs.values())
+        jobs.update(each.state for each in state.ledger.ended())
+        records = state.ledger.open.values()
+        settled, failed = (
+            sum(len(each.settled) for each in records),
+            sum(len(each.failed) for each in records),
+        )
+        unfinished = sum(each.admitted.total for each in records) - settled
+        items = {"unfinished": unfinished, "succeeded": settled - failed, "failed": failed}
+        return FleetFigures(state.epoch.number, jobs, items, list(map(describe, state.members.values())))
+
+    def _obstacle(self, job: OpenJob) -> str | None:
+        """What keeps an open job waiting, other than its turn."""
+        if job.record.outcome or self._state.members.awaited:
+            return None
+        if job.held_back and job.pending:
+            return "no_overlap: the leases of the last leader have to run out first"
+        if job.unattended:
+            return "its client is silent, so no item starts until it returns; or cancel the job, and retry it"
+        if job.blockers:
+            more = f" and {len(job.blockers) - 1:,} more" if len(job.blockers) > 1 else ""
+            return f"it comes after job {min(job.blockers)}{more}"
+        return self._workloads[job].obstacle()
+
+    def _why_waiting(self, job: OpenJob) -> str | None:
+        """Unlike a status's reason, this includes the ordinary wait for a turn."""
+        if job.record.outcome or not job.pending:
+            return None
+        if obstacle := self._obstacle(job):
+            return obstacle
+        if self._state.jobs.adopting(job):
+            return "a new leader is waiting for the members to report their leases"
+        if job.at_cap:
+            return f"max_parallel allows {job.document.max_parallel} at a time"
+        if job.entry and (names := [member.name for member in job.entry.reserved]):
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            return f"it has reserved {', '.join(names[:3])}{more}, and starts there when enough is free"
+        return self._workloads[job].why_full()
+
+    def _transfers(self, job: OpenJob) -> list[Transfer]:
+        """Adds up the job's transfers of each kind, over all members."""
+        heartbeats = (member.heartbeat for member in self._state.members.transferring.values())
+        every = [each for beat in heartbeats if beat for each in beat.transfers if each.job == job.id]
+        return [
+            Transfer(
+                job=job.id,
+                doing=doing,
+                done=sum(each.done for each in alike),
+                size=sum(each.size for each in alike),
+                waits_for_room=any(each.waits_for_room for each in alike),
+            )
+            for doing in get_args(Doing)
+            if (alike := [each for each in every if each.doing == doing])
+        ]
+
+
+def state_of(record: JobRecord, job: OpenJob | None) -> JobState:
+    if job is None:
+        return record.outcome or JobState.FAILED
+    if record.outcome:
+        return JobState.CANCELLING
+    return JobState.RUNNING if job.started else JobState.WAITING
+
+
+def describe(member: Member) -> MemberView:
+    """A member as `meshd members` shows it. Its slots are unknown until its leases have been adopted."""
+    known = member.reconciled is not None or not member.record.up
+    slots = len(member.slots) + len(member.orphans) if known else None
+    return member.view_with_claims().model_copy(update={"slots": slots})
+
+
+def _unsaved_checkpoint(record: JobRecord, position: int, why: str) -> str:
+    index = next(record.document.indexes.of(Ranges.of([position])))
+    return f"the checkpoint of item {index} was not saved: {why}"
+
+
+class Announcer:
+    """Announces on `<fleet>.events.<job>` each change of state at once, and progress now and then."""
+
+    def __init__(self, state: LeaderState, reader: StatusReader) -> None:
+        self._state = state
+        self._reader = reader
+        # A new leader does not know whether an item of a job has started, so it first announces nothing.
+        self._announced: dict[int, JobState | None] = dict.fromkeys(state.jobs)
+        self._counts: dict[int, tuple[int, int, int]] = {}
+        # Dicts, for their order.
+        self._changed: dict[int, JobRecord] = {}
+        self._progressed: dict[int, None] = {}
+        self._progress_at = state.now
+
+    def on_job_changed(self, job_id: int) -> None:
+        record = self._state.ledger.job(job_id)
+        # A lease that outlives its job can change it again, and its ending is announced once.
+        if (
+            record
+            and record.admitted.job == job_id
+            and record.ended_clock in (None, self._state.journal.clock)
+        ):
+            self._changed[job_id] = record
+
+    def announce_states(self) -> None:
+        """Call it once the event's consequences are complete."""
+        changed, self._changed = self._changed, {}
+        for job_id, record in changed.items():
+            job = self._state.jobs.find(job_id)
+            if job and self._state.jobs.adopting(job) and not record.outcome:
+                continue
+            now = state_of(record, job)
+            inherited = self._announced.get(job_id, now) is None and not record.outcome
+            if inherited or self._announced.get(job_id) is now:
+                self._progressed[job_id] = None
+            else:
+                self._announce(record, "state")
+            self._announced[job_id] = now
+            if record.final:
+                for known in (self._announced, self._counts, self._progressed):
+                    known.pop(job_id, None)
+
+    def announce_progress(self) -> None:
+        if self._state.now >= self._progress_at + PROGRESS_SECONDS:
+            self._progress_at = self._state.now
+            for job_id in list(islice(self._progressed, _MAX_ANNOUNCED)):
+                del self._progressed[job_id]
+                if job := self._state.jobs.find(job_id):
+                    self._announce(job.record, "progress")
+
+    def _announce(self, record: JobRecord, event: str) -> None:
+        status, job = self._reader.status_fields(record), record.admitted.job
+        counts = status["succeeded"], status["failed"], status["running"]
+        if event == "state" or counts != self._counts.get(job, (0, 0, 0)):
+            self._counts[job] = counts
+            self._state.journal.emit(Announce(status | {"event": event, "job": job}))

@@ -1,1 +1,0 @@
-"""Which job gets which slot, and the account of who holds what."""

@@ -1,0 +1,308 @@
+"""One job's durable progress.
+
+An item is settled once: by its first success in stream order, by the failure that uses its last
+attempt, or by the crash limit. Nothing reopens it, so a record that a reader has seen stays true.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from meshd.leader.log.indexes import ReplicaExit, ResultIndex, RunHistory, Trace, TraceKind, exits_to_trim
+from meshd.leader.log.retries import CRASH_LIMIT, PastRun, RetryState, split_by_items
+from meshd_protocol.job import JobDocument, JobState, unpacked_job
+from meshd_protocol.journal import Admitted, Judged
+from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.results import ResultBatch
+
+# What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
+_BATCH_OVERHEAD = 512
+
+
+@dataclass(frozen=True)
+class Folded:
+    """What one batch changed. `redeemed` counts, by member, its failed items that now succeeded elsewhere."""
+
+    settled: Ranges
+    redeemed: Counter[str] = field(default_factory=Counter)
+
+
+class GangRun(BaseModel):
+    """One start of a gang's item, as far as its parts have reported. The numbers are results sequences."""
+
+    items: Ranges
+    succeeded: dict[int, int] = Field(default_factory=dict)
+    # The first part to fail, or to run into a limit. It costs an attempt only once the gang is judged.
+    failure: tuple[int, str] | None = None
+    leading_member: str = ""
+    # A part ran into a limit, so the item is not tried again.
+    spent: bool = False
+    judged: bool = False
+
+
+class JobRecord(BaseModel):
+    """Snapshots store it, so its fields' names and defaults are part of the format."""
+
+    admitted: Admitted
+    admitted_clock: float
+    aliases: list[int] = Field(default_factory=list)
+
+    # Set from when the job starts to stop; `ended_clock` makes it final.
+    outcome: JobState | None = None
+    reason: str | None = None
+    ended_clock: float | None = None
+
+    # On the fleet's clock, since when its client has been away.
+    unattended_since: float | None = None
+
+    settled: Ranges = NOTHING
+    failed: Ranges = NOTHING
+    segments: ResultIndex = Field(default_factory=ResultIndex)
+    # The alias is the name in snapshots.
+    retries: list[RetryState] = Field(default_factory=list, alias="setbacks")
+    crashed: list[RetryState] = Field(default_factory=list)
+    gangs: dict[str, GangRun] = Field(default_factory=dict)
+    # By replica, how often it has ended by itself, and under which lease or gang it last did.
+    exits: dict[int, tuple[int, str]] = Field(default_factory=dict)
+    by_member: dict[str, int] = Field(default_factory=dict)
+    size: int = 0
+
+    history: RunHistory = Field(default_factory=RunHistory)
+    exit_log: list[ReplicaExit] = Field(default_factory=list)
+    # The results sequences between which its own batches lie.
+    first_seq: int = 0
+    last_seq: int = 0
+    # By member, the successes that it took over from the job that it retries.
+    inherited: dict[str, int] = Field(default_factory=dict)
+    retried_as: int | None = None
+    # What nobody has read yet. Reading its records says nothing about its `files` and long outputs.
+    unfetched: Literal["nothing", "records", "files"] = "records"
+    emptied: bool = False
+    # The last item whose checkpoint could not be saved, and why.
+    unsaved: tuple[int, str] | None = None
+
+    @cached_property
+    def document(self) -> JobDocument:
+        return unpacked_job(self.admitted.spec)
+
+    @property
+    def final(self) -> bool:
+        return self.ended_clock is not None
+
+    @property
+    def unsettled(self) -> Ranges:
+        return Ranges.span(0, self.admitted.total) - self.settled
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The tokens that its results and files are stored under."""
+        return self.admitted.token, *self.admitted.lineage
+
+    @property
+    def owns(self) -> tuple[str, ...]:
+        """The tokens of all that it needs in the store. Other jobs may need the same."""
+        if self.emptied:
+            return ()
+        return tuple(
+            dict.fromkeys([*self.tokens, *self.admitted.sent, *filter(None, [self.admitted.upload])])
+        )
+
+    @property
+    def credits(self) -> dict[str, int]:
+        """By member, every success, whether it was this job's or inherited."""
+        return dict(Counter(self.by_member) + Counter(self.inherited) if self.inherited else self.by_member)
+
+    def next_attempt(self, item: int) -> int:
+        if self.document.service:
+            return self.exits.get(item, (0, ""))[0] + 1
+        return next((each.charged for each in self.retries if item in each.items), 0) + 1
+
+    def on_last_attempt(self, retry: RetryState) -> bool:
+        return 0 < retry.charged >= self.document.max_attempts - 1
+
+    def inherit(self, earlier: "JobRecord") -> None:
+        self.settled = earlier.settled - earlier.failed
+        self.segments = earlier.segments.within(self.settled)
+        self.history = earlier.history.within(self.settled)
+        self.inherited = earlier.credits
+        self.unfetched = "files" if earlier.unfetched == "files" else "records"
+
+    def fold(self, seq: int, batch: ResultBatch) -> Folded:
+        """Counts a stored batch. This is the one place that says what a result means for each kind of job."""
+        every = Ranges.span(0, self.admitted.total)
+        items = batch.items & every
+        self.first_seq, self.last_seq = self.first_seq or seq, seq
+        self.size += batch.size + batch.files_size + _BATCH_OVERHEAD
+        if batch.saving:
+            self._fold_save(batch.saving & every, batch.error)
+            return Folded(NOTHING)
+        if not batch.blank and self.unfetched != "files":
+            self.unfetched = "files" if batch.files_size else "records"
+        if self.document.service:
+            folded = self._fold_exit(seq, batch, items)
+        elif batch.part:
+            folded = self._fold_part(seq, batch, items - self.settled)
+        else:
+            folded = self._fold_items(seq, batch, items - self.settled)
+        unrecorded = items if batch.part else items - folded.settled
+        self.history.add(unrecorded | (batch.stopped & every), Trace(seq))
+        return folded
+
+    def judge(self, judged: Judged) -> None:
+        """Closes a broken gang's run, and charges its item an attempt if the leader said so."""
+        if judged.items - self.settled:
+            run = self.gangs.setdefault(judged.gang, GangRun(items=judged.items))
+            run.judged = True
+            if judged.charged and run.failure:
+                seq, member = run.failure
+                self._settle(self._charge(run.items, member, judged.gang, last=run.spent), seq)
+
+    def note_loss(self, loss: PastRun, items: Ranges, seq: int) -> None:
+        """Counts a member's loss against the items that it ran, and fails those at the crash limit."""
+        for retry in self._note_interruption(items, Trace(seq, TraceKind.LOST, member=loss.member)):
+            # A replica is never given up.
+            struck = retry.evicted() if self.document.service else retry.after(loss)
+            if struck.crashes < CRASH_LIMIT:
+                self.retries.append(struck)
+            else:
+                self.crashed.append(struck)
+                self.settled |= struck.items
+                self.failed |= struck.items
+
+    def evict(self, member: str, items: Ranges, seq: int) -> None:
+        for retry in self._note_interruption(items, Trace(seq, TraceKind.EVICTED, member=member)):
+            self.retries.append(retry.evicted())
+
+    def rejoined(self, start: str, *, died: bool) -> None:
+        """Revises the losses of a daemon that is back. Unless it `died`, no item took it down."""
+        self.retries = [
+            each.with_death_of(start) if died else each.without_losses(start) for each in self.retries
+        ]
+
+    def forgive(self, member: str) -> None:
+        self.retries = [each.forgiven_on(member) for each in self.retries]
+
+    def failed_under(self, lease: str) -> Ranges:
+        if not self.retries:
+            return NOTHING
+        return Ranges.union(retry.items for retry in self.retries if retry.ran_under(lease))
+
+    def rewind(self, seq: int) -> None:
+        """Reopens the items whose results came after `seq`, which a rollback has taken from the store."""
+        gone = self.segments.drop_after(seq)
+        self.settled -= gone
+        self.failed -= gone
+        self.gangs = {}
+        self.history = self.history.between(0, seq)
+        self.exit_log = [each for each in self.exit_log if each.seq <= seq]
+        self.first_seq, self.last_seq = min(self.first_seq, seq), min(self.last_seq, seq)
+
+    def exits_to_trim(self, through_seq: int) -> list[ReplicaExit]:
+        return exits_to_trim(self.exit_log, self.admitted.total, through_seq) if self.exit_log else []
+
+    def trim(self, through_seq: int) -> None:
+        if going := self.exits_to_trim(through_seq):
+            del self.exit_log[: len(going)]
+            self.first_seq = going[-1].seq + 1
+            self.history = self.history.between(self.first_seq, 2**62)
+
+    def _note_interruption(self, items: Ranges, trace: Trace) -> list[RetryState]:
+        """Notes a run that ended with no batch, and takes its items' retry states."""
+        retries = self._take_retries(items & self.unsettled)
+        for each in retries:
+            if self.document.service:
+                for item in each.items:
+                    self.history.add(Ranges.of([item]), trace._replace(attempt=self.next_attempt(item)))
+            else:
+                self.history.add(each.items, trace._replace(attempt=each.charged + 1))
+        return retries
+
+    def _fold_items(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        won = items - batch.failed
+        failed = items & batch.failed
+        spent = self._charge(failed - batch.spent, batch.member, batch.lease)
+        spent |= self._charge(failed & batch.spent, batch.member, batch.lease, last=True)
+        folded = Folded(won | spent)
+        for retry in self._take_known_retries(won):
+            folded.redeemed.update(dict.fromkeys(retry.failed_on - {batch.member}, len(retry.items)))
+        if won:
+            self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
+        self._settle(folded.settled, seq)
+        return folded
+
+    def _fold_save(self, items: Ranges, error: str | None) -> None:
+        """Clears an item's losses when it saves a checkpoint: one that gets further each time will finish."""
+        if error:
+            self.unsaved = (items.first, error) if items else self.unsaved
+            return
+        earlier = self._take_known_retries(items)
+        self.retries += [each.without_losses() for each in earlier]
+        if self.unsaved and self.unsaved[0] in items:
+            self.unsaved = None
+
+    def _fold_exit(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        # Its output is trimmed, and so does not count toward the quota.
+        self.size = _BATCH_OVERHEAD
+        self.exit_log.append(ReplicaExit(seq, batch.size, batch.spilled.name if batch.spilled else None))
+        run = batch.part.gang if batch.part else batch.lease
+        for item in items:
+            count, last = self.exits.get(item, (0, ""))
+            self.exits[item] = count + (last != run), run
+        return Folded(NOTHING)
+
+    def _fold_part(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
+        """A gang's item succeeds when every part of one start has. Its record is rank 0's."""
+        if not items or not (part := batch.part):
+            return Folded(NOTHING)
+        run = self.gangs.setdefault(part.gang, GangRun(items=items))
+        if batch.failed:
+            if not run.failure or (batch.spent and not run.spent):
+                run.failure, run.spent = (seq, batch.member), bool(batch.spent)
+            return Folded(NOTHING)
+        run.succeeded.setdefault(part.rank, seq)
+        if part.rank == 0:
+            run.leading_member = batch.member
+        if len(run.succeeded) < part.size or 0 not in run.succeeded:
+            return Folded(NOTHING)
+        self._take_known_retries(items)
+        self.by_member[run.leading_member] = self.by_member.get(run.leading_member, 0) + len(items)
+        self._settle(items, run.succeeded[0])
+        return Folded(items)
+
+    def _settle(self, items: Ranges, seq: int) -> None:
+        self.settled |= items
+        self.segments.add(items, seq)
+        if self.gangs:
+            self.gangs = {gang: run for gang, run in self.gangs.items() if not run.items & items}
+
+    def _charge(self, items: Ranges, member: str, lease: str, *, last: bool = False) -> Ranges:
+        """Charges one attempt, and returns the items that have none left."""
+        if not items:
+            return NOTHING
+        # A lease runs an item once, so a second failure under it is the same batch stored twice.
+        items -= self.failed_under(lease)
+        spent = NOTHING
+        for earlier in self._take_retries(items):
+            retry = earlier.after(PastRun(member=member, lease=lease, ending="failed"))
+            if retry.charged < self.document.max_attempts and not last:
+                self.retries.append(retry)
+            else:
+                spent |= retry.items
+        self.failed |= spent
+        return spent
+
+    def _take_retries(self, items: Ranges) -> list[RetryState]:
+        """Like `_take_known_retries`, with an empty state for the items that have none."""
+        taken = self._take_known_retries(items)
+        fresh = items - Ranges.union(retry.items for retry in taken)
+        return [*taken, RetryState(items=fresh)] if fresh else taken
+
+    def _take_known_retries(self, items: Ranges) -> list[RetryState]:
+        """Removes the retry states of `items`, and returns them."""
+        kept, taken = split_by_items(self.retries, items)
+        if taken:
+            self.retries = kept
+        return taken

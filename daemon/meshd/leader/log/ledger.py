@@ -1,0 +1,317 @@
+"""The durable state: a deterministic fold of journal records and result batches.
+
+A live leader and a replay call the same two methods in the same order, `apply` and `fold`.
+"""
+
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Iterable
+
+from pydantic import BaseModel, Field
+
+from meshd.config.fleet import Quotas
+from meshd.leader.log.archive import Archive, ArchivedJob
+from meshd.leader.log.job_record import Folded, JobRecord
+from meshd.leader.log.retries import PastRun
+from meshd_protocol import codec, journal
+from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.job import JobState
+from meshd_protocol.journal import STORE_VERSION, Record, SnapshotPart
+from meshd_protocol.messages import Holding, Incarnation
+from meshd_protocol.ranges import NOTHING
+from meshd_protocol.results import ResultBatch
+
+_MAX_ALIASES = 1000
+
+
+class MemberRecord(BaseModel):
+    incarnation: Incarnation
+    up: bool = True
+    cordoned: bool = False
+    evict_at: float | None = None
+    marks: dict[str, journal.Marked] = Field(default_factory=dict)
+    # Set while its leases are known only from here: it led, and no later leader has heard from it.
+    hosting: list[Holding] | None = None
+
+
+class Snapshot(BaseModel):
+    """The stored ledger. Fields at their defaults are left out, so the defaults are part of the format."""
+
+    v: int
+    clock: float
+    results_seq: int
+    submissions_seq: int
+    # Each open job is packed by itself, so that one which has not changed is not packed again.
+    jobs: list[bytes]
+    members: list[MemberRecord]
+    # Format 1 has the ended jobs here, and no parts.
+    ended: list[ArchivedJob] = []
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.clock = 0.0
+        self.results_seq = 0
+        self.submissions_seq = 0
+        # Of the last snapshot and its parts.
+        self.snapshot_names: frozenset[str] = frozenset()
+        self.members: dict[str, MemberRecord] = {}
+        self.open: dict[int, JobRecord] = {}
+        self.finished = Archive()
+        # Apart from those, so that a flood of junk cannot push out results that nobody has fetched.
+        self.rejected = Archive()
+        # Of all three, sorted.
+        self.ids: list[int] = []
+        self.aliases: dict[int, int] = {}
+        self.keys: dict[str, int] = {}
+        # How many jobs need what is stored under each token.
+        self._owners: dict[str, int] = {}
+        # The tokens that were last left without a job. Their purge may have been cut short, or too early.
+        self.last_freed: deque[str] = deque(maxlen=1000)
+        # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
+        self._packed: dict[int, bytes] = {}
+
+    def restore(self, snapshot: Snapshot, parts: Iterable[tuple[SnapshotPart, list[ArchivedJob]]]) -> None:
+        """Fills an empty ledger from a snapshot."""
+        self.clock = snapshot.clock
+        self.results_seq, self.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
+        self.members = {member.incarnation.name: member for member in snapshot.members}
+        for packed in snapshot.jobs:
+            job = codec.decode(JobRecord, packed)
+            self.open[job.admitted.job], self._packed[job.admitted.job] = job, packed
+            self._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
+        for each in snapshot.ended:
+            self._archive_for(each).restore([each], None)
+        for stored, entries in parts:
+            self._archive_for(entries[0]).restore(entries, stored)
+        for each in self.ended():
+            self._index(each.job, each.key, each.aliases, each.owns)
+        self.ids = sorted([*self.open, *self.finished, *self.rejected])
+
+    def snapshot(self) -> bytes:
+        """Packs all but the ended jobs, which each archive packs in parts."""
+        self._packed = {
+            job_id: self._packed.get(job_id)
+            or codec.pack(job.model_dump(exclude_defaults=True, by_alias=True))
+            for job_id, job in self.open.items()
+        }
+        snapshot = Snapshot(
+            v=STORE_VERSION,
+            clock=self.clock,
+            results_seq=self.results_seq,
+            submissions_seq=self.submissions_seq,
+            jobs=list(self._packed.values()),
+            members=list(self.members.values()),
+        )
+        return codec.pack(snapshot.model_dump(exclude_defaults=True))
+
+    def job(self, job_id: int) -> JobRecord | None:
+        job_id = self.aliases.get(job_id, job_id)
+        return self.open.get(job_id) or self.finished.get(job_id) or self.rejected.get(job_id)
+
+    def known_job(self, job_id: int) -> JobRecord:
+        """Like `job`, but raises the error that a client should get."""
+        if record := self.job(job_id):
+            return record
+        why = ": it was forgotten" if 0 < job_id <= self.submissions_seq else ""
+        raise MeshdError(ErrorCode.UNKNOWN_JOB, f"there is no job {job_id}{why}")
+
+    def ended(self) -> list[ArchivedJob]:
+        return [*self.rejected.entries.values(), *self.finished.entries.values()]
+
+    def owned(self, token: str) -> bool:
+        return token in self._owners
+
+    def next_to_expire(self, quotas: Quotas) -> tuple[float, JobRecord] | None:
+        """The job that is to be forgotten first, and when, on the fleet's clock."""
+        for kept in (self.finished, self.rejected):
+            if len(kept.spare) > quotas.finished_jobs:
+                return 0, kept[next(iter(kept.spare))]
+        oldest = [
+            (entry.ended_clock + quotas.retention, entry.job, kept)
+            for kept in (self.finished, self.rejected)
+            if (entry := next(iter(kept.entries.values()), None))
+        ]
+        if not oldest:
+            return None
+        due, job, kept = min(oldest)
+        return due, kept[job]
+
+    def fold(self, seq: int, batch: ResultBatch | None) -> Folded | None:
+        self.results_seq = seq
+        job = self.open.get(batch.job) if batch else None
+        if batch is None or job is None or job.admitted.token != batch.token:
+            return None
+        return self._changing(batch.job).fold(seq, batch)
+
+    def apply(self, record: Record) -> None:
+        self.clock = record.clock
+        match change := record.change:
+            case journal.Elected():
+                self._elect(change, record.at)
+            case journal.Admitted():
+                self._admit(change)
+            case journal.Aliased():
+                self._alias(change)
+            case journal.Stopped() | journal.Ended():
+                self._stop(change)
+            case journal.Evicted():
+                self._changing(change.job).evict(change.member, change.items, record.at)
+            case journal.Judged():
+                self._changing(change.job).judge(change)
+            case journal.Attendance():
+                self._changing(change.job).unattended_since = None if change.present else self.clock
+            case journal.Forgotten():
+                self._remove(change.job)
+            case journal.Fetched() | journal.Emptied():
+                self._give_up_results(change)
+            case journal.Joined():
+                self._join(change.member)
+            case journal.Snapshotted():
+                self._note_snapshot(change)
+            case journal.Pulse():
+                pass
+            case _:
+                self._change_member(self.members[change.member], change, record.at)
+
+    def _elect(self, change: journal.Elected, results_seq: int) -> None:
+        self.submissions_seq = change.submissions_seq
+        if results_seq < self.results_seq:
+            self.results_seq = results_seq
+            for job_id in self.open:
+                self._changing(job_id).rewind(results_seq)
+
+    def _note_snapshot(self, change: journal.Snapshotted) -> None:
+        self.snapshot_names = frozenset((change.name, *(each.name for each in change.parts)))
+        for job_id, job in self.open.items():
+            if job.exit_log:
+                self._changing(job_id).trim(change.results_seq)
+
+    def _admit(self, change: journal.Admitted) -> None:
+        self._take_id(change.job)
+        job = JobRecord(admitted=change, admitted_clock=self.clock, unfetched="nothing")
+        if change.rejected:
+            job.outcome, job.reason, job.ended_clock = JobState.REJECTED, change.rejected, self.clock
+        elif change.retry_of is not None:
+            earlier = self.finished[change.retry_of]
+            job.inherit(earlier)
+            earlier.retried_as = change.job
+            self._save(earlier)
+        self._save(job)
+        self._index(change.job, change.key, (), job.owns)
+        insort(self.ids, change.job)
+
+    def _alias(self, change: journal.Aliased) -> None:
+        self._take_id(change.alias)
+        if job := self.job(change.job):
+            self.aliases[change.alias] = change.job
+            job.aliases.append(change.alias)
+            if len(job.aliases) > _MAX_ALIASES:
+                del self.aliases[job.aliases.pop(0)]
+            self._save(job)
+
+    def _take_id(self, job_id: int) -> None:
+        self.submissions_seq = job_id
+        # Only a rolled-back submissions stream gives out an id twice. The newer job takes it.
+        if job_id not in self.aliases:
+            self._remove(job_id)
+        elif job := self.job(self.aliases.pop(job_id)):
+            job.aliases.remove(job_id)
+            self._save(job)
+
+    def _stop(self, change: journal.Stopped | journal.Ended) -> None:
+        job = self._changing(change.job)
+        job.outcome, job.reason = change.state, change.reason
+        if isinstance(change, journal.Ended):
+            job.ended_clock, job.retries, job.gangs = self.clock, [], {}
+            self._save(self.open.pop(change.job))
+
+    def _give_up_results(self, change: journal.Fetched | journal.Emptied) -> None:
+        for job_id in change.jobs if isinstance(change, journal.Fetched) else [change.job]:
+            job = self.finished[job_id]
+            if isinstance(change, journal.Emptied):
+                self._disown(job.owns)
+                job.emptied = True
+            job.unfetched = "nothing"
+            self._save(job)
+
+    def _archive_for(self, entry: ArchivedJob) -> Archive:
+        return self.rejected if entry.state is JobState.REJECTED else self.finished
+
+    def _changing(self, job_id: int) -> JobRecord:
+        self._packed.pop(job_id, None)
+        return self.open[job_id]
+
+    def _save(self, job: JobRecord) -> None:
+        """Files a changed record. An ended job is kept packed, so it has to be saved after each change."""
+        self._packed.pop(job.admitted.job, None)
+        if not job.final:
+            self.open[job.admitted.job] = job
+        else:
+            (self.rejected if job.admitted.rejected else self.finished).put(job)
+
+    def _index(self, job_id: int, key: str | None, aliases: Iterable[int], owns: Iterable[str]) -> None:
+        for alias in aliases:
+            self.aliases[alias] = job_id
+        if key:
+            self.keys[key] = job_id
+        for token in owns:
+            self._owners[token] = self._owners.get(token, 0) + 1
+
+    def _remove(self, job_id: int) -> None:
+        if job := self.job(job_id):
+            self.open.pop(job_id, None)
+            self.finished.discard(job_id)
+            self.rejected.discard(job_id)
+            del self.ids[bisect_left(self.ids, job_id)]
+            for alias in job.aliases:
+                del self.aliases[alias]
+            if key := job.admitted.key:
+                del self.keys[key]
+            self._disown(job.owns)
+
+    def _disown(self, tokens: Iterable[str]) -> None:
+        for token in tokens:
+            self._owners[token] -= 1
+            if not self._owners[token]:
+                del self._owners[token]
+                self.last_freed.append(token)
+
+    def _join(self, incarnation: Incarnation) -> None:
+        member = self.members.setdefault(incarnation.name, MemberRecord(incarnation=incarnation))
+        if member.incarnation != incarnation:
+            # Whoever repairs a machine restarts its daemon.
+            member.marks = {}
+        lost = member.incarnation.label
+        for job_id, job in self.open.items() if not member.up else ():
+            if any(each.ran_under(lost) for each in job.retries):
+                self._changing(job_id).rejoined(lost, died=member.incarnation != incarnation)
+        member.incarnation, member.up = incarnation, True
+
+    def _change_member(self, member: MemberRecord, change: journal.Change, results_seq: int) -> None:
+        match change:
+            case journal.Lost():
+                member.up, member.hosting = False, None
+                for job_id, items in change.running.items():
+                    long = change.long_running.get(job_id, NOTHING)
+                    for struck, doubtful in ((items - long, False), (items & long, True)):
+                        loss = PastRun(
+                            member=change.member, lease=change.start, ending="lost", doubtful=doubtful
+                        )
+                        self._changing(job_id).note_loss(loss, struck, results_seq)
+            case journal.Hosting(leases=list(changed)):
+                leases = {each.id: each for each in (*(member.hosting or ()), *changed)}
+                for ended in change.ended:
+                    del leases[ended]
+                member.hosting = list(leases.values())
+            case journal.Hosting():
+                member.hosting = None
+            case journal.Cordoned():
+                member.cordoned, member.evict_at = change.cordoned, change.evict_at
+            case journal.Marked():
+                member.marks[change.program] = change
+                for job_id, job in self.open.items():
+                    if job.retries and job.document.program_key == change.program:
+                        self._changing(job_id).forgive(change.member)
+            case journal.Unmarked():
+                del member.marks[change.program]

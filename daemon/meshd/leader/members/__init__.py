@@ -1,1 +1,0 @@
-"""Who is in the fleet, and which jobs each member may run."""

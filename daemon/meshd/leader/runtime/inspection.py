@@ -1,0 +1,239 @@
+"""Answers `logs` and an item's status, from the store and from the members that run the job."""
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from meshd.base.clock import now
+from meshd.leader.log.indexes import Trace, TraceKind
+from meshd.leader.plans import ItemPlan, RunsPlan
+from meshd.leader.runtime.results import ResultCache
+from meshd.leader.runtime.transcript import Cursor, Transcript, clipped, cursor_of, offset_of
+from meshd.runner import template
+from meshd.store.streams import Store
+from meshd_protocol import codec
+from meshd_protocol.answers import Ending, ItemRun, ItemStatus, LogPage
+from meshd_protocol.api import LONGEST_WAIT, LogsRequest
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.limits import KIB, MIB
+from meshd_protocol.results import Body, ResultBatch, with_text
+from meshd_protocol.runs import TAIL_BYTES, LiveRun, Output, Tail, TailRequest
+
+_POLL_SECONDS = 0.2
+_TAIL_SECONDS = 0.75
+# Other members' items are shown once they end.
+_MAX_MEMBERS_ASKED = 128
+# A page of logs stops here, even if the batches that it has read held no output.
+_READING_SECONDS = 0.25
+# JSON can take six bytes for one.
+_ROOM = {codec.Format.MSGPACK: TAIL_BYTES, codec.Format.JSON: 128 * KIB}
+_MAX_RUNS = 200
+# Of an item's older runs, only what the batch's header says is shown once this much has been read.
+_STATUS_BYTES = 40 * MIB
+_MAX_INPUT = 32 * KIB
+
+
+class Inspector:
+    def __init__(self, store: Store, cache: ResultCache) -> None:
+        self._store = store
+        self._cache = cache
+
+    async def status(self, plan: RunsPlan, item: ItemPlan) -> ItemStatus:
+        live, value = await self._details_of_live(plan), await self._input(plan, item)
+        found: list[tuple[Trace, ItemRun | None]] = []
+        leases, budget = set(), _STATUS_BYTES
+        for trace in reversed(item.traces[-_MAX_RUNS:]):
+            if trace.kind is not TraceKind.STORED:
+                found.append((trace, None))
+            # A lease runs an item once, so a second batch under it is a copy.
+            elif (batch := await self._cache.batch(trace.seq, plan.tokens)) and batch.lease not in leases:
+                leases.add(batch.lease)
+                budget -= batch.size
+                body = await self._body(batch) if budget >= 0 or not found else Body()
+                found.append((trace, stored_run(plan, item, value, batch, body)))
+        running = [live_run(member, run) for member, run in live if run.lease not in leases]
+        has_input = plan.admitted.upload or plan.document.inputs is not None
+        text = codec.to_json(value)
+        return ItemStatus(
+            job=plan.admitted.job,
+            index=item.index,
+            state="running" if running and item.state == "queued" else item.state,
+            input=None if not has_input else value if len(text) <= _MAX_INPUT else clipped(text, _MAX_TEXT),
+            runs=with_interruptions(found[::-1]) + running,
+            earlier_runs=max(0, len(item.traces) - _MAX_RUNS),
+        )
+
+    async def logs(
+        self,
+        plan: RunsPlan,
+        request: LogsRequest,
+        form: codec.Format,
+        replan: Callable[[], Awaitable[RunsPlan]],
+    ) -> dict[str, Any]:
+        deadline = now() + min(request.wait, LONGEST_WAIT)
+        cursor = (
+            cursor_of(request.cursor, plan) if request.cursor else await self._first_cursor(plan, request)
+        )
+        while True:
+            page = await self._page(plan, Transcript(plan, request, cursor, _ROOM[form]))
+            if page.entries or page.more or page.final or now() >= deadline:
+                break
+            await asyncio.sleep(min(_POLL_SECONDS, deadline - now()))
+            plan = await replan()
+            cursor = cursor_of(page.cursor, plan)
+        answer = page.model_dump()
+        return (
+            answer | {"entries": list(map(with_text, answer["entries"]))}
+            if form is codec.Format.JSON
+            else answer
+        )
+
+    async def _first_cursor(self, plan: RunsPlan, request: LogsRequest) -> Cursor:
+        if (item := plan.item) is None:
+            return Cursor(token=plan.admitted.token)
+        stored = [each.seq for each in item.traces if each.kind is TraceKind.STORED]
+        last = await self._cache.batch(stored[-1], plan.tokens) if stored else None
+        attempts = [run.attempt for _, run in await self._details_of_live(plan)]
+        latest = max([last.attempt if last else 0, *attempts])
+        if request.attempt is None:
+            return Cursor(token=plan.admitted.token, least_attempt=latest)
+        if request.attempt > max(latest, item.attempt - 1) and (plan.final or not request.wait):
+            had = f"its latest is {latest}" if latest else "it has not run"
+            raise invalid(
+                f"item {item.index} of job {request.job} has had no attempt {request.attempt}; {had}"
+            )
+        return Cursor(token=plan.admitted.token)
+
+    async def _page(self, plan: RunsPlan, transcript: Transcript) -> LogPage:
+        deadline, seqs = now() + _READING_SECONDS, iter(transcript.seqs_of_item())
+        while found := await self._next(plan, transcript.seq, next(seqs, None)):
+            seq, batch = found
+            if batch is None or not transcript.wants(batch.attempt, batch.part.rank if batch.part else None):
+                transcript.passed(seq)
+            elif not await self._add_stored(transcript, seq, batch):
+                return transcript.page()
+            if now() > deadline:
+                return transcript.page()
+        transcript.caught_up()
+        if members := plan.holders[:_MAX_MEMBERS_ASKED]:
+            for member, run in await self._live(members, transcript.tail_request(len(members))):
+                transcript.live(member, run)
+        return transcript.page()
+
+    async def _add_stored(self, transcript: Transcript, seq: int, batch: ResultBatch) -> bool:
+        body, windows = await self._body(batch), {}
+        for item, stream, stored, end, sent in transcript.long_outputs(batch, body):
+            data = await self._cache.output(batch.token, stored, end, sent, max(0, transcript.room))
+            windows[item, stream] = Output(at=sent, data=data, end=stored.size + len(end))
+        return transcript.stored(seq, batch, body, windows)
+
+    async def _next(
+        self, plan: RunsPlan, after: int, of_item: int | None
+    ) -> tuple[int, ResultBatch | None] | None:
+        if plan.item:
+            return None if of_item is None else (of_item, await self._cache.batch(of_item, plan.tokens))
+        found = await self._cache.following(after, plan.admitted.token) if after < plan.last_seq else None
+        return found if found and found[0] <= plan.last_seq else None
+
+    async def _body(self, batch: ResultBatch) -> Body:
+        try:
+            return await self._cache.body(batch)
+        except MeshdError as error:
+            # A service's old output is trimmed. What is left of a damaged store is still worth showing.
+            if error.code != ErrorCode.RESULTS_LOST:
+                raise
+            return Body()
+
+    async def _details_of_live(self, plan: RunsPlan) -> list[tuple[str, LiveRun]]:
+        position = plan.item.position if plan.item else None
+        request = TailRequest(token=plan.admitted.token, item=position, most_bytes=0)
+        return await self._live(plan.holders[:_MAX_MEMBERS_ASKED], request)
+
+    async def _live(self, members: list[str], request: TailRequest) -> list[tuple[str, LiveRun]]:
+        data = codec.encode(request)
+
+        async def ask(member: str) -> list[tuple[str, LiveRun]]:
+            subject = self._store.subjects.member("tail", member)
+            try:
+                tail = codec.decode(
+                    Tail, await self._store.link.request(subject, data, timeout=_TAIL_SECONDS)
+                )
+            except MeshdError:
+                return []
+            return [(member, run) for run in tail.runs]
+
+        runs = [run for runs in await asyncio.gather(*map(ask, members)) for run in runs]
+        return sorted(runs, key=lambda each: (each[1].item, each[1].rank or 0))
+
+    async def _input(self, plan: RunsPlan, item: ItemPlan) -> Any:
+        """Reads the item's input, which `{}` stands for."""
+        if upload := plan.admitted.upload:
+            at = bisect_right(plan.admitted.chunks, item.position)
+            start, stop = plan.admitted.chunks[at - 1 : at + 1]
+            chunk = await self._store.blobs.get(self._store.inputs_subject(upload, start, stop))
+            return codec.unpack(chunk)[item.position - start]
+        return item.index if plan.document.inputs is None else plan.document.inputs[item.position]
+
+
+_MAX_TEXT = 8000
+
+
+def stored_run(plan: RunsPlan, item: ItemPlan, value: Any, batch: ResultBatch, body: Body) -> ItemRun:
+    """Describes the item's run in a stored batch. `value` is what its placeholders stood for."""
+    details, run = body.details.get(offset_of(batch, item.position) or 0, {}), body.run or {}
+    failed = item.position in batch.failed
+    arguments = run.get("argv", plan.document.command)
+    if arguments and run.get("kind", "command") == "command":
+        arguments = template.filled(arguments, run.get("templated"), item.index, value)
+    error = details.get("error", batch.error) if failed else None
+    return ItemRun(
+        attempt=batch.attempt,
+        member=batch.member,
+        rank=batch.part.rank if batch.part else None,
+        ending="stopped" if batch.stopped else "failed" if failed else "succeeded",
+        exit_code=details.get("exit_code"),
+        error=error and clipped(error, _MAX_TEXT),
+        arguments=_shortened(arguments),
+        directory=run.get("cwd"),
+        devices=run.get("devices") or [],
+        peak_memory=details.get("peak_memory") or run.get("peak_memory"),
+        seconds=batch.seconds if len(batch.items) <= 1 else None,
+    )
+
+
+def live_run(member: str, run: LiveRun) -> ItemRun:
+    shown = run.model_dump(include={"attempt", "rank", "directory", "devices", "peak_memory", "seconds"})
+    return ItemRun(member=member, ending="running", arguments=_shortened(run.arguments), **shown)
+
+
+def with_interruptions(found: list[tuple[Trace, ItemRun | None]]) -> list[ItemRun]:
+    """Adds the runs that have no batch, and joins the two halves of each eviction.
+
+    One is known twice: from the journal, and from the batch that holds what the run printed.
+    """
+    runs: list[ItemRun] = []
+    # By member and attempt, where the run is that has only one of the two so far.
+    halves: dict[tuple[str, int, TraceKind], int] = {}
+    for trace, stored in found:
+        ending: Ending = "lost" if trace.kind is TraceKind.LOST else "evicted"
+        run = stored or ItemRun(attempt=trace.attempt, member=trace.member, ending=ending)
+        if run.ending in ("stopped", "evicted"):
+            other = TraceKind.EVICTED if stored else TraceKind.STORED
+            if (at := halves.pop((run.member, run.attempt, other), None)) is not None:
+                runs[at] = (stored or runs[at]).model_copy(update={"ending": "evicted"})
+                continue
+            halves[run.member, run.attempt, trace.kind] = len(runs)
+        runs.append(run)
+    return runs
+
+
+def _shortened(arguments: list[str] | None) -> list[str] | None:
+    if arguments is None:
+        return None
+    shown, room = [], _MAX_TEXT
+    for each in arguments:
+        shown.append(clipped(each, room))
+        if (room := room - len(each) - 1) < 0:
+            break
+    return shown

@@ -1,0 +1,179 @@
+"""Performs the leader's operations on the real store. `events.py` says what each one gives."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable
+
+from meshd.base.logs import Logger
+from meshd.bus.link import BusError
+from meshd.bus.reader import Reader
+from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream, StreamFullError
+from meshd.leader import events
+from meshd.leader.log.replay import JournalMessage
+from meshd.leader.log.writer import Append, Inspect, JournalTail
+from meshd.leader.runtime.results import batch_in
+from meshd.store import content
+from meshd.store.erasing import erase
+from meshd.store.streams import Store
+from meshd_protocol.errors import ErrorCode, MeshdError, over_limit
+from meshd_protocol.limits import MIB
+
+# On a stored submission, the job that it retries.
+RETRIES = "Meshd-Retries"
+
+
+async def perform(store: Store, log: Logger, operation: events.Operation) -> object:
+    """Performs any operation that needs nothing but the store."""
+    match operation:
+        case Append():
+            return await _append(store, operation)
+        case Inspect():
+            return await _inspect(store)
+        case events.StoreSubmission(data, message_id, retry_of):
+            headers = {RETRIES: retry_of} if retry_of else {}
+            return (
+                await store.submissions.append(store.subjects.submit, data, id=message_id, headers=headers)
+            ).seq
+        case events.StoreInputs():
+            return await _store_inputs(store, operation)
+        case events.FindUploads():
+            return await _find_uploads(store, operation)
+        case events.SaveSnapshot():
+            return await _save_snapshot(store, log, operation)
+        case events.ListStore():
+            return await _tokens_in(store.results), await _tokens_in(store.objects)
+        case events.ReadJournal():
+            return await _read_journal(store)
+        case events.ReadSnapshot():
+            return await _read_snapshot(store, operation)
+        case events.ReadResults(after, fold):
+            return await _read(
+                store.results, after, lambda message: fold(message.seq, batch_in(message.data))
+            )
+        case events.CountSubmissions():
+            return await store.submissions.last_seq()
+    raise AssertionError(operation)
+
+
+async def compact(store: Store, operation: events.Compact | events.Trim) -> None:
+    subjects = store.subjects
+    if isinstance(operation, events.Compact):
+        # An entry from before an election must not outlast that election's.
+        await erase(store.journal, below=operation.journal, in_order=True)
+        await erase(store.submissions, below=operation.submissions)
+        for name in operation.snapshots:
+            await erase(store.snapshots, f"{subjects.snapshot(name)}.*")
+    else:
+        await erase(store.results, subjects.results(operation.token), below=operation.through_seq + 1)
+        for name in operation.objects:
+            await erase(store.objects, subjects.object(operation.token, name, ">"))
+
+
+async def _append(store: Store, entry: Append) -> bool:
+    try:
+        ack = await store.journal.append(store.subjects.journal, entry.data, id=entry.id, after=entry.after)
+    except BusError:
+        return False
+    return ack.seq == entry.after + 1 and not ack.duplicate
+
+
+async def _inspect(store: Store) -> JournalTail | None:
+    try:
+        last = await store.journal.last_on(store.subjects.journal)
+    except BusError:
+        return None
+    return JournalTail(last.seq, last.headers.get(MESSAGE_ID, "")) if last else JournalTail(0, "")
+
+
+async def _store_inputs(store: Store, operation: events.StoreInputs) -> str:
+    upload = secrets.token_hex(8)
+    try:
+        for chunk in operation.chunks:
+            await store.blobs.put(store.inputs_subject(upload, chunk.start, chunk.stop), chunk.data)
+    except StreamFullError as error:
+        # As `unavailable`, it would be tried again, and hold up every later job.
+        raise over_limit(error.message) from None
+    return upload
+
+
+async def _find_uploads(store: Store, operation: events.FindUploads) -> tuple[dict[str, int], list[str]]:
+    sizes = {}
+    for sha256 in operation.contents:
+        if (size := await content.size_of(store, sha256)) is not None:
+            sizes[sha256] = size
+    if not operation.upload:
+        return sizes, []
+    subjects = await store.objects.subjects(store.subjects.object(operation.upload, "*"))
+    return sizes, [subject.rpartition(".")[2] for subject in subjects]
+
+
+async def _save_snapshot(
+    store: Store, log: Logger, snapshot: events.SaveSnapshot
+) -> tuple[bool, frozenset[str]]:
+    whole, present = False, frozenset[str]()
+    try:
+        await store.widen(store.snapshots, sum(map(len, snapshot.blobs.values())) + MIB)
+        for name, data in snapshot.blobs.items():
+            await store.snapshot_blobs.put_whole(store.subjects.snapshot(name), data)
+        whole = True
+    except BusError as error:
+        log.warning("could not save a snapshot", why=error.message)
+    with contextlib.suppress(BusError):
+        present = await _tokens_in(store.snapshots)
+    return whole, present
+
+
+async def _tokens_in(stream: Stream) -> frozenset[str]:
+    """Lists the tokens after `<fleet>.store.<kind>`.
+
+    A stored wildcard is left out: it would purge everyone's.
+    """
+    return frozenset(subject.split(".")[3] for subject in await stream.subjects(stream.subject)) - {"*", ">"}
+
+
+async def _read_journal(store: Store) -> tuple[list[JournalMessage], int]:
+    stored: list[StoredMessage] = []
+    last = await _read(store.journal, 0, stored.append)
+    return [
+        JournalMessage(m.seq, m.headers.get(MESSAGE_ID, ""), FENCE in m.headers, m.data) for m in stored
+    ], last
+
+
+async def _read_snapshot(store: Store, operation: events.ReadSnapshot) -> list[bytes]:
+    snapshot = operation.snapshot
+    named = [(snapshot.name, snapshot.chunks), *((part.name, part.chunks) for part in snapshot.parts)]
+    try:
+        return [
+            await store.snapshot_blobs.get_whole(store.subjects.snapshot(name), chunks)
+            for name, chunks in named
+        ]
+    except MeshdError as error:
+        # If the journal has moved, a leader has replaced the snapshot meanwhile.
+        if error.code != ErrorCode.RESULTS_LOST or await store.journal.last_seq() != operation.journal_seq:
+            raise
+        # Never done unasked: a replica that is only behind would then cost the fleet all of its jobs.
+        raise MeshdError(
+            error.code,
+            f"the job table is missing: {error}. Restore the bus's storage, or give up the earlier jobs "
+            f"with `nats stream rm {store.journal.name}` while the daemons are stopped",
+        ) from None
+
+
+async def _read(stream: Stream, after: int, handle: Callable[[StoredMessage], None]) -> int:
+    """Hands over what the stream holds after `after`, and returns its last sequence."""
+
+    async def awaitable(message: StoredMessage) -> None:
+        handle(message)
+
+    if (last := await stream.last_seq()) <= after:
+        return last
+    reader = Reader(stream, after, awaitable)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            reading = tasks.create_task(reader.run())
+            last = await reader.catch_up()
+            reading.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    return max(last, reader.position)

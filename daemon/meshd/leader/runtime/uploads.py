@@ -1,0 +1,139 @@
+"""Receives uploads and writes them to the store. `handlers/objects.py` decides how long they stay."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from meshd.base.clock import now
+from meshd.bus.stream import StreamFullError
+from meshd.leader.events import BeginUpload, UploadEnded
+from meshd.store import content
+from meshd.store.erasing import erase
+from meshd.store.streams import Store
+from meshd_protocol import chunks
+from meshd_protocol.api import UploadRequest
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
+from meshd_protocol.files import FileProgress, FileUpload
+from meshd_protocol.models import validate
+
+_MAX_PARTIAL_FILES = 1000
+_SHA256_LENGTH = 64
+_RESUMING_SECONDS = 0.5
+
+
+@dataclass
+class _PartialFile:
+    size: int
+    offset: int = 0
+    # The store may hold its next piece already, from an upload under an earlier leader.
+    resuming: bool = True
+    digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+
+    def take(self, piece: bytes) -> None:
+        self.digest.update(piece)
+        self.offset += len(piece)
+
+
+class Uploads:
+    def __init__(
+        self,
+        store: Store,
+        ask: Callable[[BeginUpload, None], Awaitable[object]],
+        feed: Callable[[UploadEnded], None],
+    ) -> None:
+        self._store = store
+        self._ask = ask
+        self._feed = feed
+        self._partial = LRUCache[str, _PartialFile](_MAX_PARTIAL_FILES)
+        # Two clients can send the same file at once.
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def receive(self, request: object, message_id: str | None) -> dict[str, Any]:
+        try:
+            if isinstance(request, dict) and request.keys() & {"inputs", "upload"}:
+                return await self._receive_inputs(validate(UploadRequest, request))
+            return (await self._receive_file(validate(FileUpload, request), message_id)).model_dump()
+        except StreamFullError as error:
+            # As `unavailable`, it would be repeated in vain.
+            raise over_limit(error.message) from None
+
+    async def delete(self, token: str) -> None:
+        self._partial.pop(token, None)
+        if len(token) == _SHA256_LENGTH:
+            # First, so that a deletion that is cut short leaves nothing that looks whole.
+            await content.unseal(self._store, token)
+        await erase(self._store.objects, self._store.subjects.object(token, ">"))
+
+    async def _receive_inputs(self, request: UploadRequest) -> dict[str, Any]:
+        if request.upload and "offset" not in request.model_fields_set:
+            # As 0, it would silently replace the first piece.
+            raise invalid("offset: give the number of inputs in this upload's earlier pieces")
+        store, upload = self._store, request.upload or secrets.token_hex(8)
+        await self._ask(BeginUpload(upload), None)
+        try:
+            for chunk in list(chunks.fitted(request.inputs, request.offset)):
+                await store.blobs.put(store.inputs_subject(upload, chunk.start, chunk.stop), chunk.data)
+        finally:
+            self._feed(UploadEnded(upload))
+        return {"upload": upload}
+
+    async def _receive_file(self, request: FileUpload, message_id: str | None) -> FileProgress:
+        data, stored = request.data, None
+        sha256 = request.sha256 or hashlib.sha256(data or b"").hexdigest()
+        size = len(data or b"") if request.size is None else request.size
+        await self._ask(BeginUpload(sha256, size), None)
+        try:
+            async with self._locks.setdefault(sha256, asyncio.Lock()):
+                stored = None if sha256 in self._partial else await content.size_of(self._store, sha256)
+                if stored is None and data is not None:
+                    stored = await self._add_piece(sha256, size, request.offset, data)
+        finally:
+            self._feed(UploadEnded(sha256, stored is not None, message_id))
+        if stored is not None:
+            return FileProgress(sha256=sha256, offset=stored, stored=True)
+        file = self._partial.get(sha256)
+        return FileProgress(sha256=sha256, offset=file.offset if file else 0, stored=False)
+
+    async def _add_piece(self, sha256: str, size: int, offset: int, data: bytes) -> int | None:
+        """Stores a piece, unless it is out of turn. Returns the size once the content is whole."""
+        if offset + len(data) > size:
+            raise invalid(f"the piece ends at byte {offset + len(data):,}, and size is {size:,}")
+        file = self._partial.pop(sha256, None)
+        if file is None or file.size != size:
+            file = _PartialFile(size)
+        try:
+            await self._resume(sha256, file)
+            if not file.resuming and offset == file.offset and data:
+                await self._store.blobs.put(content.piece_subject(self._store, sha256, offset), data)
+                file.take(data)
+            if file.offset < size:
+                return None
+            if file.offset > size or file.digest.hexdigest() != sha256:
+                raise invalid(f"the content has the SHA-256 {file.digest.hexdigest()}, not {sha256}")
+            await content.seal(self._store, sha256, size)
+            return size
+        except MeshdError as error:
+            # The piece may have been stored although its answer was lost.
+            file.resuming = True
+            if isinstance(error, StreamFullError) or error.code == ErrorCode.INVALID:
+                file.offset = size
+                await self.delete(sha256)
+            raise
+        finally:
+            if file.offset < size:
+                self._partial[sha256] = file
+
+    async def _resume(self, sha256: str, file: _PartialFile) -> None:
+        """Hashes the pieces that are stored already, for a moment. The next request goes on from there."""
+        until = now() + _RESUMING_SECONDS
+        while file.resuming and now() < until:
+            if piece := await self._store.blobs.find(content.piece_subject(self._store, sha256, file.offset)):
+                file.take(piece)
+            else:
+                file.resuming = False

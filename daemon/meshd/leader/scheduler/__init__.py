@@ -1,0 +1,1 @@
+"""Decides which waiting job gets each free slot."""

@@ -1,0 +1,121 @@
+"""Grants leases where the current event has made room.
+
+Free slots are filled first, one at a time, so that the order among users is reconsidered after each.
+Then a second lease is queued behind short items, so that their slots never wait for the leader.
+"""
+
+from meshd.leader.state.agenda import Timer
+from meshd.leader.state.entities import Member, OpenJob, Slot
+from meshd.leader.state.leader_state import LeaderState
+from meshd.leader.state.lease_states import LeaseState
+from meshd.leader.workloads.placer import Placer
+from meshd.leader.workloads.registry import Workloads
+from meshd.scheduling.claims import claim_for
+from meshd.scheduling.classes import SchedulingClass
+from meshd.scheduling.lease_size import target_seconds
+
+# Filling a large fleet takes several events, so that beacons and heartbeats get their turn.
+_MAX_SLOTS_AN_EVENT = 200
+# Behind a longer lease, the wait for the leader is too small a part to be worth hiding.
+_MAX_PREFETCH_SECONDS = 1.0
+
+
+class Scheduler:
+    def __init__(self, state: LeaderState, workloads: Workloads) -> None:
+        self._state = state
+        self._workloads = workloads
+        self._placer = Placer(state)
+
+    @property
+    def pausing(self) -> bool:
+        """Whether a dispatch was cut short, and goes on at the next tick."""
+        return self._state.timers.is_set(Timer.DISPATCH)
+
+    def update_queue(self, job: OpenJob) -> None:
+        """Puts the job in the queue if it could start an item now, and else takes it out."""
+        workload = self._workloads[job]
+        startable = job.scheduling_class.viable and not (job.blockers or job.at_cap or self._is_held(job))
+        if startable and workload.leasable:
+            self._state.queue.add(job, workload.likeness())
+        else:
+            self._state.queue.remove(job)
+            workload.on_unqueued()
+
+    def dispatch(self) -> None:
+        state = self._state
+        freed = sorted(filter(state.members.up.__contains__, state.agenda.take_freed_members()))
+        if roomy := {name for name in freed if state.members[name].capacity.free_millicpus > 0}:
+            for kind in state.eligibility.classes.values():
+                kind.may_fit |= roomy & kind.eligible
+        self._placer.begin_dispatch()
+        filled = dict.fromkeys(freed)
+        for _ in range(_MAX_SLOTS_AN_EVENT):
+            if not (members := self._grant_next_slot()):
+                break
+            for member in members:
+                filled[member.name] = None
+                if member.capacity.free_millicpus <= 0:
+                    for kind in state.queue.classes:
+                        kind.may_fit.discard(member.name)
+        else:
+            state.timers.set(state.now, state.agenda.ask_for_dispatch, Timer.DISPATCH)
+            return
+        for name in filled:
+            self._prefetch(state.members[name])
+
+    def _grant_next_slot(self) -> list[Member]:
+        """Gives a slot to the first waiting job that fits somewhere, and returns the slot's members."""
+        queue, full = self._state.queue, self._placer.full
+        wanted = {kind for kind in queue.classes if kind.may_fit} - full
+        for job in queue.in_order(wanted.__contains__) if wanted else ():
+            workload = self._workloads[job]
+            if members := workload.grant_slot(self._placer):
+                if job.at_cap or not workload.leasable:
+                    queue.remove(job)
+                else:
+                    queue.served(job, members)
+                    if job.entry and job.entry.overdue:
+                        queue.set_overdue(job, workload.likeness(), overdue=False)
+                return members
+            if job.scheduling_class in full:
+                wanted.remove(job.scheduling_class)
+                if not wanted:
+                    break
+        return []
+
+    def _prefetch(self, member: Member) -> None:
+        long_leases = target_seconds(self._state.leases.slots_held) > _MAX_PREFETCH_SECONDS
+        if member.profile.busy or member.orphans or long_leases:
+            return
+        for slot in [each for each in member.slots.values() if len(each.leases) == 1]:
+            job, workload = slot.job, self._workloads[slot.job]
+            if (
+                slot.leases[0].state is not LeaseState.REVOKED
+                and workload.wants_prefetch(member)
+                and member.name in job.eligible
+                and not self._is_held(job)
+                and self._may_keep(member, slot)
+            ):
+                workload.prefetch(member, slot)
+
+    def _is_held(self, job: OpenJob) -> bool:
+        return bool(job.record.outcome or job.held_back or job.unattended or self._state.jobs.adopting(job))
+
+    def _may_keep(self, member: Member, slot: Slot) -> bool:
+        """Whether the slot may go on.
+
+        It is left to drain if a job that goes first could use what it holds.
+        """
+        queue, freed = self._state.queue, member.capacity_without([slot])
+        if not queue.capacity_for(slot.job, member, freed).admits(slot.claim, member.profile.devices):
+            return False
+        own_key, passed = queue.key(slot.job), set[SchedulingClass]()
+        for other in queue.in_order(lambda kind: member.name in kind.eligible and kind not in passed):
+            if queue.key(other) >= own_key:
+                break
+            # A job that needs more than this member says so with a reservation.
+            kind = other.scheduling_class
+            if self._workloads[other].fits_one_member and claim_for(kind.document, member.view, freed):
+                return False
+            passed.add(kind)
+        return True

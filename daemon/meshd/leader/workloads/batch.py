@@ -1,0 +1,209 @@
+"""Batch jobs: independent items, many to a lease.
+
+Leases are sized by the pace measured on each member. Retries go first, and to a member that has not failed
+them. A member whose failed items then succeed elsewhere is marked.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from meshd.leader.log.job_record import Folded
+from meshd.leader.log.retries import CRASH_LIMIT, RetryState
+from meshd.leader.state.entities import Lease, Member, OpenJob, Slot
+from meshd.leader.state.leader_state import LeaderState
+from meshd.leader.workloads.base import Work, Workload
+from meshd.leader.workloads.placer import Placer
+from meshd.scheduling import lease_size
+from meshd.scheduling.claims import claim_for
+from meshd.scheduling.lease_size import TARGET_SECONDS, Pace
+from meshd_protocol.claims import Claim
+from meshd_protocol.limits import ITEMS
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import ResultBatch
+
+# It keeps heartbeats, which list every lease, small.
+_MAX_SPANS = 128
+# Items that were on a lost member go out in smaller leases, to narrow down which one took it down.
+_CRASH_DIVISOR = 16
+# One more loss fails items with this many crashes, so each is tried apart from the others.
+_ISOLATE_AT = CRASH_LIMIT - 1
+# With more members on a job than this, weighing each for every lease would cost too much.
+_MAX_WEIGHED = 64
+# A member that fails fast could otherwise spend an attempt of every item before one retry has finished.
+_MAX_RETRIES_A_MEMBER = 64
+# Fewer failures would mark a healthy member for one or two flaky items.
+_FAILURES_TO_MARK = 3
+
+
+@dataclass
+class _FailureStreak:
+    """A member's failures in the job since its last success there."""
+
+    failed: int = 0
+    succeeded_elsewhere: int = 0
+    why: str = ""
+
+
+class BatchWorkload(Workload):
+    def __init__(self, state: LeaderState, job: OpenJob) -> None:
+        super().__init__(state, job)
+        self._batch = job.document.batch or 1
+        # By member.
+        self._paces: dict[str, Pace] = {}
+        self._streaks: dict[str, _FailureStreak] = {}
+        self._last_pace: Pace | None = None
+
+    def grant_slot(self, placer: Placer) -> list[Member]:
+        fits_somewhere = False
+        for placement in placer.best_first(self.job):
+            fits_somewhere, member = True, placement.member
+            if work := self._next_work(member):
+                placer.prefer(self.job, member)
+                self._lease(member, work, placement.claim if placement.claim.devices else None)
+                return [member]
+        if not fits_somewhere:
+            placer.give_up(self.job)
+        return []
+
+    def wants_prefetch(self, member: Member) -> bool:
+        target = lease_size.target_seconds(self.state.leases.slots_held)
+        if not lease_size.worth_queueing(self._paces.get(member.name), self._batch, target):
+            return False
+        # The last few items are better left for whichever slot comes free first.
+        return len(self.job.pending) > self._equivalent_slots(member) * self._batch
+
+    def prefetch(self, member: Member, slot: Slot) -> None:
+        if (work := self._next_work(member)) and work.crashes < _ISOLATE_AT:
+            running = slot.leases[0].holding
+            self._lease(member, work, running.claim, running.slot)
+
+    def likeness(self) -> Hashable:
+        retries = super().likeness()
+        return None if retries is None else (retries, frozenset(filter(self._is_suspect, self._streaks)))
+
+    def on_result(self, batch: ResultBatch, folded: Folded, lease: Lease | None) -> None:
+        super().on_result(batch, folded, lease)
+        if batch.items:
+            self._mark_broken_members(batch, folded)
+            self._last_pace = self._paces[batch.member] = lease_size.updated_pace(
+                self._paces.get(batch.member), len(batch.items), batch.seconds, batch.size
+            )
+
+    def on_end(self) -> None:
+        """Lets the runners exit that can serve no other job."""
+        document = self.job.document
+        if document.function and (document.send or not document.runner_key):
+            for member in filter(None, map(self.state.members.up.get, self._paces)):
+                self.state.orders.job_ended(member, self.job.token)
+
+    def why_full(self) -> str:
+        return (
+            super().why_full()
+            if self._untried()
+            else "its retries wait for a member that has not failed them"
+        )
+
+    def _lease(self, member: Member, work: Work, claim: Claim | None, slot: str | None = None) -> None:
+        items = work.items.first_spans(_MAX_SPANS).slice(0, self._lease_size(member, work))
+        self._grant(member, work, items, claim, slot=slot, pace=self._paces.get(member.name))
+
+    def _lease_size(self, member: Member, work: Work) -> int:
+        if work.crashes >= _ISOLATE_AT:
+            return 1
+        if self._is_suspect(member.name) and self.job.record.by_member:
+            size = self._batch
+        else:
+            size = self._size_by_pace(member)
+            if member.profile.busy:
+                size = min(size, lease_size.busy_floor(self._paces.get(member.name), self._batch))
+        return max(1, size // _CRASH_DIVISOR) if work.crashes else size
+
+    def _size_by_pace(self, member: Member) -> int:
+        pace, target = self._paces.get(member.name), lease_size.target_seconds(self.state.leases.slots_held)
+        size = lease_size.lease_size(
+            pace,
+            queued=len(self.job.pending),
+            members=len(self.job.eligible),
+            slots=self._equivalent_slots(member),
+            batch=self._batch,
+            target=target,
+        )
+        if target <= TARGET_SECONDS:
+            return size
+        # In a large fleet the leader's message rate comes before a short tail, and before a fresh start
+        # on each member. The floor rises from nothing as the fleet grows.
+        pace, floor = pace or self._last_pace, (target - TARGET_SECONDS) / 2
+        return max(
+            size,
+            lease_size.lease_size(pace, queued=ITEMS, members=1, slots=1, batch=self._batch, target=floor),
+        )
+
+    def _equivalent_slots(self, member: Member) -> float:
+        """The job's slots, counted in slots as fast as this member's."""
+        job, pace = self.job, self._paces.get(member.name)
+        if pace and len(job.slots) <= _MAX_WEIGHED:
+            return lease_size.equivalent_slots(pace, job.slots, self._paces)
+        return job.running
+
+    def _next_work(self, member: Member) -> Work | None:
+        """Chooses the items that this member gets next."""
+        pending, retries = self.job.pending, self.job.record.retries
+        if not retries:
+            return Work(pending) if pending else None
+        for retry in retries:
+            if (items := retry.items & pending) and self._may_retry_on(member, retry):
+                work = Work(items, retry.charged + 1, retry.starts + 1, retry.crashes)
+                if work.crashes < _ISOLATE_AT or not _holds_isolated_item(member):
+                    return work
+        if sum(member.name in retry.failed_on for retry in retries) >= _MAX_RETRIES_A_MEMBER:
+            return None
+        return Work(untried) if (untried := self._untried()) else None
+
+    def _untried(self) -> Ranges:
+        return self.job.pending - Ranges.union(retry.items for retry in self.job.record.retries)
+
+    def _may_retry_on(self, member: Member, retry: RetryState) -> bool:
+        """Whether no other member is a safer place for these items."""
+        last_attempt = self.job.record.on_last_attempt(retry)
+
+        def risk(name: str) -> tuple[bool, bool]:
+            return name in retry.failed_on, last_attempt and self._is_suspect(name)
+
+        own = risk(member.name)
+        return not any(own) or all(
+            own <= risk(name) or self._filled_by_replicas(name) for name in self.job.eligible
+        )
+
+    def _filled_by_replicas(self, name: str) -> bool:
+        member = self.state.members[name]
+        if not member.capacity.ports:
+            return False
+        capacity = member.capacity_without(slot for slot in member.slots.values() if not slot.permanent)
+        return claim_for(self.job.scheduling_class.document, member.profile, capacity) is None
+
+    def _is_suspect(self, name: str) -> bool:
+        """Whether the member has failed items of this job and finished none."""
+        return name in self._streaks and name not in self.job.record.by_member
+
+    def _mark_broken_members(self, batch: ResultBatch, folded: Folded) -> None:
+        """Tells a broken member from a broken item: the items that it failed succeed elsewhere."""
+        if batch.failed == batch.items:
+            streak = self._streaks.setdefault(batch.member, _FailureStreak())
+            streak.failed += len(batch.failed)
+            streak.why = batch.error or "its items fail"
+        else:
+            self._streaks.pop(batch.member, None)
+        for name, count in sorted(folded.redeemed.items()):
+            if name in self._streaks and name in self.state.members:
+                streak = self._streaks[name]
+                streak.succeeded_elsewhere += count
+                if min(streak.failed, streak.succeeded_elsewhere) >= _FAILURES_TO_MARK:
+                    self.state.eligibility.mark(self.state.members[name], self.job, streak.why)
+
+
+def _holds_isolated_item(member: Member) -> bool:
+    return any(
+        retry.crashes >= _ISOLATE_AT and retry.items & lease.items
+        for lease in member.leases.values()
+        for retry in lease.job.record.retries
+    )
