@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meshd.member.devices.host import Host
+from meshd.member.devices.probes.base import ProbeHost
 from tests.hardware import tables
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -29,8 +29,8 @@ class Machine:
         (root / "bin").mkdir(parents=True)
         self.env = {"PATH": f"{root / 'bin'}{os.pathsep}{os.defpath}", "PYTHONPATH": str(root / "lib")}
 
-    def host(self, timeout: float = 60, url: str | None = None, **variables: str) -> Host:
-        return Host(self.root, timeout, url, self.env | variables)
+    def host(self, timeout: float = 60, url: str | None = None, **variables: str) -> ProbeHost:
+        return ProbeHost(self.root, timeout, url, self.env | variables)
 
     def write(self, name: str, text: object = "") -> Path:
         """At once, so that a probe never reads half of it."""

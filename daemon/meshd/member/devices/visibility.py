@@ -21,7 +21,7 @@ _VFIO_BUSY_SECONDS = 2.0
 
 
 def variables(claimed: Sequence[Device], present: Sequence[Device], settings: DeviceSettings) -> Variables:
-    """None unsets a variable."""
+    """The visibility variables of an item that has claimed these devices. None unsets a variable."""
     shown = dict(_HIDDEN)
     chips = sum(device.backend == "tpu" for device in present)
     if chips and not claimed:

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from meshd.member.devices import adapters
-from meshd.member.devices.reading import ProbeError, Process, Sample
-from meshd.member.devices.vendors.ascend import Ascend
-from meshd.member.devices.vendors.npu_smi import Ids, parse_info, parse_mapping
+from meshd.member.devices.probes.ascend import AscendProbe, NpuIds, parse_info, parse_mapping
+from meshd.member.devices.probes.base import ProbeError
+from meshd.member.devices.probes.reading import Process, Sample
+from meshd.member.devices.watch import check_adapters
 from tests.hardware import tables
 from tests.hardware.machine import MIB, Machine
 
@@ -18,7 +18,7 @@ def test_cards_with_gaps_get_logic_ids_and_their_ports_are_asked_by_physical_id(
     machine.says("hccn_tool -i 2 -ip -g", "ipaddr:10.9.0.2")
     machine.says("hccn_tool -i 5 -link -g", "link status: UP\n")
     machine.says("hccn_tool -i 5 -ip -g", "ipaddr:10.9.0.25\nnetmask:255.255.255.0\n")
-    reading = Ascend(machine.host()).read()
+    reading = AscendProbe(machine.host()).read()
     first, second = reading.samples
     assert (reading.note, reading.partial) == (None, False)
     assert (first.index, first.address, first.processes) == (0, None, [])
@@ -30,14 +30,14 @@ def test_cards_with_gaps_get_logic_ids_and_their_ports_are_asked_by_physical_id(
 
 def test_a_warning_degrades_and_worse_health_is_a_fault(machine: Machine):
     machine.ascend(range(5), health={1: "Warning", 2: "Alarm", 3: "Critical", 4: "UNKNOWN"})
-    samples = Ascend(machine.host()).read().samples
+    samples = AscendProbe(machine.host()).read().samples
     assert [bool(each.fault) for each in samples] == [False, False, True, True, True]
     assert "Warning" in samples[1].warning
 
 
 def test_a_mapping_may_have_a_column_of_physical_ids():
     text = "NPU ID  Chip ID  Chip Logic ID  Chip Phy-ID  Chip Name\n4 1 0 9 Ascend910\n4 2 - - Mcu\n"
-    assert parse_mapping(text) == {(4, 1): Ids(logic=0, physical=9)}
+    assert parse_mapping(text) == {(4, 1): NpuIds(logic=0, physical=9)}
 
 
 def test_garbled_hbm_is_not_replaced_by_the_other_memory():
@@ -48,17 +48,17 @@ def test_garbled_hbm_is_not_replaced_by_the_other_memory():
 
 def test_without_a_mapping_chips_are_counted_but_only_if_none_was_missed(machine: Machine):
     machine.says("npu-smi info", tables.npu_info([4, 6]))
-    reading = Ascend(machine.host()).read()
+    reading = AscendProbe(machine.host()).read()
     assert [(each.index, each.physical) for each in reading.samples] == [(0, 4), (1, 6)]
     assert "numbered in order" in reading.note
     machine.says("npu-smi info", tables.npu_info([4, 6]).replace("| 4 ", "| ? "))
     with pytest.raises(ProbeError, match="ids are unknown"):
-        Ascend(machine.host()).read()
+        AscendProbe(machine.host()).read()
 
 
 def test_output_that_is_cut_at_a_border_is_no_proof_that_a_chip_has_gone(machine: Machine):
     machine.ascend([0, 1])
-    ascend = Ascend(machine.host())
+    ascend = AscendProbe(machine.host())
     ascend.read()
     machine.says("npu-smi info", tables.npu_info([0, 1]).partition("| 1  ")[0])
     assert ascend.read().partial
@@ -91,24 +91,24 @@ def test_an_npu_is_unhealthy_only_when_all_of_its_adapters_are_down(
     if from_vendor:
         entries = [{"npuId": npu, "nicNames": names} for npu, names in mapping.items()]
         machine.write(VENDOR_FILE, json.dumps({"npuNics": entries}))
-    troubles, note = adapters.check(machine.host(), {} if from_vendor else mapping, NPUS)
-    assert [npu for npu, each in troubles.items() if not each.fatal] == degraded
-    assert ([npu for npu, each in troubles.items() if each.fatal], note) == (unhealthy, None)
+    faults, note = check_adapters(machine.host(), {} if from_vendor else mapping, NPUS)
+    assert [npu for npu, each in faults.items() if not each.fatal] == degraded
+    assert ([npu for npu, each in faults.items() if each.fatal], note) == (unhealthy, None)
 
 
 def test_only_up_is_up(machine: Machine):
     machine.adapters("unknown", "eth1")
     machine.adapters("dormant", "eth2")
     machine.adapters("up", "eth4")
-    assert list(adapters.check(machine.host(), PCIE, NPUS)[0]) == [0, 1, 2]
+    assert list(check_adapters(machine.host(), PCIE, NPUS)[0]) == [0, 1, 2]
 
 
 def test_the_vendors_file_goes_by_physical_id_and_yields_to_the_configuration(machine: Machine):
     machine.write(VENDOR_FILE, '{"npuNics": [{"npuId": 6, "nicNames": ["gone"]}]}')
     machine.adapters("up", "eth1")
     npus = {0: Sample("6/0", 0, 0, physical=6)}
-    assert adapters.check(machine.host(), {}, npus)[0][0].fatal
-    assert adapters.check(machine.host(), {0: ["eth1"]}, npus) == ({}, None)
+    assert check_adapters(machine.host(), {}, npus)[0][0].fatal
+    assert check_adapters(machine.host(), {0: ["eth1"]}, npus) == ({}, None)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,6 @@ def test_the_vendors_file_goes_by_physical_id_and_yields_to_the_configuration(ma
 )
 def test_a_garbled_vendors_file_is_reported_and_condemns_nothing(machine: Machine, entry: str):
     machine.write(VENDOR_FILE, f'{{"npuNics": [{entry}]}}')
-    troubles, note = adapters.check(machine.host(), {}, NPUS)
-    assert troubles == {}
+    faults, note = check_adapters(machine.host(), {}, NPUS)
+    assert faults == {}
     assert VENDOR_FILE in note

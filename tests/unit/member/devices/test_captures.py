@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from meshd.member.devices import adapters
-from meshd.member.devices.reading import Process, Sample
-from meshd.member.devices.usage import Others, Usage
-from meshd.member.devices.vendors import mthreads
-from meshd.member.devices.vendors.amd import Amd
-from meshd.member.devices.vendors.ascend import Ascend
-from meshd.member.devices.vendors.nvidia import Nvidia
+from meshd.member.devices.probes import mthreads
+from meshd.member.devices.probes.amd import AmdProbe
+from meshd.member.devices.probes.ascend import AscendProbe
+from meshd.member.devices.probes.nvidia import NvidiaProbe
+from meshd.member.devices.probes.reading import Process, Sample
+from meshd.member.devices.survey import OthersUse, UsageTracker
+from meshd.member.devices.watch import check_adapters
 from tests.hardware import tables
 from tests.hardware.machine import KFD, MIB, Machine, card
 from tests.unit.member.devices.test_damaged_output import ascend, check, cuts
@@ -42,7 +42,7 @@ def test_npu_smi(public_data: Path, capture: str, name: str, megabytes: int, use
     for sample in reading.samples:
         assert (sample.name, sample.memory, sample.utilization) == (name, megabytes * MIB, 0)
         assert (sample.fault, sample.warning) == (None, None)
-        assert Usage().others(sample, (), 0, held=False).share(sample.memory) == 1
+        assert UsageTracker().others(sample, (), 0, held=False).share(sample.memory) == 1
     for damaged in list(cuts(info))[::7]:
         check(lambda text: ascend(text, ids), reading, damaged)
 
@@ -56,19 +56,19 @@ def test_the_figures_of_a_910b2_server(public_data: Path, machine: Machine):
         port = npu["appendix"]
         machine.says(f"hccn_tool -i {port['physical_id']} -ip -g", f"ipaddr:{port['roce_ip']}\n")
     machine.says("npu-smi info", info)
-    samples = Ascend(machine.host()).read().samples
+    samples = AscendProbe(machine.host()).read().samples
     assert [(each.index, each.memory, each.memory_used, each.address) for each in samples] == [
         (npu["index"], 65536 * MIB, npu["memory_used"] * MIB, npu["appendix"]["roce_ip"]) for npu in npus
     ]
-    assert {Usage().others(each, (), 0, held=False) for each in samples} == {Others(0, 0)}
+    assert {UsageTracker().others(each, (), 0, held=False) for each in samples} == {OthersUse(0, 0)}
 
 
 def test_the_vendors_mapping_of_adapters(public_data: Path, machine: Machine):
     name = "npu-nic-mapping.json"
     machine.write(f"user/mindx-dl/npu/{name}", (public_data / "ascend" / name).read_text())
     machine.adapters("up", "ens0f1", "ens0f3", "ens1f1", "ens1f2", "ens1f3")
-    troubles, _ = adapters.check(machine.host(), {}, {n: Sample(str(n), n, n, physical=n) for n in range(8)})
-    assert {npu: each.fatal for npu, each in troubles.items()} == {0: True, 1: False, 4: False, 5: False}
+    faults, _ = check_adapters(machine.host(), {}, {n: Sample(str(n), n, n, physical=n) for n in range(8)})
+    assert {npu: each.fatal for npu, each in faults.items()} == {0: True, 1: False, 4: False, 5: False}
 
 
 def test_mthreads_gmi(public_data: Path):
@@ -88,7 +88,7 @@ def test_mthreads_gmi(public_data: Path):
 def test_two_vega_cards(public_data: Path, machine: Machine):
     shutil.copytree(public_data / "amd/kfd-vega", machine.root / KFD / "topology")
     shutil.copytree(public_data / "amd/sysfs-drm/card0", machine.root / "sys/class/drm/renderD128")
-    first, second = Amd(machine.host()).read().samples
+    first, second = AmdProbe(machine.host()).read().samples
     assert (first.memory, first.memory_used, first.utilization) == (17163091968, 1490378752, 0.04)
     assert (second.index, second.memory, second.memory_used, second.utilization) == (
         1,
@@ -97,12 +97,12 @@ def test_two_vega_cards(public_data: Path, machine: Machine):
         None,
     )
     shutil.rmtree(machine.root / KFD / "topology/nodes/1/mem_banks")
-    assert Amd(machine.host()).read().samples[0].memory == 8573157376
+    assert AmdProbe(machine.host()).read().samples[0].memory == 8573157376
 
 
 def test_two_mi300_cards_in_eight_partitions_each(public_data: Path, machine: Machine):
     shutil.copytree(public_data / "amd/kfd-mi300-cpx", machine.root / KFD / "topology")
-    samples = Amd(machine.host()).read().samples
+    samples = AmdProbe(machine.host()).read().samples
     assert [(each.index, each.identity) for each in samples] == [(n, f"renderD{128 + n}") for n in range(16)]
     assert (len({each.uuid for each in samples}), len({each.parent for each in samples})) == (16, 2)
     # The capture has no memory banks, and its local_mem_size of 0 is no size.
@@ -151,13 +151,13 @@ def test_nvidia_smis_values_behind_nvml(
 ):
     gpu = ElementTree.parse(public_data / f"nvidia/nvidia-smi_{capture}.xml").find("gpu")
     machine.nvidia(as_nvml(gpu, gpu.findtext("uuid")))
-    samples = Nvidia(machine.host(), machine.nvml()).read().samples
+    samples = NvidiaProbe(machine.host(), machine.nvml()).read().samples
     assert [(each.memory // MIB, each.memory_used // MIB, each.utilization) for each in samples] == figures
     assert {(each.name, each.fault, each.parent or each.uuid) for each in samples} == {
         (name, None, gpu.findtext("uuid"))
     }
     python_on_the_t4 = 5762
-    assert Usage().others(samples[0], {python_on_the_t4}, 0, held=True).memory == others * MIB
+    assert UsageTracker().others(samples[0], {python_on_the_t4}, 0, held=True).memory == others * MIB
 
 
 @pytest.mark.parametrize(
@@ -176,6 +176,6 @@ def test_other_cards_values_behind_nvml(public_data: Path, machine: Machine, cap
             for each in gpus
         )
     )
-    samples = Nvidia(machine.host(), machine.nvml()).read().samples
+    samples = NvidiaProbe(machine.host(), machine.nvml()).read().samples
     assert [(each.memory // MIB, each.compute_capability) for each in samples] == figures
     assert [(each.index, each.uuid) for each in samples] == [(each["index"], each["uuid"]) for each in gpus]

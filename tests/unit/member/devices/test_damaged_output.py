@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.member.devices.host import Host
-from meshd.member.devices.reading import ProbeError, Reading
-from meshd.member.devices.vendors import mthreads
-from meshd.member.devices.vendors.ascend import Ascend
+from meshd.member.devices.probes import mthreads
+from meshd.member.devices.probes.ascend import AscendProbe
+from meshd.member.devices.probes.base import ProbeError, ProbeHost
+from meshd.member.devices.probes.reading import ProbeReading
 from tests.hardware import tables
 from tests.unit.protocol.seeded import seeded
 
@@ -22,7 +22,7 @@ FIGURES = ("index", "memory", "memory_used", "utilization", "processes")
 
 
 @dataclass(frozen=True)
-class NpuHost(Host):
+class NpuHost(ProbeHost):
     """It answers without a process, since there are thousands of cases."""
 
     outputs: dict[str, str] = field(default_factory=dict)
@@ -34,11 +34,11 @@ class NpuHost(Host):
         return None
 
 
-def ascend(info: str = INFO, mapping: str = MAPPING) -> Reading:
-    return Ascend(NpuHost(Path(), 1, outputs={"info": info, "-m": mapping})).read()
+def ascend(info: str = INFO, mapping: str = MAPPING) -> ProbeReading:
+    return AscendProbe(NpuHost(Path(), 1, outputs={"info": info, "-m": mapping})).read()
 
 
-def check(read: Callable[[str], Reading], whole: Reading, damaged: str) -> None:
+def check(read: Callable[[str], ProbeReading], whole: ProbeReading, damaged: str) -> None:
     truth = {sample.index: sample for sample in whole.samples}
     try:
         reading = read(damaged)
@@ -62,7 +62,7 @@ each_output = pytest.mark.parametrize(("read", "whole"), OUTPUTS, ids=["npu-smi"
 
 
 @each_output
-def test_output_may_be_cut_anywhere(read: Callable[[str], Reading], whole: str):
+def test_output_may_be_cut_anywhere(read: Callable[[str], ProbeReading], whole: str):
     truth = read(whole)
     for damaged in cuts(whole):
         check(read, truth, damaged)
@@ -71,7 +71,9 @@ def test_output_may_be_cut_anywhere(read: Callable[[str], Reading], whole: str):
 @each_output
 @seeded
 @given(start=st.integers(0, 10_000), noise=st.text("#?\x00\ufffd\x1b~x", min_size=1, max_size=90))
-def test_noise_may_overwrite_any_stretch(read: Callable[[str], Reading], whole: str, start: int, noise: str):
+def test_noise_may_overwrite_any_stretch(
+    read: Callable[[str], ProbeReading], whole: str, start: int, noise: str
+):
     start %= len(whole)
     check(read, read(whole), whole[:start] + noise + whole[start + len(noise) :])
 
@@ -80,6 +82,6 @@ def test_noise_may_overwrite_any_stretch(read: Callable[[str], Reading], whole: 
 @pytest.mark.parametrize(
     "text", ["", "dcmi module initialize failed. ret is -8005", "|" * 10**6, "1 " * 10**5], ids=len
 )
-def test_output_with_no_table_is_quoted_in_a_short_reason(read: Callable[[str], Reading], text: str):
+def test_output_with_no_table_is_quoted_in_a_short_reason(read: Callable[[str], ProbeReading], text: str):
     with pytest.raises(ProbeError, match=r"printed no table.{,200}$"):
         read(text)

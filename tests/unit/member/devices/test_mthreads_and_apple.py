@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from meshd.member.devices.reading import ProbeError, Process
-from meshd.member.devices.vendors.apple import Apple
-from meshd.member.devices.vendors.mthreads import MooreThreads
+from meshd.member.devices.probes.apple import AppleProbe
+from meshd.member.devices.probes.base import ProbeError
+from meshd.member.devices.probes.mthreads import MooreThreadsProbe
+from meshd.member.devices.probes.reading import Process
 from tests.hardware import tables
 from tests.hardware.machine import GIB, MIB, Machine
 
@@ -17,7 +18,7 @@ def report(model: str) -> str:
 
 def test_each_moore_threads_card_has_its_own_figures_and_processes(machine: Machine):
     machine.says("mthreads-gmi", tables.MTHREADS)
-    reading = MooreThreads(machine.host()).read()
+    reading = MooreThreadsProbe(machine.host()).read()
     idle, busy = reading.samples
     assert (idle.index, idle.name, idle.utilization, idle.processes) == (0, "MTT S4000", 0, [])
     assert (busy.memory, busy.memory_used, busy.utilization) == (48 * GIB, 20484 * MIB, 0.62)
@@ -31,18 +32,18 @@ def test_a_mac_offers_the_share_of_its_memory_that_the_gpu_may_use(
     machine.says(PROFILER, report("Apple M2 Pro"))
     machine.says("sysctl -n hw.memsize", f"{ram * GIB}\n")
     machine.says("sysctl -n iogpu.wired_limit_mb", f"{limit * 1024}\n")
-    (gpu,) = Apple(machine.host()).read().samples
+    (gpu,) = AppleProbe(machine.host()).read().samples
     assert (gpu.name, gpu.unified, gpu.memory) == ("Apple M2 Pro (19 cores)", True, usable * GIB)
     assert (gpu.memory_used, gpu.utilization) == (None, None)
 
 
 def test_an_intel_mac_offers_nothing(machine: Machine):
     machine.says(PROFILER, report("Intel Iris Plus Graphics"))
-    assert Apple(machine.host()).read().samples == []
+    assert AppleProbe(machine.host()).read().samples == []
 
 
 @pytest.mark.parametrize("output", ["", report("Apple M1")[:-3], '{"SPDisplaysDataType": [3]}', "{}"])
 def test_a_garbled_report_is_a_reason(machine: Machine, output: str):
     machine.says(PROFILER, output)
     with pytest.raises(ProbeError, match="no list of GPUs"):
-        Apple(machine.host()).read()
+        AppleProbe(machine.host()).read()

@@ -1,16 +1,17 @@
 import pytest
 
-from meshd.member.devices.mask import Mask
-from meshd.member.devices.reading import ProbeError, Process
-from meshd.member.devices.vendors.nvidia import Nvidia
+from meshd.member.devices.probes.base import ProbeError
+from meshd.member.devices.probes.child import VisibilityMask
+from meshd.member.devices.probes.nvidia import NvidiaProbe
+from meshd.member.devices.probes.reading import Process
 from tests.hardware.machine import GIB, Machine, card
 
 NOT_SUPPORTED, NO_PERMISSION, LOST, UNKNOWN = 3, 4, 15, 999
 
 
-def probe(machine: Machine, *cards: dict, **state: object) -> Nvidia:
+def probe(machine: Machine, *cards: dict, **state: object) -> NvidiaProbe:
     machine.nvidia(*cards, **state)
-    return Nvidia(machine.host(), machine.nvml())
+    return NvidiaProbe(machine.host(), machine.nvml())
 
 
 def split(name: str, *slices: str | None, **changes: object) -> dict:
@@ -117,11 +118,11 @@ def test_a_driver_that_does_not_start_is_named_and_tried_again(machine: Machine)
 )
 def test_the_daemons_own_mask_limits_what_it_offers(machine: Machine, mask: str, offered: str):
     samples = probe(machine, card("a1"), split("a2", "x", "y"), card("b")).read().samples
-    assert [each.uuid for each in Mask(mask).apply(samples)] == offered.split()
+    assert [each.uuid for each in VisibilityMask(mask).apply(samples)] == offered.split()
 
 
 def test_a_card_that_vanishes_does_not_let_a_masked_one_in(machine: Machine):
-    nvidia, mask = probe(machine, card("a"), card("b")), Mask("0")
+    nvidia, mask = probe(machine, card("a"), card("b")), VisibilityMask("0")
     assert [each.uuid for each in mask.apply(nvidia.read().samples)] == ["GPU-a"]
     machine.nvidia(card("b"))
     assert mask.apply(nvidia.read().samples) == []

@@ -1,7 +1,7 @@
 import pytest
 
-from meshd.member.devices.reading import Process, Sample
-from meshd.member.devices.usage import Others, Usage
+from meshd.member.devices.probes.reading import Process, Sample
+from meshd.member.devices.survey import OthersUse, UsageTracker
 
 OURS, THEIRS = 1, 2
 
@@ -14,45 +14,52 @@ def device(used: int | None, busy: float | None, *processes: Process, **more: ob
 @pytest.mark.parametrize(
     ("sample", "others"),
     [
-        (device(900, 1, Process(OURS, 880)), Others(20, 0)),
-        (device(400, 0.8, Process(THEIRS, 300)), Others(400, 0.8)),
-        (device(400, 0.8), Others(400, 0.8)),
-        (device(500, 1, Process(OURS, 400, 0.3), Process(THEIRS, 100, 0.6)), Others(100, 0.6)),
-        (device(400, 1, Process(OURS, 100), Process(THEIRS, 300)), Others(300, 0.75)),
-        (device(400, 1, Process(OURS, 100), Process(THEIRS, 300, graphics=True)), Others(300, 0)),
-        (device(900, 1, Process(OURS, None)), Others(0, 0)),
-        (device(900, 1, Process(OURS, None), Process(THEIRS, None)), Others(None, None)),
-        (device(900, 1, processes=None), Others(None, None)),
-        (device(350, 0, driver_holds_memory=True), Others(0, 0)),
-        (device(None, None, Process(THEIRS, 70)), Others(70, None)),
+        (device(900, 1, Process(OURS, 880)), OthersUse(20, 0)),
+        (device(400, 0.8, Process(THEIRS, 300)), OthersUse(400, 0.8)),
+        (device(400, 0.8), OthersUse(400, 0.8)),
+        (device(500, 1, Process(OURS, 400, 0.3), Process(THEIRS, 100, 0.6)), OthersUse(100, 0.6)),
+        (device(400, 1, Process(OURS, 100), Process(THEIRS, 300)), OthersUse(300, 0.75)),
+        (device(400, 1, Process(OURS, 100), Process(THEIRS, 300, graphics=True)), OthersUse(300, 0)),
+        (device(900, 1, Process(OURS, None)), OthersUse(0, 0)),
+        (device(900, 1, Process(OURS, None), Process(THEIRS, None)), OthersUse(None, None)),
+        (device(900, 1, processes=None), OthersUse(None, None)),
+        (device(350, 0, driver_holds_memory=True), OthersUse(0, 0)),
+        (device(None, None, Process(THEIRS, 70)), OthersUse(70, None)),
     ],
 )
-def test_our_own_use_never_counts_as_others(sample: Sample, others: Others):
-    assert Usage().others(sample, {OURS}, 0, held=True) == others
+def test_our_own_use_never_counts_as_others(sample: Sample, others: OthersUse):
+    assert UsageTracker().others(sample, {OURS}, 0, held=True) == others
 
 
 def test_the_load_that_an_item_leaves_behind_is_not_others():
-    usage = Usage()
+    usage = UsageTracker()
     usage.others(device(500, 1, Process(OURS, 500)), {OURS}, 0, held=True)
     assert usage.others(device(0, 0.9), (), 1, held=False).utilization == 0
     assert usage.others(device(0, 0.9), (), 4, held=False).utilization == 0.9
 
 
 def test_with_no_list_of_processes_all_use_is_others_once_no_item_has_the_device():
-    usage, sample = Usage(), device(400, 0.8, processes=None)
+    usage, sample = UsageTracker(), device(400, 0.8, processes=None)
     seen = [usage.others(sample, {OURS}, now, held=now == 1) for now in (0, 1, 2, 5)]
-    assert seen == [Others(400, 0.8), Others(), Others(), Others(400, 0.8)]
+    assert seen == [OthersUse(400, 0.8), OthersUse(), OthersUse(), OthersUse(400, 0.8)]
 
 
 def test_a_process_that_idled_before_our_item_came_is_not_blamed_for_its_load():
-    usage, notebook = Usage(), Process(THEIRS, 200)
+    usage, notebook = UsageTracker(), Process(THEIRS, 200)
     usage.others(device(200, 0, notebook), {OURS}, 0, held=True)
-    assert usage.others(device(300, 1, notebook, Process(OURS, 100)), {OURS}, 1, held=True) == Others(200, 0)
+    assert usage.others(device(300, 1, notebook, Process(OURS, 100)), {OURS}, 1, held=True) == OthersUse(
+        200, 0
+    )
 
 
 @pytest.mark.parametrize(
     ("others", "share"),
-    [(Others(100, 0.6), 0.4), (Others(750, 0.1), 0.25), (Others(None, 0), 1), (Others(None, None), None)],
+    [
+        (OthersUse(100, 0.6), 0.4),
+        (OthersUse(750, 0.1), 0.25),
+        (OthersUse(None, 0), 1),
+        (OthersUse(None, None), None),
+    ],
 )
-def test_the_share_is_what_the_scarcer_of_memory_and_time_leaves(others: Others, share: float | None):
+def test_the_share_is_what_the_scarcer_of_memory_and_time_leaves(others: OthersUse, share: float | None):
     assert others.share(1000) == share

@@ -5,10 +5,9 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
 
-from meshd.member.devices.host import Host
-from meshd.member.devices.reading import Reading, Sample, whole_number
+from meshd.member.devices.probes.base import Probe, ProbeHost, whole_number
+from meshd.member.devices.probes.reading import ProbeReading, Sample
 from meshd_protocol import tpu
 
 _GOOGLE = "0x1ae0"
@@ -21,8 +20,8 @@ _ATTRIBUTES = {
     "TPU_WORKER_ID": "agent-worker-number",
 }
 _ATTRIBUTES_PATH = "/computeMetadata/v1/instance/attributes"
-_ASK_AGAIN_SECONDS = 30
-_VALUE_BYTES = 200
+_RETRY_SECONDS = 30
+_MAX_VALUE_BYTES = 200
 
 
 @dataclass(frozen=True)
@@ -32,24 +31,23 @@ class _Chip:
     pci_device: str
 
 
-class Tpu:
-    source: ClassVar[str] = "the TPU driver"
-    masks: ClassVar[tuple[str, ...]] = ()
+class TpuProbe(Probe):
+    source = "the TPU driver"
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._facts = {name: value for name in _ATTRIBUTES if (value := host.env.get(name, "").strip())}
-        self._ask_at = 0.0
+    def __init__(self, host: ProbeHost) -> None:
+        super().__init__(host)
+        self._attributes = {name: value for name in _ATTRIBUTES if (value := host.env.get(name, "").strip())}
+        self._next_query = 0.0
 
     def detect(self) -> bool:
         return bool(self._chips())
 
-    def read(self) -> Reading:
+    def read(self) -> ProbeReading:
         if not (chips := self._chips()):
-            return Reading()
-        self._look_up()
-        kind, name, worker = (self._facts.get(variable, "") for variable in _ATTRIBUTES)
-        labels = {tpu.SLICE_LABEL: name[:_VALUE_BYTES]} if name else {}
+            return ProbeReading()
+        self._query_metadata()
+        kind, name, worker = (self._attributes.get(variable, "") for variable in _ATTRIBUTES)
+        labels = {tpu.SLICE_LABEL: name[:_MAX_VALUE_BYTES]} if name else {}
         if (number := whole_number(worker)) is not None:
             labels[tpu.WORKER_LABEL] = str(number)
         note = None
@@ -64,7 +62,7 @@ class Tpu:
             labels[tpu.TYPE_LABEL] = str(slice_type)
             if number == 0:
                 labels[slice_type.head_label] = "true"
-        return Reading([_sample(chip, tpu.generation_of(kind)) for chip in chips], labels, note)
+        return ProbeReading([_sample(chip, tpu.generation_of(kind)) for chip in chips], labels, note)
 
     def _chips(self) -> list[_Chip]:
         return self._accel_chips() or self._vfio_chips()
@@ -73,28 +71,29 @@ class Tpu:
         host = self._host
         # NVIDIA's driver makes a folder of this name.
         names = [
-            n for n in host.names("dev") if n.startswith("accel") and not (host.root / "dev" / n).is_dir()
+            n for n in host.listdir("dev") if n.startswith("accel") and not (host.root / "dev" / n).is_dir()
         ]
         names.sort(key=lambda name: (len(name), name))
         chips = []
         for position, name in enumerate(names):
             number = whole_number(name.removeprefix("accel"))
-            pci_device = host.word(f"sys/class/accel/{name}/device/device") or self._pci_device()
+            pci_device = host.read_value(f"sys/class/accel/{name}/device/device") or self._pci_device()
             chips.append(_Chip(name, position if number is None else number, pci_device))
         return chips
 
     def _vfio_chips(self) -> list[_Chip]:
         host = self._host
         found: dict[str, str] = {}
-        for group in host.numbered("dev/vfio"):
+        for group in host.list_numbers("dev/vfio"):
             folder = f"sys/kernel/iommu_groups/{group}/devices"
             vendors = {
-                address: host.word(f"{folder}/{address}/vendor").lower() for address in host.names(folder)
+                address: host.read_value(f"{folder}/{address}/vendor").lower()
+                for address in host.listdir(folder)
             }
             ours = [address for address, vendor in vendors.items() if vendor == _GOOGLE]
             if ours:
                 # A v7x chip has several functions, which differ after the dot.
-                found.setdefault(ours[0].partition(".")[0], host.word(f"{folder}/{ours[0]}/device"))
+                found.setdefault(ours[0].partition(".")[0], host.read_value(f"{folder}/{ours[0]}/device"))
             elif not any(vendors.values()):
                 found[f"vfio{group}"] = ""
         return [
@@ -105,30 +104,32 @@ class Tpu:
     def _pci_device(self) -> str:
         """The id of any TPU on the bus, for a chip whose own entry is not to be found."""
         host, folder = self._host, "sys/bus/pci/devices"
-        googles = (name for name in host.names(folder) if host.word(f"{folder}/{name}/vendor") == _GOOGLE)
-        ids = (host.word(f"{folder}/{name}/device") for name in googles)
+        googles = (
+            name for name in host.listdir(folder) if host.read_value(f"{folder}/{name}/vendor") == _GOOGLE
+        )
+        ids = (host.read_value(f"{folder}/{name}/device") for name in googles)
         return next((each for each in ids if each in _GENERATIONS), "")
 
-    def _look_up(self) -> None:
+    def _query_metadata(self) -> None:
         url = self._host.tpu_metadata_url
-        if not url or time.monotonic() < self._ask_at:
+        if not url or time.monotonic() < self._next_query:
             return
-        self._ask_at = time.monotonic() + _ASK_AGAIN_SECONDS
+        self._next_query = time.monotonic() + _RETRY_SECONDS
         # A bare server gets GCE's path. Any other URL is the folder of the attributes itself.
         folder = url.rstrip("/") + (_ATTRIBUTES_PATH if re.fullmatch(r"\w+://[^/]+/?", url) else "")
         # In threads, because a socket's time-out bounds neither a name's look-up nor a slow answer.
-        asking = [
-            threading.Thread(target=self._ask, args=(variable, f"{folder}/{attribute}"), daemon=True)
+        threads = [
+            threading.Thread(target=self._fetch, args=(variable, f"{folder}/{attribute}"), daemon=True)
             for variable, attribute in _ATTRIBUTES.items()
-            if variable not in self._facts
+            if variable not in self._attributes
         ]
         deadline = time.monotonic() + self._host.timeout / 4
-        for thread in asking:
+        for thread in threads:
             thread.start()
-        for thread in asking:
+        for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _ask(self, variable: str, url: str) -> None:
+    def _fetch(self, variable: str, url: str) -> None:
         import http.client
         import urllib.request
 
@@ -141,10 +142,10 @@ class Tpu:
             suppress(OSError, ValueError, http.client.HTTPException),
             opener.open(request, timeout=self._host.timeout) as response,
         ):
-            body = response.read(_VALUE_BYTES + 1)
-            whole = len(body) <= _VALUE_BYTES and not response.length
+            body = response.read(_MAX_VALUE_BYTES + 1)
+            whole = len(body) <= _MAX_VALUE_BYTES and not response.length
             if response.status == 200 and whole and (value := body.decode().strip()):
-                self._facts[variable] = value
+                self._attributes[variable] = value
 
 
 def _sample(chip: _Chip, generation: str | None) -> Sample:

@@ -1,36 +1,36 @@
 """The GPU of an Apple silicon Mac, which shares the machine's memory."""
 
 import json
-from typing import ClassVar
 
-from meshd.member.devices.host import Host
-from meshd.member.devices.reading import MIB, ProbeError, Reading, Sample, excerpt, plausible, whole_number
+from meshd.member.devices.probes.base import Probe, ProbeError, ProbeHost, excerpt, whole_number
+from meshd.member.devices.probes.reading import MIB, ProbeReading, Sample, checked_memory
 
 _SMALL_MACHINE = 32 * 1024 * MIB
 
 
-class Apple:
-    source: ClassVar[str] = "system_profiler"
-    masks: ClassVar[tuple[str, ...]] = ()
+class AppleProbe(Probe):
+    source = "system_profiler"
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: ProbeHost) -> None:
+        super().__init__(host)
         self._names: list[str] | None = None
 
     def detect(self) -> bool:
         return bool(self._host.find("system_profiler", "usr/sbin"))
 
-    def read(self) -> Reading:
+    def read(self) -> ProbeReading:
         if self._names is None:
             # It takes about a second, and its answer cannot change.
             tool = self._host.find("system_profiler", "usr/sbin") or "system_profiler"
             self._names = _names(self._host.run(tool, "SPDisplaysDataType", "-json"))
         if not self._names:
-            return Reading()
-        return Reading([Sample("gpu", 0, 0, name=self._names[0], unified=True, memory=self._usable_memory())])
+            return ProbeReading()
+        return ProbeReading(
+            [Sample("gpu", 0, 0, name=self._names[0], unified=True, memory=self._usable_memory())]
+        )
 
     def _usable_memory(self) -> int:
-        total = plausible(None, self._sysctl("hw.memsize"))[1] or self._host.memory()
+        total = checked_memory(None, self._sysctl("hw.memsize"))[1] or self._host.total_memory()
         if limit := self._sysctl("iogpu.wired_limit_mb"):
             return min(limit * MIB, total)
         return total * 2 // 3 if total <= _SMALL_MACHINE else total * 3 // 4
@@ -44,7 +44,7 @@ class Apple:
 
 
 def _names(text: str) -> list[str]:
-    """Of Apple's own GPUs. Those of an Intel Mac have memory of their own, and are not offered."""
+    """The names of Apple's own GPUs. Those of an Intel Mac have their own memory, and are not offered."""
     try:
         report, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
         gpus = [(gpu.get("sppci_model", ""), gpu.get("sppci_cores")) for gpu in report["SPDisplaysDataType"]]

@@ -3,26 +3,22 @@
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import ClassVar
 
-from meshd.member.devices.host import Host
-from meshd.member.devices.reading import Process, Reading, Sample, fraction, garbled, plausible, whole_number
+from meshd.member.devices.probes.base import Probe, fraction, whole_number
+from meshd.member.devices.probes.reading import ProbeReading, Process, Sample, checked_memory, unreadable
 
 _NODES = "sys/class/kfd/kfd/topology/nodes"
 _PROCESSES = "sys/class/kfd/kfd/proc"
 
 
-class Amd:
-    source: ClassVar[str] = "the amdgpu driver"
-    masks: ClassVar[tuple[str, ...]] = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class AmdProbe(Probe):
+    source = "the amdgpu driver"
+    mask_variables = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
     def detect(self) -> bool:
         return self._host.exists(_NODES)
 
-    def read(self) -> Reading:
+    def read(self) -> ProbeReading:
         nodes, note = self._gpu_nodes()
         # The partitions of one card share its id.
         parts = Counter(properties.get("unique_id") for properties in nodes.values())
@@ -34,16 +30,16 @@ class Amd:
             if sample.parent and sample.fault:
                 faults[sample.parent] = sample.fault
         samples = [replace(each, fault=faults.get(each.parent or "", each.fault)) for each in samples]
-        return Reading(samples, note=note, partial=bool(note))
+        return ProbeReading(samples, note=note, partial=bool(note))
 
     def _gpu_nodes(self) -> tuple[dict[int, dict[str, int]], str | None]:
         nodes: dict[int, dict[str, int]] = {}
-        for node in self._host.numbered(_NODES):
+        for node in self._host.list_numbers(_NODES):
             # A container is refused the nodes of cards that it was not given, and ROCR skips them too.
-            if (text := self._host.text(f"{_NODES}/{node}/properties")) is None:
+            if (text := self._host.read_text(f"{_NODES}/{node}/properties")) is None:
                 continue
             properties = _properties(text)
-            is_gpu = properties.get("simd_count", self._host.number(f"{_NODES}/{node}/gpu_id"))
+            is_gpu = properties.get("simd_count", self._host.read_number(f"{_NODES}/{node}/gpu_id"))
             if is_gpu is None:
                 # ROCR counts GPUs in this order, so the numbers of the rest are in doubt as well.
                 return nodes, f"/{_NODES}/{node}/properties is garbled or cut short"
@@ -58,14 +54,14 @@ class Amd:
         )
         drm = f"sys/class/drm/{render}/device"
         uuid = f"GPU-{properties['unique_id']:016x}" if properties.get("unique_id") else None
-        bank = _properties(host.text(f"{_NODES}/{node}/mem_banks/0/properties") or "")
-        sizes = (bank.get("size_in_bytes"), host.number(f"{drm}/mem_info_vram_total"))
+        bank = _properties(host.read_text(f"{_NODES}/{node}/mem_banks/0/properties") or "")
+        sizes = (bank.get("size_in_bytes"), host.read_number(f"{drm}/mem_info_vram_total"))
         # The figures in drm/ are those of the whole card, which says nothing of one partition.
         used_text, busy_text = (
-            None if partition else host.text(f"{drm}/{name}")
+            None if partition else host.read_text(f"{drm}/{name}")
             for name in ("mem_info_vram_used", "gpu_busy_percent")
         )
-        used, total = plausible(
+        used, total = checked_memory(
             whole_number(used_text), next(filter(None, sizes), properties.get("local_mem_size"))
         )
         busy = fraction(whole_number(busy_text))
@@ -76,35 +72,35 @@ class Amd:
         }
         # With neither figures nor a list, an empty list would pass for an idle card.
         listed = used is not None or busy is not None or host.exists(_PROCESSES)
-        errors = re.search(r"^ue: *([0-9]{1,18})$", host.text(f"{drm}/ras/umc_err_count") or "", re.M)
+        errors = re.search(r"^ue: *([0-9]{1,18})$", host.read_text(f"{drm}/ras/umc_err_count") or "", re.M)
         target = properties.get("gfx_target_version")
-        names = (host.word(f"{drm}/product_name"), _gfx(target) if target else "")
+        names = (host.read_value(f"{drm}/product_name"), _gfx(target) if target else "")
         return Sample(
             render,
             ordinal,
             ordinal,
-            name=" ".join(filter(None, names)) or host.word(f"{_NODES}/{node}/name") or "AMD GPU",
+            name=" ".join(filter(None, names)) or host.read_value(f"{_NODES}/{node}/name") or "AMD GPU",
             uuid=f"{uuid}-{render}" if partition else uuid,
             parent=uuid if partition else None,
             unified=bool(properties.get("cpu_cores_count")),
             memory=total,
             memory_used=used,
             utilization=busy,
-            processes=self._processes(host.number(f"{_NODES}/{node}/gpu_id")) if listed else None,
+            processes=self._processes(host.read_number(f"{_NODES}/{node}/gpu_id")) if listed else None,
             fault=f"uncorrected ECC errors: {errors[1]}" if errors and int(errors[1]) else None,
-            warning=garbled("sysfs", **figures),
+            warning=unreadable("sysfs", **figures),
         )
 
     def _processes(self, gpu: int | None) -> list[Process] | None:
-        pids = self._host.numbered(_PROCESSES)
+        pids = self._host.list_numbers(_PROCESSES)
         if gpu is None and pids:
             return None
-        held = ((pid, self._host.number(f"{_PROCESSES}/{pid}/vram_{gpu}")) for pid in pids)
+        held = ((pid, self._host.read_number(f"{_PROCESSES}/{pid}/vram_{gpu}")) for pid in pids)
         return [Process(pid, memory) for pid, memory in held if memory]
 
 
 def _properties(text: str) -> dict[str, int]:
-    """A line without its end may have lost digits."""
+    """Parse a properties file. A line without its newline may have lost digits, and is skipped."""
     return {name: int(value) for name, value in re.findall(r"^(\w+) ([0-9]{1,20})\n", text, re.M)}
 
 

@@ -1,44 +1,29 @@
 """Moore Threads' cards, through mthreads-gmi. The vendor's Python binding cannot list processes."""
 
 import re
-from typing import ClassVar
 
-from meshd.member.devices.host import Host
-from meshd.member.devices.reading import (
-    MIB,
-    ProbeError,
-    Process,
-    Reading,
-    Sample,
-    excerpt,
-    fraction,
-    garbled,
-    plausible,
-    whole_number,
-)
+from meshd.member.devices.probes.base import Probe, ProbeError, excerpt, fraction, whole_number
+from meshd.member.devices.probes.reading import MIB, ProbeReading, Process, Sample, checked_memory, unreadable
 
 _CARD = re.compile(r"([0-9]{1,4}) +([^| ][^|]*)\| *([0-9A-Fa-f:.]+) *\|(.*)")
 _BUSY = re.compile(r" *([0-9]{1,3})%")
 _MEMORY = re.compile(r" *\S+ +([0-9]{1,9})MiB ?\(([0-9]{1,9})MiB\) *")
 _PROCESS = re.compile(r"([0-9]{1,4}) +([0-9]{1,10}) .* ([0-9]{1,9})MiB")
-_LONGEST_ROW = 400
+_MAX_ROW_CHARS = 400
 
 
-class MooreThreads:
-    source: ClassVar[str] = "mthreads-gmi"
-    masks: ClassVar[tuple[str, ...]] = ("MUSA_VISIBLE_DEVICES",)
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class MooreThreadsProbe(Probe):
+    source = "mthreads-gmi"
+    mask_variables = ("MUSA_VISIBLE_DEVICES",)
 
     def detect(self) -> bool:
         return bool(self._host.find("mthreads-gmi"))
 
-    def read(self) -> Reading:
+    def read(self) -> ProbeReading:
         return parse(self._host.run("mthreads-gmi"))
 
 
-def parse(text: str) -> Reading:
+def parse(text: str) -> ProbeReading:
     above, _, below = text.partition("Processes:")
     rows, closed = _table(above)
     if "%GPU" not in above:
@@ -48,12 +33,12 @@ def parse(text: str) -> Reading:
     samples = [_sample(card, processes) for card in cards if card]
     partial = not (closed and all(cards))
     note = "the output of `mthreads-gmi` is garbled or cut short" if partial or processes is None else None
-    return Reading(samples, note=note, partial=partial)
+    return ProbeReading(samples, note=note, partial=partial)
 
 
 def _table(text: str) -> tuple[list[str], bool]:
     """The rows below the heading, and whether a rule closes them."""
-    lines = [line[:_LONGEST_ROW].rstrip() for line in text.splitlines() if line.strip()]
+    lines = [line[:_MAX_ROW_CHARS].rstrip() for line in text.splitlines() if line.strip()]
     start = next((n + 1 for n, line in enumerate(lines) if line.startswith("ID ")), len(lines))
     # The heading and each card go on in further rows, which are indented.
     rows = [line for line in lines[start:] if line.strip("+-") and not line.startswith(" ")]
@@ -73,7 +58,7 @@ def _processes(text: str) -> dict[int, list[Process]] | None:
 
 def _sample(card: re.Match[str], processes: dict[int, list[Process]] | None) -> Sample:
     number, sizes, busy = int(card[1]), _MEMORY.fullmatch(card[4]), _BUSY.match(card[4])
-    used, total = plausible(int(sizes[1]) * MIB, int(sizes[2]) * MIB) if sizes else (None, None)
+    used, total = checked_memory(int(sizes[1]) * MIB, int(sizes[2]) * MIB) if sizes else (None, None)
     utilization = fraction(whole_number(busy[1])) if busy else None
     return Sample(
         card[3],
@@ -84,5 +69,5 @@ def _sample(card: re.Match[str], processes: dict[int, list[Process]] | None) -> 
         memory_used=used,
         utilization=utilization,
         processes=None if processes is None else processes.get(number, []),
-        warning=garbled("mthreads-gmi", memory=total, utilisation=utilization),
+        warning=unreadable("mthreads-gmi", memory=total, utilisation=utilization),
     )

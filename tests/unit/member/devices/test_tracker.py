@@ -1,28 +1,27 @@
 from dataclasses import replace
 
 from meshd.config.member import DeviceSettings
-from meshd.member.devices.ledger import Ledger, Trouble
-from meshd.member.devices.reading import Reading, Sample
-from meshd.member.devices.usage import Ours
+from meshd.member.devices.probes.reading import ProbeReading, Sample
+from meshd.member.devices.survey import AdapterFault, DeviceTracker, OwnUse
 from meshd_protocol.fleet import Device
 
 A, B = (
     Sample(name, n, n, uuid=name, memory=1000, memory_used=100, processes=[]) for n, name in enumerate("ab")
 )
-FAILED = Reading.failed("no answer")
+FAILED = ProbeReading.failed("no answer")
 
 
 class Clocked:
     def __init__(self, **settings: object) -> None:
-        self.ledger = Ledger("rocm", DeviceSettings(stable_after=10, lost_after=60, **settings))
+        self.tracker = DeviceTracker("rocm", DeviceSettings(stable_after=10, lost_after=60, **settings))
         self.first = self.see(0, A, B)
 
-    def take(self, now: float, reading: Reading, troubles: dict | None = None) -> list[Device]:
-        self.ledger.observe(reading, Ours(), now)
-        return self.ledger.devices(troubles or {}, now)
+    def take(self, now: float, reading: ProbeReading, faults: dict | None = None) -> list[Device]:
+        self.tracker.observe(reading, OwnUse(), now)
+        return self.tracker.devices(faults or {}, now)
 
     def see(self, now: float, *samples: Sample) -> list[Device]:
-        return self.take(now, Reading(list(samples)))
+        return self.take(now, ProbeReading(list(samples)))
 
 
 def health(devices: list[Device]) -> list[bool]:
@@ -45,21 +44,21 @@ def test_a_probe_that_fails_makes_figures_unknown_and_evicts_nothing_until_it_is
         assert [(each.healthy, each.memory, each.memory_used, each.share) for each in devices] == [
             (True, 1000, None, None)
         ] * 2
-    assert rig.ledger.note == "no answer"
+    assert rig.tracker.note == "no answer"
     assert health(rig.take(560, FAILED)) == [False, False]
     assert rig.see(570, A, B) == rig.first
 
 
 def test_silence_is_no_recovery():
     rig = Clocked()
-    rig.take(1, Reading([A, B]), {0: Trouble("adapters down", fatal=True)})
+    rig.take(1, ProbeReading([A, B]), {0: AdapterFault("adapters down", fatal=True)})
     assert health(rig.take(30, FAILED)) == [False, True]
     assert health(rig.see(31, A, B)) == [False, True]
 
 
 def test_a_degraded_device_is_still_used():
     devices = Clocked().take(
-        1, Reading([replace(A, warning="hot"), B]), {1: Trouble("one down", fatal=False)}
+        1, ProbeReading([replace(A, warning="hot"), B]), {1: AdapterFault("one down", fatal=False)}
     )
     assert [(each.healthy, each.problem) for each in devices] == [(True, "hot"), (True, "one down")]
 
@@ -110,6 +109,6 @@ def test_the_most_specific_reserve_holds_and_is_at_most_the_device():
 def test_a_reason_that_differs_only_in_its_numbers_is_no_news():
     rig, notes = Clocked(), []
     for why in ("failed at 12:00:09", "failed at 12:00:10", "crashed"):
-        rig.take(1, Reading.failed(why))
-        notes.append(rig.ledger.note)
+        rig.take(1, ProbeReading.failed(why))
+        notes.append(rig.tracker.note)
     assert notes == ["failed at 12:00:09", "failed at 12:00:09", "crashed"]

@@ -6,9 +6,8 @@ from dataclasses import replace
 import psutil
 
 from meshd.config.member import DeviceSettings
-from meshd.member.devices.prober import Prober
-from meshd.member.devices.vendors import PROBES
-from meshd.member.devices.watch import survey_once
+from meshd.member.devices.probes.registry import PROBES
+from meshd.member.devices.watch import ProbeProcess, survey_once
 from tests.fleet.harness import Sandbox, is_running, wait_until
 from tests.hardware.machine import GIB, Machine, card
 
@@ -21,12 +20,12 @@ def test_a_machine_without_the_hardware_is_not_probed(machine: Machine):
 
 def test_a_probe_that_crashes_says_so_and_is_started_again(machine: Machine):
     async def readings() -> tuple:
-        prober = Prober("cuda", machine.host(CUDA_VISIBLE_DEVICES="1"))
+        probe = ProbeProcess("cuda", machine.host(CUDA_VISIBLE_DEVICES="1"))
         machine.nvidia(crash=True)
-        crashed = await prober.read()
+        crashed = await probe.read()
         machine.nvidia(card("a"), card("b", processes=[{"pid": 5, "memory": 6}]))
-        mended = await prober.read()
-        await prober.close()
+        mended = await probe.read()
+        await probe.close()
         return crashed, mended
 
     crashed, mended = asyncio.run(readings())
@@ -41,7 +40,7 @@ def test_a_tool_that_hangs_is_killed_with_its_probe(machine: Machine):
     pid_file, timeout = machine.root / "bin/npu-smi.pid", 0.25
     # On a slow machine the time may run out before the tool has started.
     while not pid_file.exists() and (timeout := timeout * 2) < 60:
-        reading = asyncio.run(Prober("npu", machine.host(timeout)).read())
+        reading = asyncio.run(ProbeProcess("npu", machine.host(timeout)).read())
         assert reading.note == f"npu-smi gave no answer in {timeout:g} s"
     wait_until(lambda: not is_running(int(pid_file.read_text())), "the tool to end")
 
@@ -65,8 +64,8 @@ def test_a_tool_that_fails_or_floods_gives_a_short_reason(machine: Machine):
     machine.write("bin/mthreads-gmi", "#!/bin/sh\nexec yes\n").chmod(0o755)
 
     async def note(backend: str) -> str:
-        reading = await (prober := Prober(backend, machine.host())).read()
-        await prober.close()
+        reading = await (probe := ProbeProcess(backend, machine.host())).read()
+        await probe.close()
         return reading.note
 
     assert asyncio.run(note("npu")) == "`npu-smi info` failed with code 7 and printed dcmi failed"

@@ -1,13 +1,9 @@
-"""What a probe reports. None means unknown, which is never the same as zero."""
+"""What a probe reports, and checks on its figures. None means unknown, which is never the same as zero."""
 
 import json
 from dataclasses import asdict, dataclass, field
 
 MIB = 1 << 20
-
-
-class ProbeError(Exception):
-    """The probe could read nothing, and the message says why."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,9 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ProbeReading:
+    """One answer of a probe: all of its backend's devices at one moment."""
+
     samples: list[Sample] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     # What could not be read.
@@ -58,14 +56,14 @@ class Reading:
     partial: bool = False
 
     @classmethod
-    def failed(cls, why: str) -> "Reading":
+    def failed(cls, why: str) -> "ProbeReading":
         return cls(note=why, partial=True)
 
     def to_line(self) -> bytes:
         return json.dumps(asdict(self), ensure_ascii=False).encode(errors="replace") + b"\n"
 
     @classmethod
-    def from_line(cls, line: bytes) -> "Reading":
+    def from_line(cls, line: bytes) -> "ProbeReading":
         fields = json.loads(line)
         for sample in fields["samples"]:
             if sample["processes"]:
@@ -73,29 +71,14 @@ class Reading:
         return cls(**fields | {"samples": [Sample(**sample) for sample in fields["samples"]]})
 
 
-def whole_number(text: str | None) -> int | None:
-    """Plain digits alone. `int` would also take a sign, underscores and other scripts' digits."""
-    text = (text or "").strip()
-    return int(text) if text.isascii() and text.isdecimal() and len(text) <= 20 else None
-
-
-def fraction(percent: int | None) -> float | None:
-    return percent / 100 if percent is not None and 0 <= percent <= 100 else None
-
-
-def plausible(used: int | None, total: int | None) -> tuple[int | None, int | None]:
-    """Memory in use and in all. Figures that contradict each other are both unknown."""
+def checked_memory(used: int | None, total: int | None) -> tuple[int | None, int | None]:
+    """Return used and total memory, or None for both if they are absurd or contradict each other."""
     if total is None or not 0 < total < 1 << 50 or (used is not None and not 0 <= used <= total):
         return None, None
     return used, total
 
 
-def garbled(source: str, **figures: object) -> str | None:
-    """The reason to give for those of these figures that are unknown."""
+def unreadable(source: str, **figures: object) -> str | None:
+    """A warning that names those of the figures that are None, if any are."""
     unknown = " and ".join(name for name, figure in figures.items() if figure is None)
     return f"its {unknown} cannot be read from {source}" if unknown else None
-
-
-def excerpt(text: str) -> str:
-    """Enough of a tool's output to recognise it in a reason."""
-    return " ".join(text[:1000].split())[:160] or "nothing"

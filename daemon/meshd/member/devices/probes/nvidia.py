@@ -5,19 +5,10 @@ import itertools
 import os
 import time
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
-from meshd.member.devices.host import Host
-from meshd.member.devices.reading import (
-    ProbeError,
-    Process,
-    Reading,
-    Sample,
-    excerpt,
-    fraction,
-    garbled,
-    plausible,
-)
+from meshd.member.devices.probes.base import Probe, ProbeError, ProbeHost, excerpt, fraction
+from meshd.member.devices.probes.reading import ProbeReading, Process, Sample, checked_memory, unreadable
 
 # The driver's own files, then those of WSL and of Jetson.
 _DRIVER_FILES = (
@@ -52,7 +43,7 @@ _FATAL_XIDS = {
     120: "a firmware error",
     140: "an unrecovered ECC error",
 }
-_EVENTS_A_READING = 256
+_MAX_EVENTS_PER_READING = 256
 _OTHER_XID_SECONDS = 60
 _UTILIZATION_SECONDS = 2
 
@@ -63,12 +54,12 @@ class _NvmlError(ProbeError):
         self.code = _NO_FUNCTION if isinstance(error, AttributeError) else getattr(error, "value", None)
 
 
-class Nvidia:
-    source: ClassVar[str] = "NVML"
-    masks: ClassVar[tuple[str, ...]] = ("CUDA_VISIBLE_DEVICES",)
+class NvidiaProbe(Probe):
+    source = "NVML"
+    mask_variables = ("CUDA_VISIBLE_DEVICES",)
 
-    def __init__(self, host: Host, nvml: Any = None) -> None:
-        self._host = host
+    def __init__(self, host: ProbeHost, nvml: Any = None) -> None:
+        super().__init__(host)
         self._nvml = nvml
         self._started = False
         self._events: Any = None
@@ -88,11 +79,11 @@ class Nvidia:
         )
         return any(map(host.exists, _DRIVER_FILES)) or bool(host.find("nvidia-smi")) or any(own_nvml)
 
-    def read(self) -> Reading:
+    def read(self) -> ProbeReading:
         if not self._started:
             self._nvml = self._nvml or importlib.import_module("pynvml")
             self._call("Init")
-            self._events, self._started = self._ask("EventSetCreate"), True
+            self._events, self._started = self._call_or_none("EventSetCreate"), True
         samples, notes = [], []
         for number in range(self._call("DeviceGetCount")):
             try:
@@ -105,12 +96,13 @@ class Nvidia:
                     samples += [_broken(sample, faults[error.code]) for sample in known]
                 else:
                     notes.append(f"card {number}: {error}")
-        samples = self._with_xids(_numbered(samples))
-        return Reading(samples, note="; ".join(notes[:3]) or None, partial=bool(notes))
+        samples = self._with_xids(_number_slices(samples))
+        return ProbeReading(samples, note="; ".join(notes[:3]) or None, partial=bool(notes))
 
     def _card(self, number: int) -> list[Sample]:
+        """A sample of the whole card, or of each of its slices if it is in MIG mode."""
         handle = self._call("DeviceGetHandleByIndex", number)
-        capability = self._ask("DeviceGetCudaComputeCapability", handle)
+        capability = self._call_or_none("DeviceGetCudaComputeCapability", handle)
         card = replace(
             self._device(handle, number),
             compute_capability=capability and "{}.{}".format(*capability),
@@ -118,12 +110,14 @@ class Nvidia:
         )
         if self._events is not None and card.identity not in self._watched:
             self._watched.add(card.identity)
-            self._ask("DeviceRegisterEvents", handle, _XID_EVENTS, self._events)
-        mode = self._if_any("DeviceGetMigMode", handle)
+            self._call_or_none("DeviceRegisterEvents", handle, _XID_EVENTS, self._events)
+        mode = self._call_unless_absent("DeviceGetMigMode", handle)
         if not (mode and mode[0]):
             return [card]
         slots = range(self._call("DeviceGetMaxMigDeviceCount", handle))
-        handles = (self._if_any("DeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots)
+        handles = (
+            self._call_unless_absent("DeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots
+        )
         slices = (self._device(each, number, parent=card.uuid) for each in handles if each is not None)
         return [
             replace(
@@ -137,12 +131,12 @@ class Nvidia:
 
     def _device(self, handle: Any, number: int, parent: str | None = None) -> Sample:
         uuid = _text(self._call("DeviceGetUUID", handle))
-        rates = self._ask("DeviceGetUtilizationRates", handle)
+        rates = self._call_or_none("DeviceGetUtilizationRates", handle)
         sample = Sample(
             uuid,
             number,
             number,
-            name=_text(self._ask("DeviceGetName", handle)),
+            name=_text(self._call_or_none("DeviceGetName", handle)),
             uuid=uuid,
             parent=parent,
             utilization=fraction(rates and rates.gpu),
@@ -154,20 +148,20 @@ class Nvidia:
             if error.code in _BROKEN:
                 raise
             if error.code == _NOT_SUPPORTED and not parent:
-                return replace(sample, unified=True, memory=self._host.memory())
+                return replace(sample, unified=True, memory=self._host.total_memory())
             return replace(sample, warning=str(error))
-        used, total = plausible(memory.used, memory.total)
-        return replace(sample, memory=total, memory_used=used, warning=garbled("NVML", memory=total))
+        used, total = checked_memory(memory.used, memory.total)
+        return replace(sample, memory=total, memory_used=used, warning=unreadable("NVML", memory=total))
 
     def _processes(self, handle: Any) -> list[Process] | None:
-        if (computing := self._ask("DeviceGetComputeRunningProcesses", handle)) is None:
+        if (computing := self._call_or_none("DeviceGetComputeRunningProcesses", handle)) is None:
             return None
-        drawing = self._ask("DeviceGetGraphicsRunningProcesses", handle) or []
+        drawing = self._call_or_none("DeviceGetGraphicsRunningProcesses", handle) or []
         busy: dict[int, float | None] = {}
         # In a container, some drivers give these the host's PIDs and the lists above our own.
         if computing and not self._host.in_container():
             since = int((time.time() - _UTILIZATION_SECONDS) * 1e6)
-            for each in self._ask("DeviceGetProcessUtilization", handle, since) or []:
+            for each in self._call_or_none("DeviceGetProcessUtilization", handle, since) or []:
                 busy[each.pid] = fraction(each.smUtil)
         found = {
             each.pid: Process(each.pid, each.usedGpuMemory, busy.get(each.pid, 0) if busy else None, graphics)
@@ -177,19 +171,20 @@ class Nvidia:
         return list(found.values())
 
     def _fault(self, handle: Any) -> str | None:
-        if errors := self._ask("DeviceGetTotalEccErrors", handle, _UNCORRECTED, _VOLATILE):
+        if errors := self._call_or_none("DeviceGetTotalEccErrors", handle, _UNCORRECTED, _VOLATILE):
             return f"uncorrected ECC errors: {errors}"
-        for field in self._ask("DeviceGetFieldValues", handle, [_RECOVERY_FIELD]) or []:
+        for field in self._call_or_none("DeviceGetFieldValues", handle, [_RECOVERY_FIELD]) or []:
             if not field.nvmlReturn and (action := field.value.uiVal):
                 return f"the driver says that it needs {_RECOVERIES.get(action, f'recovery action {action}')}"
         return None
 
     def _with_xids(self, samples: list[Sample]) -> list[Sample]:
+        """Add the driver's Xid error events to the samples, as faults or warnings."""
         fatal, now = {}, time.monotonic()
-        for _ in range(_EVENTS_A_READING if self._events is not None else 0):
-            if (event := self._ask("EventSetWait", self._events, 1)) is None:
+        for _ in range(_MAX_EVENTS_PER_READING if self._events is not None else 0):
+            if (event := self._call_or_none("EventSetWait", self._events, 1)) is None:
                 break
-            uuid, xid = _text(self._ask("DeviceGetUUID", event.device)), event.eventData
+            uuid, xid = _text(self._call_or_none("DeviceGetUUID", event.device)), event.eventData
             if xid in _FATAL_XIDS:
                 fatal[uuid] = f"Xid {xid}: {_FATAL_XIDS[xid]}"
             elif xid not in _APPLICATION_XIDS:
@@ -214,15 +209,15 @@ class Nvidia:
         except Exception as error:
             raise _NvmlError(function, error) from None
 
-    def _ask(self, function: str, *arguments: Any) -> Any:
-        """For a figure that may be unknown."""
+    def _call_or_none(self, function: str, *arguments: Any) -> Any:
+        """Call NVML for a figure that may be unknown. Any error gives None."""
         try:
             return self._call(function, *arguments)
         except _NvmlError:
             return None
 
-    def _if_any(self, function: str, *arguments: Any) -> Any:
-        """None only when NVML says that there is no such thing, not when it fails to say."""
+    def _call_unless_absent(self, function: str, *arguments: Any) -> Any:
+        """Call NVML. None means that NVML says there is no such thing; any other error is raised."""
         try:
             return self._call(function, *arguments)
         except _NvmlError as error:
@@ -231,8 +226,8 @@ class Nvidia:
             raise
 
 
-def _numbered(samples: list[Sample]) -> list[Sample]:
-    """A whole card keeps the number that nvidia-smi shows, and slices take the others."""
+def _number_slices(samples: list[Sample]) -> list[Sample]:
+    """Give slices the indexes that are free. A whole card keeps the number that nvidia-smi shows."""
     taken = {sample.index for sample in samples if not sample.parent}
     free = (number for number in itertools.count() if number not in taken)
     return [replace(sample, index=next(free)) if sample.parent else sample for sample in samples]
