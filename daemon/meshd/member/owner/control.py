@@ -17,12 +17,12 @@ from meshd_protocol.units import Duration
 
 SOCKET_NAME = "control.sock"
 # `sun_path` holds 104 bytes on macOS and 108 on Linux.
-_LONGEST_ADDRESS = 100
-_LINE_BYTES = 4096
+_MAX_ADDRESS_BYTES = 100
+_MAX_LINE_BYTES = 4096
 _REQUEST_SECONDS = 2
 _ANSWER_SECONDS = 15
 # Any local user can connect, and must not be able to use up the daemon's descriptors.
-_MOST_CALLERS = 64
+_MAX_CALLERS = 64
 
 
 class ControlRequest(Written):
@@ -45,14 +45,14 @@ Handler = Callable[[ControlRequest, int], Awaitable[Answer]]
 
 
 def ask(path: Path, request: ControlRequest) -> Answer:
-    """Raises OSError when no daemon answers there."""
+    """Send a request to the daemon and return its answer. Raises OSError when no daemon answers there."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_SECONDS)
         with _address(path) as address:
             connection.connect(address)
         connection.sendall(request.model_dump_json().encode() + b"\n")
         with connection.makefile("rb") as lines:
-            line = lines.readline(_LINE_BYTES)
+            line = lines.readline(_MAX_LINE_BYTES)
     if not line:
         raise ConnectionResetError("the daemon hung up")
     return validate(Answer, codec.load_json(line))
@@ -60,8 +60,8 @@ def ask(path: Path, request: ControlRequest) -> Answer:
 
 @contextlib.asynccontextmanager
 async def listening(path: Path, mode: int, handle: Handler) -> AsyncIterator[None]:
-    """`handle` gets each request with the user id of its sender."""
-    callers = asyncio.Semaphore(_MOST_CALLERS)
+    """Serve the socket while the context lasts. `handle` gets each request with the user id of its sender."""
+    callers = asyncio.Semaphore(_MAX_CALLERS)
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 logs a traceback for a handler that is cancelled as the daemon stops.
@@ -71,7 +71,7 @@ async def listening(path: Path, mode: int, handle: Handler) -> AsyncIterator[Non
                     answer = await _answer(reader, _peer_uid(writer.get_extra_info("socket")), handle)
                 writer.write(answer.model_dump_json().encode() + b"\n")
 
-    server = await asyncio.start_unix_server(converse, sock=_bound(path, mode), limit=_LINE_BYTES)
+    server = await asyncio.start_unix_server(converse, sock=_bind(path, mode), limit=_MAX_LINE_BYTES)
     try:
         yield
     finally:
@@ -86,11 +86,11 @@ async def _answer(reader: asyncio.StreamReader, uid: int, handle: Handler) -> An
     except MeshdError as error:
         return Answer(error=error.message)
     except ValueError:
-        return Answer(error=f"a request is one line of at most {_LINE_BYTES} bytes")
+        return Answer(error=f"a request is one line of at most {_MAX_LINE_BYTES} bytes")
     return await handle(request, uid)
 
 
-def _bound(path: Path, mode: int) -> socket.socket:
+def _bind(path: Path, mode: int) -> socket.socket:
     _remove(path)
     listener = socket.socket(socket.AF_UNIX)
     try:
@@ -111,7 +111,7 @@ def _remove(path: Path) -> None:
 @contextlib.contextmanager
 def _address(path: Path) -> Iterator[str]:
     """A name for `path` that fits a socket address: itself, or a way there through a short-lived link."""
-    if len(bytes(path)) <= _LONGEST_ADDRESS:
+    if len(bytes(path)) <= _MAX_ADDRESS_BYTES:
         yield str(path)
         return
     # Not TMPDIR, which may be as long.

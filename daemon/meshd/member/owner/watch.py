@@ -14,12 +14,9 @@ from meshd.base.logs import Logger
 from meshd.base.waking import next_multiple_of
 from meshd.config.daemon import Config
 from meshd.member.owner.control import SOCKET_NAME, Answer, ControlRequest, listening
-from meshd.member.owner.device_names import device_named
-from meshd.member.owner.own_cpu import OwnCpu
-from meshd.member.owner.pause_file import PauseFile
-from meshd.member.owner.policy import OwnerPolicy, Verdict
-from meshd.member.owner.readings import Readings
-from meshd.member.owner.sensors import PERIOD, RESTING_PERIOD, Sensors
+from meshd.member.owner.pause import PauseFile, resolve_device
+from meshd.member.owner.policy import OwnerPolicy, SensorReadings, Verdict
+from meshd.member.owner.sensors import IDLE_PERIOD, PERIOD, OwnCpu, Sensors
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Load
@@ -29,9 +26,10 @@ _FIRST_SURVEY_SECONDS = 10
 
 
 class OwnerWatch:
-    """It needs no bus. `items_cpu` gives the CPU seconds that all items and runners have used so far.
+    """Reads the sensors and serves the control socket, and gives `on_verdict` each verdict. It needs no bus.
 
-    `occupied` says whether the member holds anything that the owner could want stopped.
+    `items_cpu` gives the CPU seconds that all items and runners have used so far. `occupied` says whether
+    the member holds anything that the owner could want stopped.
     """
 
     def __init__(
@@ -40,23 +38,23 @@ class OwnerWatch:
         log: Logger,
         items_cpu: Callable[[], float],
         occupied: Callable[[], bool],
-        tell: Callable[[Verdict, Load], None],
+        on_verdict: Callable[[Verdict, Load], None],
     ) -> None:
         self._config = config
         self._log = log
         self._items_cpu = items_cpu
         self._occupied = occupied
-        self._tell = tell
+        self._on_verdict = on_verdict
         self._items_uid = _other_uid(config.run.user)
         self._policy = OwnerPolicy(config.owner)
         self._pause = PauseFile(config.state_dir)
-        self._keeping = asyncio.Lock()
-        self._readings = Readings()
+        self._saving = asyncio.Lock()
+        self._readings = SensorReadings()
         self._devices: tuple[Device, ...] = ()
         self._surveyed = asyncio.Event()
 
     def observe_devices(self, devices: Sequence[Device]) -> None:
-        """The policy takes them in with its next reading."""
+        """Note the latest survey's devices, which go to the policy with its next reading."""
         self._devices = tuple(devices)
         self._surveyed.set()
 
@@ -69,34 +67,34 @@ class OwnerWatch:
         )
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(sensors.close)
-            self._sense(sensors)
+            self._read_sensors(sensors)
             await self._listen(stack, config.state_dir, 0o600)
             if shared := os.environ.get("RUNTIME_DIRECTORY"):
                 await self._listen(stack, Path(shared.split(":")[0]), 0o666)
             while True:
                 await self._next_reading()
-                self._sense(sensors)
+                self._read_sensors(sensors)
 
     async def _next_reading(self) -> None:
         if self._config.owner.policy == "off":
             # Readings then only go into heartbeats.
             await next_multiple_of(max(PERIOD, self._config.timings.heartbeat))
-        elif self._occupied() or self._policy.stirring(self._readings):
+        elif self._occupied() or self._policy.may_become_busy(self._readings):
             # Not aligned: three periods could then fall just short of `busy_after`.
             await asyncio.sleep(PERIOD)
         else:
-            await next_multiple_of(RESTING_PERIOD)
+            await next_multiple_of(IDLE_PERIOD)
 
-    def _sense(self, sensors: Sensors) -> None:
+    def _read_sensors(self, sensors: Sensors) -> None:
         earlier, self._readings = self._readings, replace(sensors.read(now()), devices=self._devices)
         if lost := sorted(set(self._readings.unknown) - set(earlier.unknown)):
             self._log.info("some sensors cannot be read, and count as calm", sensors=",".join(lost))
         self._policy.observe(self._readings, now())
-        self._announce()
+        self._report_verdict()
 
-    def _announce(self) -> Verdict:
+    def _report_verdict(self) -> Verdict:
         verdict = self._policy.verdict(now())
-        self._tell(verdict, self._readings.load)
+        self._on_verdict(verdict, self._readings.load)
         return verdict
 
     def _restore_pause(self) -> None:
@@ -110,55 +108,45 @@ class OwnerWatch:
 
     async def _listen(self, stack: contextlib.AsyncExitStack, folder: Path, mode: int) -> None:
         try:
-            await stack.enter_async_context(listening(folder / SOCKET_NAME, mode, self._obey))
+            await stack.enter_async_context(listening(folder / SOCKET_NAME, mode, self._handle_request))
         except OSError as error:
             self._log.error("`meshd pause` cannot reach this daemon", socket=folder / SOCKET_NAME, why=error)
 
-    async def _obey(self, request: ControlRequest, uid: int) -> Answer:
+    async def _handle_request(self, request: ControlRequest, uid: int) -> Answer:
         if uid == self._items_uid:
             return Answer(error=f"items run as {self._config.run.user}, so that user cannot pause or resume")
         try:
-            keys = await self._keys(request.devices)
+            keys = await self._resolve_devices(request.devices)
         except MeshdError as error:
             return Answer(error=error.message)
         self._log.info(
             f"the owner {request.verb}d", uid=uid, seconds=request.seconds, devices=",".join(keys) or None
         )
         # Items stop first: the disk may be slow just when the owner wants the machine back.
-        self._apply(request, keys)
-        availability = self._announce().availability
+        if request.verb == "pause":
+            self._policy.pause(keys, math.inf if request.seconds is None else now() + request.seconds)
+        else:
+            self._policy.resume(keys)
+        availability = self._report_verdict().availability
         devices = {key: availability.devices.get(key) for key in keys}
         answer = Answer(member=self._config.name, unavailable=availability.unavailable, devices=devices)
         try:
-            async with self._keeping:
+            async with self._saving:
                 policy, at = self._policy, now()
                 left = {key: until - at for key, until in policy.devices_paused_until.items()}
-                await asyncio.to_thread(self._pause.keep, policy.paused_until - at, left)
+                await asyncio.to_thread(self._pause.save, policy.paused_until - at, left)
         except OSError as error:
             return Answer(error=f"the {request.verb} holds, but a restart will undo it: {error}")
         return answer
 
-    async def _keys(self, names: Sequence[str]) -> list[str]:
+    async def _resolve_devices(self, names: Sequence[str]) -> list[str]:
         if names:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_SURVEY_SECONDS):
                     await self._surveyed.wait()
         # A paused device can be resumed after it has gone.
         known = {each.key for each in self._devices} | self._policy.devices_paused_until.keys()
-        return list(dict.fromkeys(device_named(name, self._config.name, known) for name in names))
-
-    def _apply(self, request: ControlRequest, keys: Sequence[str]) -> None:
-        policy = self._policy
-        if request.verb == "pause":
-            until = math.inf if request.seconds is None else now() + request.seconds
-            policy.devices_paused_until |= dict.fromkeys(keys, until)
-            if not keys:
-                policy.paused_until = until
-        elif keys:
-            for key in keys:
-                policy.devices_paused_until.pop(key, None)
-        else:
-            policy.paused_until, policy.devices_paused_until = -math.inf, {}
+        return list(dict.fromkeys(resolve_device(name, self._config.name, known) for name in names))
 
 
 def _other_uid(user: str | None) -> int | None:

@@ -17,7 +17,7 @@ import pytest
 from meshd.base.logs import make_logger
 from meshd.config.daemon import Config
 from meshd.member.owner.control import Answer, ControlRequest, ask
-from meshd.member.owner.pause_file import PauseFile
+from meshd.member.owner.pause import PauseFile
 from meshd.member.owner.watch import OwnerWatch
 from meshd_protocol.fleet import Device
 

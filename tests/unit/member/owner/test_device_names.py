@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.member.owner.device_names import device_named
+from meshd.member.owner.pause import resolve_device
 from meshd_protocol.errors import MeshdError
 
 KEYS = ["cuda:0", "cuda:1", "cuda:10", "npu:1"]
@@ -11,7 +11,7 @@ KEYS = ["cuda:0", "cuda:1", "cuda:10", "npu:1"]
     [("0", "cuda:0"), ("CUDA:1", "cuda:1"), ("ascend:1", "npu:1"), ("lab:ws1:cuda:10", "cuda:10")],
 )
 def test_a_device_is_named_by_as_much_of_its_id_as_tells_it_apart(name, key):
-    assert device_named(name, "lab:ws1", KEYS) == key
+    assert resolve_device(name, "lab:ws1", KEYS) == key
 
 
 @pytest.mark.parametrize(
@@ -28,4 +28,4 @@ def test_a_device_is_named_by_as_much_of_its_id_as_tells_it_apart(name, key):
 )
 def test_any_other_name_is_refused_with_the_reason(name, error):
     with pytest.raises(MeshdError, match=error):
-        device_named(name, "ws1", KEYS)
+        resolve_device(name, "ws1", KEYS)

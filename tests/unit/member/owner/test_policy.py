@@ -6,14 +6,13 @@ from itertools import groupby
 import pytest
 
 from meshd.config.owner import DAY, OwnerSettings
-from meshd.member.owner.policy import OwnerPolicy, Verdict
-from meshd.member.owner.readings import Readings
+from meshd.member.owner.policy import OwnerPolicy, SensorReadings, Verdict
 from meshd.member.owner.sensors import PERIOD
 from meshd_protocol.fleet import Device
 from meshd_protocol.messages import Availability
 
 GIB = 1 << 30
-CALM = Readings(0, 0, 0, 12 * GIB, 16 * GIB, (), math.inf, on_battery=False)
+CALM = SensorReadings(0, 0, 0, 12 * GIB, 16 * GIB, (), math.inf, on_battery=False)
 TAKEN = Device(backend="cuda", memory=24 * GIB, share=0, others_memory=24 * GIB)
 WORST = {"others_cpu": 1, "cpu_pressure": 1, "memory_pressure": 1, "memory_available": 0, "devices": (TAKEN,)}
 
@@ -94,7 +93,7 @@ def test_short_lulls_do_not_end_a_busy_spell():
 def test_unknown_sensors_count_as_calm_and_end_a_busy_spell():
     machine = Machine()
     machine.feel(5, **WORST, on_battery=True, login_idle=0)
-    assert machine.feel(11, **vars(Readings())) == Verdict(Availability(), "run", 30)
+    assert machine.feel(11, **vars(SensorReadings())) == Verdict(Availability(), "run", 30)
 
 
 def test_off_heeds_only_a_pause():

@@ -7,12 +7,16 @@ from contextlib import closing
 import pytest
 
 from meshd.config.owner import OwnerSettings
-from meshd.member.owner.battery import on_battery
-from meshd.member.owner.logins import desktop_idle, terminal_idle
-from meshd.member.owner.policy import OwnerPolicy
-from meshd.member.owner.readings import Readings
-from meshd.member.owner.sensors import PERIOD, RESTING_PERIOD, Sensors
-from meshd.member.owner.slow_sensor import SlowSensor
+from meshd.member.owner.policy import OwnerPolicy, SensorReadings
+from meshd.member.owner.sensors import (
+    IDLE_PERIOD,
+    PERIOD,
+    Sensors,
+    SlowSensor,
+    desktop_idle,
+    on_battery,
+    terminal_idle,
+)
 from tests.fleet.harness import wait_until
 from tests.fleet.owner.host import GIB, Host
 
@@ -33,7 +37,7 @@ class Watched:
         self.policy = OwnerPolicy(OwnerSettings())
         self.sensors.read(self.now)
 
-    def step(self, *, ours: float = 0, others: float = 0, seconds: float = PERIOD) -> Readings:
+    def step(self, *, ours: float = 0, others: float = 0, seconds: float = PERIOD) -> SensorReadings:
         whole = 4 * seconds
         self.now += seconds
         self.ours += ours * whole
@@ -59,9 +63,9 @@ def test_items_that_fill_every_core_and_queue_for_them_are_not_the_owners_load(h
 @pytest.mark.parametrize("begins", [1.01, 1.3, 1.6, 1.85, 1.97])
 def test_a_resting_member_notices_load_within_three_seconds_too(host, share, begins):
     watched = Watched(host)
-    readings = watched.step(seconds=RESTING_PERIOD)
+    readings = watched.step(seconds=IDLE_PERIOD)
     while not watched.busy and watched.now < begins + 3:
-        seconds = PERIOD if watched.policy.stirring(readings) else RESTING_PERIOD
+        seconds = PERIOD if watched.policy.may_become_busy(readings) else IDLE_PERIOD
         loaded = min(1, (watched.now + seconds - begins) / seconds)
         readings = watched.step(others=share * loaded, seconds=seconds)
     assert watched.busy
