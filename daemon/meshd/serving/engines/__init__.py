@@ -1,16 +1,20 @@
-"""Starting a model's engine with arguments that match its claim."""
+"""Builds the command that starts a model's engine on its claim, and asks whether the engine is ready."""
 
+import asyncio
+import re
 from collections.abc import Sequence
 
 from meshd.config.member import RPC, Commands
 from meshd.serving.engines import llama, vllm
-from meshd.serving.engines.command import LOOPBACK, Command, Order
-from meshd.serving.engines.health import ready
+from meshd.serving.engines.command import LOOPBACK, Command, EngineParams
 from meshd_protocol.claims import Peer
 from meshd_protocol.errors import invalid
 from meshd_protocol.placement import Candidate, ModelSpec
 
 __all__ = ["Command", "launch", "ready"]
+
+_HEALTH_TIMEOUT_SECONDS = 2
+_COMMANDS = {"llama.cpp": llama.command, "vllm": vllm.command}
 
 
 def launch(
@@ -24,9 +28,33 @@ def launch(
     engines: Commands,
     cpus: float = 1,
 ) -> Command:
-    """The command of one part. It expects to see only its claimed devices, in the order of their indexes."""
+    """The command of one part of a model. It expects to see only its claimed devices, in index order."""
     needed = RPC if rank and model.engine == "llama.cpp" else model.engine
     if needed not in engines:
         raise invalid(f'this member has no "{needed}" in [engines]')
-    order = Order(model, placement, rank, peers, port, address or LOOPBACK, args, cpus)
-    return (vllm.command if model.engine == "vllm" else llama.command)(order, engines)
+    params = EngineParams(model, placement, rank, peers, port, address or LOOPBACK, args, cpus)
+    return _COMMANDS[model.engine](params, engines)
+
+
+async def ready(address: str, port: int) -> bool:
+    """Whether an engine can answer. Ask only the main, not a subordinate.
+
+    An open port does not say: llama-server opens it, then loads the model. Both engines give a server error
+    for `/health` while they cannot serve.
+    """
+    host = f"[{address}]" if ":" in address else address
+    try:
+        async with asyncio.timeout(_HEALTH_TIMEOUT_SECONDS):
+            reader, writer = await asyncio.open_connection(address, port)
+            try:
+                writer.write(
+                    f"GET /health HTTP/1.1\r\nHost: {host}:{port}\r\nConnection: close\r\n\r\n".encode()
+                )
+                status = await reader.readline()
+                # Hanging up in the middle of the answer would put an error in the engine's log.
+                await reader.read(4096)
+            finally:
+                writer.close()
+    except (OSError, ValueError):
+        return False
+    return bool(re.match(rb"HTTP/1\.[01] [1-4]", status))

@@ -5,16 +5,16 @@ import socket
 import sys
 import time
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 def main(servers: str, argv: list[str]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     for server in servers.split(","):
         host, _, port = server.rpartition(":")
-        while error := _knock(host, int(port)):
+        while error := _try_connect(host, int(port)):
             if time.monotonic() > deadline:
-                sys.exit(f"the subordinate at {server} did not answer in {_PATIENCE_SECONDS} s: {error}")
+                sys.exit(f"the subordinate at {server} did not answer in {_TIMEOUT_SECONDS} s: {error}")
             time.sleep(0.1)
     try:
         os.execvp(argv[0], argv)
@@ -22,7 +22,7 @@ def main(servers: str, argv: list[str]) -> None:
         sys.exit(f"cannot start {argv[0]}: {error.strerror}")
 
 
-def _knock(host: str, port: int) -> OSError | None:
+def _try_connect(host: str, port: int) -> OSError | None:
     try:
         socket.create_connection((host, port), timeout=2).close()
     except OSError as error:

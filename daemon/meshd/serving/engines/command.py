@@ -1,4 +1,4 @@
-"""What an engine is told, and what it takes to start it."""
+"""What each engine's `command` function takes and returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Order:
+class EngineParams:
+    """One part of a placed model, and where it is to listen."""
+
     model: ModelSpec
     placement: Candidate
     rank: int
@@ -32,5 +34,5 @@ class Command:
 
 
 def local_paths(model: ModelSpec) -> list[str]:
-    """Anything but an absolute path is for the engine to make sense of, such as a name on a model hub."""
+    """The model's path, if absolute. Any other, such as a name on a model hub, is left to the engine."""
     return [model.path] if model.path and model.path.startswith("/") else []

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from meshd.config.member import RPC, Commands
-from meshd.serving.engines.command import LOOPBACK, Command, Order, local_paths
+from meshd.serving.engines.command import LOOPBACK, Command, EngineParams, local_paths
 from meshd_protocol.placement import DEFAULT_CONTEXT
 
 _DEVICE_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "npu": "CANN", "musa": "MUSA", "mps": "MTL"}
@@ -14,22 +14,22 @@ _DEVICE_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "npu": "CANN", "musa": "MUSA", 
 _ENV = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_FIT": "off"}
 
 
-def command(order: Order, engines: Commands) -> Command:
-    common = ["--host", order.address, "--port", str(order.port), "--threads", str(math.ceil(order.cpus))]
-    if order.rank:
+def command(params: EngineParams, engines: Commands) -> Command:
+    common = ["--host", params.address, "--port", str(params.port), "--threads", str(math.ceil(params.cpus))]
+    if params.rank:
         return Command([*engines[RPC], *common], {}, [])
-    model = order.model
+    model = params.model
     argv = [*engines["llama.cpp"], *(["--model", model.path] if model.path else []), *common]
     argv += ["--ctx-size", str(model.context or DEFAULT_CONTEXT)]
-    if servers := [f"{peer.address or LOOPBACK}:{peer.port}" for peer in order.peers[1:]]:
+    if servers := [f"{peer.address or LOOPBACK}:{peer.port}" for peer in params.peers[1:]]:
         # llama-server connects while it reads its arguments, and gives up if one is not listening yet.
         waiter = [sys.executable, "-I", "-S", str(Path(__file__).with_name("after_peers.py"))]
         argv = [*waiter, ",".join(servers), *argv, "--rpc", ",".join(servers)]
-    return Command([*argv, *_offload(order), *order.args], dict(_ENV), local_paths(model))
+    return Command([*argv, *_offload_flags(params), *params.args], dict(_ENV), local_paths(model))
 
 
-def _offload(order: Order) -> list[str]:
-    main = order.placement
+def _offload_flags(params: EngineParams) -> list[str]:
+    main = params.placement
     flags = ["--n-gpu-layers", str(main.offload_layers or 0)]
     if not main.gpu_indexes:
         # Even with no layers, a device that it can see would get a compute buffer.
@@ -45,9 +45,9 @@ def _offload(order: Order) -> list[str]:
     # The output goes to the last device.
     sequence = sorted(range(len(held)), key=lambda at: held[at][1])
     # Beside any other device, it passes over an integrated one that is not named. Metal's does not count.
-    overlooked = bool(remote) and main.unified and main.backend != "mps"
+    skips_integrated = bool(remote) and main.unified and main.backend != "mps"
     # Names depend on the build, so they are given only when they must be.
-    if overlooked or sequence != sorted(sequence):
+    if skips_integrated or sequence != sorted(sequence):
         flags += ["--device", ",".join(names[at] for at in sequence)]
     if len(held) > 1:
         flags += ["--split-mode", "layer", "--tensor-split", ",".join(str(held[at][0]) for at in sequence)]

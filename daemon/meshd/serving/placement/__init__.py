@@ -1,6 +1,5 @@
-"""Where a model goes. The ladders and the scores follow GPUStack's; docs/models.md states them."""
+"""Decides where a model goes. It is pure. The rules follow GPUStack's, and docs/models.md states them."""
 
-from meshd.serving.placement.ranking import candidates
-from meshd.serving.placement.shortage import shortfall
+from meshd.serving.placement.ranking import candidates, shortfall
 
 __all__ = ["candidates", "shortfall"]

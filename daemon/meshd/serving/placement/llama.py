@@ -1,32 +1,153 @@
-"""llama.cpp's ladder. The first rung that has a layout is the answer.
+"""Places a GGUF model for llama.cpp, which splits a model over devices in whole layers.
 
-A freer device holds whatever a fuller one does, so each rung sorts and takes from the top. None lists
-combinations.
+A model's layers are its blocks and one output layer. A freer device holds whatever a fuller one does, so
+each rung of the ladder sorts the devices and takes from the top. None tries combinations.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+import heapq
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from operator import sub
 
-from meshd.serving.placement.layers import Shape, Team, deal, deal_all
-from meshd.serving.placement.supply import Card, Layout, MemberSupply, Share, base_ram, usable, within_ram
+from meshd.serving.placement.planner import Planner, format_usable
+from meshd.serving.placement.supply import (
+    Card,
+    Layout,
+    MemberResources,
+    MemberShare,
+    base_ram,
+    usable,
+    within_ram,
+)
 from meshd_protocol.job import JobDocument
+from meshd_protocol.limits import MIB
 from meshd_protocol.placement import ModelSpec
+from meshd_protocol.units import format_size
 
-Pool = tuple[MemberSupply, list[Card]]
-_OTHER_MAINS = 2
+# What a device's driver and libraries take, before the compute buffer.
+RUNTIME_BYTES = 500 * MIB
+_MAX_OTHER_MAINS = 2
+
+# A member, and its devices of one backend.
+Pool = tuple[MemberResources, list[Card]]
 
 
-class Ladder:
-    def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[MemberSupply]) -> None:
-        self._job = job
-        self._model = model
-        self._hosts = [host for host in hosts if host.has_engine]
-        self._shape = Shape(model)
+class LayerSizes:
+    """The sizes of a model's layers, and how many of them a device can hold."""
+
+    def __init__(self, model: ModelSpec) -> None:
+        self.blocks = model.layers or 0
+        self.output = model.output_bytes or 0
+        self._overhead = RUNTIME_BYTES if model.device_overhead is None else model.device_overhead
+        self._unified_overhead = self._overhead if model.unified_overhead is None else model.unified_overhead
+        even = (model.layer_bytes or 0) + (model.kv_bytes_per_layer or 0)
+        # The bytes of the first n blocks.
+        self._first = [0, *accumulate(model.block_bytes or [even] * self.blocks)]
+        # The bytes of the heaviest n neighbours, so that a claim holds wherever in the model they lie.
+        self._heaviest = self._first
+        if model.block_bytes:
+            self._heaviest = [max(map(sub, self._first[n:], self._first)) for n in range(self.blocks + 1)]
+
+    def overhead(self, card: Card) -> int:
+        return self._unified_overhead if card.unified else self._overhead
+
+    def vram(self, card: Card, blocks: int, output: bool) -> int:
+        """What a device claims to hold this many blocks, and perhaps the output."""
+        return self.overhead(card) + self._heaviest[blocks] + (self.output if output else 0)
+
+    def capacity(self, card: Card, output: bool = False) -> int:
+        """The most blocks that fit, or -1 when there is no room even for none."""
+        room = card.usable - self.overhead(card) - (self.output if output else 0)
+        return bisect_right(self._heaviest, room) - 1
+
+    def holds_a_layer(self, card: Card) -> bool:
+        return self.capacity(card) > 0 or self.capacity(card, output=True) >= 0
+
+    def ram(self, offloaded: int) -> int:
+        """What stays in RAM when the last `offloaded` blocks are on devices, and the output is not."""
+        return self._first[self.blocks - offloaded] + self.output
+
+
+class DeviceSet:
+    """Devices gathered one at a time, with a running answer to whether they hold the whole model."""
+
+    def __init__(self, sizes: LayerSizes) -> None:
+        self._sizes = sizes
+        self.cards: list[Card] = []
+        self.blocks = 0
+        # The fewest blocks that any of them gives up to hold the output.
+        self._output_cost: int | None = None
+
+    def extend(self, cards: Iterable[Card]) -> None:
+        """Add devices in order until they hold the model, passing over those that would add nothing."""
+        for card in cards:
+            plain, with_output = self._sizes.capacity(card), self._sizes.capacity(card, output=True)
+            cost = plain - with_output
+            cheaper_output = with_output >= 0 and (self._output_cost is None or cost < self._output_cost)
+            if cheaper_output:
+                self._output_cost = cost
+            if cheaper_output or plain > 0:
+                self.cards.append(card)
+                self.blocks += plain
+            if self.holds_model:
+                return
+
+    @property
+    def holds_model(self) -> bool:
+        return self._output_cost is not None and self.blocks - self._output_cost >= self._sizes.blocks
+
+
+def _split_model(sizes: LayerSizes, cards: Sequence[Card]) -> tuple[list[int], int] | None:
+    """Split every layer over the devices, so that each gets at least one. None if that cannot be done.
+
+    Returns each device's count of blocks, and the position of the output's holder: the last device that can.
+    """
+    capacities = [sizes.capacity(card) for card in cards]
+    spare = sum(capacities) - sizes.blocks
+    empty = [at for at, capacity in enumerate(capacities) if capacity < 1]
+    if len(empty) > 1 or len(cards) > sizes.blocks + 1:
+        return None
+    for holder in empty or reversed(range(len(cards))):
+        left = sizes.capacity(cards[holder], output=True)
+        if left >= 0 and capacities[holder] - left <= spare:
+            capacities[holder] = left
+            return _apportion(sizes.blocks, cards, capacities, holder), holder
+    return None
+
+
+def _apportion(
+    blocks: int, cards: Sequence[Card], capacities: Sequence[int], holder: int | None
+) -> list[int]:
+    """Share blocks out in proportion to free bytes, as nearly as whole blocks and the capacities allow."""
+    free = sum([card.free for card in cards]) or 1
+    quotas = [blocks * card.free / free for card in cards]
+    minimums = [0 if at == holder else 1 for at in range(len(cards))]
+    counts = [
+        min(most, max(fewest, int(quota)))
+        for quota, fewest, most in zip(quotas, minimums, capacities, strict=True)
+    ]
+    missing = blocks - sum(counts)
+    step, bounds = (1, capacities) if missing > 0 else (-1, minimums)
+    furthest = [(step * (n - quotas[at]), at) for at, n in enumerate(counts) if n != bounds[at]]
+    heapq.heapify(furthest)
+    for _ in range(abs(missing)):
+        gap, at = heapq.heappop(furthest)
+        counts[at] += step
+        if counts[at] != bounds[at]:
+            heapq.heappush(furthest, (gap + 1, at))
+    return counts
+
+
+class LlamaPlanner(Planner):
+    options = ("distributed", "cpu_offload")
+
+    def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[MemberResources]) -> None:
+        super().__init__(job, model, hosts)
+        self._sizes = LayerSizes(model)
         self._ram = base_ram(job, model)
         self._all_pools = [(host, cards) for host in hosts for cards in host.pools.values()]
         self._pools = [pool for pool in self._all_pools if pool[0].has_engine]
-        # How many devices the job insists on, or 0.
-        self._count = len(set(job.needs.devices)) or int(job.needs.gpus)
 
     def layouts(self) -> list[Layout]:
         needs = self._job.needs
@@ -37,112 +158,144 @@ class Ladder:
             (self._one_device, self._count <= 1),
             (self._several_devices, self._count != 1),
             (self._several_members, self._model.distributed and not self._count),
-            (self._partial, offload),
+            (self._partial_offload, offload),
             (self._cpu_only, (offload or needs.backends == ["cpu"]) and not needs.device_count),
         )
         return next(filter(None, (rung() for rung, allowed in rungs if allowed)), [])
 
+    def explain(self) -> Iterator[str]:
+        job, model, sizes, pools = self._job, self._model, self._sizes, self._all_pools
+        roomiest = max(self._hosts, key=lambda host: host.ram)
+        has_ram = f"the most that a member has free is {format_size(roomiest.ram)} ({roomiest.member.name})"
+        if self._ram > roomiest.ram:
+            yield f"needs {format_size(self._ram)} of RAM beside its VRAM, and {has_ram}"
+            return
+        if pools:
+            host, cards = max(pools, key=lambda pool: usable(pool[1]))
+            need = sizes.vram(cards[0], sizes.blocks, output=True)
+            yield (
+                f"needs {format_size(need)} of VRAM for its {sizes.blocks + 1} layers, and "
+                f"{format_size(sizes.overhead(cards[0]))} more for each further device"
+            )
+            yield f"the most on one member is {format_usable(usable(cards), cards, host)}"
+            if host.ram < self._ram or any(card.usable < card.free for card in cards):
+                yield f"that member has only {format_size(host.ram)} of RAM free"
+            if model.distributed or (job.needs.devices and len(pools) > 1):
+                yield from _explain_distributed(pools)
+        else:
+            yield "no member has a device that it can use"
+        yield from self._explain_count()
+        whole = (model.ram or 0) + sizes.ram(0)
+        if (model.cpu_offload or job.needs.backends == ["cpu"]) and whole > roomiest.ram:
+            yield f"on CPUs alone it needs {format_size(whole)} of RAM, and {has_ram}"
+
     def _one_device(self) -> list[Layout]:
-        shape, found = self._shape, []
-        layers = (shape.blocks + 1,)
+        sizes, found = self._sizes, []
+        layers = (sizes.blocks + 1,)
         for host, cards in self._pools:
             for card in cards:
-                vram = shape.vram(card, shape.blocks, output=True)
-                if vram <= card.free and self._ram + vram * card.unified <= host.ram:
-                    found.append([Share(host, (card,), (vram,), self._ram, layers, card)])
+                vram = sizes.vram(card, sizes.blocks, output=True)
+                if vram <= card.free and self._ram + (vram if card.unified else 0) <= host.ram:
+                    found.append([MemberShare(host, (card,), (vram,), self._ram, layers, card)])
         return found
 
     def _several_devices(self) -> list[Layout]:
         counted = [
             (count, host, cards)
             for host, cards in self._pools
-            if self._ram <= host.ram and (count := self._count or self._fewest(cards))
+            if self._ram <= host.ram and (count := self._count or self._fewest_devices(cards))
         ]
         fewest = min((count for count, _, _ in counted), default=0)
-        layouts = (self._split(host, cards, count) for count, host, cards in counted if count == fewest)
+        layouts = (self._on_devices(host, cards, count) for count, host, cards in counted if count == fewest)
         return list(filter(None, layouts))
 
-    def _fewest(self, cards: list[Card]) -> int:
-        team = Team(self._shape)
-        team.recruit(cards)
-        return len(team.cards) if team.complete else 0
+    def _fewest_devices(self, cards: list[Card]) -> int:
+        chosen = DeviceSet(self._sizes)
+        chosen.extend(cards)
+        return len(chosen.cards) if chosen.holds_model else 0
 
-    def _split(self, host: MemberSupply, cards: list[Card], count: int) -> Layout | None:
-        """On the freest devices, or for binpack on the fullest that will do."""
+    def _on_devices(self, host: MemberResources, cards: list[Card], count: int) -> Layout | None:
+        """A layout on `count` devices of a member: the freest, or for binpack the fullest that will do."""
         if count > len(cards):
             return None
         start = 0
         if self._job.strategy == "binpack":
             while start + count < len(cards) and self._hold_all(cards[start + 1 : start + 1 + count]):
                 start += 1
-        return self._whole([(host, cards[start : start + count])])
+        return self._all_layers_on([(host, cards[start : start + count])])
 
     def _hold_all(self, cards: list[Card]) -> bool:
-        return self._fewest(cards) == len(cards)
+        return self._fewest_devices(cards) == len(cards)
 
     def _several_members(self) -> list[Layout]:
         by_backend: dict[str, list[Pool]] = {}
         for host, cards in self._all_pools:
             by_backend.setdefault(cards[0].device.backend, []).append((host, cards))
-        return list(filter(None, map(self._gather, by_backend.values())))
+        return list(filter(None, map(self._distribute, by_backend.values())))
 
-    def _gather(self, pools: list[Pool]) -> Layout | None:
-        mains = self._largest_first(pool for pool in pools if self._may_lead(pool[0]))
-        helpers = self._largest_first(self._as_helper(pool) for pool in pools if self._may_help(pool[0]))
-        if mains and (layout := self._recruit(mains[0], helpers)):
+    def _distribute(self, pools: list[Pool]) -> Layout | None:
+        """A layout over several members of one backend, with the largest as the main if possible."""
+        mains = self._largest_first(pool for pool in pools if self._can_be_main(pool[0]))
+        subordinates = self._largest_first(
+            self._as_subordinate(pool) for pool in pools if self._can_be_subordinate(pool[0])
+        )
+        if mains and (layout := self._around_main(mains[0], subordinates)):
             return layout
         # Another main may do: one that cannot be a subordinate, or that has more RAM to spare for being one.
-        lent = {host.order: self._blocks(cards) for host, cards in helpers}
+        lent = {host.order: self._blocks(cards) for host, cards in subordinates}
         others = sorted(mains[1:], key=lambda pool: lent.get(pool[0].order, 0) - self._blocks(pool[1]))
-        return next(filter(None, (self._recruit(main, helpers) for main in others[:_OTHER_MAINS])), None)
+        layouts = (self._around_main(main, subordinates) for main in others[:_MAX_OTHER_MAINS])
+        return next(filter(None, layouts), None)
 
     def _largest_first(self, pools: Iterable[Pool]) -> list[Pool]:
-        useful = ((host, list(filter(self._shape.holds_a_layer, cards))) for host, cards in pools)
+        useful = ((host, list(filter(self._sizes.holds_a_layer, cards))) for host, cards in pools)
         return sorted((pool for pool in useful if pool[1]), key=lambda pool: -usable(pool[1]))
 
     def _blocks(self, cards: list[Card]) -> int:
-        return sum(map(self._shape.capacity, cards))
+        return sum(map(self._sizes.capacity, cards))
 
-    def _as_helper(self, pool: Pool) -> Pool:
-        """A subordinate needs none of the main's RAM, which leaves more to a unified device."""
+    def _as_subordinate(self, pool: Pool) -> Pool:
+        """The pool of a subordinate. It needs none of the main's RAM, so unified devices get more."""
         host, cards = pool
         return host, within_ram(cards, host.ram - self._job.needs.memory)
 
-    def _may_lead(self, host: MemberSupply) -> bool:
+    def _can_be_main(self, host: MemberResources) -> bool:
         return host.has_engine and self._ram <= host.ram
 
-    def _may_help(self, host: MemberSupply) -> bool:
+    def _can_be_subordinate(self, host: MemberResources) -> bool:
         return host.member.rpc is not False and self._job.needs.memory <= host.ram
 
-    def _recruit(self, main: Pool, helpers: list[Pool]) -> Layout | None:
-        team, taken = Team(self._shape), list[Pool]()
-        for host, cards in chain([main], (pool for pool in helpers if pool[0] is not main[0])):
-            before = len(team.cards)
-            team.recruit(cards)
-            if joined := team.cards[before:]:
+    def _around_main(self, main: Pool, subordinates: list[Pool]) -> Layout | None:
+        """A layout on this main and as many of the subordinates as it takes, in their order."""
+        chosen, taken = DeviceSet(self._sizes), list[Pool]()
+        for host, cards in chain([main], (pool for pool in subordinates if pool[0] is not main[0])):
+            before = len(chosen.cards)
+            chosen.extend(cards)
+            if joined := chosen.cards[before:]:
                 taken.append((host, joined))
-            if team.complete:
-                return self._whole(taken)
+            if chosen.holds_model:
+                return self._all_layers_on(taken)
         return None
 
     def _chosen_members(self) -> list[Layout]:
+        """The layout on the devices that `needs.devices` names, when they are in several pools."""
         pools = sorted(self._all_pools, key=lambda pool: -usable(pool[1]))
         backends = {cards[0].device.backend for _, cards in pools}
         if len(backends) > 1 or sum(len(cards) for _, cards in pools) < self._count:
             return []
-        pools.sort(key=lambda pool: (self._may_help(pool[0]), not self._may_lead(pool[0])))
-        able = self._may_lead(pools[0][0]) and all(self._may_help(host) for host, _ in pools[1:])
-        layout = self._whole([pools[0], *map(self._as_helper, pools[1:])]) if able else None
+        pools.sort(key=lambda pool: (self._can_be_subordinate(pool[0]), not self._can_be_main(pool[0])))
+        able = self._can_be_main(pools[0][0]) and all(self._can_be_subordinate(host) for host, _ in pools[1:])
+        layout = self._all_layers_on([pools[0], *map(self._as_subordinate, pools[1:])]) if able else None
         return [layout] if layout else []
 
-    def _whole(self, pools: Sequence[Pool]) -> Layout | None:
-        """Every layer, on exactly these devices. The first member is the main."""
+    def _all_layers_on(self, pools: Sequence[Pool]) -> Layout | None:
+        """A layout with every layer on exactly these devices. The first member is the main."""
         pools = [(host, _by_index(cards)) for host, cards in pools]
         # llama.cpp's own order: the subordinates' devices, then the main's.
         cards = [card for _, cards in (*pools[1:], pools[0]) for card in cards]
-        if (dealt := deal_all(self._shape, cards)) is None:
+        if (split := _split_model(self._sizes, cards)) is None:
             return None
-        counts, holder = dealt
+        counts, holder = split
         blocks = dict(zip(map(id, cards), counts, strict=True))
         rams = [self._ram] + [self._job.needs.memory] * (len(pools) - 1)
         layout = [
@@ -152,16 +305,16 @@ class Ladder:
         return layout if all(share.ram_claim <= share.host.ram for share in layout) else None
 
     def _share(
-        self, host: MemberSupply, cards: list[Card], blocks: list[int], output: Card | None, ram: int
-    ) -> Share:
+        self, host: MemberResources, cards: list[Card], blocks: list[int], output: Card | None, ram: int
+    ) -> MemberShare:
         held = [(card, count, card is output) for card, count in zip(cards, blocks, strict=True)]
-        vram = [self._shape.vram(*each) for each in held]
-        layers = [count + is_output for _, count, is_output in held]
-        return Share(host, cards, vram, ram, layers, output if any(each[2] for each in held) else None)
+        vram = [self._sizes.vram(*each) for each in held]
+        layers = [count + 1 if is_output else count for _, count, is_output in held]
+        return MemberShare(host, cards, vram, ram, layers, output if any(each[2] for each in held) else None)
 
-    def _partial(self) -> list[Layout]:
+    def _partial_offload(self) -> list[Layout]:
         options = [
-            (option, host, cards) for host, cards in self._pools if (option := self._most(host, cards))
+            (option, host, cards) for host, cards in self._pools if (option := self._max_offload(host, cards))
         ]
         best = max((option for option, _, _ in options), default=None)
         return [
@@ -170,14 +323,14 @@ class Ladder:
             if option == best
         ]
 
-    def _most(self, host: MemberSupply, cards: list[Card]) -> tuple[int, int] | None:
+    def _max_offload(self, host: MemberResources, cards: list[Card]) -> tuple[int, int] | None:
         """The most blocks that the member offloads, and minus the fewest devices that take them."""
-        shape, best, held, unified = self._shape, None, 0, 0
+        sizes, best, held, unified = self._sizes, None, 0, False
         for count, card in enumerate(cards[: self._count or None], 1):
-            if (capacity := shape.capacity(card)) < 1 or count > shape.blocks:
+            if (capacity := sizes.capacity(card)) < 1 or count > sizes.blocks:
                 break
-            held = min(shape.blocks, held + capacity)
-            unified += card.unified
+            held = min(sizes.blocks, held + capacity)
+            unified |= card.unified
             if count < self._count or (best and held == best[0]):
                 continue
             ram = self._offload(host, cards[:count], held).ram_claim if unified else self._ram_beside(held)
@@ -185,17 +338,31 @@ class Ladder:
                 best = held, -count
         return best
 
-    def _offload(self, host: MemberSupply, cards: list[Card], blocks: int) -> Share:
+    def _offload(self, host: MemberResources, cards: list[Card], blocks: int) -> MemberShare:
         cards = _by_index(cards)
-        counts = deal(blocks, cards, [self._shape.capacity(card) for card in cards], None)
+        counts = _apportion(blocks, cards, [self._sizes.capacity(card) for card in cards], None)
         return self._share(host, cards, counts, None, self._ram_beside(blocks))
 
     def _ram_beside(self, offloaded: int) -> int:
-        return max(self._job.needs.memory, (self._model.ram or 0) + self._shape.ram(offloaded))
+        return max(self._job.needs.memory, (self._model.ram or 0) + self._sizes.ram(offloaded))
 
     def _cpu_only(self) -> list[Layout]:
         ram = self._ram_beside(0)
-        return [[Share(host, [], [], ram)] for host in self._hosts if ram <= host.ram]
+        return [
+            [MemberShare(host, [], [], ram)] for host in self._hosts if host.has_engine and ram <= host.ram
+        ]
+
+
+def _explain_distributed(pools: Sequence[Pool]) -> Iterator[str]:
+    by_backend: dict[str, int] = {}
+    for _, cards in pools:
+        backend = cards[0].device.backend
+        by_backend[backend] = by_backend.get(backend, 0) + usable(cards)
+    backend = max(by_backend, key=by_backend.__getitem__)
+    yield f"all {backend} devices together have {format_size(by_backend[backend])}"
+    if without_rpc := {host.member.name for host, _ in pools if host.member.rpc is False}:
+        more = f" and {len(without_rpc) - 1} more" if len(without_rpc) > 1 else ""
+        yield f'{min(without_rpc)}{more} cannot be a subordinate without "llama.cpp-rpc" in [engines]'
 
 
 def _by_index(cards: list[Card]) -> list[Card]:

@@ -9,8 +9,7 @@ from meshd.scheduling.claims import claim_for
 from meshd.scheduling.filter import rejections
 from meshd.scheduling.gangs import gang_shortfall, pick_gang
 from meshd.scheduling.score import natural
-from meshd.serving.placement.ranking import MOST_CANDIDATES, candidates
-from meshd.serving.placement.shortage import shortfall
+from meshd.serving.placement.ranking import MAX_CANDIDATES, candidates, shortfall
 from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobDocument
@@ -24,7 +23,7 @@ class Preview:
 
 
 def preview(job: JobDocument, members: Sequence[MemberView], picked: Sequence[Pick]) -> Preview:
-    """A job that takes neither devices nor several members has no candidates: its picks say it all."""
+    """Preview a job's placement. One that takes neither devices nor several members has only its picks."""
     scores = {each.member: each.score or 0 for each in picked if each.eligible}
     if not scores:
         return Preview(shortfall=picks.shortfall(picked))
@@ -40,7 +39,7 @@ def preview(job: JobDocument, members: Sequence[MemberView], picked: Sequence[Pi
         if (claim := claim_for(job, member, Capacity.of(member)))
     }
     if job.gang == 1 and parts:
-        return Preview([*parts.values()][:MOST_CANDIDATES])
+        return Preview([*parts.values()][:MAX_CANDIDATES])
     if job.gang != 1 and (gang := pick_gang(job, map(by_name.__getitem__, parts))):
         first, *rest = (parts[member.name] for member in gang)
         return Preview([first.model_copy(update={"subordinates": rest})])
@@ -49,7 +48,7 @@ def preview(job: JobDocument, members: Sequence[MemberView], picked: Sequence[Pi
 
 
 def _model(job: JobDocument, model: ModelSpec, members: Sequence[MemberView]) -> Preview:
-    """As the leader does it: busy members count only when the idle ones cannot hold the model."""
+    """Place a model as the leader does: busy members count only when the idle ones cannot hold it."""
     able = [member for member in members if not any(rejections(job, member))]
     able.sort(key=lambda member: natural(member.name))
     idle = [member for member in able if not member.busy]

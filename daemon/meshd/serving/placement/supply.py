@@ -16,6 +16,8 @@ UNKNOWN = 2**61
 
 @dataclass(slots=True)
 class Card:
+    """One device's memory, in bytes, as placement sees it."""
+
     device: Device
     unified: bool
     total: int
@@ -25,7 +27,9 @@ class Card:
 
 
 @dataclass(slots=True)
-class MemberSupply:
+class MemberResources:
+    """What one member has free for one job."""
+
     member: MemberView
     # Where it came in the members given, which breaks ties.
     order: int
@@ -37,10 +41,10 @@ class MemberSupply:
 
 
 @dataclass(slots=True)
-class Share:
+class MemberShare:
     """One member's part of a placement. The lists follow `cards`."""
 
-    host: MemberSupply
+    host: MemberResources
     cards: Sequence[Card]
     vram: Sequence[int]
     # Without the VRAM that unified memory adds to it.
@@ -58,29 +62,35 @@ class Share:
 
 
 # The main's share, then its subordinates'.
-Layout = list[Share]
+Layout = list[MemberShare]
 
 
-def hosts(job: JobDocument, model: ModelSpec, members: Iterable[MemberView]) -> list[MemberSupply]:
+def free_resources(
+    job: JobDocument, model: ModelSpec, members: Iterable[MemberView]
+) -> list[MemberResources]:
+    """What is free on each member that could take part in the model."""
     needs, found = job.needs, []
-    least = capability(needs.compute_capability)
+    min_capability = capability(needs.compute_capability)
     chosen = set(needs.devices)
     # For vLLM, needs.vram is the need of the whole model.
-    smallest = needs.vram if model.engine == "llama.cpp" else 0
+    min_memory = needs.vram if model.engine == "llama.cpp" else 0
     own_ram = base_ram(job, model)
     for order, member in enumerate(members):
         has_engine = member.engines is None or model.engine in member.engines
         if not (has_engine or (member.rpc and model.engine == "llama.cpp")) or not has_cpus(job, member):
             continue
-        host = MemberSupply(member, order, has_engine, free_ram(member), {})
+        host = MemberResources(member, order, has_engine, free_ram(member), {})
         for device in member.devices:
             if (
                 device.healthy
                 and not device.unavailable
                 and (not needs.backends or device.backend in needs.backends)
                 and (device.backend != "tpu" or model.engine == "vllm")
-                and (least is None or (capability(device.compute_capability) or (-1, 0)) >= least)
-                and (device.memory is None or device.memory >= smallest)
+                and (
+                    min_capability is None
+                    or (capability(device.compute_capability) or (-1, 0)) >= min_capability
+                )
+                and (device.memory is None or device.memory >= min_memory)
                 and (not chosen or f"{member.name}:{device.key}" in chosen)
             ):
                 host.pools.setdefault(device.backend, []).append(card_of(device, member))
@@ -115,7 +125,7 @@ def card_of(device: Device, member: MemberView) -> Card:
 
 
 def free_ram(member: MemberView) -> int:
-    """`memory_available` already lacks what running claims have touched, so the two are not added."""
+    """The RAM that a member can give. The two limits overlap: `memory_available` lacks what claims use."""
     free = UNKNOWN if member.memory_available is None else member.memory_available
     if member.memory is None:
         return free

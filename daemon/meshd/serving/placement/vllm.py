@@ -1,36 +1,38 @@
-"""vLLM's ladder. It takes a fixed share of each device, and splits a model only into equal parts."""
+"""Places a model for vLLM, which takes a fixed share of each device and splits a model only evenly."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from meshd.serving.placement.supply import UNKNOWN, Card, Layout, MemberSupply, Share
+from meshd.serving.placement.planner import Planner, format_devices, format_usable
+from meshd.serving.placement.supply import UNKNOWN, Card, Layout, MemberResources, MemberShare
 from meshd_protocol.job import JobDocument
 from meshd_protocol.limits import GIB
 from meshd_protocol.placement import ModelSpec
+from meshd_protocol.units import format_size
 
 
 def need_of(job: JobDocument, model: ModelSpec) -> int:
+    """The bytes of VRAM that the whole model needs."""
     return job.needs.vram or int(1.2 * (model.weight_bytes or 0)) + 2 * GIB
 
 
-class Ladder:
-    def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[MemberSupply]) -> None:
-        self._job = job
-        self._model = model
-        self.need = need_of(job, model)
-        # How many devices the job insists on, or 0.
-        self._count = len(set(job.needs.devices)) or int(job.needs.gpus)
-        self.pools = [
+class VllmPlanner(Planner):
+    options = ("distributed",)
+
+    def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[MemberResources]) -> None:
+        super().__init__(job, model, hosts)
+        self._need = need_of(job, model)
+        self._pools = [
             (host, able)
             for host in hosts
             if job.needs.memory <= host.ram
             for cards in host.pools.values()
-            if (able := [card for card in cards if self.qualifies(card)])
+            if (able := [card for card in cards if self._has_room(card)])
         ]
 
     def layouts(self) -> list[Layout]:
-        if self._job.needs.devices and len(self.pools) > 1:
+        if self._job.needs.devices and len(self._pools) > 1:
             return self._chosen_members()
         rungs = (
             (self._one_device, self._count <= 1),
@@ -39,81 +41,115 @@ class Ladder:
         )
         return next(filter(None, (rung() for rung, allowed in rungs if allowed)), [])
 
-    def qualifies(self, card: Card) -> bool:
+    def explain(self) -> Iterator[str]:
+        job, model = self._job, self._model
+        yield f"needs {format_size(self._need)} of VRAM"
+        if not any(host.pools for host in self._hosts):
+            yield "no member has a device that it can use"
+            return
+        if all(host.ram < job.needs.memory for host in self._hosts):
+            yield f"no member has {format_size(job.needs.memory)} of RAM free"
+            return
+        cards = [card for host in self._hosts for cards in host.pools.values() for card in cards]
+        if full := sum(not self._has_room(card) for card in cards):
+            devices = format_devices(len(cards))
+            yield f"{full} of {devices} cannot spare the {model.utilization:.0%} that vLLM takes"
+        if not self._pools:
+            return
+        host, cards = max(self._pools, key=lambda pool: sum(map(self._claim, pool[1])))
+        most = sum(map(self._claim, cards))
+        amount = format_usable(most, cards, host)
+        yield f"the most on one member is {amount} at utilization {model.utilization:g}"
+        if most < self._need:
+            if model.distributed or job.needs.devices:
+                yield "no set of members with equal devices has enough, in a count that divides its heads"
+        elif cards[0].unified and job.needs.memory + most > host.ram:
+            yield f"that memory is unified, and only {format_size(host.ram)} of RAM is free"
+        elif not job.needs.gpus or not self._divides(int(job.needs.gpus) or 1):
+            yield f"{_format_dimensions(model)} not divisible by any count of devices that is enough"
+        yield from self._explain_count()
+
+    def _has_room(self, card: Card) -> bool:
         return card.total > 0 and card.free / card.total >= self._model.utilization
 
-    def claim(self, card: Card) -> int:
-        return self.need if card.total == UNKNOWN else int(card.total * self._model.utilization)
+    def _claim(self, card: Card) -> int:
+        return self._need if card.total == UNKNOWN else int(card.total * self._model.utilization)
 
-    def divides(self, count: int) -> bool:
+    def _divides(self, count: int) -> bool:
+        """Whether the model can be split evenly over this many devices."""
         return not (self._model.heads or 0) % count and not (self._model.vocabulary or 0) % count
 
     def _one_device(self) -> list[Layout]:
         ram = self._job.needs.memory
         return [
-            [Share(host, (card,), (claim,), ram)]
-            for host, cards in self.pools
+            [MemberShare(host, (card,), (claim,), ram)]
+            for host, cards in self._pools
             for card in cards
-            if (claim := self.claim(card)) >= self.need and ram + claim * card.unified <= host.ram
+            if (claim := self._claim(card)) >= self._need and ram + (claim if card.unified else 0) <= host.ram
         ]
 
     def _several_devices(self) -> list[Layout]:
-        shares = [share for host, cards in self.pools if (share := self._enough(host, cards))]
+        shares = [share for host, cards in self._pools if (share := self._fewest_devices(host, cards))]
         fewest = min((len(share.cards) for share in shares), default=0)
         return [[share] for share in shares if len(share.cards) == fewest]
 
-    def _enough(self, host: MemberSupply, cards: list[Card]) -> Share | None:
-        """The freest first. Failing that the largest, which are not always the same."""
-        for ordered in (cards, sorted(cards, key=self.claim, reverse=True)):
-            for count, held in enumerate(accumulate(map(self.claim, ordered)), 1):
-                if held >= self.need and self.divides(count) and self._count in (0, count):
+    def _fewest_devices(self, host: MemberResources, cards: list[Card]) -> MemberShare | None:
+        """The fewest devices of a member that will do: the freest, or failing that the largest."""
+        for ordered in (cards, sorted(cards, key=self._claim, reverse=True)):
+            for count, held in enumerate(accumulate(map(self._claim, ordered)), 1):
+                if held >= self._need and self._divides(count) and self._count in (0, count):
                     return self._share(host, ordered[:count])
         return None
 
     def _several_members(self) -> list[Layout]:
         whole = [
             share
-            for host, cards in self.pools
+            for host, cards in self._pools
             if len(cards) == sum([each.backend == cards[0].device.backend for each in host.member.devices])
-            and self.divides(len(cards))
+            and self._divides(len(cards))
             and (share := self._share(host, cards))
         ]
         whole.sort(key=_size, reverse=True)
         # A pipeline's stages are equal, so members with the very same devices are tried first.
-        for kind in (_models, _backend):
-            alike: dict[object, list[Share]] = {}
+        for kind in (_device_models, _backend_and_count):
+            alike: dict[object, list[MemberShare]] = {}
             for share in whole:
                 alike.setdefault(kind(share), []).append(share)
             for shares in alike.values():
                 held = list(accumulate(sum(share.vram) for share in shares))
-                if held[-1] >= self.need:
-                    return [shares[: bisect_left(held, self.need) + 1]]
+                if held[-1] >= self._need:
+                    return [shares[: bisect_left(held, self._need) + 1]]
         return []
 
     def _chosen_members(self) -> list[Layout]:
-        shares = [share for host, cards in self.pools if (share := self._share(host, cards))]
-        kinds = set(map(_backend, shares))
+        shares = [share for host, cards in self._pools if (share := self._share(host, cards))]
+        kinds = set(map(_backend_and_count, shares))
         fits = (
             sum(len(share.cards) for share in shares) == self._count
             and len(kinds) == 1
-            and self.divides(len(shares[0].cards))
-            and sum(sum(share.vram) for share in shares) >= self.need
+            and self._divides(len(shares[0].cards))
+            and sum(sum(share.vram) for share in shares) >= self._need
         )
         return [sorted(shares, key=_size, reverse=True)] if fits else []
 
-    def _share(self, host: MemberSupply, cards: list[Card]) -> Share | None:
+    def _share(self, host: MemberResources, cards: list[Card]) -> MemberShare | None:
         cards = sorted(cards, key=lambda card: card.device.index)
-        share = Share(host, cards, [self.claim(card) for card in cards], self._job.needs.memory)
+        share = MemberShare(host, cards, [self._claim(card) for card in cards], self._job.needs.memory)
         return share if share.ram_claim <= host.ram else None
 
 
-def _backend(share: Share) -> object:
+def _format_dimensions(model: ModelSpec) -> str:
+    counts = ((model.heads, "attention heads"), (model.vocabulary, "vocabulary entries"))
+    return f"its {' and '.join(f'{count} {what}' for count, what in counts if count)} are"
+
+
+def _backend_and_count(share: MemberShare) -> object:
     return share.cards[0].device.backend, len(share.cards)
 
 
-def _models(share: Share) -> object:
+def _device_models(share: MemberShare) -> object:
     return share.cards[0].device.backend, *sorted([card.device.name for card in share.cards])
 
 
-def _size(share: Share) -> tuple[int, int]:
+def _size(share: MemberShare) -> tuple[int, int]:
     return len(share.cards), sum(share.vram)

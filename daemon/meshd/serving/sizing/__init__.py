@@ -1,24 +1,33 @@
-"""A model's figures, from the headers of its files. The weights are never read."""
+"""Works out a model's figures from the headers of its files. The weights are never read."""
 
 import os
 from pathlib import Path
 
 from meshd_protocol.errors import MeshdError, invalid
-from meshd_protocol.models import validate
+from meshd_protocol.models import Wire, validate
 from meshd_protocol.placement import ModelSpec
 
 
+class SizingResult(Wire):
+    """What the sizing process tells its member: the sized model, or why there is none."""
+
+    model: ModelSpec | None = None
+    why: str = ""
+    # The member lacks the files, as against having bad ones.
+    absent: bool = False
+
+
 def sized(model: ModelSpec) -> ModelSpec:
-    """A figure that the job gives wins over the files'."""
+    """The model with its figures filled in from its files. A figure that the job gives wins."""
     if model.sized or model.path is None:
         return model
     path = Path(model.path)
     try:
         # Imported here, because the gguf package brings numpy.
         if model.engine == "vllm":
-            from meshd.serving.sizing import safetensors
+            from meshd.serving.sizing import vllm
 
-            figures = safetensors.figures(path)
+            figures = vllm.figures(path)
         else:
             from meshd.serving.sizing import llama
 
@@ -31,7 +40,7 @@ def sized(model: ModelSpec) -> ModelSpec:
 
 
 def sized_if_here(model: ModelSpec) -> ModelSpec:
-    """For a client. A model that is not on this machine, or is closed to this user, is left to a member."""
+    """Size a model for a client. One that is not here, or that this user cannot read, is left to a member."""
     if model.path is None or not os.access(os.path.expanduser(model.path), os.R_OK):
         return model
     return sized(model.model_copy(update={"path": os.path.abspath(os.path.expanduser(model.path))}))

@@ -1,4 +1,4 @@
-"""A member's answers to `SizeRequest`. Each model is read by a child, so numpy never enters the daemon."""
+"""Answers the leader's `SizeRequest`s. A child reads each model, so numpy never enters the daemon."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,14 @@ import sys
 from subprocess import PIPE
 
 from meshd.bus.driver import Scope
-from meshd.serving.sizing.finding import Finding
+from meshd.serving.sizing import SizingResult
 from meshd_protocol import codec
 from meshd_protocol.messages import Incarnation, Refusal, Sized, SizeRequest
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.subjects import Subjects
 
-_MOST_WAITING = 64
-_PATIENCE_SECONDS = 60
+_MAX_WAITING = 64
+_TIMEOUT_SECONDS = 60
 
 
 async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
@@ -23,7 +23,7 @@ async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
 
     def take(request: SizeRequest) -> None:
         # The leader asks again until it has an answer, so a repeat or an overflow can be dropped.
-        if len(waiting) < _MOST_WAITING:
+        if len(waiting) < _MAX_WAITING:
             waiting.setdefault(request.token, request)
             arrived.set()
 
@@ -31,25 +31,25 @@ async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
     while await arrived.wait():
         arrived.clear()
         while request := next(iter(waiting.values()), None):
-            finding = await _examine(request.model)
+            result = await _size_in_child(request.model)
             del waiting[request.token]
-            scope.link.publish(subjects.member("sized", me.name), codec.encode(_answer(me, request, finding)))
+            scope.link.publish(subjects.member("sized", me.name), codec.encode(_answer(me, request, result)))
 
 
-def _answer(me: Incarnation, request: SizeRequest, finding: Finding) -> Sized:
+def _answer(me: Incarnation, request: SizeRequest, result: SizingResult) -> Sized:
     refusal = Refusal(
-        job=request.job, token=request.token, kind="path" if finding.absent else "start", why=finding.why
+        job=request.job, token=request.token, kind="path" if result.absent else "start", why=result.why
     )
     return Sized(
         member=me,
         token=request.token,
         job=request.job,
-        model=finding.model,
-        refusal=None if finding.model else refusal,
+        model=result.model,
+        refusal=None if result.model else refusal,
     )
 
 
-async def _examine(model: ModelSpec) -> Finding:
+async def _size_in_child(model: ModelSpec) -> SizingResult:
     try:
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "meshd.serving.sizing"),
@@ -60,16 +60,16 @@ async def _examine(model: ModelSpec) -> Finding:
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
     except OSError as error:
-        return Finding(why=f"cannot start a process to size {model.path}: {error.strerror}")
+        return SizingResult(why=f"cannot start a process to size {model.path}: {error.strerror}")
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             output, errors = await child.communicate(codec.encode(model))
     except TimeoutError:
-        return Finding(why=f"{model.path} could not be read in {_PATIENCE_SECONDS} s", absent=True)
+        return SizingResult(why=f"{model.path} could not be read in {_TIMEOUT_SECONDS} s", absent=True)
     finally:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
     if child.returncode:
         last = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
-        return Finding(why=f"sizing {model.path} ended with status {child.returncode}: {last}")
-    return codec.decode(Finding, output)
+        return SizingResult(why=f"sizing {model.path} ended with status {child.returncode}: {last}")
+    return codec.decode(SizingResult, output)

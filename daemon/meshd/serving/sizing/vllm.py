@@ -1,4 +1,4 @@
-"""What vLLM needs to be told of a folder with `config.json` and safetensors files."""
+"""Sizes a folder with `config.json` and safetensors files, for vLLM."""
 
 import json
 import re
@@ -11,9 +11,9 @@ from meshd_protocol.limits import MIB
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.safetensors", re.DOTALL)
 # The format's own limit on a header.
-_LONGEST_JSON = 100 * MIB
+_MAX_JSON_BYTES = 100 * MIB
 # Where a model of several parts keeps its language model.
-_NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
+_NESTED_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 
 
@@ -23,8 +23,8 @@ def figures(folder: Path) -> dict[str, object]:
         hint = "; a GGUF file goes with llama.cpp" if folder.suffix == ".gguf" else ""
         raise invalid(f"vllm takes a folder with config.json and safetensors files{hint}")
     config = _json_file(folder / "config.json")
-    while nested := next((config[key] for key in _NESTS if isinstance(config.get(key), dict)), None):
-        config = {key: value for key, value in config.items() if key not in _NESTS} | nested
+    while nested := next((config[key] for key in _NESTED_CONFIGS if isinstance(config.get(key), dict)), None):
+        config = {key: value for key, value in config.items() if key not in _NESTED_CONFIGS} | nested
     return {
         "weight_bytes": sum(map(_tensor_bytes, _weight_files(folder))),
         "heads": _count(config, *_HEADS),
@@ -42,7 +42,7 @@ def _count(config: dict[str, Any], *keys: str) -> int | None:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """A folder may hold the weights twice, in two layouts. The index says which files are loaded."""
+    """The files that vLLM loads. A folder may hold the weights twice, and its index says which count."""
     if (folder / _INDEX).exists():
         files = _json_file(folder / _INDEX).get("weight_map")
         if not files or not isinstance(files, dict) or not all(map(_is_file_name, files.values())):
@@ -65,7 +65,7 @@ def _tensor_bytes(path: Path) -> int:
     size = _size(path)
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if not 2 <= length <= min(_LONGEST_JSON, size - 8):
+        if not 2 <= length <= min(_MAX_JSON_BYTES, size - 8):
             raise invalid(f"{path.name} is truncated, or is not a safetensors file")
         header = _json(file.read(length), path)
     header.pop("__metadata__", None)
@@ -88,8 +88,8 @@ def _size(path: Path) -> int:
 
 
 def _json_file(path: Path) -> dict[str, Any]:
-    if _size(path) > _LONGEST_JSON:
-        raise invalid(f"{path.name} is over {_LONGEST_JSON // MIB} MiB")
+    if _size(path) > _MAX_JSON_BYTES:
+        raise invalid(f"{path.name} is over {_MAX_JSON_BYTES // MIB} MiB")
     return _json(path.read_bytes(), path)
 
 
