@@ -1,1 +1,1 @@
-"""The lease holder: a pure state machine, and in `shell/` the I/O that runs its slots."""
+"""The member, which runs leases on this machine. `core/` decides, and `runtime.py` and `exec/` do the I/O."""

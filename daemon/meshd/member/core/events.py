@@ -1,9 +1,10 @@
-"""What goes into the member's state machine, and what comes out."""
+"""The events that go into the member's state machine, and the effects that come out."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from meshd.base.effects import Log, Publish
+from meshd.member.core.workloads import WorkloadRules, rules_for
 from meshd.member.devices.survey import Survey
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
@@ -19,7 +20,7 @@ class Tick:
 
 @dataclass(frozen=True)
 class Sensed:
-    """`action` is what the owner's policy wants of running items. `grace` caps an evicted job's own."""
+    """The owner's policy has decided on an `action` for running items. `grace` caps an evicted job's own."""
 
     availability: Availability
     load: Load
@@ -35,14 +36,14 @@ class Probed:
 
 @dataclass(frozen=True)
 class Addressed:
-    """This end of the bus connection, where the configuration names no address."""
+    """The member's address is known: the configured one, or else its end of the bus connection."""
 
     address: str
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Word from a slot. Once it has `ended`, its processes are gone and what is left was not run."""
+    """A running lease's report. Once it has `ended`, its processes are gone and the rest was not run."""
 
     lease: str
     batches: tuple[ResultBatch, ...] = ()
@@ -63,7 +64,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class NotStored:
-    """`full` names the stream that has no room. Without it, the outcome is unknown."""
+    """A batch's append failed. `full` names the stream with no room; without it the outcome is unknown."""
 
     full: str | None = None
 
@@ -75,7 +76,7 @@ class Transferring:
 
 @dataclass(frozen=True)
 class Shed:
-    """The machine is short of memory, and this lease has to give way."""
+    """The machine is short of memory, and this lease has to be evicted."""
 
     lease: str
     grace: float
@@ -113,6 +114,10 @@ class Run:
     devices: tuple[Device, ...] = ()
     present: tuple[Device, ...] = ()
 
+    @property
+    def rules(self) -> WorkloadRules:
+        return rules_for(self.job, self.grant.lease.part)
+
 
 @dataclass(frozen=True)
 class Extend:
@@ -122,7 +127,7 @@ class Extend:
 
 @dataclass(frozen=True)
 class Stop:
-    """It thaws a frozen lease. It comes again only to cut the grace short."""
+    """Thaw the lease if it is frozen, and stop its processes. It comes again only to shorten the grace."""
 
     lease: str
     grace: float
@@ -164,7 +169,7 @@ class StoreBatch:
 
 @dataclass(frozen=True)
 class Exit:
-    """With `error`, the daemon cannot be a member. Without, it has left."""
+    """End the member. With `error`, the daemon cannot be a member. Without, it has left the fleet."""
 
     error: str | None = None
 

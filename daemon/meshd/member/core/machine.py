@@ -7,24 +7,15 @@ heartbeat that follows at once gives the items back.
 from meshd.base.effects import Log
 from meshd.config.fleet import Timings
 from meshd.member.core import events
-from meshd.member.core.events import Effect, Event, Exit, Extend, Progress
+from meshd.member.core.events import Effect, Event, Exit, Progress
 from meshd.member.core.eviction import DeviceEvictor
-from meshd.member.core.holdings import LocalLeases
-from meshd.member.core.outbox import Outbox
-from meshd.member.core.reports import Reporter, Standing
-from meshd.member.core.stock import LocalInventory
+from meshd.member.core.inventory import LocalInventory
+from meshd.member.core.leases import LocalLeases
+from meshd.member.core.outbox import ResultOutbox
+from meshd.member.core.reports import HeartbeatState, LeaderReporter
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobDocument, unpacked_job
-from meshd_protocol.messages import (
-    Availability,
-    Beacon,
-    Epoch,
-    Grant,
-    Incarnation,
-    Load,
-    Offer,
-    Orders,
-)
+from meshd_protocol.messages import Availability, Beacon, Epoch, Grant, Incarnation, Load, Offer, Orders
 from meshd_protocol.subjects import Subjects
 
 # A stopping daemon gives its items this long at most, whatever their job's grace.
@@ -38,9 +29,9 @@ class MemberMachine:
         self.stock = LocalInventory(me.name, offer)
         self.holdings = LocalLeases(self.stock)
         self._timings = timings
-        self._outbox = Outbox()
-        self._reporter = Reporter(me, self.stock, self.holdings, subjects, timings)
-        self._clearing = DeviceEvictor(self.stock, self.holdings, self._reporter)
+        self._outbox = ResultOutbox()
+        self._reporter = LeaderReporter(me, self.stock, self.holdings, subjects, timings)
+        self._evictor = DeviceEvictor(self.stock, self.holdings, self._reporter)
         self._sensed = events.Sensed(Availability(), Load(), [])
         self._serial = 0
         self._leaving = False
@@ -62,46 +53,44 @@ class MemberMachine:
     def handle(self, event: Event, now: float) -> list[Effect]:
         before = self.availability
         # Expiry comes first: after a sleep, an answer that was waiting must not revive a lease.
-        effects = [*self.holdings.expire(now), *self._react(event, now), *self._outbox.next(now)]
-        effects += self._clearing.abandon_stuck(now)
+        effects = [*self.holdings.expire(now), *self._dispatch(event, now), *self._outbox.next(now)]
+        effects += self._evictor.abandon_stuck(now)
         if (availability := self.availability) != before:
             effects.append(
                 Log("info", "availability changed", availability.model_dump(exclude_defaults=True))
             )
             if availability.busy or availability.unavailable:
-                self.holdings.give_back_queued()
+                self.holdings.hand_back_queued()
         stored = self._outbox.acknowledged
-        standing = Standing(self.epoch, self._serial, stored, availability, self._sensed, self._leaving)
-        effects += self._reporter.report(standing, now)
+        state = HeartbeatState(self.epoch, self._serial, stored, availability, self._sensed, self._leaving)
+        effects += self._reporter.report(state, now)
         if self._leaving and not self.holdings.leases:
             effects.append(Exit())
         return effects
 
-    def _react(self, event: Event, now: float) -> list[Effect]:
+    def _dispatch(self, event: Event, now: float) -> list[Effect]:
         match event:
             case Progress():
                 return self._progress(event)
             case events.Stored():
-                self.holdings.release(self._outbox.stored(event.seq))
+                self.holdings.record_stored(self._outbox.stored(event.seq))
             case Orders() if event.to == self.me:
-                return self._obey(event, now)
+                return self._apply_orders(event, now)
             case Beacon():
-                self._follow(event.epoch)
+                self._adopt_epoch(event.epoch)
             case events.NotStored():
                 self._not_stored(event, now)
             case events.Sensed():
                 self._sensed = event
-                self.stock.keep_for_owner(event.availability.devices)
-                return self._clearing.clear(self._sensed, now) + self._yield_to_owner(now)
+                self.stock.reserve_for_owner(event.availability.devices)
+                return self._evictor.evict_unusable(self._sensed, now) + self._yield_to_owner(now)
             case events.Probed():
                 self.stock.update(event.survey)
-                return self._clearing.clear(self._sensed, now)
+                return self._evictor.evict_unusable(self._sensed, now)
             case events.Transferring():
                 self._reporter.transfers = event.transfers
             case events.Shed():
-                return self.holdings.evict(
-                    filter(None, [self.holdings.leases.get(event.lease)]), event.grace, now
-                )
+                return self.holdings.evict(self.holdings.find([event.lease]), event.grace, now)
             case events.Addressed():
                 self.stock.amend(address=event.address)
             case events.Leave():
@@ -118,15 +107,15 @@ class MemberMachine:
             case "run":
                 return self.holdings.thaw()
 
-    def _follow(self, epoch: Epoch) -> None:
+    def _adopt_epoch(self, epoch: Epoch) -> None:
         if self.epoch is None or epoch.number > self.epoch.number:
             self.epoch, self._serial = epoch, 0
-            self._reporter.introduce = True
+            self._reporter.needs_introduction = True
             # Only the leader that granted a part knows whether the rest of its gang holds its claims.
-            self.holdings.give_back_waiting()
+            self.holdings.hand_back_waiting()
 
-    def _obey(self, orders: Orders, now: float) -> list[Effect]:
-        self._follow(orders.epoch)
+    def _apply_orders(self, orders: Orders, now: float) -> list[Effect]:
+        self._adopt_epoch(orders.epoch)
         if orders.epoch != self.epoch:
             return []
         if orders.name_taken:
@@ -136,22 +125,21 @@ class MemberMachine:
         # A gap means lost orders, whose grants the leader should have back soon.
         self.holdings.changed |= orders.serial > self._serial + 1
         self._serial = orders.serial
-        self._reporter.introduce |= orders.resend_inventory
+        self._reporter.needs_introduction |= orders.resend_inventory
         expires = self._reporter.sent_at(orders.answers) + self._timings.lease
-        self._reporter.heard(orders.heard)
-        effects = self._revoke(orders.revoke, now) + self._discard(orders.discard)
-        effects += self._renew(orders.renew, expires)
+        self._reporter.acknowledge(orders.heard)
+        effects = self.holdings.revoke(orders.revoke, now) + self.holdings.discard(orders.discard)
+        effects += self.holdings.renew(orders.renew, expires)
         if orders.ended:
             effects.append(events.JobsEnded(frozenset(orders.ended)))
-        for held in filter(None, map(self.holdings.leases.get, orders.start)):
-            effects += self.holdings.start(held)
+        effects += self.holdings.start(orders.start)
         # By then a silent peer has long been given up, so a start would be a stale one.
         start_by = now + 2 * self._timings.lost_after
-        jobs = {token: _readable(spec) for token, spec in orders.specs.items()}
+        jobs = {token: _parse_job(spec) for token, spec in orders.specs.items()}
         for grant in orders.grants:
             job = jobs.get(grant.lease.token)
             if job and grant.lease.id not in orders.revoke and self._accepts(grant, job, expires - now):
-                effects += self.holdings.take(grant, job, expires if job.no_overlap else None, start_by)
+                effects += self.holdings.accept(grant, job, expires if job.no_overlap else None, start_by)
             else:
                 self.holdings.changed = True
                 effects.append(Log("debug", "lease refused", {"job": grant.lease.job}))
@@ -161,69 +149,37 @@ class MemberMachine:
         return (
             not self.availability.unavailable
             and bool(grant.lease.items)
-            and self.stock.suits(job)
+            and self.stock.accepts(job)
             and not (job.no_overlap and lifetime < self._timings.lease / 2)
-            and self.holdings.has_room(grant, job)
+            and self.holdings.fits(grant, job)
         )
-
-    def _revoke(self, leases: list[str], now: float) -> list[Effect]:
-        effects: list[Effect] = []
-        for lease in leases:
-            if held := self.holdings.leases.get(lease):
-                held.revoked = True
-                effects += self.holdings.stop(held, held.job.grace, now)
-            else:
-                self.holdings.changed = True
-        return effects
-
-    def _discard(self, leases: list[str]) -> list[Effect]:
-        fresh = [held for held in filter(None, map(self.holdings.leases.get, leases)) if not held.discarded]
-        for held in fresh:
-            held.discarded = True
-        return [events.Discard(held.id) for held in fresh if self.holdings.running(held)]
-
-    def _renew(self, leases: list[str], expires: float) -> list[Effect]:
-        effects: list[Effect] = []
-        for held in filter(None, map(self.holdings.leases.get, leases)):
-            if held.expires is not None and held.expires < expires and not held.stopping:
-                held.expires = expires
-                effects.append(Extend(held.id, expires))
-        return effects
 
     def _progress(self, progress: Progress) -> list[Effect]:
         held = self.holdings.leases.get(progress.lease)
-        if held is None or not self.holdings.running(held):
+        if held is None or not held.active:
             # It was abandoned, and its items may be running elsewhere.
             return []
         for batch in progress.batches:
-            held.pending -= batch.items
-            held.unstored |= batch.items | batch.stopped
             self._outbox.add(batch)
-            if batch.failed != batch.items and not held.job.service:
-                self._reporter.speeds.add(held.job.program_key, batch.seconds / len(batch.items))
-        self.holdings.give_back(held, progress.unstarted)
-        if progress.overran or progress.refusal:
-            held.overran = True
-            self.holdings.give_back_queued(held.grant.lease.slot)
+            if batch.failed != batch.items and not held.rules.endless:
+                self._reporter.item_times.add(held.job.program_key, batch.seconds / len(batch.items))
         if progress.refusal:
-            self._reporter.refused(progress.refusal)
-        if progress.ready:
-            self.holdings.serve(held)
-        self._reporter.evicted(held.grant.lease, progress.evicted)
-        return self.holdings.end(held) if progress.ended else []
+            self._reporter.add_refusal(progress.refusal)
+        self._reporter.add_eviction(held, progress.evicted)
+        return self.holdings.record_progress(held, progress)
 
     def _not_stored(self, event: events.NotStored, now: float) -> None:
         self._outbox.not_stored(event, now)
         if event.full:
-            # Otherwise a job that filled the stream could be neither cancelled nor forgotten.
+            # Drop an ending job's results, or one that filled the stream could never be cancelled.
             ending = {held.id for held in self.holdings.leases.values() if held.discarded}
-            # And a stopped run's output is not worth keeping its item from running elsewhere.
+            # Drop a stopped run's output too: it is not worth keeping its item from running elsewhere.
             for batch in self._outbox.drop(lambda batch: batch.lease in ending or not batch.items):
-                self.holdings.release(batch)
+                self.holdings.record_stored(batch)
                 self.holdings.changed = True
 
 
-def _readable(spec: bytes) -> JobDocument | None:
+def _parse_job(spec: bytes) -> JobDocument | None:
     try:
         return unpacked_job(spec)
     except MeshdError:

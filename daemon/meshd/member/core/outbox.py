@@ -1,7 +1,7 @@
-"""Finished results on their way to the store.
+"""Queues result batches for the results stream, and retries an append that fails.
 
 One append is in flight at a time, so the last acknowledged sequence covers every earlier result.
-Its size is bounded by the leases held: the leader grants no more until these are stored.
+The queue is bounded by the leases held: the leader grants no more until these are stored.
 """
 
 import math
@@ -14,7 +14,7 @@ from meshd_protocol.results import ResultBatch
 _RETRY_SECONDS = 0.25
 
 
-class Outbox:
+class ResultOutbox:
     def __init__(self) -> None:
         self.acknowledged = 0
         self.full: str | None = None
@@ -43,7 +43,7 @@ class Outbox:
         self.full, self._in_flight, self._not_before = event.full, False, now + _RETRY_SECONDS
 
     def drop(self, unwanted: Callable[[ResultBatch], bool]) -> list[ResultBatch]:
-        """Call it only between appends."""
+        """Removes and returns the unwanted batches. Call it only between appends."""
         dropped = [batch for batch in self._batches if unwanted(batch)]
         self._batches = deque(batch for batch in self._batches if not unwanted(batch))
         if not self._batches:

@@ -1,4 +1,4 @@
-"""What the member tells the leader, and when."""
+"""Builds the messages that the member sends to the leader, and decides when each is due."""
 
 import math
 from collections import deque
@@ -8,9 +8,8 @@ from typing import NamedTuple
 from meshd.base.effects import Publish
 from meshd.config.fleet import Timings
 from meshd.member.core.events import Sensed
-from meshd.member.core.holdings import LocalLeases
-from meshd.member.core.speeds import Speeds
-from meshd.member.core.stock import LocalInventory
+from meshd.member.core.inventory import LocalInventory
+from meshd.member.core.leases import LocalLease, LocalLeases
 from meshd_protocol.messages import (
     Availability,
     Busy,
@@ -18,7 +17,6 @@ from meshd_protocol.messages import (
     Eviction,
     FromMember,
     Heartbeat,
-    Holding,
     Incarnation,
     Inventory,
     Perf,
@@ -28,10 +26,40 @@ from meshd_protocol.messages import (
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.subjects import Subjects
 
-_MAX_UNHEARD = 1000
+_MAX_PROGRAMS = 64
+_WEIGHT_OF_NEW = 0.3
+_NOTABLE_RATIO = 1.2
+_MAX_UNACKNOWLEDGED = 1000
 
 
-class Standing(NamedTuple):
+class ItemTimes:
+    """A moving average of the seconds that an item takes here, by program."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._published: dict[str, float] = {}
+
+    def add(self, program: str, item_seconds: float) -> None:
+        earlier = self._seconds.pop(program, item_seconds)
+        self._seconds[program] = max(1e-9, earlier + _WEIGHT_OF_NEW * (item_seconds - earlier))
+        if len(self._seconds) > _MAX_PROGRAMS:
+            del self._seconds[next(iter(self._seconds))]
+
+    @property
+    def changed(self) -> bool:
+        return any(
+            not 1 / _NOTABLE_RATIO < self._published.get(program, 0) / seconds < _NOTABLE_RATIO
+            for program, seconds in self._seconds.items()
+        )
+
+    def publish(self) -> dict[str, float]:
+        self._published = dict(self._seconds)
+        return self._published
+
+
+class HeartbeatState(NamedTuple):
+    """What the state machine contributes to a heartbeat."""
+
     epoch: Epoch | None
     serial: int
     results_seq: int
@@ -40,30 +68,30 @@ class Standing(NamedTuple):
     leaving: bool
 
 
-class Reporter:
+class LeaderReporter:
     def __init__(
         self,
         me: Incarnation,
-        stock: LocalInventory,
-        holdings: LocalLeases,
+        inventory: LocalInventory,
+        leases: LocalLeases,
         subjects: Subjects,
         timings: Timings,
     ) -> None:
         self.wake_at = -math.inf
         # Set when the leader knows nothing of this member.
-        self.introduce = True
-        self.speeds = Speeds()
+        self.needs_introduction = True
+        self.item_times = ItemTimes()
         self.transfers: list[Transfer] = []
         # Any heartbeat can be lost or overwritten, so each repeats what the leader has not acknowledged.
-        self._unheard: deque[Refusal | Eviction] = deque(maxlen=_MAX_UNHEARD)
+        self._unacknowledged: deque[Refusal | Eviction] = deque(maxlen=_MAX_UNACKNOWLEDGED)
         self._numbers = count(1)
         self._me = me
-        self._stock = stock
-        self._holdings = holdings
+        self._inventory = inventory
+        self._leases = leases
         self._subjects = subjects
         self._timings = timings
         self._announced: Availability | None = None
-        self._offered = stock.offer
+        self._announced_offer = inventory.offer
         self._beat = 0
         self._beats_sent: dict[int, float] = {}
         self._withdrawn_until: dict[str, float] = {}
@@ -71,69 +99,75 @@ class Reporter:
     def sent_at(self, beat: int | None) -> float:
         return self._beats_sent.get(beat or 0, -math.inf)
 
-    def evicted(self, lease: Holding, items: Ranges) -> None:
+    def add_eviction(self, held: LocalLease, items: Ranges) -> None:
         # A gang restarts once, however many of its parts were running: see `_withdrawals`.
-        if items and not lease.part:
-            number = next(self._numbers)
-            self._unheard.append(Eviction(job=lease.job, token=lease.token, items=items, number=number))
+        if items and not held.rules.has_peers:
+            lease, number = held.grant.lease, next(self._numbers)
+            self._unacknowledged.append(
+                Eviction(job=lease.job, token=lease.token, items=items, number=number)
+            )
 
-    def refused(self, refusal: Refusal) -> None:
-        self._unheard.append(refusal.model_copy(update={"number": next(self._numbers)}))
+    def add_refusal(self, refusal: Refusal) -> None:
+        self._unacknowledged.append(refusal.model_copy(update={"number": next(self._numbers)}))
 
-    def heard(self, number: int) -> None:
-        while self._unheard and self._unheard[0].number <= number:
-            self._unheard.popleft()
+    def acknowledge(self, number: int) -> None:
+        while self._unacknowledged and self._unacknowledged[0].number <= number:
+            self._unacknowledged.popleft()
 
-    def report(self, standing: Standing, now: float) -> list[Publish]:
+    def report(self, state: HeartbeatState, now: float) -> list[Publish]:
+        """The messages that are due now."""
         messages: list[FromMember] = []
-        availability, offer, holdings = standing.availability, self._stock.offer, self._holdings
-        if self.introduce or availability != self._announced:
+        availability, offer, leases = state.availability, self._inventory.offer, self._leases
+        if self.needs_introduction or availability != self._announced:
             self._announced = availability
             messages.append(Busy(member=self._me, availability=availability))
-        if self.introduce or offer is not self._offered:
-            # The heartbeat brings the new devices' moving figures.
-            self._offered, holdings.changed = offer, True
+        if self.needs_introduction or offer is not self._announced_offer:
+            # The heartbeat brings the new devices' loads.
+            self._announced_offer, leases.changed = offer, True
             messages.append(Inventory(member=self._me, digest=offer.digest, offer=offer))
         due = now >= self.wake_at
-        if self.introduce or (due and self.speeds.changed):
-            messages.append(Perf(member=self._me, item_seconds=self.speeds.publish()))
-        if due or holdings.changed or (standing.leaving and not holdings.leases):
-            messages.append(self._heartbeat(standing, now))
-        self.introduce = holdings.changed = False
+        if self.needs_introduction or (due and self.item_times.changed):
+            messages.append(Perf(member=self._me, item_seconds=self.item_times.publish()))
+        if due or leases.changed or (state.leaving and not leases.leases):
+            messages.append(self._heartbeat(state, now))
+        self.needs_introduction = leases.changed = False
         return [Publish(self._subjects.member(each.topic, self._me.name), each) for each in messages]
 
-    def _heartbeat(self, standing: Standing, now: float) -> Heartbeat:
+    def _heartbeat(self, state: HeartbeatState, now: float) -> Heartbeat:
         self._beat += 1
         self.wake_at = now + self._timings.heartbeat
         self._beats_sent[self._beat] = now
         while self._beats_sent[oldest := next(iter(self._beats_sent))] < now - self._timings.lease:
             del self._beats_sent[oldest]
-        refusals = [each for each in self._unheard if isinstance(each, Refusal)]
-        evictions = [each for each in self._unheard if isinstance(each, Eviction)]
+        refusals = [each for each in self._unacknowledged if isinstance(each, Refusal)]
+        evictions = [each for each in self._unacknowledged if isinstance(each, Eviction)]
         return Heartbeat(
             member=self._me,
             beat=self._beat,
-            epoch=standing.epoch,
-            serial=standing.serial,
-            results_seq=standing.results_seq,
-            leases=self._holdings.listed(),
+            epoch=state.epoch,
+            serial=state.serial,
+            results_seq=state.results_seq,
+            leases=self._leases.listed(),
             refusals=refusals,
             evictions=evictions + self._withdrawals(now),
-            availability=standing.availability,
-            load=standing.sensed.load,
-            device_loads=self._stock.loads,
-            inventory=self._stock.offer.digest,
-            warm=standing.sensed.warm,
+            availability=state.availability,
+            load=state.sensed.load,
+            device_loads=self._inventory.loads,
+            inventory=self._inventory.offer.digest,
+            warm=state.sensed.warm,
             transfers=self.transfers,
-            leaving=standing.leaving,
+            leaving=state.leaving,
         )
 
     def _withdrawals(self, now: float) -> list[Eviction]:
-        """Were one missed, the gang would be charged for its peers' failures. So each is repeated, until
-        the leader has either heard a heartbeat without the part or lost this member."""
-        parts, until = self._holdings.withdrawn, self._withdrawn_until
+        """The gang parts that this member has stopped or handed back of its own accord.
+
+        Were one missed, the gang would be charged for its peers' failures. So each is repeated, until
+        the leader has either heard a heartbeat without the part or lost this member.
+        """
+        parts, until = self._leases.withdrawn, self._withdrawn_until
         for lease in list(parts):
-            if lease in self._holdings.leases or lease not in until:
+            if lease in self._leases.leases or lease not in until:
                 until[lease] = now + self._timings.lost_after + self._timings.heartbeat
             elif until[lease] < now:
                 del parts[lease], until[lease]

@@ -1,7 +1,8 @@
-"""What the member has to offer, as its devices come, go and change hands."""
+"""The member's offer to the leader, kept up to date as devices appear, break or go to the owner."""
 
 from collections.abc import Mapping
 
+from meshd.member.core.workloads import rules_for
 from meshd.member.devices.survey import Survey
 from meshd.scheduling.filter import RejectionCause, rejections
 from meshd_protocol.claims import Claim
@@ -9,7 +10,7 @@ from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import DeviceLoad, Offer
 
-_MOVING = tuple(DeviceLoad.model_fields)
+_LOAD_FIELDS = tuple(DeviceLoad.model_fields)
 # A model's placement says what each of its members gives, and its claim is checked in place of these.
 _PLACED = {
     RejectionCause.BACKENDS,
@@ -26,17 +27,18 @@ class LocalInventory:
         self.loads: dict[str, DeviceLoad] = {}
         self._name = name
         self._configured_labels = offer.labels
-        self._kept: Mapping[str, str] = {}
+        self._reserved: Mapping[str, str] = {}
         self._by_key = {each.key: each for each in offer.devices}
         self._seen = set(self._by_key)
-        self.view = self._viewed()
+        self.view = self._build_view()
 
     def update(self, survey: Survey) -> None:
         self.loads = {
-            each.key: DeviceLoad(**{name: getattr(each, name) for name in _MOVING}) for each in survey.devices
+            each.key: DeviceLoad(**{name: getattr(each, name) for name in _LOAD_FIELDS})
+            for each in survey.devices
         }
         self.amend(
-            devices=[each.model_copy(update=dict.fromkeys(_MOVING)) for each in survey.devices],
+            devices=[each.model_copy(update=dict.fromkeys(_LOAD_FIELDS)) for each in survey.devices],
             labels=survey.labels | self._configured_labels,
             device_errors=survey.errors,
         )
@@ -47,33 +49,38 @@ class LocalInventory:
             self.offer = Offer(**{name: getattr(self.offer, name) for name in Offer.model_fields} | facts)
             self._by_key = {each.key: each for each in self.offer.devices}
             self._seen.update(self._by_key)
-            self.view = self._viewed()
+            self.view = self._build_view()
 
-    def keep_for_owner(self, devices: Mapping[str, str]) -> None:
-        if devices != self._kept:
-            self._kept = devices
-            self.view = self._viewed()
+    def reserve_for_owner(self, devices: Mapping[str, str]) -> None:
+        if devices != self._reserved:
+            self._reserved = devices
+            self.view = self._build_view()
 
-    def suits(self, job: JobDocument) -> bool:
-        return all(job.model and each.cause in _PLACED for each in rejections(job, self.view))
+    def accepts(self, job: JobDocument) -> bool:
+        """Whether the job passes the scheduler's filter on this member."""
+        waived = _PLACED if rules_for(job, None).placed else ()
+        return all(each.cause in waived for each in rejections(job, self.view))
 
     def claimed(self, claim: Claim) -> tuple[Device, ...]:
         return tuple(self._by_key[each.key] for each in claim.devices)
 
-    def broken(self, claimed: Device) -> str | None:
+    def why_broken(self, claimed: Device) -> str | None:
         found = self._by_key.get(claimed.key)
         if found is None or (found.uuid and claimed.uuid and found.uuid != claimed.uuid):
             return "it has vanished"
         return None if found.healthy else found.problem or "unhealthy"
 
-    def kept(self, claimed: Device) -> str | None:
-        return self._kept.get(claimed.key)
+    def why_reserved(self, claimed: Device) -> str | None:
+        return self._reserved.get(claimed.key)
 
     def out_of_use(self, *, everything: bool) -> frozenset[str]:
+        """The keys of the devices, present or vanished, that no runner should hold."""
         usable = {each.key for each in self.view.devices if each.healthy and not each.unavailable}
         return frozenset(self._seen if everything else self._seen - usable)
 
-    def _viewed(self) -> MemberView:
-        devices = [each.model_copy(update={"unavailable": self.kept(each)}) for each in self.offer.devices]
+    def _build_view(self) -> MemberView:
+        devices = [
+            each.model_copy(update={"unavailable": self.why_reserved(each)}) for each in self.offer.devices
+        ]
         shared = (Offer.model_fields.keys() & MemberView.model_fields.keys()) - {"devices"}
         return MemberView(name=self._name, devices=devices, **self.offer.model_dump(include=shared))
