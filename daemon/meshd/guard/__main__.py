@@ -23,10 +23,10 @@ import time
 from typing import Any
 
 from meshd.base.clock import now
-from meshd.guard import priority, tree
-from meshd.guard.cell import Cell
+from meshd.guard import tree
 from meshd.guard.cgroups import open_items_cgroup
-from meshd.guard.connection import GuardChannel
+from meshd.guard.channel import GuardChannel
+from meshd.guard.process_group import ProcessGroup, lower_session_priority
 
 # How often memory is checked. Expiries are too, since `select` does not count time spent asleep.
 _ROUND_SECONDS = 0.1
@@ -36,9 +36,9 @@ class Guard:
     def __init__(self, channel: GuardChannel, settings: dict[str, Any]) -> None:
         self._channel = channel
         self._settings = settings
-        self._cells: dict[int, Cell] = {}
+        self._groups: dict[int, ProcessGroup] = {}
         # Runners that are dead, and not yet reported because processes below them are not.
-        self._ending: dict[int, Cell] = {}
+        self._ending: dict[int, ProcessGroup] = {}
         self._stuck: set[int] = set()
         self._last_heard = time.monotonic()
         self._next_round = 0.0
@@ -55,20 +55,20 @@ class Guard:
             signal.signal(number, lambda *_: None)
         tree.become_subreaper()
         try:
-            self._tell(cgroup=self._cgroup and str(self._cgroup.path))
+            self._report(cgroup=self._cgroup and str(self._cgroup.path))
             while True:
                 channel = self._channel.fileno()
                 writers = [channel] if self._channel.backlogged else []
-                ready = select.select([channel, wake], writers, [], self._wait())[0]
+                ready = select.select([channel, wake], writers, [], self._timeout())[0]
                 self._channel.flush()
                 for order in self._channel.receive() if channel in ready else ():
-                    self._obey(order)
+                    self._execute(order)
                     self._last_heard = time.monotonic()
                 if wake in ready:
                     os.read(wake, 4096)
-                if wake in ready or any(map(self._overdue, self._doomed())):
+                if wake in ready or any(map(self._is_stuck, self._dying())):
                     self._reap()
-                self._enforce()
+                self._enforce_limits()
         except EOFError:
             pass
         finally:
@@ -78,99 +78,104 @@ class Guard:
             if self._cgroup:
                 self._cgroup.remove()
 
-    def _obey(self, order: dict[str, Any]) -> None:
-        cell = self._cells.get(order.get("id", 0))
+    def _execute(self, order: dict[str, Any]) -> None:
+        group = self._groups.get(order.get("id", 0))
         match order["do"]:
             case "spawn":
                 self._spawn(order, order["descriptors"])
             case "alive" if self._settings["idle"]:
                 # An item that calls setsid starts a session at normal priority.
-                for pid in (pid for each in self._cells.values() for pid in each.pids):
-                    priority.lower_session(pid)
-            case "signal" if cell:
-                cell.signal(order["signal"], runner=order["runner"])
-            case "expire" if cell:
-                cell.expires = math.inf if order["at"] is None else order["at"]
-            case "exiting" if cell:
-                cell.exit_by = min(cell.exit_by, order["by"])
-            case "freeze" if cell:
-                cell.freeze(order["frozen"])
-            case "watch" if cell:
-                cell.watched_folder = order["folder"]
-            case "limit" if cell:
-                cell.limit_memory(order["memory"])
+                for pid in (pid for each in self._groups.values() for pid in each.pids):
+                    lower_session_priority(pid)
+            case "signal" if group:
+                group.signal(order["signal"], runner=order["runner"])
+            case "expire" if group:
+                group.expires = math.inf if order["at"] is None else order["at"]
+            case "exiting" if group:
+                group.exit_by = min(group.exit_by, order["by"])
+            case "freeze" if group:
+                group.freeze(order["frozen"])
+            case "watch" if group:
+                group.watched_folder = order["folder"]
+            case "limit" if group:
+                group.limit_memory(order["memory"])
 
     def _spawn(self, order: dict[str, Any], descriptors: list[int]) -> None:
         cgroup, idle, user = None, self._settings["idle"], self._settings["user"]
         try:
             cgroup = self._cgroup and self._cgroup.child(f"slot-{order['id']}")
-            cell = self._cells[order["id"]] = Cell(order, descriptors, cgroup, idle=idle, user=user)
+            group = self._groups[order["id"]] = ProcessGroup(order, descriptors, cgroup, idle=idle, user=user)
         except (OSError, subprocess.SubprocessError, KeyError) as error:
             if cgroup:
                 cgroup.remove()
-            confining = f"it cannot be started{f' as {user}' if user else ' in its cgroup'}"
-            why = error.strerror if isinstance(error, OSError) else confining
-            self._tell(id=order["id"], error=f"{order['argv'][0]}: {why}")
+            fallback = f"it cannot be started as {user}" if user else "it cannot be started in its cgroup"
+            why = error.strerror if isinstance(error, OSError) else fallback
+            self._report(id=order["id"], error=f"{order['argv'][0]}: {why}")
         else:
-            self._tell(id=order["id"], pid=cell.process.pid)
+            self._report(id=order["id"], pid=group.process.pid)
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
 
     def _reap(self) -> None:
-        for key, cell in list(self._cells.items()):
-            if (cell.process.poll() is not None and not cell.leftovers()) or self._overdue(cell):
-                self._ending[key] = self._cells.pop(key)
-                cell.clear()
-        strays = tree.kill_strays(
-            {cell.process.pid for cell in self._cells.values()},
-            {cell.process.pid for cell in self._cells.values() if cell.exiting},
+        """Kills what dead runners have left, and reports each runner once that is gone or stuck."""
+        for key, group in list(self._groups.items()):
+            if (group.process.poll() is not None and not group.has_leftovers()) or self._is_stuck(group):
+                self._ending[key] = self._groups.pop(key)
+                group.kill_remains()
+        orphans = tree.kill_orphans(
+            {group.process.pid for group in self._groups.values()},
+            {group.process.pid for group in self._groups.values() if group.exiting},
         )
-        self._stuck &= strays
-        if dying := strays - self._stuck:
-            if not any(map(self._overdue, self._ending.values())):
+        self._stuck &= orphans
+        if dying := orphans - self._stuck:
+            if not any(map(self._is_stuck, self._ending.values())):
                 return
-            self._stuck = strays
+            self._stuck = orphans
         while self._ending:
-            key, cell = self._ending.popitem()
-            cell.remove()
-            ending = {"code": cell.process.returncode, "verdict": cell.verdict, "stuck": sorted(dying)}
-            term, kill = map(cell.writing.get, (signal.SIGTERM, signal.SIGKILL))
-            self._tell(
-                id=key, peak_memory=cell.peak_memory, writing_at_term=term, writing_at_kill=kill, **ending
+            key, group = self._ending.popitem()
+            group.remove()
+            ending = {"code": group.process.returncode, "verdict": group.verdict, "stuck": sorted(dying)}
+            term, kill = map(group.writing.get, (signal.SIGTERM, signal.SIGKILL))
+            self._report(
+                id=key, peak_memory=group.peak_memory, writing_at_term=term, writing_at_kill=kill, **ending
             )
 
-    def _doomed(self) -> list[Cell]:
-        return [cell for cell in (*self._cells.values(), *self._ending.values()) if cell.doomed_at < math.inf]
+    def _dying(self) -> list[ProcessGroup]:
+        return [
+            group
+            for group in (*self._groups.values(), *self._ending.values())
+            if group.dying_since < math.inf
+        ]
 
-    def _overdue(self, cell: Cell) -> bool:
-        return bool(time.monotonic() >= cell.doomed_at + self._settings["stuck_seconds"])
+    def _is_stuck(self, group: ProcessGroup) -> bool:
+        return bool(time.monotonic() >= group.dying_since + self._settings["stuck_seconds"])
 
-    def _enforce(self) -> None:
+    def _enforce_limits(self) -> None:
         # A machine that slept has a daemon that slept too, so this clock leaves sleep out.
         awake = time.monotonic()
         hung = awake - self._last_heard >= self._settings["hang_seconds"]
         if new_round := awake >= self._next_round:
             self._next_round = awake + _ROUND_SECONDS
-        for cell in self._living():
-            if hung or cell.deadline <= now():
-                cell.kill("expired")
-            elif new_round and cell.watched_memory and tree.memory_over(cell.pids, cell.watched_memory):
-                cell.kill("memory")
+        for group in self._alive():
+            if hung or group.deadline <= now():
+                group.kill("expired")
+            elif new_round and group.watched_memory and tree.memory_over(group.pids, group.watched_memory):
+                group.kill("memory")
 
-    def _wait(self) -> float | None:
-        living = self._living()
-        if self._doomed() or any(cell.watched_memory or cell.deadline < math.inf for cell in living):
+    def _timeout(self) -> float | None:
+        living = self._alive()
+        if self._dying() or any(group.watched_memory or group.deadline < math.inf for group in living):
             return _ROUND_SECONDS
         return (
             max(0, self._last_heard + self._settings["hang_seconds"] - time.monotonic()) if living else None
         )
 
-    def _living(self) -> list[Cell]:
-        return [cell for cell in self._cells.values() if not cell.verdict]
+    def _alive(self) -> list[ProcessGroup]:
+        return [group for group in self._groups.values() if not group.verdict]
 
-    def _tell(self, **news: object) -> None:
-        self._channel.send(news)
+    def _report(self, **message: object) -> None:
+        self._channel.send(message)
 
 
 if __name__ == "__main__":

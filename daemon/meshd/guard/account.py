@@ -1,4 +1,4 @@
-"""Lets one of the daemon's threads work on files as the items' user."""
+"""Acts as the items' user: for good in a new runner, or for a while in one of the daemon's threads."""
 
 import contextlib
 import ctypes
@@ -7,10 +7,24 @@ import pwd
 import sys
 from collections.abc import Iterator
 
+_AMBIENT, _CLEAR_ALL = 47, 4
+_SET_NO_NEW_PRIVILEGES = 38
+
+
+def switch_user(user: pwd.struct_passwd) -> None:
+    os.initgroups(user.pw_name, user.pw_gid)
+    os.setgid(user.pw_gid)
+    os.setuid(user.pw_uid)
+    if sys.platform == "linux":
+        # A change between two users who are not root keeps the capabilities that made it possible.
+        libc = ctypes.CDLL(None)
+        if libc.prctl(_AMBIENT, _CLEAR_ALL, 0, 0, 0) or libc.prctl(_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0):
+            raise OSError("cannot drop the daemon's capabilities")
+
 
 @contextlib.contextmanager
 def acting_as(user: str | None) -> Iterator[None]:
-    """Files are made as that user's, and only those that it may open can be opened.
+    """Makes and opens files with that user's identity and rights.
 
     It holds for the calling thread alone, so never `await` inside it.
     """

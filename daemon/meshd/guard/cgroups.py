@@ -65,7 +65,7 @@ def open_items_cgroup(member_id: str, daemon: int, *, idle: bool) -> Cgroup | No
         own.child(f"items-{member_id}").remove()
         items = own.child(f"items-{member_id}")
         present = set(map(int, own.words("cgroup.procs")))
-        if own.words("cgroup.controllers") and present <= set(tree.family(daemon)):
+        if own.words("cgroup.controllers") and present <= set(tree.with_descendants(daemon)):
             # A cgroup can hand controllers down only when it has no processes of its own.
             leaf = own.child("daemon")
             for pid in present:
@@ -75,7 +75,8 @@ def open_items_cgroup(member_id: str, daemon: int, *, idle: bool) -> Cgroup | No
         return None
     items.delegate()
     if idle:
-        _ = items.set("cpu.idle", 1) or items.set("cpu.weight", 1)
+        if not items.set("cpu.idle", 1):
+            items.set("cpu.weight", 1)
         items.set("io.weight", "default 1")
     return items
 

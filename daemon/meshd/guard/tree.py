@@ -1,10 +1,11 @@
-"""The processes below a process."""
+"""Lists, signals and measures a process and its descendants."""
 
 import contextlib
 import ctypes
 import os
 import signal
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -33,7 +34,7 @@ def children(pid: int) -> list[int]:
     return found
 
 
-def family(pid: int) -> list[int]:
+def with_descendants(pid: int) -> list[int]:
     """The process and all below it, parents first."""
     found = [pid]
     for parent in found:
@@ -53,28 +54,28 @@ def send(pids: list[int], number: int) -> None:
 
 
 def kill_children(spared: set[int]) -> None:
-    """For a subreaper. It goes on until none is left, since each death can hand over more."""
-    while doomed := [pid for pid in children(os.getpid()) if pid not in spared]:
-        for pid in doomed:
-            send(family(pid), signal.SIGKILL)
-        for pid in doomed:
+    """Kills and reaps a subreaper's children until none is left, since each death can hand over more."""
+    while targets := [pid for pid in children(os.getpid()) if pid not in spared]:
+        for pid in targets:
+            send(with_descendants(pid), signal.SIGKILL)
+        for pid in targets:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
 
-def kill_strays(spared: set[int], spared_sessions: set[int]) -> set[int]:
+def kill_orphans(spared: set[int], spared_sessions: set[int]) -> set[int]:
     """As `kill_children`, without waiting. Returns those that have yet to die."""
     while True:
-        strays = (pid for pid in children(os.getpid()) if pid not in spared)
-        doomed = {pid for pid in strays if os.getsid(pid) not in spared_sessions}
-        for pid in doomed:
-            send(family(pid), signal.SIGKILL)
-        if not [pid for pid in doomed if os.waitpid(pid, os.WNOHANG)[0]]:
-            return doomed
+        orphans = (pid for pid in children(os.getpid()) if pid not in spared)
+        targets = {pid for pid in orphans if os.getsid(pid) not in spared_sessions}
+        for pid in targets:
+            send(with_descendants(pid), signal.SIGKILL)
+        if not [pid for pid in targets if os.waitpid(pid, os.WNOHANG)[0]]:
+            return targets
 
 
 def cpu_seconds(pids: list[int]) -> float:
-    """With the children that they have reaped, so that short-lived processes count."""
+    """Their CPU time, with that of the children they have reaped, so that short-lived processes count."""
     total = 0.0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -89,7 +90,7 @@ def peak_memory(pids: list[int]) -> int | None:
 
 
 def memory_over(pids: list[int], limit: int) -> bool:
-    """Pages of mapped files do not count: as under a cgroup's limit, the kernel can drop them."""
+    """Whether they exceed the limit. As in a cgroup, mapped files do not count: the kernel can drop them."""
     # Forked processes share pages. Counting each page once is slow, so it is done only to confirm.
     return sum(map(_resident, pids)) > limit and memory_of(pids) > limit
 
@@ -107,7 +108,7 @@ def _resident(pid: int) -> int:
 
 
 def _share_of_resident(pid: int) -> int:
-    """The whole, where the system does not say: on an old kernel, or of another user's process."""
+    """Its proportional set size, or its whole resident set on an old kernel or for another user."""
     return _sum_of_fields(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) or _resident(pid)
 
 
@@ -115,3 +116,27 @@ def _sum_of_fields(path: str, names: tuple[bytes, ...]) -> int:
     with contextlib.suppress(OSError), open(path, "rb") as lines:
         return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(names))
     return 0
+
+
+def file_open_for_writing(pids: Iterable[int], folder: str) -> str | None:
+    """The name of a file in the folder that one of these has open or mapped for writing. Linux only."""
+    inside = os.path.join(folder, "")
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if path := next(_written_by(pid, inside), None):
+                return path.removeprefix(inside)
+    return None
+
+
+def _written_by(pid: int, inside: str) -> Iterator[str]:
+    for name in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            # The link's own mode says how the file was opened.
+            link = f"/proc/{pid}/fd/{name}"
+            path = os.readlink(link)
+            if path.startswith(inside) and os.lstat(link).st_mode & 0o200 and os.stat(link).st_nlink:
+                yield path
+    with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            if inside in line and line.split()[1] in ("rw-s", "rwxs") and not line.endswith("(deleted)\n"):
+                yield line[line.index(inside) :].rstrip("\n")

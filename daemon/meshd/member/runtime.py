@@ -27,7 +27,7 @@ from meshd.member.exec.shedding import Shedder
 from meshd.member.exec.tails import tail
 from meshd.member.owner.policy import Verdict
 from meshd.member.owner.watch import OwnerWatch
-from meshd.member.scratch.transfers import TransferBoard
+from meshd.member.scratch.transfers import TransferTracker
 from meshd.member.scratch.workspace import Workspace
 from meshd.serving.sizing import service as sizing
 from meshd.store.streams import Store
@@ -52,7 +52,7 @@ class MemberRuntime:
         self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
         self._launcher = Launcher(config)
         self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
-        self._board = TransferBoard(store)
+        self._board = TransferTracker(store)
         self._transfers: list[Transfer] = []
         self._shedder = Shedder(lambda lease, grace: self._driver.feed(events.Shed(lease, grace)))
         self._memory_available: int | None = None
@@ -99,7 +99,7 @@ class MemberRuntime:
         while True:
             self._guard.reassure(items_run=bool(self._executions))
             self._pool.tend()
-            if self._workspace.crowded:
+            if self._workspace.disk.waiting:
                 self._pool.free_scratch()
             if (transfers := self._board.report()) != self._transfers:
                 self._transfers = transfers

@@ -11,14 +11,14 @@ import os
 from itertools import chain
 
 from .channel import frame, now
-from .reports import messages
+from .packing import messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-_MOST_UNREPORTED_BYTES = 4 << 20
+_MAX_UNREPORTED_BYTES = 4 << 20
 
 
 class Batch:
@@ -53,8 +53,8 @@ class Batch:
             self.details[len(self.values)] = details
             self._bytes += len(details.get("stdout", b"")) + len(details.get("stderr", b""))
         self.values.append(value)
-        if self._bytes > _MOST_UNREPORTED_BYTES or "skipped" in details:
-            self.start_no_more()
+        if self._bytes > _MAX_UNREPORTED_BYTES or "skipped" in details:
+            self.hand_back_rest()
 
     def amend_last(self, find_details: Callable[[int], dict[str, Any]]) -> None:
         """Adds to the last item's details, unless it has been reported."""
@@ -64,11 +64,11 @@ class Batch:
                 self.details[last] = {**details, **self.details.get(last, {})}
 
     def send_output(self, stream: str, data: bytes) -> None:
-        """The next bytes of the current item's long output. It blocks while the daemon is behind."""
+        """Sends the next bytes of the current item's long output. It blocks while the daemon is behind."""
         with self._lock:
             send(self._channel, frame({"output": stream, "offset": len(self.values), "data": data}))
 
-    def start_no_more(self) -> None:
+    def hand_back_rest(self) -> None:
         if rest := list(self.todo):
             self.kept = self.size - len(rest)
 

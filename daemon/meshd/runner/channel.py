@@ -1,11 +1,14 @@
-"""How a runner and its daemon talk: pickled plain data on a socket, and a board in shared memory.
+"""How a runner and its daemon talk: pickled plain data on a socket, and a block of shared memory.
 
-The board says which item the runner is on. It survives the runner, so a crash is laid on that item alone.
+The shared memory holds the cursor, which says what item the runner is on, and a ring buffer for each of
+the current command's output streams. Writing there costs no system call. It also survives the runner, so
+a crash is charged to the right item, with its last output.
 """
 
 from __future__ import annotations
 
 import io
+import mmap
 import pickle
 import time
 
@@ -14,15 +17,25 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER_BYTES = 8
-BOARD_BYTES = 40
-# The board's words: the offset of the current item in its lease, when that item began, how many of the items
-# after it may be running in its place, while the last report is made how many items have run, and by how many
-# bytes earlier calls have raised the runner's peak memory.
-OFFSET, BEGAN, MATES, REPORTING, GROWTH = 0, 1, 2, 3, 4
-UNKNOWN = 2**62
+_CURSOR_BYTES = 40
+# The cursor is five 64-bit words.
+OFFSET = 0  # Of the current item in its lease, or IDLE or SETTING_UP.
+BEGAN = 1  # When that item began, in microseconds.
+EXTRA_ITEMS = 2  # How many of the items after it may be running in its place.
+REPORTING = 3  # While the last report is made, how many items have run.
+GROWTH = 4  # By how many bytes earlier calls have raised the runner's peak memory, or UNKNOWN.
 IDLE, SETTING_UP = -1, -2
-
+UNKNOWN = 2**62
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+CHUNK_BYTES = 1 << 16
+KEPT_BYTES = 1 << 20
+# The extra chunk is the one that may be half written.
+_RING_BYTES = KEPT_BYTES + CHUNK_BYTES
+# The shared memory holds the cursor, the two streams' ends, and their rings.
+_RINGS_AT = _CURSOR_BYTES + 16
+SHARED_BYTES = _RINGS_AT + 2 * _RING_BYTES
+STDOUT, STDERR = 0, 1
+STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 def now() -> float:
@@ -30,19 +43,19 @@ def now() -> float:
     return time.clock_gettime(_CLOCK)
 
 
-def stamp(board: memoryview) -> None:
-    board[BEGAN] = int(now() * 1e6)
+def stamp(cursor: memoryview) -> None:
+    cursor[BEGAN] = int(now() * 1e6)
 
 
 class TooLargeError(Exception):
     pass
 
 
-class _Buffer(io.BytesIO):
-    most = float("inf")
+class _BoundedBuffer(io.BytesIO):
+    max_bytes = float("inf")
 
     def write(self, data: Any, /) -> int:
-        if self.tell() + len(data) > self.most:
+        if self.tell() + len(data) > self.max_bytes:
             raise TooLargeError
         return super().write(data)
 
@@ -59,10 +72,10 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
-def frame(message: object, most: float = _Buffer.most) -> bytes:
-    """Raises `TooLargeError` as soon as it is over `most` bytes."""
-    buffer = _Buffer()
-    buffer.most = most
+def frame(message: object, max_bytes: float = _BoundedBuffer.max_bytes) -> bytes:
+    """Pickles a message behind its length. Raises `TooLargeError` as soon as it is over `max_bytes`."""
+    buffer = _BoundedBuffer()
+    buffer.max_bytes = max_bytes
     buffer.write(bytes(HEADER_BYTES))
     pickler = _PlainPickler(buffer, protocol=4)
     # An object that is there twice is stored twice in the end, so it has to count twice here.
@@ -76,3 +89,41 @@ def frame(message: object, most: float = _Buffer.most) -> bytes:
 
 def unframe(payload: bytes | memoryview) -> Any:
     return _PlainUnpickler(io.BytesIO(payload)).load()
+
+
+def open_shared(descriptor: int) -> tuple[memoryview, OutputRings]:
+    shared = memoryview(mmap.mmap(descriptor, SHARED_BYTES))
+    return shared[:_CURSOR_BYTES].cast("q"), OutputRings(shared)
+
+
+class OutputRings:
+    """The last `KEPT_BYTES` of the current command's stdout and stderr, in shared memory.
+
+    There is no lock: the writer moves a stream's end after it has copied, and the reader checks it again.
+    """
+
+    def __init__(self, shared: memoryview) -> None:
+        # By stream, how many bytes have been printed.
+        self.ends = shared[_CURSOR_BYTES:_RINGS_AT].cast("q")
+        self._rings = [
+            shared[_RINGS_AT + stream * _RING_BYTES :][:_RING_BYTES] for stream in (STDOUT, STDERR)
+        ]
+
+    def clear(self) -> None:
+        self.ends[STDOUT] = self.ends[STDERR] = 0
+
+    def write(self, stream: int, chunk: bytes) -> None:
+        ring, at = self._rings[stream], self.ends[stream] % _RING_BYTES
+        fits = min(len(chunk), _RING_BYTES - at)
+        ring[at : at + fits] = chunk[:fits]
+        ring[: len(chunk) - fits] = chunk[fits:]
+        self.ends[stream] += len(chunk)
+
+    def read(self, stream: int, start: int, max_bytes: int) -> tuple[int, bytes]:
+        """Where the bytes begin, which is after `start` if some have been overwritten, and the bytes."""
+        ring, end = self._rings[stream], self.ends[stream]
+        start = max(start, end - KEPT_BYTES)
+        at, size = start % _RING_BYTES, max(0, min(max_bytes, end - start))
+        data = bytes(ring[at : at + size]) + bytes(ring[: max(0, at + size - _RING_BYTES)])
+        overwritten = max(0, self.ends[stream] - KEPT_BYTES - start)
+        return start + overwritten, data[overwritten:]

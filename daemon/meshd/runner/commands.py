@@ -1,29 +1,45 @@
-"""Runs a command as one process for each item."""
+"""Runs a command as one process for each item, and captures that process's output."""
 
 from __future__ import annotations
 
 import errno
 import os
+import select
+import signal
+import time
+from contextlib import suppress
 
 from . import template
-from .capture import Capture
-from .channel import OFFSET, stamp
-from .programs import CannotStartError, Spawner, encoded, executable, spawn
+from .channel import CHUNK_BYTES, OFFSET, STDERR, STDOUT, STREAMS, now, stamp
+from .memory import RUSAGE_UNIT
+from .programs import (
+    CannotStartError,
+    ChildProgram,
+    children,
+    describe_exit,
+    encoded,
+    executable,
+    exit_code,
+    spawn,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from .batch import Batch
-    from .rings import Rings
+    from .channel import OutputRings
 
 # The kernel refuses a longer variable. A long input can still reach the command by its fields.
-_LONGEST_VARIABLE = 120_000
+_MAX_VARIABLE_BYTES = 120_000
+_POLL_SECONDS = 0.2
+_INLINE_BYTES = 1 << 20
+_TAIL_BYTES = 1 << 16
 
 
-class Commands(Spawner):
-    def __init__(self, board: memoryview, rings: Rings) -> None:
-        super().__init__(board)
+class CommandProgram(ChildProgram):
+    def __init__(self, cursor: memoryview, rings: OutputRings) -> None:
+        super().__init__(cursor)
         self._rings = rings
 
     def prepare(self, launch: dict[str, Any]) -> None:
@@ -35,7 +51,7 @@ class Commands(Spawner):
         self._paths: dict[str, str] = {}
 
     def peak_memory(self) -> None:
-        """Each item has its own."""
+        """None, since each item reports its own."""
 
     def run(self, batch: Batch) -> None:
         self._env[b"MESHD_ATTEMPT"] = b"%d" % batch.order["attempt"]
@@ -44,19 +60,19 @@ class Commands(Spawner):
             if self.stopping:
                 batch.retire = True
                 break
-            stamp(self.board)
+            stamp(self.cursor)
             self._rings.clear()
-            self.board[OFFSET] = offset
-            capture = Capture(self, self._launch, self._rings, batch)
+            self.cursor[OFFSET] = offset
+            capture = CommandCapture(self, self._launch, self._rings, batch)
             details = self._item(index, value, capture)
             if self.stopping:
                 batch.interrupted = offset
-            batch.retire = capture.abandoned or self.stopping
+            batch.retire = capture.left_processes or self.stopping
             batch.finish(**details)
             if batch.retire:
                 break
 
-    def _item(self, index: int, value: Any, capture: Capture) -> dict[str, Any]:
+    def _item(self, index: int, value: Any, capture: CommandCapture) -> dict[str, Any]:
         stdout, stdout_end = os.pipe()
         stderr, stderr_end = os.pipe()
         theirs = {1: stdout_end, 2: stderr_end}
@@ -81,7 +97,7 @@ class Commands(Spawner):
             argv[at] = template.fill(pieces, index, value)
         self._env[b"MESHD_INDEX"] = b"%d" % index
         text = b"%d" % value if type(value) is int else os.fsencode(template.as_text(value))
-        if len(text) < _LONGEST_VARIABLE and b"\0" not in text:
+        if len(text) < _MAX_VARIABLE_BYTES and b"\0" not in text:
             self._env[b"MESHD_INPUT"] = text
         elif argv == self._argv or any("MESHD_INPUT" in each for each in self._argv):
             raise ValueError("it is too long for $MESHD_INPUT, or holds a NUL; send it as a file")
@@ -95,3 +111,124 @@ class Commands(Spawner):
             if 0 not in self._templates and error.errno not in (errno.E2BIG, errno.EAGAIN, errno.ENOMEM):
                 raise CannotStartError(f"{argv[0]}: {error.strerror}") from None
             raise OSError(f"{argv[0][:200]}: {error.strerror}") from None
+
+
+class CommandCapture:
+    """Reads one command's output until the command and all that it started have ended.
+
+    Long output goes on to the daemon as it comes, and only its tail is kept here.
+    """
+
+    def __init__(
+        self, program: ChildProgram, launch: dict[str, Any], rings: OutputRings, batch: Batch
+    ) -> None:
+        # Processes of the item are left. Only the guard can find them all, which it does as the runner goes.
+        self.left_processes = False
+        self._program = program
+        self._launch = launch
+        self._rings = rings
+        self._batch = batch
+        self._outputs = bytearray(), bytearray()
+        self._skipped: dict[str, int] = {}
+        self._over_limit = False
+        self._grace_left: float = launch["grace"]
+        self._counted_at = 0.0
+
+    def outcome(self, pid: int, stdout: int, stderr: int) -> dict[str, Any]:
+        code, peak_memory = self._read(pid, stdout, stderr)
+        pause = 0.001
+        while not self.left_processes and _children_remain():
+            self.left_processes = self._grace_is_over()
+            time.sleep(pause)
+            pause = min(2 * pause, _POLL_SECONDS / 4)
+        details = {
+            "exit_code": code,
+            "stdout": bytes(self._outputs[STDOUT]),
+            "stderr": bytes(self._outputs[STDERR]),
+            "peak_memory": peak_memory,
+        }
+        if self._skipped:
+            details.update(skipped=self._skipped, truncated=True)
+        if self._over_limit:
+            details["over_limit"] = True
+        if code:
+            details["error"] = describe_exit(code)
+        elif self.left_processes:
+            details["error"] = (
+                f"it exited and left {_names_of_children()} running, which was killed after the grace of "
+                f"{self._launch['grace']:g} s; wait for it or stop it in the command, or raise grace"
+            )
+        return details
+
+    def _read(self, pid: int, stdout: int, stderr: int) -> tuple[int, int]:
+        poller = select.poll()
+        poller.register(stdout, select.POLLIN)
+        poller.register(stderr, select.POLLIN)
+        open_pipes, ended = 2, None
+        while open_pipes and not self.left_processes:
+            ready = poller.poll(_POLL_SECONDS * 1000)
+            for descriptor, events in ready:
+                if events != select.POLLHUP and (data := os.read(descriptor, CHUNK_BYTES)):
+                    self._add(STDOUT if descriptor == stdout else STDERR, data)
+                else:
+                    poller.unregister(descriptor)
+                    open_pipes -= 1
+            if self._over_limit and self._launch["whole_output"]:
+                self.left_processes = True
+                if ended is None:
+                    os.kill(pid, signal.SIGKILL)
+            elif open_pipes and ready and ready[-1][1] & select.POLLHUP:
+                # Nobody writes to that pipe any more, and the other is likely to close too.
+                continue
+            elif ended is None:
+                ended = _reap(pid, wait=False) if open_pipes else None
+            elif open_pipes:
+                self.left_processes = self._grace_is_over()
+        ended = ended or _reap(pid, wait=True)
+        assert ended is not None
+        return ended
+
+    def _add(self, stream: int, data: bytes) -> None:
+        self._rings.write(stream, data)
+        output = self._outputs[stream]
+        output += data
+        self._over_limit = self._rings.ends[STDOUT] + self._rings.ends[STDERR] > self._launch["output_limit"]
+        if len(output) > _INLINE_BYTES:
+            name, beginning = STREAMS[stream], bytes(output[:-_TAIL_BYTES])
+            del output[:-_TAIL_BYTES]
+            self._skipped[name] = self._skipped.get(name, 0) + len(beginning)
+            if not self._over_limit:
+                self._batch.send_output(name, beginning)
+
+    def _grace_is_over(self) -> bool:
+        """Counts the grace down in small steps, to leave out time spent frozen. A stop has its own grace."""
+        earlier, self._counted_at = self._counted_at, now()
+        if earlier and not self._program.stopping:
+            self._grace_left -= min(self._counted_at - earlier, 2 * _POLL_SECONDS)
+        return self._grace_left < 0
+
+
+def _reap(pid: int, *, wait: bool) -> tuple[int, int] | None:
+    """The exit code and peak memory. Reaps orphans on the way, or they could fill the process table."""
+    while True:
+        exited, status, usage = os.wait4(-1, 0 if wait else os.WNOHANG)
+        if exited in (0, pid):
+            return (exit_code(status), usage.ru_maxrss * RUSAGE_UNIT) if exited else None
+
+
+def _children_remain() -> bool:
+    """Whether any process of the item is left. The runner is a subreaper, so each orphan is its child."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _names_of_children() -> str:
+    names = set()
+    for pid in children(os.getpid())[:10]:
+        with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+            names.add(repr(file.read().strip()))
+    return ", ".join(sorted(names)) or "a process"

@@ -1,4 +1,4 @@
-"""Calls a Python function for each item, or for each batch of items, in the runner itself.
+"""Imports a Python function, and calls it in the runner itself for each item or each batch of items.
 
 A call gives what it would give in a fresh process, apart from the state of its modules: its inputs are as
 they were submitted, its value is as it was returned, and what it does to the process is undone.
@@ -11,15 +11,14 @@ import os
 import sys
 from itertools import islice
 
-from .channel import GROWTH, MATES, OFFSET, UNKNOWN, stamp
-from .loading import load, summary
+from .channel import EXTRA_ITEMS, GROWTH, OFFSET, UNKNOWN, stamp
+from .marked_output import replace_streams
 from .memory import own_peak
 from .new_files import NewFiles
-from .printing import replace_streams
+from .packing import IMMUTABLE, Unsendable, snapshot
 from .process_state import ProcessState
-from .programs import Program
-from .sources import Sources
-from .values import IMMUTABLE, Unsendable, snapshot
+from .programs import CannotStartError, Program
+from .sources import SourceTracker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,15 +28,15 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 # A call that crashes or times out is nobody's fault yet. Its items start again in calls this much smaller.
-_NARROWING = 16
+_SHRINK_FACTOR = 16
 # In a lease with no more calls than this, the process is checked after each, which also sees what compiled
 # code has done. Calls in a longer one take microseconds.
-_CHECKED_CALLS = 1000
-# There, the board names this many calls at a time. After a crash they start again, one by one.
-_STRETCH = 256
+_MAX_CHECKED_CALLS = 1000
+# There, the cursor names this many calls at a time. After a crash they start again, one by one.
+_CURSOR_STEP = 256
 
 
-class Functions(Program):
+class FunctionProgram(Program):
     _function: Callable[[Any], Any] | None = None
     _batch: Batch | None = None
 
@@ -48,7 +47,7 @@ class Functions(Program):
             self._state.set_variable("MESHD_JOB", launch["env"]["MESHD_JOB"])
             self._outdated = self._sources.changed
             return
-        self._sources: Sources = Sources(launch["import_paths"])
+        self._sources: SourceTracker = SourceTracker(launch["import_paths"])
         self._outdated = False
         os.environ.update(launch["env"])
         sys.path[:0] = launch["import_paths"]
@@ -66,10 +65,10 @@ class Functions(Program):
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
-        self._batch, self._checking = batch, batch.size <= _CHECKED_CALLS
+        self._batch, self._checking = batch, batch.size <= _MAX_CHECKED_CALLS
         if self._outdated or not self._restore():
             # The items go back unstarted, and come to a new runner.
-            batch.start_no_more()
+            batch.hand_back_rest()
             batch.retire = True
         elif self._width:
             self._run_batched(batch, self._width)
@@ -83,21 +82,21 @@ class Functions(Program):
         self._function = None
 
     def _offset(self) -> int:
-        """That of the item whose call is running."""
+        """The offset of the item whose call is running."""
         batch = self._batch
-        return len(batch.values) if batch and not self._width else self.board[OFFSET]
+        return len(batch.values) if batch and not self._width else self.cursor[OFFSET]
 
     def _run_singly(self, batch: Batch) -> None:
-        """The inner loop is all that a trivial call pays, so every step in it shows in the benchmarks."""
-        board, values, due, system = self.board, batch.values, self._due, sys
+        """Calls the function once for each item. Every step of the inner loop shows in the benchmarks."""
+        cursor, values, due, system = self.cursor, batch.values, self._due, sys
         call: Any = self._stamped if self._timed else self._function
         stdin, stdout, stderr = sys.stdin, sys.stdout, sys.stderr
-        step = 1 if self._checking or self._timed or batch.order["start"] > 1 else _STRETCH
+        step = 1 if self._checking or self._timed or batch.order["start"] > 1 else _CURSOR_STEP
         immutable: type = int
         if self._timed:
-            stamp(board)
+            stamp(cursor)
         while (left := batch.kept - len(values)) > 0:
-            board[OFFSET], board[MATES] = len(values), min(step, left) - 1
+            cursor[OFFSET], cursor[EXTRA_ITEMS] = len(values), min(step, left) - 1
             try:
                 for value in islice(batch.todo, step):
                     value = call(value)
@@ -117,26 +116,26 @@ class Functions(Program):
                 else:
                     continue
             except BaseException as error:
-                self._state.leave_if_forked(error)
+                self._state.exit_if_forked(error)
                 value, details = None, _failure(error)
             else:
-                self._state.leave_if_forked(None)
+                self._state.exit_if_forked(None)
                 value, details = value if type(value) is Unsendable else snapshot(value), {}
             self._finish(batch, [value], {**self._after_call(batch, len(values)), **details})
 
     def _run_batched(self, batch: Batch, width: int) -> None:
         restarts = batch.order["start"] - batch.order["attempt"]
-        width = max(1, width // _NARROWING**restarts)
+        width = max(1, width // _SHRINK_FACTOR**restarts)
         while taken := list(islice(batch.todo, width)):
             self._call(batch, taken)
 
     def _call(self, batch: Batch, inputs: list[Any]) -> None:
-        """After an exception each half is called apart, until the inputs that raise it stand alone."""
+        """Calls the function with a batch. If it raises, bisects the batch to find the inputs at fault."""
         assert self._function is not None
         count, first = len(inputs), len(batch.values)
-        stamp(self.board)
-        self.board[MATES] = count - 1
-        self.board[OFFSET] = first
+        stamp(self.cursor)
+        self.cursor[EXTRA_ITEMS] = count - 1
+        self.cursor[OFFSET] = first
         # The call may change what it is given, and then raise.
         given = (
             inputs.copy() if IMMUTABLE.issuperset(map(type, inputs)) else marshal.loads(marshal.dumps(inputs))
@@ -146,18 +145,18 @@ class Functions(Program):
             answer = self._function(given)
             listed = _listed(answer, count)
         except BaseException as error:
-            self._state.leave_if_forked(error)
+            self._state.exit_if_forked(error)
             details = _failure(error)
         else:
-            self._state.leave_if_forked(None)
+            self._state.exit_if_forked(None)
             if listed is not None and len(listed) == count:
                 values = listed
             else:
                 details = {"error": _wrong_answer(answer, listed, count)}
         # Outside the handler, so that the failed call's frames, and the memory that they hold, are freed.
-        aftermath = self._after_call(batch, first)
+        after = self._after_call(batch, first)
         if count == 1 or "stderr" not in details:
-            self._finish(batch, values, {**aftermath, **details})
+            self._finish(batch, values, {**after, **details})
             return
         if self.new_files:
             self.new_files.discard(first)
@@ -180,16 +179,16 @@ class Functions(Program):
         self._state.wrote = False
         batch.retire |= not self._restore()
         if batch.retire:
-            batch.start_no_more()
+            batch.hand_back_rest()
         if self._timed:
-            stamp(self.board)
+            stamp(self.cursor)
         return details
 
     def _restore(self) -> bool:
         whole = self._state.restore()
         if self._checking:
             self._due[:] = (True,)
-        self.board[GROWTH] = own_peak() - self._peak_at_setup if self._checking or self._width else UNKNOWN
+        self.cursor[GROWTH] = own_peak() - self._peak_at_setup if self._checking or self._width else UNKNOWN
         return whole
 
     def _finish(self, batch: Batch, values: list[Any], details: dict[str, Any]) -> None:
@@ -206,11 +205,11 @@ class Functions(Program):
             return self._function(value)
         finally:
             # Before the offset moves on, so that the next item is never seen with this one's time.
-            stamp(self.board)
+            stamp(self.cursor)
 
 
 def _listed(answer: Any, expected: int) -> list[Any] | None:
-    """None for what only happens to be iterable. An endless generator is read just past `expected`."""
+    """A batch's values, or None for what only happens to be iterable. Reads at most one past `expected`."""
     if hasattr(answer, "tolist"):
         answer = answer.tolist()
     if isinstance(answer, (str, bytes, dict, set, frozenset)) or not hasattr(answer, "__iter__"):
@@ -234,5 +233,64 @@ def _failure(error: BaseException) -> dict[str, Any]:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    told = "".join(traceback.format_exception(type(error), error, frames))
-    return {"error": summary(error), "stderr": told[-20_000:].encode(errors="replace")}
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return {"error": summary(error), "stderr": text[-20_000:].encode(errors="replace")}
+
+
+def load(name: str, setup_value: Any) -> Callable[[Any], Any]:
+    """Imports `module:function`, and calls the module's `setup`."""
+    module_name, _, attributes = name.partition(":")
+    try:
+        __import__(module_name)
+        function: Any = sys.modules[module_name]
+        setup = getattr(function, "setup", None)
+        for attribute in attributes.split("."):
+            function = getattr(function, attribute)
+        if not callable(function):
+            raise TypeError(f"{name} is not callable")
+        if setup_value is not None:
+            if not callable(setup) or not _takes(setup, setup_value):
+                raise TypeError(f"the job gives setup, but {module_name} defines no setup(value)")
+            setup(setup_value)
+        elif callable(setup) and setup is not function:
+            _set_up_without_value(setup, module_name)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        raise CannotStartError(summary(error)[:300] + _error_location(error)) from None
+    return function  # type: ignore[no-any-return]
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]
+
+
+def _set_up_without_value(setup: Callable[..., object], module_name: str) -> None:
+    """Calls `setup` unless it is unrelated: it needs several arguments, or takes none and is imported."""
+    if not _takes(setup):
+        if _takes(setup, None):
+            setup(None)
+    elif _takes(setup, None) or getattr(setup, "__module__", None) == module_name:
+        setup()
+
+
+def _takes(function: Callable[..., object], *arguments: object) -> bool:
+    import inspect
+
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:
+        # Compiled code may have no signature to read.
+        return len(arguments) == 1
+    return True
+
+
+def _error_location(error: BaseException) -> str:
+    """The last line of the user's module that ran. Frames below it are a library's, or the importer's."""
+    import traceback
+
+    every = traceback.extract_tb(error.__traceback__)
+    frames = [each for each in every if "<" not in each.filename and each.filename != __file__]
+    own = [each for each in frames if each.filename == frames[0].filename]
+    return f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno} in {own[-1].name})" if own else ""

@@ -1,49 +1,112 @@
-"""A runner's life: take a lease, prepare its program if that is new, run it, report, and again.
+"""A runner's main loop: take an order, prepare its program if that is new, run the items, and report.
 
 It exits as any program does once the daemon closes the channel.
 """
 
 from __future__ import annotations
 
+import _thread
 import os
+from contextlib import suppress
 
 from .batch import Batch, send
-from .channel import HEADER_BYTES, IDLE, OFFSET, REPORTING, SETTING_UP, frame, unframe
+from .channel import (
+    HEADER_BYTES,
+    IDLE,
+    OFFSET,
+    REPORTING,
+    SETTING_UP,
+    OutputRings,
+    frame,
+    now,
+    open_shared,
+    unframe,
+)
 from .code_copies import first_that_differs
-from .commands import Commands
-from .functions import Functions
-from .programs import CannotStartError, Program
-from .residents import Resident
-from .rings import Rings, open_shared
-from .watcher import Watcher
+from .commands import CommandProgram
+from .functions import FunctionProgram
+from .programs import CannotStartError, Program, kill_own_tree
+from .residents import ResidentProgram
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_GUARD = os.getppid()
 
-def serve(channel: int, board_descriptor: int) -> None:
-    board, rings = open_shared(board_descriptor)
-    os.close(board_descriptor)
+
+class Watchdog:
+    """The runner's second thread. It hands back what a slow lease has not started, and notices a dead guard.
+
+    It is woken only when a lease is due sooner than it would wake anyway.
+    """
+
+    def __init__(self) -> None:
+        self._watched: tuple[Batch, Program] | None = None
+        # It is set before `_watched` is read, and read after that is set. So no lease goes unseen.
+        self._wakes_at = 0.0
+        self._wakeup = _thread.allocate_lock()
+        self._wakeup.acquire()
+        # Not `threading`, which is slow to import and would be joined at exit.
+        _thread.start_new_thread(self._serve, ())
+
+    def watch(self, batch: Batch, program: Program) -> None:
+        self._watched = batch, program
+        if batch.due < self._wakes_at and self._wakeup.locked():
+            self._wakeup.release()
+
+    def unwatch(self) -> None:
+        self._watched = None
+
+    def _serve(self) -> None:
+        while True:
+            self._wakes_at = float("inf")
+            seconds = self._check()
+            if seconds is not None:
+                self._wakes_at = now() + seconds
+            self._wakeup.acquire(timeout=-1 if seconds is None else seconds)
+
+    def _check(self) -> float | None:
+        """Returns in how many seconds to look again."""
+        if not (watched := self._watched):
+            return None
+        batch, program = watched
+        left = batch.due - now()
+        if left > 0:
+            return left
+        if os.getppid() != _GUARD:
+            kill_own_tree()
+        if not batch.overran and not batch.order["one_report"]:
+            batch.overran = True
+            batch.hand_back_rest()
+            batch.peak_memory = program.peak_memory()
+            with suppress(OSError):
+                batch.report(done=False)
+        return 1
+
+
+def serve(channel: int, shared_descriptor: int) -> None:
+    cursor, rings = open_shared(shared_descriptor)
+    os.close(shared_descriptor)
     os.set_inheritable(channel, False)
     program: Program | None = None
     launch: dict[str, Any] = {}
-    watcher = Watcher()
+    watchdog = Watchdog()
     with open(channel, "rb", closefd=False) as orders:
         while header := orders.read(HEADER_BYTES):
             order = unframe(orders.read(int.from_bytes(header, "big")))
-            board[OFFSET] = SETTING_UP
+            cursor[OFFSET] = SETTING_UP
             try:
                 launch = order["launch"] or launch
-                program = program or _program(launch["kind"], board, rings)
+                program = program or _program(launch["kind"], cursor, rings)
                 # An item that has a scratch folder to itself may find it made anew.
                 if order["launch"] or order["one_report"]:
                     _enter(launch)
                 if order["launch"]:
                     _check_code(launch)
                     program.prepare(launch)
-                board[OFFSET] = IDLE
-                _run(program, Batch(channel, order), watcher)
+                cursor[OFFSET] = IDLE
+                _run(program, Batch(channel, order), watchdog)
             except CannotStartError as error:
                 send(channel, frame({"refused": error.kind, "why": error.why}))
                 return
@@ -51,13 +114,14 @@ def serve(channel: int, board_descriptor: int) -> None:
         program.close()
 
 
-def _program(kind: str, board: memoryview, rings: Rings) -> Program:
+def _program(kind: str, cursor: memoryview, rings: OutputRings) -> Program:
     if kind == "function":
-        return Functions(board)
-    return Resident(board) if kind == "resident" else Commands(board, rings)
+        return FunctionProgram(cursor)
+    return ResidentProgram(cursor) if kind == "resident" else CommandProgram(cursor, rings)
 
 
 def _enter(launch: dict[str, Any]) -> None:
+    """Takes on the launch's umask and directory, and checks that its paths exist."""
     os.umask(launch["umask"])
     try:
         os.chdir(launch["cwd"])
@@ -74,15 +138,15 @@ def _check_code(launch: dict[str, Any]) -> None:
         raise CannotStartError(f"{path}: {why}", "path")
 
 
-def _run(program: Program, batch: Batch, watcher: Watcher) -> None:
-    watcher.watch(batch, program)
+def _run(program: Program, batch: Batch, watchdog: Watchdog) -> None:
+    watchdog.watch(batch, program)
     program.run(batch)
     if program.new_files:
         # For what was made unnoticed.
         batch.amend_last(program.take_new_files)
-    watcher.rest()
+    watchdog.unwatch()
     batch.peak_memory = program.peak_memory()
-    program.board[OFFSET] = IDLE
-    program.board[REPORTING] = len(batch.values)
+    program.cursor[OFFSET] = IDLE
+    program.cursor[REPORTING] = len(batch.values)
     batch.report(done=True)
-    program.board[REPORTING] = 0
+    program.cursor[REPORTING] = 0

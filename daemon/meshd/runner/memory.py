@@ -10,13 +10,13 @@ RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def own_peak() -> int:
-    """Of this process, or of the largest child that it has waited for."""
+    """The peak of this process, or of the largest child that it has waited for."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return max(usage.ru_maxrss for usage in usages) * RUSAGE_UNIT
 
 
 def peak_of(pid: int) -> int | None:
-    """Of a living process, where the system says."""
+    """The peak of a living process, where the system says."""
     with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith(b"VmHWM:"):

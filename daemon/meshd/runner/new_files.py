@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import BinaryIO, Tuple
 
-    Mark = Tuple[int, ...]
+    Signature = Tuple[int, ...]
 
-_FOLDER: Mark = ()
+_FOLDER: Signature = ()
 # A folder with more is looked at after a call only while that takes a small part of the time.
 _FEW_ENTRIES = 32
 _TIME_FOR_CALLS = 5
@@ -36,24 +36,24 @@ class NewFiles:
         self._folder = folder
         self._outbox = outbox
         self._moves = moves
-        self._known: dict[str, Mark] = {}
+        self._known: dict[str, Signature] = {}
         # Of open files: how many bytes items have been given, and the first and last of those.
         self._taken: dict[str, tuple[int, bytes]] = {}
-        self._next_look = 0.0
+        self._next_scan = 0.0
         for name, _ in list(self._walk("")):
             self._remember(name)
 
     @property
     def due(self) -> bool:
-        return len(self._known) <= _FEW_ENTRIES or now() >= self._next_look
+        return len(self._known) <= _FEW_ENTRIES or now() >= self._next_scan
 
     def take(self, offset: int, pid: int) -> bool:
-        """Returns whether there were any. `pid` is the program's process."""
+        """Moves new files to the outbox, and returns whether there were any. `pid` is the program's."""
         began = now()
         found = dict(self._walk(""))
-        self._next_look = now() + _TIME_FOR_CALLS * (now() - began)
-        changed = [name for name, mark in found.items() if self._known.get(name) != mark]
-        self._known = {name: mark for name, mark in self._known.items() if name in found}
+        self._next_scan = now() + _TIME_FOR_CALLS * (now() - began)
+        changed = [name for name, signature in found.items() if self._known.get(name) != signature]
+        self._known = {name: signature for name, signature in self._known.items() if name in found}
         held = _held_open(pid) if changed else set()
         # A folder's contents come before the folder.
         for name in reversed(changed):
@@ -66,18 +66,18 @@ class NewFiles:
 
         shutil.rmtree(os.path.join(self._outbox, str(offset)), ignore_errors=True)
 
-    def _take(self, name: str, mark: Mark, target: str, held: set[int]) -> None:
+    def _take(self, name: str, signature: Signature, target: str, held: set[int]) -> None:
         path = os.path.join(self._folder, name)
-        os.makedirs(target if mark == _FOLDER else os.path.dirname(target), exist_ok=True)
-        if mark == _FOLDER:
+        os.makedirs(target if signature == _FOLDER else os.path.dirname(target), exist_ok=True)
+        if signature == _FOLDER:
             if self._moves and not os.listdir(path):
                 os.rmdir(path)
                 return
-        elif self._moves and name not in self._known and mark[0] not in held:
+        elif self._moves and name not in self._known and signature[0] not in held:
             os.rename(path, target)
             return
-        elif stat.S_ISREG(mark[1]):
-            self._copy(name, path, target, is_open=mark[0] in held)
+        elif stat.S_ISREG(signature[1]):
+            self._copy(name, path, target, is_open=signature[0] in held)
         self._remember(name)
 
     def _copy(self, name: str, path: str, target: str, *, is_open: bool) -> None:
@@ -99,20 +99,23 @@ class NewFiles:
         with suppress(OSError):
             if os.lstat(path).st_mtime_ns > then:
                 os.utime(path, ns=(then, then), follow_symlinks=False)
-            self._known[name] = _mark(os.lstat(path))
+            self._known[name] = _signature(os.lstat(path))
 
-    def _walk(self, above: str) -> Iterator[tuple[str, Mark]]:
+    def _walk(self, above: str) -> Iterator[tuple[str, Signature]]:
         with suppress(FileNotFoundError):
             for entry in list(os.scandir(os.path.join(self._folder, above))):
                 with suppress(FileNotFoundError):
                     if entry.name != "__pycache__":
-                        name, mark = os.path.join(above, entry.name), _mark(entry.stat(follow_symlinks=False))
-                        yield name, mark
-                        if mark == _FOLDER:
+                        name, signature = (
+                            os.path.join(above, entry.name),
+                            _signature(entry.stat(follow_symlinks=False)),
+                        )
+                        yield name, signature
+                        if signature == _FOLDER:
                             yield from self._walk(name)
 
 
-def _mark(status: os.stat_result) -> Mark:
+def _signature(status: os.stat_result) -> Signature:
     if stat.S_ISDIR(status.st_mode):
         return _FOLDER
     return status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns

@@ -9,20 +9,24 @@ wrapped functions say when one is due.
 
 from __future__ import annotations
 
+import gc
+import io
 import os
 import signal
+import stat
 import sys
+from _weakref import ref
 from contextlib import suppress
-
-from .open_files import OpenFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from typing import Any
 
-    from .sources import Sources
+    from .sources import SourceTracker
 
+_BUFFERS = (io.BufferedWriter, io.BufferedRandom)
+_FILES = frozenset((io.TextIOWrapper, *_BUFFERS))
 _STREAMS = ("stdin", "stdout", "stderr")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _MAY_MAKE_FILES = frozenset(
@@ -35,8 +39,64 @@ _AUDITED = _MAY_MAKE_FILES | {"open", "os.chdir", "os.putenv", "os.unsetenv", "o
 _UNAUDITED = {os: ("close", "closerange", "dup2", "umask"), signal: ("alarm", "setitimer")}
 
 
-class _Noting:
-    """Wraps a built-in function. It is no Python function, which would bind itself as a class's attribute."""
+class OpenFiles:
+    """Finds the files that a program keeps open for writing, and flushes Python's buffers of them."""
+
+    def __init__(self) -> None:
+        self._files: list[Callable[[], Any]] = []
+        # The descriptors and inodes that the last search accounted for.
+        self._searched: set[tuple[int, int]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def find(self) -> None:
+        """Call it after a file was opened. The heap is searched only if one is still open."""
+        self._drop_closed()
+        present = set(_writable_descriptors())
+        if present - self._searched:
+            descriptors = {descriptor for descriptor, _ in present}
+            files = (each for each in gc.get_objects() if type(each) in _FILES)
+            self._files = [ref(each) for each in files if _descriptor_of(each) in descriptors]
+        self._searched = present
+
+    def flush(self) -> bool:
+        """Returns whether there are any."""
+        self._drop_closed()
+        for each in self._files:
+            # Another thread may have closed it just now.
+            with suppress(ValueError, AttributeError):
+                each().flush()
+        return bool(self._files)
+
+    def _drop_closed(self) -> None:
+        files = [each for each in self._files if _descriptor_of(each()) is not None]
+        if len(files) < len(self._files):
+            # The same file may be open again under the same descriptor.
+            self._files, self._searched = files, set()
+
+
+def _descriptor_of(file: Any) -> int | None:
+    """None once it is closed, and for text on top of a compressor, whose bytes a flush would change."""
+    with suppress(ValueError, OSError):
+        buffer = getattr(file, "buffer", file)
+        if type(buffer) in _BUFFERS and type(buffer.raw) is io.FileIO:
+            return int(buffer.fileno())
+    return None
+
+
+def _writable_descriptors() -> Iterator[tuple[int, int]]:
+    import fcntl
+
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            if stat.S_ISREG(status.st_mode) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
+                yield descriptor, status.st_ino
+
+
+class _FlaggingWrapper:
+    """Wraps a built-in so that a call fills `due`. A function would bind itself as a class's attribute."""
 
     def __init__(self, module: Any, name: str, due: list[bool]) -> None:
         self.__wrapped__, self._due = getattr(module, name), due
@@ -51,7 +111,7 @@ class _Noting:
 
 
 class ProcessState:
-    def __init__(self, due: list[bool], sources: Sources) -> None:
+    def __init__(self, due: list[bool], sources: SourceTracker) -> None:
         """Make it before the program is imported. It fills `due` when `restore` has to be called."""
         # Whether a file may have been made or changed. The caller clears it.
         self.wrote = False
@@ -65,11 +125,11 @@ class ProcessState:
         self._dup2, self._umask, self._setitimer = os.dup2, os.umask, signal.setitimer
         for module, names in _UNAUDITED.items():
             for name in names:
-                setattr(module, name, _Noting(module, name, due))
+                setattr(module, name, _FlaggingWrapper(module, name, due))
         sys.addaudithook(_hook(self._audit))
 
     def save(self) -> None:
-        """Call it once, after the set-up."""
+        """Records the state to restore. Call it once, after the set-up."""
         self._folder = os.getcwd()
         self._mask = self._umask(0o077)
         self._umask(self._mask)
@@ -83,18 +143,18 @@ class ProcessState:
                 self._descriptors[descriptor] = os.dup(descriptor)
 
     def set_variable(self, name: str, value: str) -> None:
-        """For every call from now on."""
+        """Sets an environment variable for every call from now on."""
         os.environ[name] = value
         self._environment[os.fsencode(name)] = os.fsencode(value)
 
-    def leave_if_forked(self, error: BaseException | None) -> None:
-        """A child that returns from the call, or exits through it, must not go on as a second runner."""
+    def exit_if_forked(self, error: BaseException | None) -> None:
+        """Ends a forked child that has left the call. It must not go on as a second runner."""
         if os.getpid() != self._pid:
             code = error.code if isinstance(error, SystemExit) else error
             os._exit(code if isinstance(code, int) else int(code is not None))
 
     def flush(self) -> None:
-        """Raises `OSError` if what the call wrote cannot be written."""
+        """Flushes the call's streams and open files. Raises `OSError` if they cannot be written."""
         for name, saved in self._streams.items():
             if name != "stdin" and (stream := getattr(sys, name, saved)) is not saved:
                 with suppress(Exception):
@@ -105,7 +165,7 @@ class ProcessState:
         self.wrote |= self._files.flush()
 
     def restore(self) -> bool:
-        """Returns False if that is beyond repair, and the next call needs a new runner."""
+        """Restores the saved state. Returns False if it cannot, and the next call needs a new runner."""
         for descriptor, saved in self._descriptors.items():
             # If this fails, the call has closed the runner's own descriptors, and dies of it.
             self._dup2(saved, descriptor)
@@ -168,7 +228,7 @@ class ProcessState:
         self._due[:] = (True,)
 
     def _variable_set(self, name: bytes, value: bytes | None = None) -> None:
-        """What a module sets as it is imported lasts, since no later call imports it again."""
+        """Notes a changed variable. One set during an import lasts, since no later call imports again."""
         if not _importing():
             self._changed_variables.add(name)
         elif value is None:
@@ -178,7 +238,7 @@ class ProcessState:
 
 
 def _hook(audit: Callable[[str, tuple[Any, ...]], None]) -> Callable[[str, tuple[Any, ...]], None]:
-    """It runs for every event, `id()` among them, so it does as little as it can."""
+    """Makes the audit hook. It runs for every event, `id()` among them, so it does as little as it can."""
     audited = _AUDITED
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
@@ -191,12 +251,12 @@ def _hook(audit: Callable[[str, tuple[Any, ...]], None]) -> Callable[[str, tuple
 def _caller() -> str:
     """The module whose call is being audited."""
     with suppress(ValueError):
-        return str(sys._getframe(3).f_globals.get("__name__"))
+        return str(sys._getframe(3).f_globals.get("__name__"))  # noqa: SLF001
     return ""
 
 
 def _importing() -> bool:
-    frame = sys._getframe().f_back
+    frame = sys._getframe().f_back  # noqa: SLF001
     while frame and "importlib._bootstrap" not in frame.f_code.co_filename:
         frame = frame.f_back
     return frame is not None

@@ -1,4 +1,4 @@
-"""What the three kinds of program have in common."""
+"""The base classes of commands, functions and residents, and their helpers for child processes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 # Python ignores these, and a child would inherit that.
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
-_MOST_CHILDREN = 256
+_MAX_CHILDREN = 256
 
 
 class CannotStartError(Exception):
-    """The fault lies with the program on this machine, and with no item."""
+    """The program cannot start on this machine. No item is at fault."""
 
     def __init__(self, why: str, kind: str = "start") -> None:
         super().__init__(why)
@@ -31,8 +31,8 @@ class CannotStartError(Exception):
 
 
 class Program:
-    def __init__(self, board: memoryview) -> None:
-        self.board = board
+    def __init__(self, cursor: memoryview) -> None:
+        self.cursor = cursor
         # Set where its items share a scratch folder, and their new files are kept.
         self.new_files: NewFiles | None = None
         self.pid = os.getpid()
@@ -55,22 +55,22 @@ class Program:
             return {"error": f"its files cannot be collected: {error}"}
 
     def peak_memory(self) -> int | None:
-        """Of the process that serves all of its items."""
+        """The peak memory of the process that serves all of its items."""
         return own_peak()
 
     def reap_orphans(self) -> None:
-        """Only once they pile up: a few dead children may be ones that the program has yet to wait for."""
-        if len(pids := children(os.getpid())) > _MOST_CHILDREN:
+        """Reaps dead children once they pile up. A few may be ones that the program has yet to wait for."""
+        if len(pids := children(os.getpid())) > _MAX_CHILDREN:
             for pid in set(pids) - {self.pid}:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, os.WNOHANG)
 
 
-class Spawner(Program):
-    """The program is another process. The daemon's TERM is meant for that: the runner stays, to report."""
+class ChildProgram(Program):
+    """A program in another process. The daemon's TERM is meant for that: the runner stays, to report."""
 
-    def __init__(self, board: memoryview) -> None:
-        super().__init__(board)
+    def __init__(self, cursor: memoryview) -> None:
+        super().__init__(cursor)
         self.stopping = False
         signal.signal(signal.SIGTERM, self._stop)
 
@@ -89,7 +89,7 @@ def executable(name: str, env: dict[str, str]) -> str:
 
 
 def spawn(path: str, argv: list[str], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
-    """In a process group of its own, so that a script's `kill 0` spares the runner."""
+    """Starts a child in a process group of its own, so that a script's `kill 0` spares the runner."""
     actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()]
     try:
         return os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_DEFAULT_SIGNALS)
@@ -100,8 +100,8 @@ def spawn(path: str, argv: list[str], env: dict[bytes, bytes], descriptors: dict
     return spawn("/bin/sh", ["/bin/sh", path, *argv[1:]], env, descriptors)
 
 
-def die_with_family() -> None:
-    """For when the guard and the daemon were killed together, and nobody else is left to do it."""
+def kill_own_tree() -> None:
+    """Kills the runner and its descendants, for when the guard and the daemon were killed together."""
     family = [os.getpid()]
     for pid in family:
         family += children(pid)
@@ -125,7 +125,7 @@ def exit_code(status: int) -> int:
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def ending(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exit code {code}"
     return f"killed by signal {-code} ({signal.strsignal(-code)})"

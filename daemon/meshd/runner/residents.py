@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import select
 
-from .channel import OFFSET, stamp
+from .channel import CHUNK_BYTES, OFFSET, stamp
+from .marked_output import emit
 from .memory import peak_of
 from .new_files import NewFiles
-from .printing import emit
-from .programs import CannotStartError, Spawner, encoded, ending, executable, exit_code, spawn
-from .rings import CHUNK_BYTES
+from .programs import CannotStartError, ChildProgram, describe_exit, encoded, executable, exit_code, spawn
 from .template import as_text
 
 TYPE_CHECKING = False
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 
-class Resident(Spawner):
+class ResidentProgram(ChildProgram):
     def prepare(self, launch: dict[str, Any]) -> None:
         self._limit = launch["value_limit"]
         self._name = launch["argv"][0]
@@ -54,13 +53,15 @@ class Resident(Spawner):
             if self.stopping:
                 batch.retire = True
                 break
-            stamp(self.board)
-            self.board[OFFSET] = offset
+            stamp(self.cursor)
+            self.cursor[OFFSET] = offset
             self._write({"index": index, "input": value})
             answer = self._answer(index)
             batch.retire = answer is None or "truncated" in answer or self.stopping
             if answer is None:
-                answer = {"error": f"{self._name} ended: {ending(exit_code(os.waitpid(self.pid, 0)[1]))}"}
+                answer = {
+                    "error": f"{self._name} ended: {describe_exit(exit_code(os.waitpid(self.pid, 0)[1]))}"
+                }
             if self.stopping:
                 batch.interrupted = offset
             details = self.take_new_files(offset) if self.new_files and self.new_files.due else {}
@@ -76,9 +77,9 @@ class Resident(Spawner):
         self._poller.unregister(self._input)
         os.close(self._input)
         while line := self._line():
-            emit(1, self.board[OFFSET], line)
-        while said := os.read(self._errors, CHUNK_BYTES):
-            emit(2, self.board[OFFSET], said)
+            emit(1, self.cursor[OFFSET], line)
+        while data := os.read(self._errors, CHUNK_BYTES):
+            emit(2, self.cursor[OFFSET], data)
 
     def _write(self, message: dict[str, Any]) -> None:
         import json
@@ -87,7 +88,7 @@ class Resident(Spawner):
         self._send()
 
     def _send(self) -> None:
-        """It never blocks: the program may be printing, and read nothing until that has been taken."""
+        """Writes what the pipe takes. It never blocks: the program may not read until its output is read."""
         try:
             del self._unsent[: os.write(self._input, self._unsent)]
         except BlockingIOError:
@@ -117,11 +118,11 @@ class Resident(Spawner):
                 # What it wrote before this answer may have come since the last poll.
                 self._pass_on_errors(dict(self._poller.poll(0)))
                 return {key: answer.get(key) for key in ("value", "error")}
-            emit(1, self.board[OFFSET], line)
+            emit(1, self.cursor[OFFSET], line)
         return None
 
     def _line(self) -> bytes:
-        """Empty once the program has closed its output."""
+        """The program's next line, or nothing once it has closed its output."""
         searched = 0
         while not (size := self._unread.find(b"\n", searched) + 1):
             size = searched = len(self._unread)
@@ -145,7 +146,7 @@ class Resident(Spawner):
 
     def _pass_on_errors(self, ready: dict[int, int]) -> None:
         if self._errors in ready:
-            if said := os.read(self._errors, CHUNK_BYTES):
-                emit(2, self.board[OFFSET], said)
+            if data := os.read(self._errors, CHUNK_BYTES):
+                emit(2, self.cursor[OFFSET], data)
             else:
                 self._poller.unregister(self._errors)

@@ -17,18 +17,18 @@ _MAX_FILES = 20_000
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 
 
-class Sources:
+class SourceTracker:
     def __init__(self, roots: list[str]) -> None:
         """Make it before the program is imported. `roots` are where the user's own modules are found."""
         self._roots = roots
         self._names = set(sys.modules)
         self._began = time.time_ns()
         self._versions: dict[str, Version | None] = {}
-        self._doubtful = False
+        self._assume_changed = False
 
     def opened(self, name: object) -> None:
-        """Call it before a file is read or a folder is listed. One that is missing may be made later."""
-        if self._doubtful or not isinstance(name, (str, bytes, os.PathLike)):
+        """Records a path's version before it is read or listed. One that is missing may be made later."""
+        if self._assume_changed or not isinstance(name, (str, bytes, os.PathLike)):
             return
         try:
             path = os.path.abspath(os.fsdecode(name))
@@ -36,10 +36,10 @@ class Sources:
             return
         if path not in self._versions and not path.startswith(_NOT_DATA) and not path.endswith(".pyc"):
             self._versions[path] = _version(path)
-            self._doubtful = len(self._versions) > _MAX_FILES
+            self._assume_changed = len(self._versions) > _MAX_FILES
 
     def note(self) -> None:
-        """Call it after anything that may have imported a module."""
+        """Records the versions of new modules. Call it after anything that may have imported one."""
         if len(sys.modules) == len(self._names):
             return
         modules = sys.modules.copy()
@@ -51,12 +51,14 @@ class Sources:
             else:
                 # The user's may have been edited since its import. Any other is one that a library generates.
                 package = name.partition(".")[0]
-                self._doubtful |= any(path.startswith(os.path.join(root, package)) for root in self._roots)
+                self._assume_changed |= any(
+                    path.startswith(os.path.join(root, package)) for root in self._roots
+                )
         self._names = set(modules)
 
     @property
     def changed(self) -> bool:
-        return self._doubtful or any(
+        return self._assume_changed or any(
             _version(path) != version for path, version in self._versions.copy().items()
         )
 

@@ -1,4 +1,4 @@
-"""A runner's entry point: `python start.py CHANNEL_FD BOARD_FD`."""
+"""A runner's entry point: `python start.py CHANNEL_FD SHARED_MEMORY_FD`."""
 
 import os
 import sys

@@ -65,7 +65,7 @@ def field_of(name: str) -> str:
 
 
 def with_input(argv: list[str]) -> list[str]:
-    """The input comes last, unless the command says where it or the index goes."""
+    """Appends the input as the last argument, unless the command says where it or the index goes."""
     if any(name in ("index", "#") or not field_of(name) for name in names_in(argv)):
         return argv
     # A shell takes the first argument after its script for `$0`, and only the next for `$1`.

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from meshd.guard.connection import GuardChannel
+from meshd.guard.channel import GuardChannel
 from tests.fleet.harness import PATIENCE, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containment is Linux's")

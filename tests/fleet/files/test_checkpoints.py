@@ -7,9 +7,9 @@ import structlog
 
 from meshd.bus.link import Link
 from meshd.config.bus import BusSettings
-from meshd.member.scratch.cache import Cache
+from meshd.member.scratch.cache import ContentCache
 from meshd.member.scratch.checkpoints import Checkpoint
-from meshd.member.scratch.transfers import TransferBoard, Transfers
+from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.store.erasing import erase
 from meshd.store.streams import Store
 from meshd_protocol.messages import Epoch, Holding
@@ -90,7 +90,7 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
             yield part
 
     async def saves(transfers):
-        cache = Cache(tmp_path, 0)
+        cache = ContentCache(tmp_path, 0)
 
         def under(epoch, number):
             epoch = Epoch(number=epoch, token=f"e{epoch}")
@@ -118,7 +118,7 @@ def test_a_stale_or_torn_save_never_replaces_a_good_one(lab, tmp_path):
         await link.open()
         store = Store(link, Subjects(), link)
         try:
-            await saves(Transfers(TransferBoard(store), 1))
+            await saves(JobTransfers(TransferTracker(store), 1))
         finally:
             await erase(store.objects, store.subjects.object("job", ">"))
             await link.close()

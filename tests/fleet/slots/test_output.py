@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from meshd import Client
-from meshd.runner.rings import KEPT_BYTES
+from meshd.runner.channel import KEPT_BYTES
 from meshd_protocol.limits import MIB
 from tests.fleet.harness import wait_until
 from tests.fleet.programs import function, shell

@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from meshd.runner.rings import KEPT_BYTES
+from meshd.runner.channel import KEPT_BYTES
 from tests.fleet.harness import wait_until
 from tests.fleet.programs import shell
 from tests.fleet.slots.reading import entries, printed

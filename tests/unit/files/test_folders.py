@@ -141,11 +141,11 @@ def test_a_folder_is_put_back_as_it_was_sent(tmp_path):
 
     def fill():
         with Tree.at(str(folder)) as tree:
-            sent.sweep(tree)
-            for number in (lacking := sent.lacking):
-                sent.lay(tree, number, opened(sources[number]))
+            sent.reset(tree)
+            for number in (missing := sent.missing):
+                sent.copy_in(tree, number, opened(sources[number]))
         assert contents(folder) == files | {"old": b"new"}
-        return lacking
+        return missing
 
     assert fill() == [1, 0]
     untouched = (folder / "data/same").stat().st_ctime_ns

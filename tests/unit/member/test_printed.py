@@ -1,7 +1,7 @@
 import os
 
 from meshd.member.exec.printed import Pieces
-from meshd.runner.printing import MARK, emit
+from meshd.runner.marked_output import MARK, emit
 
 
 def marked(offset, data):

@@ -5,7 +5,7 @@ import pytest
 from meshd.member.exec.blocks import Blocks
 from meshd.runner import packing
 from meshd.runner.channel import HEADER_BYTES, unframe
-from meshd.runner.reports import messages
+from meshd.runner.packing import messages
 from meshd_protocol.limits import MIB
 
 

@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, SHARED_BYTES, STDERR, STDOUT, open_shared
+from meshd.runner.channel import CHUNK_BYTES, KEPT_BYTES, SHARED_BYTES, STDERR, STDOUT, open_shared
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from meshd.base.clock import now
 from meshd.member.exec.guard_link import Death
 from meshd.member.exec.turn import Turn
-from meshd.member.scratch.folder_copy import TICK_SECONDS, BusyError, FolderCopy
+from meshd.member.scratch.checkpoints import TICK_SECONDS, FolderBusyError, FolderCopy
 from meshd.member.scratch.scratch import Scratch
 from meshd_protocol.errors import MeshdError
 
@@ -53,7 +53,7 @@ async def _keep_saving(turn: Turn, scratch: Scratch, tell: Tell) -> None:
             if await scratch.save_copy(turn.run, turn.items.first, await _quiet_copy(turn, scratch, period)):
                 told = None
                 tell(None)
-        except (MeshdError, BusyError) as error:
+        except (MeshdError, FolderBusyError) as error:
             if told != str(error):
                 tell(told := str(error))
 
@@ -68,7 +68,7 @@ async def _quiet_copy(turn: Turn, scratch: Scratch, period: float) -> FolderCopy
             with turn.supervision.held_still():
                 await asyncio.sleep(2 * TICK_SECONDS)
                 return await scratch.copy_checkpoint(turn.runner.pids())
-        except BusyError as error:
+        except FolderBusyError as error:
             if now() >= give_up:
                 raise
             hold |= error.changing

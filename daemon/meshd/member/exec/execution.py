@@ -22,8 +22,8 @@ from meshd.member.exec.runners import Runner
 from meshd.member.exec.supervision import Chore, StoppedError, Supervision
 from meshd.member.exec.turn import Outcome, Turn, part_of, refusal
 from meshd.member.scratch.checkpoints import Checkpoint
-from meshd.member.scratch.scratch import Item, Scratch
-from meshd.member.scratch.transfers import TransferBoard, Transfers
+from meshd.member.scratch.scratch import EndedItem, Scratch
+from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.member.scratch.workspace import Workspace, wants_scratch
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd.serving import engines
@@ -46,7 +46,7 @@ class Facilities:
     pool: Pool
     inputs: Inputs
     workspace: Workspace
-    board: TransferBoard
+    board: TransferTracker
     spool_folder: Path
     # By lease and item, the checkpoints to remove once the item's success is stored.
     spent_checkpoints: dict[tuple[str, int], Checkpoint]
@@ -63,7 +63,7 @@ class Execution:
         self._run = run
         self._lease = run.grant.lease
         self._facilities = facilities
-        self._transfers = Transfers(facilities.board, self._lease.job)
+        self._transfers = JobTransfers(facilities.board, self._lease.job)
         self._runner: Runner | None = None
         self._reusable = False
         self._readiness: asyncio.Task[None] | None = None
@@ -103,7 +103,7 @@ class Execution:
         launch = facilities.launcher.launch(run)
         runner = self._runner = facilities.pool.take(launch, run.present)
         if wants_scratch(run.job):
-            runner.scratch = runner.scratch or await facilities.workspace.open(run)
+            runner.scratch = runner.scratch or await Scratch.create(facilities.workspace, run)
             launch = facilities.launcher.launch(run, runner.scratch)
         if run.devices or launch.claim.memory:
             await facilities.pool.released(launch)
@@ -276,7 +276,9 @@ class Execution:
         async with self.supervision.chore(Chore.STORING):
             for at in offsets if scratch.has_placeholders else [first]:
                 offset = finished.first + at
-                item = Item(self._run, turn.position(offset), turn.input(offset), details.setdefault(at, {}))
+                item = EndedItem(
+                    self._run, turn.position(offset), turn.input(offset), details.setdefault(at, {})
+                )
                 await scratch.collect(item, with_common_files=at == first)
                 if not item.details:
                     del details[at]
@@ -289,7 +291,7 @@ class Execution:
                 calls.setdefault(details.pop("outbox"), []).append(at)
         for folder, offsets in calls.items():
             at = next((at for at in offsets if "error" not in finished.details[at]), offsets[0])
-            item = Item(self._run, turn.position(finished.first + at), None, finished.details[at])
+            item = EndedItem(self._run, turn.position(finished.first + at), None, finished.details[at])
             async with self.supervision.chore(Chore.STORING):
                 await scratch.collect_outbox(item, str(folder))
 

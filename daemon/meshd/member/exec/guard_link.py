@@ -20,7 +20,7 @@ from meshd.base.clock import now
 from meshd.config.daemon import Config
 from meshd.guard import tree
 from meshd.guard.cgroups import Cgroup
-from meshd.guard.connection import GuardChannel
+from meshd.guard.channel import GuardChannel
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 # Long enough for the kernel to free the memory of a very large process.
@@ -100,10 +100,10 @@ class GuardLink:
 
     def items_pids(self) -> list[int]:
         """Every runner, and every process of an item."""
-        return tree.family(self._process.pid)[1:]
+        return tree.with_descendants(self._process.pid)[1:]
 
     def pids(self, runner: int) -> list[int]:
-        return tree.family(self._pids[runner]) if runner in self._pids else []
+        return tree.with_descendants(self._pids[runner]) if runner in self._pids else []
 
     def items_cpu(self) -> float:
         """The CPU seconds of the guard, and of every runner and item so far."""
@@ -112,7 +112,7 @@ class GuardLink:
             with contextlib.suppress(psutil.Error):
                 seconds += sum(self._usage.cpu_times()[:2])
         else:
-            seconds = tree.cpu_seconds(tree.family(self._process.pid))
+            seconds = tree.cpu_seconds(tree.with_descendants(self._process.pid))
         # A process that is reaped while the others are being read is missed until the next time.
         self._cpu_seconds = max(self._cpu_seconds, seconds)
         return self._cpu_seconds

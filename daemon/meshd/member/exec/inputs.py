@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from meshd.member.core.events import Run
-from meshd.member.scratch.transfers import TransferBoard
+from meshd.member.scratch.transfers import TransferTracker
 from meshd_protocol import codec
 from meshd_protocol.errors import invalid
 from meshd_protocol.ranges import Ranges
@@ -14,7 +14,7 @@ _KEPT_CHUNKS = 6
 
 
 class Inputs:
-    def __init__(self, board: TransferBoard) -> None:
+    def __init__(self, board: TransferTracker) -> None:
         self._board = board
         self._chunks: OrderedDict[tuple[str, int], list[Any]] = OrderedDict()
 
@@ -33,7 +33,7 @@ class Inputs:
         key = run.grant.lease.token, start
         if key not in self._chunks:
             store = self._board.store
-            with self._board.showing(run.grant.lease.job, "fetching", 0):
+            with self._board.tracking(run.grant.lease.job, "fetching", 0):
                 values = codec.unpack(await store.blobs.fetch(store.inputs_subject(upload, start, stop)))
             if not isinstance(values, list) or len(values) != stop - start:
                 raise invalid(f"the stored inputs {start} to {stop} are damaged")

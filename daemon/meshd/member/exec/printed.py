@@ -12,9 +12,8 @@ from typing import Any
 
 from meshd.base.clock import now
 from meshd.base.logs import Logger
-from meshd.runner.channel import IDLE, OFFSET
-from meshd.runner.printing import HEADER_BYTES, MARK, header
-from meshd.runner.rings import CHUNK_BYTES, KEPT_BYTES, STREAMS
+from meshd.runner.channel import CHUNK_BYTES, IDLE, KEPT_BYTES, OFFSET, STREAMS
+from meshd.runner.marked_output import HEADER_BYTES, MARK, header
 from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.runs import Output
 

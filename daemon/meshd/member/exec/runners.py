@@ -15,7 +15,7 @@ from meshd.member.exec.guard_link import Death, GuardLink
 from meshd.member.exec.launch import Interpreter, Launch
 from meshd.member.exec.printed import Printed
 from meshd.member.scratch.scratch import Scratch
-from meshd.runner import channel, rings
+from meshd.runner import channel
 from meshd_protocol.limits import KIB, MIB
 
 _START = str(Path(channel.__file__).with_name("start.py"))
@@ -37,8 +37,8 @@ class Runner:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         with theirs, _memory_file() as shared:
-            shared.truncate(rings.SHARED_BYTES)
-            self.board, self.rings = rings.open_shared(shared.fileno())
+            shared.truncate(channel.SHARED_BYTES)
+            self.board, self.rings = channel.open_shared(shared.fileno())
             self.board[channel.OFFSET] = channel.SETTING_UP
             self.printed = Printed(self.board, log)
             descriptors = [os.dup(shared.fileno()), *self.printed.their_ends]

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from meshd.base.clock import now
 from meshd.member.core.events import Run
 from meshd.member.exec.runners import Runner
-from meshd.runner.channel import BEGAN, MATES, OFFSET, SETTING_UP, stamp
+from meshd.runner.channel import BEGAN, EXTRA_ITEMS, OFFSET, SETTING_UP, stamp
 
 # After its items are killed, a runner gets this long to report what they had printed.
 _REPORT_SECONDS = 0.5
@@ -90,7 +90,7 @@ class Supervision:
     def fail(self, error: str, grace: float) -> None:
         """Stops the running item, and charges it. A call of several is handed back, to run in parts."""
         if (runner := self._runner) and not self.stopping:
-            if not runner.board[MATES] and runner.board[OFFSET] >= 0:
+            if not runner.board[EXTRA_ITEMS] and runner.board[OFFSET] >= 0:
                 self.culprit, self.fault = runner.board[OFFSET], error
             self._terminate(grace)
 
@@ -196,4 +196,4 @@ def running(runner: Runner) -> range:
     offset = runner.board[OFFSET]
     if offset < 0:
         return range(offset == SETTING_UP)
-    return range(offset, offset + 1 + runner.board[MATES])
+    return range(offset, offset + 1 + runner.board[EXTRA_ITEMS])

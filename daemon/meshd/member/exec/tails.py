@@ -5,8 +5,7 @@ from itertools import islice
 
 from meshd.member.exec.turn import Turn
 from meshd.runner import template
-from meshd.runner.channel import OFFSET
-from meshd.runner.rings import STDERR, STDOUT
+from meshd.runner.channel import OFFSET, STDERR, STDOUT
 from meshd_protocol.limits import KIB
 from meshd_protocol.runs import TAIL_RUNS, LiveRun, Offsets, Output, Tail, TailRequest
 

@@ -17,10 +17,9 @@ from meshd.member.exec.launch import Launch
 from meshd.member.exec.runners import Runner
 from meshd.member.exec.spools import Spool
 from meshd.member.exec.supervision import Supervision, running
-from meshd.member.scratch.transfers import Transfers
-from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP
-from meshd.runner.programs import ending
-from meshd.runner.rings import KEPT_BYTES, STREAMS
+from meshd.member.scratch.transfers import JobTransfers
+from meshd.runner.channel import BEGAN, GROWTH, KEPT_BYTES, OFFSET, REPORTING, SETTING_UP, STREAMS
+from meshd.runner.programs import describe_exit
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Holding, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -122,7 +121,7 @@ class Turn:
         key = message["offset"], message["output"]
         await self._spools.setdefault(key, Spool(self._spool_folder)).add(message["data"])
 
-    async def store_outputs(self, finished: Finished, transfers: Transfers) -> None:
+    async def store_outputs(self, finished: Finished, transfers: JobTransfers) -> None:
         """Stores the beginnings of long outputs, and names them in their items' details."""
         lease = self.run.grant.lease
         for offset, stream in list(self._spools):
@@ -201,10 +200,13 @@ class Turn:
             bloated = self.runner.board[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
             failure = {"error": error} if bloated else self._over_limit(error)
         elif setting_up:
-            said = (f"its runner died while starting, {ending(death.code)}", self.runner.printed.last_line)
+            said = (
+                f"its runner died while starting, {describe_exit(death.code)}",
+                self.runner.printed.last_line,
+            )
             return Outcome(refusal=refusal(lease, "start", death.error or ": ".join(filter(None, said))))
         else:
-            failure = {"error": f"its runner died: {ending(death.code)}"}
+            failure = {"error": f"its runner died: {describe_exit(death.code)}"}
         if not on and (ran := self.runner.board[REPORTING]):
             # Free of charge, values that cannot be packed in the memory there is would be made for ever.
             on = range(ran - 1, ran)

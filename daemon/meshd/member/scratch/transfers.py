@@ -1,4 +1,4 @@
-"""A member's transfers for one job, and the account of them all that its heartbeats carry."""
+"""Moves a job's blobs to and from the store, and tracks their progress for the member's heartbeats."""
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _Moving:
+class _ActiveTransfer:
     job: int
     doing: Doing
     size: int
@@ -25,23 +25,23 @@ class _Moving:
         self.done += count
 
 
-class TransferBoard:
+class TransferTracker:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._moving: dict[_Moving, None] = {}
+        self._active: dict[_ActiveTransfer, None] = {}
 
     @contextlib.contextmanager
-    def showing(self, job: int, doing: Doing, size: int) -> Iterator[Progress]:
-        self._moving[moving := _Moving(job, doing, size)] = None
+    def tracking(self, job: int, doing: Doing, size: int) -> Iterator[Progress]:
+        self._active[active := _ActiveTransfer(job, doing, size)] = None
         try:
-            yield moving.add
+            yield active.add
         finally:
-            del self._moving[moving]
+            del self._active[active]
 
     def report(self) -> list[Transfer]:
-        """One for each job and kind."""
+        """The transfers in progress, summed by job and kind."""
         sums: dict[tuple[int, Doing], tuple[int, int]] = {}
-        for each in self._moving:
+        for each in self._active:
             done, size = sums.get((each.job, each.doing), (0, 0))
             sums[each.job, each.doing] = done + each.done, size + max(each.size, each.done)
         full = self.store.blobs.full
@@ -52,15 +52,15 @@ class TransferBoard:
 
 
 @dataclass(frozen=True)
-class Transfers:
-    """Each waits out an outage and a full store, until it is cancelled."""
+class JobTransfers:
+    """One job's reads and writes. Each waits out an outage and a full store, until it is cancelled."""
 
-    board: TransferBoard
+    tracker: TransferTracker
     job: int
 
     @property
     def store(self) -> Store:
-        return self.board.store
+        return self.tracker.store
 
     async def repeated(self, request: Callable[[], Awaitable[T]]) -> T:
         return await self.store.blobs.repeated(request)
@@ -70,14 +70,14 @@ class Transfers:
     ) -> WrittenBlob:
         """Stores an object of a job in numbered chunks. `size` is only for show."""
         try:
-            with self.board.showing(self.job, doing, size) as progress:
+            with self.tracker.tracking(self.job, doing, size) as progress:
                 return await self.store.blobs.write(self.store.subjects.object(token, name), pieces, progress)
         except BaseException:
             await self.discard(token, name, "*")
             raise
 
     async def get(self, name: Callable[[int, int], str | None], size: int) -> AsyncGenerator[bytes, None]:
-        with self.board.showing(self.job, "fetching", size) as progress:
+        with self.tracker.tracking(self.job, "fetching", size) as progress:
             async with contextlib.aclosing(self.store.blobs.read(name, progress)) as pieces:
                 async for piece in pieces:
                     yield piece
@@ -87,6 +87,6 @@ class Transfers:
         return self.get(lambda number, _: f"{prefix}.{number}" if number < chunks else None, size)
 
     async def discard(self, token: str, *path: str) -> None:
-        """It is tried once. Whatever stays goes with its job."""
+        """Tries once to delete objects. Whatever stays goes with its job."""
         with contextlib.suppress(BusError):
             await erase(self.store.objects, self.store.subjects.object(token, *path))

@@ -1,26 +1,90 @@
-"""Where a member's scratch folders live. What a dead daemon left there is removed at the next start."""
+"""The folder that holds a member's scratch folders, and what those share: the cache and the disk's space."""
 
 import asyncio
 import contextlib
 import os
 import pwd
-import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from meshd.base.logs import Logger
 from meshd.config.daemon import Config
 from meshd.files.tree import Tree, explained
-from meshd.member.core.events import Run
-from meshd.member.scratch.cache import Cache
-from meshd.member.scratch.disk_room import DiskRoom
-from meshd.member.scratch.scratch import Scratch, Site
-from meshd.member.scratch.transfers import TransferBoard
-from meshd.member.scratch.worker import Worker
+from meshd.guard.account import acting_as
+from meshd.member.scratch.cache import ContentCache
+from meshd.member.scratch.transfers import TransferTracker
 from meshd_protocol.job import JobDocument
 
+T = TypeVar("T")
+# Beside the sent files, for what the item writes.
+_MARGIN = 1.1
+_POLL_SECONDS = 0.1
 # Another account cannot enter the state directory, and /tmp is often held in memory.
 _SHARED_FOLDER = Path("/var/tmp")
+
+
+class FileWorker:
+    """Works on an item's files off the event loop, with no more rights than the item has.
+
+    It has one thread, so work whose caller was cancelled is over before the next begins.
+    """
+
+    def __init__(self, user: str | None) -> None:
+        self._user = user
+        self._thread = ThreadPoolExecutor(1, "meshd-files")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._acting, work))
+
+    async def iterate(self, pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+        while piece := await self.run(lambda: next(pieces, b"")):
+            yield piece
+
+    def finish_with(self, work: Callable[[], None]) -> Future[None]:
+        """Runs this as the worker's last work, even if nobody waits for it."""
+        done = self._thread.submit(self._acting, work)
+        self._thread.shutdown(wait=False)
+        return done
+
+    def _acting(self, work: Callable[[], T]) -> T:
+        with acting_as(self._user):
+            return work()
+
+
+class DiskReservations:
+    """Lets only as many scratch folders be filled as their disk can hold. `waiting` counts the others."""
+
+    def __init__(self, path: str) -> None:
+        self.waiting = 0
+        self._path = path
+        self._holders: set[object] = set()
+        self._reserved_bytes = 0
+
+    @contextlib.asynccontextmanager
+    async def reserved(self, holder: object, size: int) -> AsyncIterator[None]:
+        """Waits for room. With no other holder there is nothing to wait for, so the copy is tried anyway."""
+        self._holders.discard(holder)
+        self.waiting += 1
+        try:
+            while self._holders and self._free_bytes() < size * _MARGIN:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self.waiting -= 1
+        self._holders.add(holder)
+        self._reserved_bytes += size
+        try:
+            yield
+        finally:
+            self._reserved_bytes -= size
+
+    def release(self, holder: object) -> None:
+        self._holders.discard(holder)
+
+    def _free_bytes(self) -> int:
+        return shutil.disk_usage(self._path).free - self._reserved_bytes
 
 
 def wants_scratch(job: JobDocument) -> bool:
@@ -28,42 +92,34 @@ def wants_scratch(job: JobDocument) -> bool:
 
 
 class Workspace:
-    def __init__(self, config: Config, board: TransferBoard, log: Logger, member_id: str) -> None:
+    """The root of the scratch folders. What a dead daemon left there is removed at the next start."""
+
+    def __init__(self, config: Config, tracker: TransferTracker, log: Logger, member_id: str) -> None:
+        self.config = config
+        self.tracker = tracker
+        self.log = log
         self._user = config.run.user
         shared = config.files.scratch or (_SHARED_FOLDER if self._user else None)
         self._root = (
             os.path.realpath(shared or config.state_dir),
             f"meshd-{member_id}" if shared else "scratch",
         )
-        cache = Cache(config.state_dir / "cache", config.files.cache_bytes)
-        self._site = Site(
-            self._opened, os.path.join(*self._root), config, board, cache, DiskRoom(self._root[0]), log
-        )
-        self._swept = Worker(self._user).last(self._sweep)
+        self.path = os.path.join(*self._root)
+        self.cache = ContentCache(config.state_dir / "cache", config.files.cache_bytes)
+        self.disk = DiskReservations(self._root[0])
+        self._cleanup = FileWorker(self._user).finish_with(self._remove_all)
 
-    @property
-    def crowded(self) -> bool:
-        """Whether a lease is waiting for room on the scratch disk."""
-        return bool(self._site.room.waiting)
-
-    async def open(self, run: Run) -> Scratch:
-        """Makes a runner's folders, with the job's files in them. It waits out a bus outage."""
-        await asyncio.shield(asyncio.wrap_future(self._swept))
-        scratch = Scratch(self._site, f"{run.grant.lease.job}-{secrets.token_hex(4)}", run)
-        try:
-            await scratch.fill()
-        except BaseException:
-            await scratch.close()
-            raise
-        return scratch
+    async def ready(self) -> None:
+        """Returns once the folders that an earlier daemon left have been removed."""
+        await asyncio.shield(asyncio.wrap_future(self._cleanup))
 
     async def close(self) -> None:
         # A daemon that may not act as the items' user has made no folder.
         with contextlib.suppress(PermissionError):
-            await asyncio.wrap_future(Worker(self._user).last(self._sweep))
+            await asyncio.wrap_future(FileWorker(self._user).finish_with(self._remove_all))
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Tree]:
+    def opened(self) -> Iterator[Tree]:
         parent, name = self._root
         os.makedirs(parent, exist_ok=True)
         with Tree.at(parent) as above:
@@ -76,12 +132,12 @@ class Workspace:
             with above.below((name,)) as root:
                 yield root
 
-    def _sweep(self) -> None:
+    def _remove_all(self) -> None:
         parent, name = self._root
         try:
-            if os.path.lexists(self._site.path):
-                with self._opened() as root:
+            if os.path.lexists(self.path):
+                with self.opened() as root:
                     root.empty()
                 os.rmdir(os.path.join(parent, name))
         except OSError as error:
-            self._site.log.warning("old scratch folders cannot be removed", why=explained(error))
+            self.log.warning("old scratch folders cannot be removed", why=explained(error))

@@ -35,7 +35,7 @@ def header(data: bytes, at: int) -> tuple[int, int]:
     return int.from_bytes(fields[:4], "big", signed=True), int.from_bytes(fields[4:], "big")
 
 
-class _Standard(io.FileIO):
+class _ReopenableStream(io.FileIO):
     """A standard stream that a call can close for itself alone. `closings` is filled when one does."""
 
     def __init__(self, descriptor: int, mode: str, closings: list[bool]) -> None:
@@ -54,7 +54,7 @@ class _Standard(io.FileIO):
         self._shut = False
 
 
-class _Marking(_Standard):
+class _MarkingStream(_ReopenableStream):
     def __init__(self, descriptor: int, closings: list[bool], offset: Callable[[], int]) -> None:
         super().__init__(descriptor, "wb", closings)
         self._offset = offset
@@ -71,10 +71,14 @@ class _Marking(_Standard):
 
 
 def replace_streams(offset: Callable[[], int], closings: list[bool]) -> None:
-    """Unbuffered, or a line that has not ended would go to a later item."""
+    """Installs marking standard streams. They are unbuffered, or an unended line would go to a later item."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         usual = getattr(sys, name)
-        raw = _Marking(descriptor, closings, offset) if descriptor else _Standard(0, "rb", closings)
+        raw = (
+            _MarkingStream(descriptor, closings, offset)
+            if descriptor
+            else _ReopenableStream(0, "rb", closings)
+        )
         stream = io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True)
         # Under both names, so that a program can wrap its `buffer` anew without that being closed.
         vars(sys).update({name: stream, f"__{name}__": stream})

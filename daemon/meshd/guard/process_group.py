@@ -1,4 +1,4 @@
-"""One runner and everything below it: in a cgroup where there is one, by signals where there is not."""
+"""One runner and its descendants, controlled through a cgroup where there is one, and else by signals."""
 
 import contextlib
 import math
@@ -6,19 +6,24 @@ import os
 import pwd
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from meshd.guard import priority, tree
-from meshd.guard.account import acting_as
+import psutil
+
+from meshd.base.kernel_files import head
+from meshd.guard import tree
+from meshd.guard.account import acting_as, switch_user
 from meshd.guard.cgroups import Cgroup
-from meshd.guard.writers import being_written
+from meshd.guard.tree import file_open_for_writing
 
-_FREEZING_SECONDS = 0.003
+_FREEZE_SECONDS = 0.003
 
 
-class Cell:
+class ProcessGroup:
     def __init__(
         self,
         order: dict[str, Any],
@@ -38,32 +43,32 @@ class Cell:
         # Read before each signal, since a process that is killed cannot say.
         self.peak_memory: int | None = None
         # When it was killed or found dead, by the clock that leaves sleep out.
-        self.doomed_at = math.inf
+        self.dying_since = math.inf
         # A checkpoint folder. For each signal, `writing` names a file there that was being written, if any.
         self.watched_folder: str | None = None
         self.writing: dict[int, str] = {}
         self._user = user
         self._cgroup = cgroup
         account = pwd.getpwnam(user) if user else None
-        channel, board, stdout, stderr = descriptors
+        channel, shared, stdout, stderr = descriptors
 
         def confine() -> None:
             if cgroup and not cgroup.set("cgroup.procs", 0):
                 raise OSError("cannot enter its cgroup")
             tree.become_subreaper()
             if idle:
-                priority.step_back()
+                _lower_priority()
             if account and account.pw_uid != os.getuid():
-                priority.become(account)
+                switch_user(account)
 
         self.process = subprocess.Popen(
-            [*order["argv"], str(channel), str(board)],
+            [*order["argv"], str(channel), str(shared)],
             env=order["env"],
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            pass_fds=(channel, board),
+            pass_fds=(channel, shared),
             start_new_session=True,
             preexec_fn=confine,
         )
@@ -79,12 +84,12 @@ class Cell:
     @property
     def pids(self) -> list[int]:
         if self.process.returncode is None:
-            return tree.family(self.process.pid)
-        return [pid for orphan in tree.orphans_of(self.process.pid) for pid in tree.family(orphan)]
+            return tree.with_descendants(self.process.pid)
+        return [pid for orphan in tree.orphans_of(self.process.pid) for pid in tree.with_descendants(orphan)]
 
-    def leftovers(self) -> bool:
+    def has_leftovers(self) -> bool:
         """Whether a runner that has exited on request has left processes that still run."""
-        if not self.exiting or self.doomed_at < math.inf:
+        if not self.exiting or self.dying_since < math.inf:
             return False
         # Listed again after each death, which can hand over more.
         while orphans := tree.orphans_of(self.process.pid):
@@ -98,17 +103,17 @@ class Cell:
             return
         # Held still, so that no file is opened between the look and the signal.
         self.freeze(True)
-        time.sleep(_FREEZING_SECONDS)
+        time.sleep(_FREEZE_SECONDS)
         with contextlib.suppress(PermissionError), acting_as(self._user):
-            self.writing[number] = being_written(self.pids, self.watched_folder) or ""
+            self.writing[number] = file_open_for_writing(self.pids, self.watched_folder) or ""
         self._send(number, runner=runner)
         self.freeze(False)
 
     def _send(self, number: int, *, runner: bool) -> None:
-        """The runner first, so that it knows why its item ends."""
+        """Signals the processes. The runner comes first, so that it knows why its item ends."""
         pids = self.pids
         if runner and number == signal.SIGKILL:
-            self.doomed_at = min(self.doomed_at, time.monotonic())
+            self.dying_since = min(self.dying_since, time.monotonic())
         self.peak_memory = max(self.peak_memory or 0, tree.peak_memory(pids) or 0) or None
         if not (runner and number == signal.SIGKILL and self._cgroup and self._cgroup.set("cgroup.kill", 1)):
             tree.send(pids[0 if runner else 1 :], number)
@@ -135,11 +140,11 @@ class Cell:
             self._cgroup.set("memory.oom.group", 1)
             self.watched_memory = None
 
-    def clear(self) -> None:
-        """The runner is dead. Kills what is certainly its own; the guard inherits whatever escapes that."""
-        self.doomed_at = min(self.doomed_at, time.monotonic())
+    def kill_remains(self) -> None:
+        """Kills what a dead runner has certainly left. The guard inherits whatever escapes that."""
+        self.dying_since = min(self.dying_since, time.monotonic())
         if self.process.returncode is None:
-            # It is stuck in the kernel, and the guard will reap it as a stray.
+            # It is stuck in the kernel, and the guard will reap it as an orphan.
             self.process.returncode = -signal.SIGKILL
         with contextlib.suppress(OSError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -153,3 +158,28 @@ class Cell:
     def remove(self) -> None:
         if self._cgroup:
             self._cgroup.remove()
+
+
+def _lower_priority() -> None:
+    """Makes a new runner the last in line for the CPU and the disk, and the first for the OOM killer.
+
+    It runs between fork and exec. Children inherit all of it, so an item pays nothing.
+    """
+    os.nice(19)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        with contextlib.suppress(OSError, psutil.Error):
+            psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        lower_session_priority(os.getpid())
+
+
+def lower_session_priority(pid: int) -> None:
+    """Nices a session. Linux shares the CPU between sessions first, so an idle one would still get half."""
+    # An unprivileged write is refused within 100 ms of any other. The guard's next round makes up for it.
+    with contextlib.suppress(OSError):
+        path = f"/proc/{pid}/autogroup"
+        if not head(path).endswith(b" 19\n"):
+            Path(path).write_text("19")
