@@ -1,4 +1,4 @@
-"""Runs the member's state machine."""
+"""The member's I/O: it turns messages and readings into events, and performs the state machine's effects."""
 
 import asyncio
 import math
@@ -18,13 +18,12 @@ from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import Survey
 from meshd.member.devices.watch import DeviceWatch
-from meshd.member.exec.execution import Execution, Facilities
+from meshd.member.exec.execution import ExecutionContext, InputCache, LeaseExecution
 from meshd.member.exec.guard_link import GuardLink
-from meshd.member.exec.inputs import Inputs
 from meshd.member.exec.launch import Launcher
-from meshd.member.exec.pool import Pool
-from meshd.member.exec.shedding import Shedder
-from meshd.member.exec.tails import tail
+from meshd.member.exec.memory_pressure import MemoryEvictor
+from meshd.member.exec.runners import RunnerPool
+from meshd.member.exec.tail import tail
 from meshd.member.owner.policy import Verdict
 from meshd.member.owner.watch import OwnerWatch
 from meshd.member.scratch.transfers import TransferTracker
@@ -51,19 +50,23 @@ class MemberRuntime:
         self._guard = guard
         self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
         self._launcher = Launcher(config)
-        self._pool = Pool(scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory)
-        self._board = TransferTracker(store)
+        self._pool = RunnerPool(
+            scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory
+        )
+        self._tracker = TransferTracker(store)
         self._transfers: list[Transfer] = []
-        self._shedder = Shedder(lambda lease, grace: self._driver.feed(events.Shed(lease, grace)))
+        self._memory_evictor = MemoryEvictor(
+            lambda lease, grace: self._driver.feed(events.Shed(lease, grace))
+        )
         self._memory_available: int | None = None
-        self._workspace = Workspace(config, self._board, scope.log, me.id)
-        self._facilities = Facilities(
+        self._workspace = Workspace(config, self._tracker, scope.log, me.id)
+        self._context = ExecutionContext(
             config.name,
             self._launcher,
             self._pool,
-            Inputs(self._board),
+            InputCache(self._tracker),
             self._workspace,
-            self._board,
+            self._tracker,
             config.state_dir,
             {},
             scope.log,
@@ -74,9 +77,9 @@ class MemberRuntime:
         )
         self._surveyed = asyncio.Event()
         # The latest of each kind of event that came before the first survey.
-        self._early: dict[type, events.Event] = {}
+        self._early_events: dict[type, events.Event] = {}
         self._recent_jobs: deque[str] = deque(maxlen=256)
-        self._executions: dict[str, Execution] = {}
+        self._executions: dict[str, LeaseExecution] = {}
 
     async def run(self) -> None:
         scope, config, subjects = self._scope, self._config, self._store.subjects
@@ -97,11 +100,11 @@ class MemberRuntime:
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
         scope.start(sizing.serve(scope, subjects, self.machine.me))
         while True:
-            self._guard.reassure(items_run=bool(self._executions))
-            self._pool.tend()
+            self._guard.heartbeat(items_run=bool(self._executions))
+            self._pool.maintain()
             if self._workspace.disk.waiting:
                 self._pool.free_scratch()
-            if (transfers := self._board.report()) != self._transfers:
+            if (transfers := self._tracker.report()) != self._transfers:
                 self._transfers = transfers
                 self._driver.feed(events.Transferring(transfers))
             await next_multiple_of(self._config.timings.heartbeat)
@@ -113,9 +116,9 @@ class MemberRuntime:
     def leave(self) -> None:
         self._driver.feed(events.Leave())
 
-    async def dismiss_runners(self, most_grace: float) -> bool:
+    async def dismiss_runners(self, max_grace: float) -> bool:
         """Lets the idle runners exit. Returns whether every runner so far has done so in time."""
-        await self._pool.close(most_grace)
+        await self._pool.close(max_grace)
         return not self._pool.cut_short
 
     async def close(self) -> None:
@@ -130,8 +133,8 @@ class MemberRuntime:
     def _probed(self, survey: Survey) -> None:
         self._driver.feed(events.Probed(survey))
         self._surveyed.set()
-        while self._early:
-            self._driver.feed(self._early.popitem()[1])
+        while self._early_events:
+            self._driver.feed(self._early_events.popitem()[1])
         self._owner.observe_devices(survey.devices)
 
     def _sensed(self, verdict: Verdict, load: Load) -> None:
@@ -143,19 +146,19 @@ class MemberRuntime:
             events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
         )
         if verdict.memory_floor:
-            self._shedder.shed(self._executions.values(), verdict.memory_floor, verdict.grace)
+            self._memory_evictor.relieve(self._executions.values(), verdict.memory_floor, verdict.grace)
 
     def _observe(self, event: events.Event) -> None:
         if self._surveyed.is_set():
             self._driver.feed(event)
         else:
-            self._early[type(event)] = event
+            self._early_events[type(event)] = event
 
     def _answer_tail(self, message: BusMessage) -> None:
-        turns = (each.turn for each in self._executions.values() if each.turn)
+        invocations = (each.invocation for each in self._executions.values() if each.invocation)
         try:
             if is_inbox(message.reply):
-                answer = tail(codec.decode(TailRequest, message.data), turns)
+                answer = tail(codec.decode(TailRequest, message.data), invocations)
                 self._scope.link.publish(message.reply, codec.encode(answer))
         except MeshdError as error:
             self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
@@ -164,7 +167,7 @@ class MemberRuntime:
         match effect:
             case events.Run():
                 lease = effect.grant.lease
-                self._executions[lease.id] = Execution(effect, self._facilities, self._memory_available)
+                self._executions[lease.id] = LeaseExecution(effect, self._context, self._memory_available)
                 self._scope.start(self._execute(lease.id))
                 if lease.token not in self._recent_jobs:
                     self._recent_jobs.append(lease.token)
@@ -172,13 +175,13 @@ class MemberRuntime:
             case events.StoreBatch():
                 self._scope.start(self._store_batch(effect.batch))
             case events.Stop():
-                self._executions[effect.lease].supervision.stop(effect.grace)
+                self._executions[effect.lease].supervisor.stop(effect.grace)
             case events.Discard():
                 self._executions[effect.lease].discard()
             case events.Freeze():
-                self._executions[effect.lease].supervision.freeze(effect.frozen)
+                self._executions[effect.lease].supervisor.freeze(effect.frozen)
             case events.Extend() if effect.lease in self._executions:
-                self._executions[effect.lease].supervision.extend(effect.expires)
+                self._executions[effect.lease].supervisor.extend(effect.expires)
             case events.Vacate():
                 self._pool.vacate(effect.devices)
             case events.JobsEnded():
@@ -209,7 +212,7 @@ class MemberRuntime:
             self._driver.feed(events.Stored(ack.seq))
 
     def _drop_checkpoints(self, stored: ResultBatch) -> None:
-        spent = self._facilities.spent_checkpoints
+        spent = self._context.spent_checkpoints
         for lease, item in list(spent):
             if lease == stored.lease and item in stored.items:
                 self._scope.start(spent.pop((lease, item)).drop())

@@ -10,7 +10,7 @@ SLOTS = 420
 BURSTS = f"""
 import asyncio, os, resource, signal
 from meshd.config.daemon import Config
-from meshd.member.shell.guard_link import GuardLink
+from meshd.member.exec.guard_link import GuardLink
 
 async def main():
     guard = GuardLink(Config(timings={{"lease": 600}}), os.urandom(8).hex(), os.open(os.devnull, os.O_RDONLY))
@@ -22,7 +22,7 @@ async def main():
     ]
     for runner, _ in runners:
         for number in (signal.SIGTERM, signal.SIGKILL):
-            guard.tell("signal", id=runner, signal=number, runner=True)
+            guard.send("signal", id=runner, signal=number, runner=True)
     print(sum([(await death).code < 0 for _, death in runners]))
     guard.close()
 

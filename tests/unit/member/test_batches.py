@@ -1,8 +1,7 @@
 import pytest
 
 from meshd.member.core.events import Run
-from meshd.member.exec.batches import INLINE_BYTES, Finished, Packer
-from meshd.member.exec.blocks import Blocks
+from meshd.member.exec.batches import INLINE_BYTES, BatchPacker, ItemResults, PackedValues
 from meshd.runner.packing import BLOCK_VALUES
 from meshd_protocol import codec, limits
 from meshd_protocol.job import parse_job
@@ -15,10 +14,10 @@ def packed(values, details=None, **fields):
     """The batches and records of a lease of the items from 10 on, whose inputs are their offsets."""
     job, items = parse_job({"program": "p"} | fields), Ranges.span(10, 10 + len(values))
     lease = Holding(epoch=Epoch(number=1, token="e"), number=1, job=1, token="t", slot="s", items=items)
-    packer = Packer(
+    packer = BatchPacker(
         Run(Grant(lease=lease, attempt=1, start=1), job, None), "a", list(range(len(values))), True
     )
-    batches = list(packer.batches(Finished(0, values, details or {}, 1)))
+    batches = list(packer.batches(ItemResults(0, values, details or {}, 1)))
     return batches, [
         each for b in batches for each in records(b, Body.unpacked(b.body), b.items, job.indexes)
     ]
@@ -57,7 +56,9 @@ def test_a_long_report_whose_large_values_escape_the_sample_still_fits_messages(
 
 def as_a_runner_packs(values):
     spans = range(0, len(values), BLOCK_VALUES)
-    return Blocks([b"".join(map(codec.pack, values[at : at + BLOCK_VALUES])) for at in spans], len(values))
+    return PackedValues(
+        [b"".join(map(codec.pack, values[at : at + BLOCK_VALUES])) for at in spans], len(values)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The I/O around the member: slots, their runners, and the guard."""
+"""Runs the member's leases: their runners, output and results, and the link to the guard."""

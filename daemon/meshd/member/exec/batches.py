@@ -1,4 +1,8 @@
-"""Packs a runner's report into result batches that each fit a message."""
+"""Packs a runner's report into result batches that each fit a message.
+
+Results have one stored format, `ResultBatch`. They arrive pickled, since a runner may have only the standard
+library, or as `PackedValues`, which are copied into a batch unread: that keeps trivial calls off the daemon.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -6,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshd.member.core.events import Run
-from meshd.member.exec.blocks import Blocks
 from meshd.runner.packing import BLOCK_VALUES
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import MeshdError
@@ -16,10 +19,10 @@ from meshd_protocol.units import format_size
 
 # A larger body is split, or stored as an object if it is one item's.
 INLINE_BYTES = 512 * limits.KIB
-_MOST_DETAILS = 2000
+_MAX_DETAILS = 2000
 # A long report is cut by the size of a sample, so that its values are packed once. Two fill a page.
 _SAMPLE = 256
-_AIMED_BYTES = 384 * limits.KIB
+_TARGET_BYTES = 384 * limits.KIB
 _ERROR_CHARACTERS = 300
 # What is kept of an item whose output the job does not want.
 _KEPT_OF_SUCCESS = ("files",)
@@ -27,28 +30,55 @@ _KEPT_OF_FAILURE = ("files", "error", "exit_code", "peak_memory")
 
 
 @dataclass(frozen=True)
-class Finished:
-    """A run of a lease's items, from the offset `first`."""
+class PackedValues:
+    """Values that a runner has packed already. They are unpacked only to be cut inside a block."""
+
+    blocks: list[bytes]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, span: slice) -> "PackedValues | list[Any]":
+        start, stop, _ = span.indices(self.count)
+        first, skipped = divmod(start, BLOCK_VALUES)
+        end = -(-stop // BLOCK_VALUES)
+        covered = min(self.count, end * BLOCK_VALUES) - first * BLOCK_VALUES
+        whole = PackedValues(self.blocks[first:end], covered)
+        return whole if covered == stop - start else whole.unpacked()[skipped : skipped + stop - start]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.blocks))
+
+    def unpacked(self) -> list[Any]:
+        values: list[Any] = codec.unpack(codec.pack_with({}, "values", self.blocks, self.count))["values"]
+        return values
+
+
+@dataclass(frozen=True)
+class ItemResults:
+    """The results of consecutive items of a lease, from the offset `first`."""
 
     first: int
-    values: list[Any] | Blocks
+    values: list[Any] | PackedValues
     details: dict[int, dict[str, Any]]
     seconds: float
     peak_memory: int | None = None
 
-    def part(self, start: int, stop: int) -> "Finished":
+    def part(self, start: int, stop: int) -> "ItemResults":
         details = {at - start: each for at, each in self.details.items() if start <= at < stop}
         seconds = self.seconds * (stop - start) / max(1, len(self.values))
-        return Finished(self.first + start, self.values[start:stop], details, seconds, self.peak_memory)
+        return ItemResults(self.first + start, self.values[start:stop], details, seconds, self.peak_memory)
 
-    def pieces(self, step: int) -> Iterator["Finished"]:
+    def pieces(self, step: int) -> Iterator["ItemResults"]:
         count = len(self.values)
         for start in range(0, count, step):
             yield self if step >= count else self.part(start, min(count, start + step))
 
 
 @dataclass(frozen=True)
-class Packer:
+class BatchPacker:
     run: Run
     member: str
     inputs: list[Any] | None
@@ -56,20 +86,20 @@ class Packer:
     # How the lease's items are run.
     described: dict[str, Any] = field(default_factory=dict)
 
-    def batches(self, finished: Finished) -> Iterator[ResultBatch]:
-        for piece in finished.pieces(self._items_a_batch(finished)):
-            yield from self._fitted(piece)
+    def batches(self, finished: ItemResults) -> Iterator[ResultBatch]:
+        for piece in finished.pieces(self._items_per_batch(finished)):
+            yield from self._split_to_fit(piece)
 
-    def _items_a_batch(self, finished: Finished) -> int:
+    def _items_per_batch(self, finished: ItemResults) -> int:
         values, count = finished.values, len(finished.values)
         if count > 4 * _SAMPLE and self.run.job.results == "all":
             with suppress(MeshdError):
-                size = values.size if isinstance(values, Blocks) else _estimated_size(values)
+                size = values.size if isinstance(values, PackedValues) else _estimated_size(values)
                 size += _estimated_size((self.inputs or [])[finished.first : finished.first + count])
-                return _share_of(finished, 1 + size // _AIMED_BYTES)
+                return _items_per_piece(finished, 1 + size // _TARGET_BYTES)
         return max(1, count)
 
-    def _fitted(self, finished: Finished) -> Iterator[ResultBatch]:
+    def _split_to_fit(self, finished: ItemResults) -> Iterator[ResultBatch]:
         count = len(finished.values)
         try:
             body = self._packed_body(finished)
@@ -78,29 +108,30 @@ class Packer:
         except (MeshdError, ValueError) as error:
             if count == 1:
                 details = {0: {"error": f"its value cannot be stored: {error}"}}
-                yield from self._fitted(replace(finished, values=[None], details=details))
+                yield from self._split_to_fit(replace(finished, values=[None], details=details))
                 return
             body = None
         size = len(body) if body is not None else 0
-        if count > 1 and (body is None or size > INLINE_BYTES or len(finished.details) > _MOST_DETAILS):
-            for piece in finished.pieces(_share_of(finished, 2 + size // INLINE_BYTES)):
-                yield from self._fitted(piece)
+        if count > 1 and (body is None or size > INLINE_BYTES or len(finished.details) > _MAX_DETAILS):
+            for piece in finished.pieces(_items_per_piece(finished, 2 + size // INLINE_BYTES)):
+                yield from self._split_to_fit(piece)
         else:
             yield self._batch(finished, body or b"")
 
     def stopped(self, offset: int, details: dict[str, Any]) -> ResultBatch:
-        """What an item had printed when it was stopped from outside. It settles and charges nothing."""
+        """A batch with the output of an item that was stopped from outside. It charges no attempt."""
         kept = {} if self.run.job.results == "none" else details
         body = Body(self.inputs and self.inputs[offset : offset + 1], None, {0: kept}, self.described)
-        batch = self._batch(Finished(offset, [None], {}, 0), body.packed())
+        batch = self._batch(ItemResults(offset, [None], {}, 0), body.packed())
         return batch.model_copy(update={"items": NOTHING, "stopped": batch.items, "blank": False})
 
     def saving(self, error: str | None) -> ResultBatch:
-        batch = self._batch(Finished(0, [None], {}, 0), b"")
-        said = error and error[:_ERROR_CHARACTERS]
-        return batch.model_copy(update={"items": NOTHING, "saving": batch.items, "part": None, "error": said})
+        """A batch that says that the item's checkpoint has been saved, or why not."""
+        batch = self._batch(ItemResults(0, [None], {}, 0), b"")
+        text = error and error[:_ERROR_CHARACTERS]
+        return batch.model_copy(update={"items": NOTHING, "saving": batch.items, "part": None, "error": text})
 
-    def _packed_body(self, finished: Finished) -> bytes:
+    def _packed_body(self, finished: ItemResults) -> bytes:
         keep = self.run.job.results
         details = finished.details
         if keep != "all":
@@ -110,11 +141,11 @@ class Packer:
         run = self.described | {"peak_memory": finished.peak_memory}
         body = Body(inputs if with_inputs else None, None, details, run)
         values = finished.values if self.has_values and keep == "all" else None
-        if isinstance(values, Blocks):
+        if isinstance(values, PackedValues):
             return body.packed_with(values.blocks, values.count)
         return replace(body, values=values).packed()
 
-    def _batch(self, finished: Finished, body: bytes) -> ResultBatch:
+    def _batch(self, finished: ItemResults, body: bytes) -> ResultBatch:
         lease = self.run.grant.lease
         items = lease.items.slice(finished.first, finished.first + len(finished.values))
         failures = {at: each for at, each in finished.details.items() if "error" in each}
@@ -135,11 +166,11 @@ class Packer:
             files_size=sum(map(_size_of_objects, finished.details.values())),
         )
 
-    def _blank(self, finished: Finished) -> bool:
+    def _blank(self, finished: ItemResults) -> bool:
         kept = self.run.job.results == "all"
         worth_reading = ("error", "files", *(("stdout", "stderr") if kept else ()))
-        said = any(each.get(key) for each in finished.details.values() for key in worth_reading)
-        return not said and not (kept and self.has_values)
+        has_details = any(each.get(key) for each in finished.details.values() for key in worth_reading)
+        return not has_details and not (kept and self.has_values)
 
 
 def _at_offsets(items: Ranges, offsets: Collection[int]) -> Ranges:
@@ -156,10 +187,10 @@ def _estimated_size(column: list[Any]) -> int:
     return len(codec.pack(sample)) * len(column) // max(1, len(sample))
 
 
-def _share_of(finished: Finished, pieces: int) -> int:
+def _items_per_piece(finished: ItemResults, pieces: int) -> int:
     """How many items go into each piece. In whole blocks, where that leaves enough pieces."""
     share = -(-len(finished.values) // pieces)
-    if isinstance(finished.values, Blocks) and share >= BLOCK_VALUES:
+    if isinstance(finished.values, PackedValues) and share >= BLOCK_VALUES:
         return -(-share // BLOCK_VALUES) * BLOCK_VALUES
     return share
 
@@ -172,5 +203,5 @@ def _without_output(details: dict[str, Any], keep: str) -> dict[str, Any]:
 
 
 def _summary(details: dict[str, Any]) -> str:
-    said = details["stderr"][-2000:].decode(errors="replace").strip() if details.get("exit_code") else ""
-    return ": ".join([details["error"], *said.splitlines()[-1:]])[:_ERROR_CHARACTERS]
+    text = details["stderr"][-2000:].decode(errors="replace").strip() if details.get("exit_code") else ""
+    return ": ".join([details["error"], *text.splitlines()[-1:]])[:_ERROR_CHARACTERS]

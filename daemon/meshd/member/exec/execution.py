@@ -1,69 +1,111 @@
-"""Runs one lease in a runner, from its inputs to its last report."""
+"""Runs one lease in a runner, from fetching its inputs to its last report."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from cachetools import LRUCache
 
 from meshd.base.clock import now
 from meshd.base.logs import Logger
 from meshd.member.core.events import Progress, Run
-from meshd.member.exec import ports
-from meshd.member.exec.batches import INLINE_BYTES, Finished
-from meshd.member.exec.checkpointing import doubt_about, saving_periodically
-from meshd.member.exec.guard_link import Death
-from meshd.member.exec.inputs import Inputs
+from meshd.member.exec import workloads
+from meshd.member.exec.batches import INLINE_BYTES, ItemResults
+from meshd.member.exec.checkpointing import saving_periodically, why_unsafe_to_save
+from meshd.member.exec.guard_link import RunnerExit
+from meshd.member.exec.invocation import Invocation, Outcome, refusal, slice_of
 from meshd.member.exec.launch import Launch, Launcher
-from meshd.member.exec.pool import Pool
-from meshd.member.exec.runners import Runner
-from meshd.member.exec.supervision import Chore, StoppedError, Supervision
-from meshd.member.exec.turn import Outcome, Turn, part_of, refusal
+from meshd.member.exec.runners import Runner, RunnerPool
+from meshd.member.exec.supervisor import IoPhase, StoppedError, Supervisor
 from meshd.member.scratch.checkpoints import Checkpoint
 from meshd.member.scratch.scratch import EndedItem, Scratch
 from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.member.scratch.workspace import Workspace, wants_scratch
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
-from meshd.serving import engines
 from meshd.store.blobs import pieces_of
-from meshd_protocol.errors import MeshdError
+from meshd_protocol import codec
+from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch, StoredObject
 
-# Before a lease is handed back for its port. In a small range, the next grant may name the same one.
+_CACHED_CHUNKS = 6
+# The pause before a lease whose port is taken is handed back. The next grant may name the same port.
 _TAKEN_PORT_SECONDS = 0.25
-# For how long an outage is sat out on behalf of a job that is ending.
-_ENDING_PATIENCE = 10.0
+# How long a job that is ending waits out a store outage.
+_MAX_STALL_SECONDS = 10.0
+
+
+class InputCache:
+    """Fetches a lease's inputs, and keeps the last few chunks, which the next lease is likely to need."""
+
+    def __init__(self, tracker: TransferTracker) -> None:
+        self._tracker = tracker
+        self._chunks: LRUCache[tuple[str, int], list[Any]] = LRUCache(_CACHED_CHUNKS)
+
+    async def fetch(self, run: Run) -> list[Any] | None:
+        """The lease's inputs, or None when its items have only indexes. It waits out a bus outage."""
+        items = run.grant.lease.items
+        if run.job.upload is None:
+            return None if run.job.inputs is None else _select(run.job.inputs, 0, items)
+        values: list[Any] = []
+        for start, stop in pairwise(run.grant.chunks):
+            if wanted := items & Ranges.span(start, stop):
+                values += _select(await self._chunk(run, run.job.upload, start, stop), start, wanted)
+        return values
+
+    async def _chunk(self, run: Run, upload: str, start: int, stop: int) -> list[Any]:
+        key = run.grant.lease.token, start
+        if key not in self._chunks:
+            store = self._tracker.store
+            with self._tracker.tracking(run.grant.lease.job, "fetching", 0):
+                values = codec.unpack(await store.blobs.fetch(store.inputs_subject(upload, start, stop)))
+            if not isinstance(values, list) or len(values) != stop - start:
+                raise invalid(f"the stored inputs {start} to {stop} are damaged")
+            self._chunks[key] = values
+        return self._chunks[key]
+
+
+def _select(values: list[Any], offset: int, items: Ranges) -> list[Any]:
+    picked: list[Any] = []
+    for start, stop in items.spans():
+        picked += values[start - offset : stop - offset]
+    return picked
 
 
 @dataclass(frozen=True)
-class Facilities:
+class ExecutionContext:
     """What all of a member's leases share."""
 
     name: str
     launcher: Launcher
-    pool: Pool
-    inputs: Inputs
+    pool: RunnerPool
+    inputs: InputCache
     workspace: Workspace
-    board: TransferTracker
+    tracker: TransferTracker
     spool_folder: Path
     # By lease and item, the checkpoints to remove once the item's success is stored.
     spent_checkpoints: dict[tuple[str, int], Checkpoint]
     log: Logger
-    tell: Callable[[Progress], None]
+    on_progress: Callable[[Progress], None]
 
 
-class Execution:
-    def __init__(self, run: Run, facilities: Facilities, memory_at_start: int | None) -> None:
+class LeaseExecution:
+    """Carries out one `Run` effect, and reports to the state machine with `Progress` events."""
+
+    def __init__(self, run: Run, context: ExecutionContext, memory_at_start: int | None) -> None:
         self.memory_at_start = memory_at_start
-        self.supervision = Supervision(run)
+        self.supervisor = Supervisor(run)
         # While the runner is working on it.
-        self.turn: Turn | None = None
+        self.invocation: Invocation | None = None
         self._run = run
         self._lease = run.grant.lease
-        self._facilities = facilities
-        self._transfers = JobTransfers(facilities.board, self._lease.job)
+        self._context = context
+        self._transfers = JobTransfers(context.tracker, self._lease.job)
         self._runner: Runner | None = None
         self._reusable = False
         self._readiness: asyncio.Task[None] | None = None
@@ -71,66 +113,66 @@ class Execution:
         self._started, self._kept = 0, len(self._lease.items)
 
     async def run(self) -> Progress:
-        """Returns the lease's last word, once no process of it runs."""
+        """Runs the lease, and returns its final report once none of its processes is left."""
         last = Progress(self._lease.id, ended=True)
         try:
-            async with self.supervision.chore(Chore.PREPARING):
-                inputs = await self._facilities.inputs.of(self._run)
+            async with self.supervisor.io_phase(IoPhase.PREPARING):
+                inputs = await self._context.inputs.fetch(self._run)
                 launch, runner = await self._prepare()
-            self.supervision.attach(runner)
+            self.supervisor.attach(runner)
             if runner.scratch and runner.scratch.item_by_item(command=not launch.loaded):
-                return await self._item_by_item(inputs, launch, runner, runner.scratch)
-            turn = self._turn(self._run, inputs, launch, runner)
-            return await self._progress(turn, await self._take(turn, one_report=False))
+                return await self._run_item_by_item(inputs, launch, runner, runner.scratch)
+            invocation = self._new_invocation(self._run, inputs, launch, runner)
+            return await self._progress(invocation, await self._invoke(invocation, one_report=False))
         except StoppedError:
             return last
-        except ports.PortTakenError:
+        except workloads.PortTakenError:
             port = self._lease.claim and self._lease.claim.port
-            self._facilities.log.warning("another program has a lease's port", job=self._lease.job, port=port)
+            self._context.log.warning("another program has a lease's port", job=self._lease.job, port=port)
             await asyncio.sleep(_TAKEN_PORT_SECONDS)
             return last
         except (MeshdError, OSError) as error:
             return replace(last, refusal=refusal(self._lease, "start", str(error)))
         finally:
-            await self._let_go()
+            await self._release_runner()
 
     def discard(self) -> None:
         blobs = self._transfers.store.blobs
-        self.supervision.discard(lambda: blobs.full or blobs.stalled_for > _ENDING_PATIENCE)
+        self.supervisor.discard(lambda: blobs.full or blobs.stalled_for > _MAX_STALL_SECONDS)
 
     async def _prepare(self) -> tuple[Launch, Runner]:
-        run, facilities = self._run, self._facilities
-        launch = facilities.launcher.launch(run)
-        runner = self._runner = facilities.pool.take(launch, run.present)
+        run, context = self._run, self._context
+        launch = context.launcher.launch(run)
+        runner = self._runner = context.pool.acquire(launch, run.present)
         if wants_scratch(run.job):
-            runner.scratch = runner.scratch or await Scratch.create(facilities.workspace, run)
-            launch = facilities.launcher.launch(run, runner.scratch)
+            runner.scratch = runner.scratch or await Scratch.create(context.workspace, run)
+            launch = context.launcher.launch(run, runner.scratch)
         if run.devices or launch.claim.memory:
-            await facilities.pool.released(launch)
-        if launch.claim.port is not None:
-            port = await ports.free_port(facilities.launcher.address, launch.claim.port)
-            # Only a gang's first part is an endpoint. The others' ports are for their peers alone.
-            if run.job.service and not (self._lease.part and self._lease.part.rank):
-                self._readiness = asyncio.create_task(self._await_answer(port))
+            await context.pool.wait_for_release(launch)
+        if (port := launch.claim.port) is not None:
+            hosts = await workloads.bindable_hosts(context.launcher.address, port)
+            if run.rules.endpoint:
+                self._readiness = asyncio.create_task(self._report_when_ready(hosts, port))
         return launch, runner
 
-    async def _await_answer(self, port: ports.FreePort) -> None:
-        host = await port.answered(engines.ready if self._run.job.model else ports.accepts)
-        if host != port.hosts[0]:
-            self._facilities.log.warning(
+    async def _report_when_ready(self, hosts: list[str], port: int) -> None:
+        if await workloads.wait_until_ready(self._run, hosts, port) != hosts[0]:
+            self._context.log.warning(
                 "a replica listens on loopback only, so other machines cannot reach it",
                 job=self._lease.job,
-                port=port.number,
+                port=port,
             )
-        self._facilities.tell(Progress(self._lease.id, ready=True))
+        self._context.on_progress(Progress(self._lease.id, ready=True))
 
-    def _turn(self, run: Run, inputs: list[Any] | None, launch: Launch, runner: Runner) -> Turn:
-        facilities = self._facilities
-        return Turn(run, inputs, launch, runner, self.supervision, facilities.name, facilities.spool_folder)
+    def _new_invocation(
+        self, run: Run, inputs: list[Any] | None, launch: Launch, runner: Runner
+    ) -> Invocation:
+        context = self._context
+        return Invocation(run, inputs, launch, runner, self.supervisor, context.name, context.spool_folder)
 
-    async def _progress(self, turn: Turn, outcome: Outcome) -> Progress:
-        """With each body that is too large for one message stored as an object."""
-        progress = turn.progress(outcome)
+    async def _progress(self, invocation: Invocation, outcome: Outcome) -> Progress:
+        """Makes an outcome's report, and stores each body that is too large for a message as an object."""
+        progress = invocation.progress(outcome)
         if all(len(each.body) <= INLINE_BYTES for each in progress.batches):
             return progress
         batches = []
@@ -139,151 +181,156 @@ class Execution:
                 batches.append(batch)
             # A stopped run's output is not worth keeping its item from running elsewhere.
             elif batch.items or not self._transfers.store.blobs.full:
-                batches.append(await self._spilled(batch))
+                batches.append(await self._spill(batch))
         return replace(progress, batches=tuple(batches))
 
-    async def _spilled(self, batch: ResultBatch) -> ResultBatch:
+    async def _spill(self, batch: ResultBatch) -> ResultBatch:
         # Named by lease, so that a duplicate run cannot overwrite the one that counts.
         name, size = f"{batch.lease}-{(batch.items or batch.stopped).first}", len(batch.body)
-        async with self.supervision.chore(Chore.STORING):
+        async with self.supervisor.io_phase(IoPhase.STORING):
             written = await self._transfers.put(batch.token, name, pieces_of(batch.body), size)
         spilled = StoredObject(name=name, chunks=written.chunks, size=size)
         return batch.model_copy(update={"body": b"", "spilled": spilled})
 
-    async def _dismiss(self, turn: Turn, finished: Finished) -> None:
+    async def _dismiss(self, invocation: Invocation, finished: ItemResults) -> None:
         """Lets a runner exit that will not serve again. If it has to be killed, its last item fails."""
-        turn.runner.dismiss(turn.launch.grace)
-        if (await asyncio.shield(turn.runner.death)).verdict and (count := len(finished.values)):
-            error = f"its process had not exited after the grace of {turn.launch.grace:g} s, and was killed"
+        invocation.runner.dismiss(invocation.launch.grace)
+        if (await asyncio.shield(invocation.runner.exited)).verdict and (count := len(finished.values)):
+            error = (
+                f"its process had not exited after the grace of {invocation.launch.grace:g} s, and was killed"
+            )
             finished.details.setdefault(count - 1, {}).setdefault("error", error)
 
-    async def _take(self, turn: Turn, *, one_report: bool) -> Outcome:
-        runner, self.turn, self._reusable = turn.runner, turn, False
+    async def _invoke(self, invocation: Invocation, *, one_report: bool) -> Outcome:
+        """Sends the order, and passes on the runner's reports until the last, whose outcome it returns."""
+        runner, self.invocation, self._reusable = invocation.runner, invocation, False
         try:
-            await turn.send(one_report=one_report)
+            await invocation.send(one_report=one_report)
             while (report := await runner.receive()) and "refused" not in report:
                 if "output" in report:
-                    await turn.spool(report)
+                    await invocation.spool(report)
                     continue
-                outcome = turn.reported(report)
-                if turn.has_spools:
-                    async with self.supervision.chore(Chore.STORING):
-                        await turn.store_outputs(outcome.finished, self._transfers)
+                outcome = invocation.on_report(report)
+                if invocation.has_spools:
+                    async with self.supervisor.io_phase(IoPhase.STORING):
+                        await invocation.store_outputs(outcome.finished, self._transfers)
                 if runner.scratch:
-                    await self._collect_outbox(turn, runner.scratch, outcome.finished)
+                    await self._collect_outbox(invocation, runner.scratch, outcome.finished)
                 if outcome.done:
-                    retire = report["retire"] or turn.launch.key is None
-                    if retire and turn.launch.loaded and not self.supervision.stopping:
-                        await self._dismiss(turn, outcome.finished)
-                    self._reusable = not (retire or self.supervision.stopping)
+                    retire = report["retire"] or invocation.launch.key is None
+                    if retire and invocation.launch.loaded and not self.supervisor.stopping:
+                        await self._dismiss(invocation, outcome.finished)
+                    self._reusable = not (retire or self.supervisor.stopping)
                     return outcome
-                self._facilities.tell(await self._progress(turn, outcome))
+                self._context.on_progress(await self._progress(invocation, outcome))
             if report:
                 return Outcome(refusal=refusal(self._lease, report["refused"], report["why"]))
-            return turn.died(await runner.kill())
+            return invocation.on_exit(await runner.kill())
         finally:
-            self.turn = None
-            turn.close_spools()
+            self.invocation = None
+            invocation.close_spools()
 
-    async def _item_by_item(
+    async def _run_item_by_item(
         self, inputs: list[Any] | None, launch: Launch, runner: Runner, scratch: Scratch
     ) -> Progress:
-        """The daemon deals with each item's files between one and the next."""
-        self.supervision.after(self._run.grant.overrun or OVERRUN_SECONDS, self._start_no_more)
+        """Runs one item or batch at a time, so that the daemon can handle its files before the next."""
+        self.supervisor.after(self._run.grant.overrun or OVERRUN_SECONDS, self._hand_back_rest)
         while True:
             start, stop = self._started, self._started + (self._run.job.batch or 1)
             self._started = stop
-            part, values = part_of(self._run, start, stop), inputs and inputs[start:stop]
-            turn = self._turn(part, values, launch, runner)
-            began, outcome = now(), await self._with_files(turn, scratch)
+            part, values = slice_of(self._run, start, stop), inputs and inputs[start:stop]
+            invocation = self._new_invocation(part, values, launch, runner)
+            began, outcome = now(), await self._invoke_with_files(invocation, scratch)
             # The leader sizes leases by this, so the time for the files counts.
             finished = replace(outcome.finished, seconds=max(outcome.finished.seconds, now() - began))
-            progress = await self._progress(turn, replace(outcome, finished=finished))
+            progress = await self._progress(invocation, replace(outcome, finished=finished))
             if stop >= self._kept or not self._reusable:
                 return progress
-            self._facilities.tell(replace(progress, ended=False))
+            self._context.on_progress(replace(progress, ended=False))
 
-    def _start_no_more(self) -> None:
+    def _hand_back_rest(self) -> None:
         items, self._kept = self._lease.items, self._started
-        self._facilities.tell(
+        self._context.on_progress(
             Progress(self._lease.id, unstarted=items.slice(self._kept, len(items)), overran=True)
         )
 
-    async def _with_files(self, turn: Turn, scratch: Scratch) -> Outcome:
-        position, count = turn.items.first, len(turn.items)
+    async def _invoke_with_files(self, invocation: Invocation, scratch: Scratch) -> Outcome:
+        position, count = invocation.items.first, len(invocation.items)
         try:
-            async with self.supervision.chore(Chore.PREPARING):
+            async with self.supervisor.io_phase(IoPhase.PREPARING):
                 await scratch.begin(self._run, position)
         except (MeshdError, OSError) as error:
             self._reusable = False
-            return Outcome(Finished(0, [None] * count, {at: {"error": str(error)} for at in range(count)}, 0))
+            return Outcome(
+                ItemResults(0, [None] * count, {at: {"error": str(error)} for at in range(count)}, 0)
+            )
         async with contextlib.AsyncExitStack() as while_running:
             if scratch.checkpoint:
-                turn.runner.watch(scratch.checkpoint)
+                invocation.runner.watch(scratch.checkpoint)
                 await while_running.enter_async_context(
-                    saving_periodically(turn, scratch, partial(self._tell_of_save, turn))
+                    saving_periodically(invocation, scratch, partial(self._report_save, invocation))
                 )
-            outcome = await self._take(turn, one_report=True)
+            outcome = await self._invoke(invocation, one_report=True)
         # Nothing may be writing while the files are read.
-        death = None if self._reusable else await turn.runner.kill()
+        runner_exit = None if self._reusable else await invocation.runner.kill()
         if scratch.checkpoint and (outcome.stopped or outcome.finished.values):
-            await self._end_with_checkpoint(turn, scratch, outcome, death)
+            await self._end_with_checkpoint(invocation, scratch, outcome, runner_exit)
         elif outcome.finished.values:
-            await self._collect(turn, scratch, outcome.finished)
+            await self._collect(invocation, scratch, outcome.finished)
         return outcome
 
     async def _end_with_checkpoint(
-        self, turn: Turn, scratch: Scratch, outcome: Outcome, death: Death | None
+        self, invocation: Invocation, scratch: Scratch, outcome: Outcome, runner_exit: RunnerExit | None
     ) -> None:
-        details, part = outcome.finished.details, self._lease.part
-        # A part that succeeds runs again if another fails, and a replica always does.
-        if saved := bool(outcome.stopped or "error" in details.get(0, {}) or part or self._run.job.service):
-            await self._save(turn, scratch, death)
-        # Often only rank 0 of a gang saves, so no other can tell that the item has got no further.
-        if scratch.advanced or (part and part.rank):
+        details, rules = outcome.finished.details, self._run.rules
+        if saved := bool(outcome.stopped or "error" in details.get(0, {}) or rules.reruns):
+            await self._save(invocation, scratch, runner_exit)
+        # An item that has advanced, or may have, is worth another attempt.
+        if scratch.advanced or not rules.primary:
             details.get(0, {}).pop("no_retry", None)
         if outcome.finished.values:
-            await self._collect(turn, scratch, outcome.finished)
+            await self._collect(invocation, scratch, outcome.finished)
         if not saved and "error" in details.get(0, {}):
-            await self._save(turn, scratch, death)
+            await self._save(invocation, scratch, runner_exit)
         elif not saved and scratch.has_save:
-            position = turn.items.first
-            self._facilities.spent_checkpoints[self._lease.id, position] = scratch.checkpoint_of(
-                self._run, position
-            )
+            checkpoint = scratch.checkpoint_of(self._run, invocation.items.first)
+            self._context.spent_checkpoints[self._lease.id, invocation.items.first] = checkpoint
 
-    async def _save(self, turn: Turn, scratch: Scratch, death: Death | None) -> None:
-        """A save that fails costs the item only its progress since the last one."""
-        if doubt := doubt_about(turn, death, has_save=scratch.has_save):
-            self._tell_of_save(turn, doubt)
+    async def _save(self, invocation: Invocation, scratch: Scratch, runner_exit: RunnerExit | None) -> None:
+        """Saves an ended item's checkpoint. A failure costs only the progress since the last save."""
+        if why := why_unsafe_to_save(invocation, runner_exit, has_save=scratch.has_save):
+            self._report_save(invocation, why)
             return
         try:
-            async with self.supervision.chore(Chore.SAVING):
-                if await scratch.save(self._run, turn.items.first):
-                    self._tell_of_save(turn, None)
+            async with self.supervisor.io_phase(IoPhase.SAVING):
+                if await scratch.save(self._run, invocation.items.first):
+                    self._report_save(invocation, None)
         except MeshdError as error:
-            self._tell_of_save(turn, error.message)
+            self._report_save(invocation, error.message)
 
-    def _tell_of_save(self, turn: Turn, error: str | None) -> None:
+    def _report_save(self, invocation: Invocation, error: str | None) -> None:
         if error:
-            self._facilities.log.warning("a checkpoint was not saved", job=self._lease.job, why=error)
-        self._facilities.tell(Progress(self._lease.id, (turn.saving(error),)))
+            self._context.log.warning("a checkpoint was not saved", job=self._lease.job, why=error)
+        self._context.on_progress(Progress(self._lease.id, (invocation.saving(error),)))
 
-    async def _collect(self, turn: Turn, scratch: Scratch, finished: Finished) -> None:
-        """With `batch`, the files that no placeholder ties to an item go to the first that succeeded."""
+    async def _collect(self, invocation: Invocation, scratch: Scratch, finished: ItemResults) -> None:
+        """Collects items' files. With `batch`, those that no placeholder names go to the first success."""
         details, offsets = finished.details, range(len(finished.values))
         first = next((at for at in offsets if "error" not in details.get(at, {})), 0)
-        async with self.supervision.chore(Chore.STORING):
+        async with self.supervisor.io_phase(IoPhase.STORING):
             for at in offsets if scratch.has_placeholders else [first]:
                 offset = finished.first + at
                 item = EndedItem(
-                    self._run, turn.position(offset), turn.input(offset), details.setdefault(at, {})
+                    self._run,
+                    invocation.position(offset),
+                    invocation.input(offset),
+                    details.setdefault(at, {}),
                 )
                 await scratch.collect(item, with_common_files=at == first)
                 if not item.details:
                     del details[at]
 
-    async def _collect_outbox(self, turn: Turn, scratch: Scratch, finished: Finished) -> None:
+    async def _collect_outbox(self, invocation: Invocation, scratch: Scratch, finished: ItemResults) -> None:
         """Collects the files that the runner took out of its folder after a call."""
         calls: dict[int, list[int]] = {}
         for at, details in finished.details.items():
@@ -291,19 +338,19 @@ class Execution:
                 calls.setdefault(details.pop("outbox"), []).append(at)
         for folder, offsets in calls.items():
             at = next((at for at in offsets if "error" not in finished.details[at]), offsets[0])
-            item = EndedItem(self._run, turn.position(finished.first + at), None, finished.details[at])
-            async with self.supervision.chore(Chore.STORING):
+            item = EndedItem(self._run, invocation.position(finished.first + at), None, finished.details[at])
+            async with self.supervisor.io_phase(IoPhase.STORING):
                 await scratch.collect_outbox(item, str(folder))
 
-    async def _let_go(self) -> None:
+    async def _release_runner(self) -> None:
         if self._readiness:
             self._readiness.cancel()
-        self.supervision.detach()
+        self.supervisor.detach()
         runner, task = self._runner, asyncio.current_task()
         # When the daemon is ending, the guard kills everything and reports to nobody.
         if runner is None or (task and task.cancelling()):
             return
-        reusable = self._reusable and not self.supervision.stopping
+        reusable = self._reusable and not self.supervisor.stopping
         if not reusable:
             await runner.kill()
-        self._facilities.pool.put_back(runner, reusable=reusable)
+        self._context.pool.release(runner, reusable=reusable)

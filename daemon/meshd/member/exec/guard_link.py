@@ -28,8 +28,8 @@ _STUCK_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Death:
-    """A runner and every process below it are gone. With a `verdict`, it was killed for that."""
+class RunnerExit:
+    """How a runner ended. Its descendants are gone too. With a `verdict`, it was killed for that."""
 
     code: int = 0
     verdict: Literal["expired", "memory"] | None = None
@@ -61,7 +61,7 @@ class GuardLink:
         tree.become_subreaper()
         self._other_children = set(tree.children(os.getpid()))
         ours, theirs = socket.socketpair()
-        self._connection = GuardChannel(ours)
+        self._channel = GuardChannel(ours)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "meshd.guard", str(theirs.fileno()), json.dumps(settings)],
@@ -72,30 +72,30 @@ class GuardLink:
             )
         self._usage = psutil.Process(self._process.pid)
         self._ids = itertools.count(1)
-        self._deaths: dict[int, asyncio.Future[Death]] = {}
+        self._exits: dict[int, asyncio.Future[RunnerExit]] = {}
         self._pids: dict[int, int] = {}
         self._cgroup: Cgroup | None = None
         self._cpu_seconds = 0.0
-        self._hang_seconds, self._reassure_at = config.timings.lease, 0.0
+        self._hang_seconds, self._next_heartbeat = config.timings.lease, 0.0
 
     async def run(self) -> None:
-        """Never returns: a daemon must not run items without its guard."""
+        """Reads the guard's messages. Raises when the guard dies, since no item may run without it."""
         readable = asyncio.Event()
-        asyncio.get_running_loop().add_reader(self._connection, readable.set)
+        asyncio.get_running_loop().add_reader(self._channel, readable.set)
         while await readable.wait():
             readable.clear()
             try:
-                received = self._connection.receive()
+                received = self._channel.receive()
             except EOFError:
                 break
-            for news in received:
-                if "pid" in news:
-                    self._pids[news["id"]] = news["pid"]
-                elif "id" in news:
-                    self._pids.pop(news["id"], None)
-                    self._deaths.pop(news.pop("id")).set_result(Death(**news))
-                elif news["cgroup"]:
-                    self._cgroup = Cgroup(Path(news["cgroup"]))
+            for message in received:
+                if "pid" in message:
+                    self._pids[message["id"]] = message["pid"]
+                elif "id" in message:
+                    self._pids.pop(message["id"], None)
+                    self._exits.pop(message.pop("id")).set_result(RunnerExit(**message))
+                elif message["cgroup"]:
+                    self._cgroup = Cgroup(Path(message["cgroup"]))
         raise MeshdError(ErrorCode.INTERNAL, "the guard process died")
 
     def items_pids(self) -> list[int]:
@@ -119,35 +119,35 @@ class GuardLink:
 
     def spawn(
         self, argv: list[str], env: dict[str, str], descriptors: Sequence[int]
-    ) -> tuple[int, asyncio.Future[Death]]:
-        """It takes the descriptors over, and closes them."""
+    ) -> tuple[int, asyncio.Future[RunnerExit]]:
+        """Has the guard start a runner, and returns its id and its exit. The descriptors are closed."""
         runner = next(self._ids)
-        death = self._deaths[runner] = asyncio.Future[Death]()
-        self.tell("spawn", descriptors, id=runner, argv=argv, env=env)
-        return runner, death
+        runner_exit = self._exits[runner] = asyncio.Future[RunnerExit]()
+        self.send("spawn", descriptors, id=runner, argv=argv, env=env)
+        return runner, runner_exit
 
-    def reassure(self, *, items_run: bool) -> None:
-        """Call it at every heartbeat. While items run, the guard then also looks at their sessions."""
-        if items_run or now() >= self._reassure_at:
-            self._reassure_at = now() + self._hang_seconds / 4
-            self.tell("alive")
+    def heartbeat(self, *, items_run: bool) -> None:
+        """Tells the guard that the daemon is alive. While items run, it then also nices their sessions."""
+        if items_run or now() >= self._next_heartbeat:
+            self._next_heartbeat = now() + self._hang_seconds / 4
+            self.send("alive")
 
-    def tell(self, do: str, descriptors: Sequence[int] = (), **fields: object) -> None:
-        if self._connection.fileno() >= 0:
-            self._connection.send({"do": do, **fields}, descriptors)
-            if self._connection.backlogged:
-                asyncio.get_running_loop().add_writer(self._connection, self._flush)
+    def send(self, do: str, descriptors: Sequence[int] = (), **fields: object) -> None:
+        if self._channel.fileno() >= 0:
+            self._channel.send({"do": do, **fields}, descriptors)
+            if self._channel.backlogged:
+                asyncio.get_running_loop().add_writer(self._channel, self._flush)
 
     def _flush(self) -> None:
-        self._connection.flush()
-        if not self._connection.backlogged:
-            asyncio.get_running_loop().remove_writer(self._connection)
+        self._channel.flush()
+        if not self._channel.backlogged:
+            asyncio.get_running_loop().remove_writer(self._channel)
 
     def close(self) -> None:
         """Returns once every process of every item is dead."""
-        asyncio.get_running_loop().remove_reader(self._connection)
-        asyncio.get_running_loop().remove_writer(self._connection)
-        self._connection.close()
+        asyncio.get_running_loop().remove_reader(self._channel)
+        asyncio.get_running_loop().remove_writer(self._channel)
+        self._channel.close()
         self._process.wait()
         tree.kill_children(self._other_children)
         if self._cgroup:

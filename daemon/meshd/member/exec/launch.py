@@ -1,18 +1,20 @@
-"""What a runner has to be told to run a lease on this machine."""
+"""Works out what a runner is told to run a lease on this machine: its arguments, directory and variables."""
 
+import math
 import os
 import pwd
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 from meshd.base.kernel_files import current_umask
 from meshd.config.daemon import Config, ProgramSettings
 from meshd.member.core.events import Run
 from meshd.member.devices import visibility
-from meshd.member.exec import anchoring, gang_variables
-from meshd.member.exec.threads import thread_variables
+from meshd.member.exec import workloads
 from meshd.member.scratch.scratch import Scratch
 from meshd.member.scratch.workspace import wants_scratch
 from meshd.runner import template
@@ -24,10 +26,16 @@ from meshd_protocol.errors import invalid
 from meshd_protocol.job import JobDocument
 
 Kind = Literal["command", "engine", "function", "resident"]
-
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ", "TMPDIR")
 # A runner sets these too late for its own interpreter, so a job that has any gets a runner started with them.
 _READ_AT_START = ("LD_", "DYLD_", "PYTHON", "LANG", "LC_", "TZ", "MALLOC_")
+_PYTHON = re.compile(r"(python|pypy)[0-9.]*")
+# Left unset, these would follow `OMP_NUM_THREADS`.
+_OPENMP_FOLLOWERS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"),
+    *("POLARS_MAX_THREADS", "JULIA_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "LOKY_MAX_CPU_COUNT"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class Launch:
+    """A lease's program as this machine runs it. `order` is the part that is sent to the runner."""
+
     job: int
     token: str
     program: str
@@ -82,7 +92,7 @@ class Launcher:
     def launch(self, run: Run, scratch: Scratch | None = None) -> Launch:
         job, lease, config = run.job, run.grant.lease, self._config
         claim = lease.claim or claim_of(job.needs)
-        engine = self._engine(run, claim)
+        engine = workloads.engine_command(run, claim, self.address, config)
         program = self._program(run, engine)
         kind = _kind(program, engine)
         if job.batch and kind != "function":
@@ -98,14 +108,16 @@ class Launcher:
         argv = [*(program.command or program.resident or ())]
         given = job.env | program.env
         defaults = (
-            engine.env if engine else gang_variables.defaults(run) | thread_variables(claim.millicpus, given)
+            engine.env
+            if engine
+            else workloads.torch_variables(run) | _thread_variables(claim.millicpus, given)
         )
         added = defaults | given
-        if (job.program or engine) and argv and _relative(argv[0]):
+        if (job.program or engine) and argv and _is_relative_path(argv[0]):
             argv[0] = os.path.join(home, argv[0])
         if job.program and argv and cwd != home:
-            added |= anchoring.import_variables(argv, homes, added)
-            argv = anchoring.anchored(argv, homes)
+            added |= import_variables(argv, homes, added)
+            argv = resolve_paths(argv, homes)
         # A job with no items is taken as typed. A member's own command is a template all the same.
         templated = 0 if engine else None if job.has_items else len(argv) if job.program else 0
         argv += () if engine else job.args
@@ -130,9 +142,9 @@ class Launcher:
         }
         # These win over the job's `env`, which could otherwise widen its claim.
         visible = visibility.variables(run.devices, run.present, config.devices)
-        key = _key(run, kind, [order, added, program.python], visible, claim)
+        key = _reuse_key(run, kind, [order, added, program.python], visible, claim)
         order |= _job_settings(run, kind, scratch) | {"templated": templated}
-        own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **gang_variables.fixed(run)}
+        own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **workloads.identity_variables(run)}
         # The caller's may name the same folder through a link.
         own["PWD"] = added.get("PWD", cwd) if cwd == job.cwd else cwd
         env = {**self.environment, **added, **visible, **own, **(scratch.env if scratch else {})}
@@ -150,7 +162,7 @@ class Launcher:
             program=job.program_key,
             kind=kind,
             key=key,
-            shared=_shared(job, kind),
+            shared=_shared_between_jobs(job, kind),
             interpreter=Interpreter(program.python or sys.executable, early)
             if program.function
             else Interpreter(),
@@ -162,7 +174,7 @@ class Launcher:
         )
 
     def _umask_for(self, job: JobDocument) -> int:
-        """A submitter can make a member's own program more private, and no less."""
+        """The items' umask. A submitter can make a member's own program more private, and no less."""
         if job.umask is None:
             return self._umask
         return job.umask | self._umask if job.program else job.umask
@@ -176,30 +188,12 @@ class Launcher:
             command=command, function=job.function, python=job.python, env={}
         )
 
-    def _engine(self, run: Run, claim: Claim) -> engines.Command | None:
-        grant, part = run.grant, run.grant.lease.part
-        if run.job.model is None:
-            return None
-        if grant.model is None or grant.placement is None or claim.port is None:
-            raise invalid("the leader gave the model no placement; upgrade the leader")
-        return engines.launch(
-            grant.model,
-            grant.placement,
-            part.rank if part else 0,
-            grant.peers,
-            claim.port,
-            self.address,
-            run.job.args,
-            self._config.engines,
-            claim.millicpus / 1000,
-        )
-
 
 def _job_settings(run: Run, kind: Kind, scratch: Scratch | None) -> dict[str, Any]:
     """The part of an order that may differ between the jobs of one runner."""
     job = run.job
     # A replica's output has no end, and the daemon takes the latest part of it.
-    kept = not job.service and job.results != "none"
+    kept = not run.rules.endless and job.results != "none"
     return {
         "code": [each.model_dump() for each in job.code],
         "grace": job.grace,
@@ -217,26 +211,35 @@ def _kind(program: ProgramSettings, engine: engines.Command | None) -> Kind:
     return "command" if program.command else "function" if program.function else "resident"
 
 
-def _key(run: Run, kind: Kind, program: object, visible: visibility.Variables, claim: Claim) -> bytes | None:
+def _reuse_key(
+    run: Run, kind: Kind, program: object, visible: visibility.Variables, claim: Claim
+) -> bytes | None:
     if claim.port is not None:
         return None
     job, token = run.job, run.grant.lease.token
     if kind == "command":
-        return b"" if _shared(job, kind) else token.encode()
+        return b"" if _shared_between_jobs(job, kind) else token.encode()
     devices = [(each.key, each.millis, each.memory) for each in claim.devices]
     return codec.pack(
-        [[job.program, job.runner_key, program] if _shared(job, kind) else token, visible, devices]
+        [
+            [job.program, job.runner_key, program] if _shared_between_jobs(job, kind) else token,
+            visible,
+            devices,
+        ]
     )
 
 
-def _shared(job: JobDocument, kind: Kind) -> bool:
-    """An ad-hoc function's state is its caller's, and a resident was told its job at start."""
+def _shared_between_jobs(job: JobDocument, kind: Kind) -> bool:
+    """Whether the runner may go on to serve another job.
+
+    An ad-hoc function's state is its caller's, and a resident was told its job at start.
+    """
     if wants_scratch(job):
         return False
     return kind == "command" or (kind == "function" and bool(job.program or job.runner_key))
 
 
-def _relative(executable: str) -> bool:
+def _is_relative_path(executable: str) -> bool:
     return "/" in executable and not executable.startswith("{")
 
 
@@ -250,3 +253,51 @@ def _clean_environment(user: str | None) -> dict[str, str]:
 
 def _python_path(env: Mapping[str, str]) -> list[str]:
     return [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def resolve_paths(argv: Sequence[str], homes: Sequence[str]) -> list[str]:
+    """Makes each argument absolute that names a file in one of the member's `homes`.
+
+    A named program may run in a folder that the submitter chose or filled. In `["python", "render.py"]`
+    the member means its own script, even if the job sends one of that name.
+    """
+    return [argv[0], *(_resolve_path(argument, homes) for argument in argv[1:])]
+
+
+def import_variables(argv: Sequence[str], homes: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """Variables that make `python -m` or `-c` import from `homes`, and not from the working directory."""
+    if not _imports_from_cwd(argv):
+        return {}
+    path = dict.fromkeys(filter(None, (*homes, env.get("PYTHONPATH"))))
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(path)}
+
+
+def _resolve_path(argument: str, homes: Sequence[str]) -> str:
+    option, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
+    if not value or "{" in value or value in (".", "./"):
+        return argument
+    for path in (os.path.join(home, value) for home in homes):
+        # A bare word is more likely a subcommand, as in `cargo build`, than the folder of that name.
+        if os.path.isfile(path) or ("/" in value and os.path.isdir(path)):
+            return option + equals + path
+    return argument
+
+
+def _imports_from_cwd(argv: Sequence[str]) -> bool:
+    python = next(
+        (at for at, each in enumerate(argv) if _PYTHON.fullmatch(os.path.basename(each))), len(argv)
+    )
+    for earlier, argument in pairwise(argv[python:]):
+        if re.match(r"-[bBdEiIOPqsSuvx]*[mc]", argument):
+            return True
+        if not argument.startswith("-") and earlier not in ("-W", "-X"):
+            # A script. The options after it are its own.
+            break
+    return False
+
+
+def _thread_variables(millicpus: int, given: Mapping[str, str]) -> dict[str, str]:
+    """Defaults that keep numerical libraries to the claimed CPUs. The `given` variables override them."""
+    claimed = str(math.ceil(millicpus / 1000))
+    openmp = given.get("OMP_NUM_THREADS", "").partition(",")[0] or claimed
+    return dict.fromkeys(_THREAD_VARIABLES, claimed) | dict.fromkeys(_OPENMP_FOLLOWERS, openmp)

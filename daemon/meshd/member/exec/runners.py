@@ -1,25 +1,36 @@
-"""The daemon's end of a runner process."""
+"""The daemon's end of a runner process, and the pool that keeps runners warm between leases.
+
+An idle runner may hold a loaded model. It keeps the claim of its last lease until other work needs it, and
+is dead before that work starts. It exits as a program does, so that it closes its files and runs `atexit`.
+"""
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
 import tempfile
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from meshd.base.clock import now
 from meshd.base.logs import Logger
+from meshd.bus.driver import Scope
 from meshd.guard import tree
-from meshd.member.exec.guard_link import Death, GuardLink
+from meshd.member.exec.guard_link import GuardLink, RunnerExit
 from meshd.member.exec.launch import Interpreter, Launch
-from meshd.member.exec.printed import Printed
+from meshd.member.exec.output import CommandOutput, OutputCapture
 from meshd.member.scratch.scratch import Scratch
 from meshd.runner import channel
+from meshd.scheduling.capacity import Capacity
+from meshd_protocol.claims import Claim
+from meshd_protocol.fleet import Device
 from meshd_protocol.limits import KIB, MIB
 
 _START = str(Path(channel.__file__).with_name("start.py"))
-_LARGEST_REPORT = 512 * MIB
+_MAX_REPORT_BYTES = 512 * MIB
 _READ_BYTES = 120 * KIB
 # With this much that nobody has asked for yet, the runner is left to wait.
 _MAX_BACKLOG = 2 * MIB
@@ -27,51 +38,57 @@ _MAX_BACKLOG = 2 * MIB
 _MIN_EXIT_SECONDS = 2.0
 # The runner counts towards its items' memory limit, so the limit is raised by about its size.
 _RUNNER_BYTES = 16 * MIB
+_WARM_SECONDS = 60.0
+# A command's runner has loaded nothing, so it is not worth keeping its job's files for.
+_SCRATCH_SECONDS = 0.5
+# Starting or ending a runner takes a few milliseconds of CPU, which a short job should not wait for.
+_MAINTENANCE_DELAY = 0.02
 
 
 class Runner:
     def __init__(self, guard: GuardLink, interpreter: Interpreter, env: dict[str, str], log: Logger) -> None:
         self.scratch: Scratch | None = None
-        self._told: Launch | None = None
+        self._launch: Launch | None = None
         self._guard = guard
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         with theirs, _memory_file() as shared:
             shared.truncate(channel.SHARED_BYTES)
-            self.board, self.rings = channel.open_shared(shared.fileno())
-            self.board[channel.OFFSET] = channel.SETTING_UP
-            self.printed = Printed(self.board, log)
-            descriptors = [os.dup(shared.fileno()), *self.printed.their_ends]
-            self._id, self.death = guard.spawn(
+            self.cursor, rings = channel.open_shared(shared.fileno())
+            self.command_output = CommandOutput(self.cursor, rings)
+            self.cursor[channel.OFFSET] = channel.SETTING_UP
+            self.capture = OutputCapture(self.cursor, log)
+            descriptors = [os.dup(shared.fileno()), *self.capture.write_ends]
+            self._id, self.exited = guard.spawn(
                 [interpreter.path, _START], env | dict(interpreter.env), [theirs.detach(), *descriptors]
             )
         self._unread, self._arrived, self._reading = bytearray(), asyncio.Event(), True
         self._wanted, self._paused = 0, False
         asyncio.get_running_loop().add_reader(self._socket, self._read)
-        self.death.add_done_callback(lambda _: self.printed.close())
+        self.exited.add_done_callback(lambda _: self.capture.close())
 
     @property
     def set_up(self) -> bool:
         """Whether it has been given a program."""
-        return self._told is not None
+        return self._launch is not None
 
     async def send(self, launch: Launch, order: dict[str, Any]) -> None:
-        """The launch goes with the order only when the runner has yet to be told of it."""
-        told, self._told = self._told, launch
-        if launch.memory_limit != (told.memory_limit if told else 0):
+        """Sends an order. The launch goes with it only when the runner has yet to be told of it."""
+        previous, self._launch = self._launch, launch
+        if launch.memory_limit != (previous.memory_limit if previous else 0):
             limit = launch.memory_limit + _RUNNER_BYTES if launch.memory_limit else None
-            self._guard.tell("limit", id=self._id, memory=limit)
-        known = told and told.token == launch.token and told.order["env"] == launch.order["env"]
-        self.printed.begin(launch.job)
+            self._guard.send("limit", id=self._id, memory=limit)
+        known = previous and previous.token == launch.token and previous.order["env"] == launch.order["env"]
+        self.capture.begin(launch.job)
         data = channel.frame(order | {"launch": None if known else launch.order})
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().sock_sendall(self._socket, data)
 
     async def receive(self) -> dict[str, Any] | None:
-        """None when the runner is dead, or says what no runner would."""
+        """The runner's next message. None when it is dead, or sends what no runner would."""
         unread, start = self._unread, channel.HEADER_BYTES
         while len(unread) < (end := start + int.from_bytes(unread[:start], "big")):
-            if not self._reading or end > _LARGEST_REPORT:
+            if not self._reading or end > _MAX_REPORT_BYTES:
                 return None
             self._wanted = end
             if self._paused:
@@ -96,16 +113,16 @@ class Runner:
 
     def watch(self, folder: str) -> None:
         """Has the guard note, at each signal, whether a file there is being written."""
-        self._guard.tell("watch", id=self._id, folder=folder)
+        self._guard.send("watch", id=self._id, folder=folder)
 
     def signal(self, number: int, *, runner: bool) -> None:
-        self._guard.tell("signal", id=self._id, signal=number, runner=runner)
+        self._guard.send("signal", id=self._id, signal=number, runner=runner)
 
     def expire_at(self, when: float | None) -> None:
-        self._guard.tell("expire", id=self._id, at=when)
+        self._guard.send("expire", id=self._id, at=when)
 
     def freeze(self, frozen: bool) -> None:
-        self._guard.tell("freeze", id=self._id, frozen=frozen)
+        self._guard.send("freeze", id=self._id, frozen=frozen)
 
     def discard(self) -> None:
         self.signal(signal.SIGKILL, runner=True)
@@ -114,13 +131,13 @@ class Runner:
 
     def dismiss(self, grace: float) -> None:
         """Lets it exit as a program does. After `grace` it is killed, and so is what it left running."""
-        self._guard.tell("exiting", id=self._id, by=channel.now() + max(grace, _MIN_EXIT_SECONDS))
+        self._guard.send("exiting", id=self._id, by=channel.now() + max(grace, _MIN_EXIT_SECONDS))
         self._stop_reading()
         self._socket.close()
 
-    async def kill(self) -> Death:
+    async def kill(self) -> RunnerExit:
         self.discard()
-        return await asyncio.shield(self.death)
+        return await asyncio.shield(self.exited)
 
     def _read(self) -> None:
         try:
@@ -144,8 +161,187 @@ class Runner:
 
 
 def _memory_file() -> BinaryIO:
-    """Off the disk where that is possible: on a full one, writing to a mapped file kills the writer."""
+    """A file to share, off the disk if possible: on a full one, writing to a mapping kills the writer."""
     # conda's builds of Python lack it even on Linux.
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("meshd"), "r+b")
     return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+
+
+class RunnerPool:
+    """Idle runners, and one spare that has loaded nothing, so that a new job need not wait for Python."""
+
+    def __init__(self, scope: Scope, guard: GuardLink, env: dict[str, str], slots: int, memory: int) -> None:
+        self._scope = scope
+        self._guard = guard
+        self._env = env
+        self._slots = max(1, slots)
+        self._memory = memory
+        # Each with its last launch. The idle ones are in the order that they became so.
+        self._busy: dict[Runner, Launch] = {}
+        self._idle: dict[Runner, Launch] = {}
+        self._kept_until: dict[Runner, float] = {}
+        self._exiting: set[Runner] = set()
+        self._dying: dict[asyncio.Task[None], Launch] = {}
+        self._spare: Runner | None = None
+        # Whether a runner has been killed because it did not exit in time.
+        self.cut_short = False
+
+    @property
+    def warm(self) -> list[str]:
+        return sorted({launch.program for launch in self._idle.values() if launch.loaded})
+
+    @property
+    def occupied(self) -> bool:
+        return bool(self._busy or self.warm)
+
+    def devices(self) -> set[str]:
+        """The keys of the devices that a runner may be using."""
+        loaded = (launch for launch in self._idle.values() if launch.loaded)
+        launches = (*self._busy.values(), *loaded, *self._dying.values())
+        return {key for launch in launches for key in launch.devices}
+
+    def acquire(self, launch: Launch, present: Sequence[Device]) -> Runner:
+        new_job = bool(launch.claim.devices) and not any(
+            each.token == launch.token and _uses_any(each, launch.devices)
+            for each in (*self._busy.values(), *self._idle.values())
+        )
+        runner = self._take_idle(launch) or self._take_fresh(launch)
+        self._busy[runner] = launch
+        if launch.claim.devices or launch.claim.memory:
+            self._make_room(launch, present, new_job=new_job)
+        return runner
+
+    async def wait_for_release(self, launch: Launch) -> None:
+        """Returns once no runner that has been given up holds the launch's devices, or claimed memory."""
+        if dying := [
+            task
+            for task, each in self._dying.items()
+            if _uses_any(each, launch.devices) or (each.loaded and each.claim.memory and launch.claim.memory)
+        ]:
+            await asyncio.wait(dying)
+
+    def release(self, runner: Runner, *, reusable: bool) -> None:
+        launch, loop = self._busy.pop(runner), asyncio.get_running_loop()
+        if not reusable:
+            runner.discard()
+            self._dispose(runner, launch)
+        elif runner.scratch and not launch.loaded:
+            self._idle[runner], self._kept_until[runner] = launch, now() + _SCRATCH_SECONDS
+            loop.call_later(_SCRATCH_SECONDS + 0.01, self.maintain)
+        else:
+            self._idle[runner], self._kept_until[runner] = launch, now() + _WARM_SECONDS
+        if not self._busy and self._spare is None:
+            loop.call_later(_MAINTENANCE_DELAY, self.maintain)
+
+    def vacate(self, devices: Collection[str] | None = None) -> None:
+        """Ends the idle runners that have a program loaded on any of these devices, or anywhere."""
+        for runner, launch in list(self._idle.items()):
+            if launch.loaded and (devices is None or _uses_any(launch, devices)):
+                # The machine's owner is waiting.
+                self._retire(runner, max_grace=0)
+
+    def free_scratch(self) -> None:
+        """Ends the idle runners that have a scratch folder, since another lease needs the room."""
+        for runner in [each for each in self._idle if each.scratch]:
+            self._retire(runner)
+
+    def end_jobs(self, tokens: Collection[str]) -> None:
+        """Ends the idle runners that only these jobs could use."""
+        for runner, launch in list(self._idle.items()):
+            if launch.token in tokens and not launch.shared:
+                self._retire(runner)
+
+    async def close(self, max_grace: float) -> None:
+        """Returns once the idle runners have exited."""
+        for runner in list(self._idle):
+            self._retire(runner, max_grace)
+        if exits := [runner.exited for runner in self._exiting]:
+            await asyncio.wait(exits)
+
+    def maintain(self) -> None:
+        """Retires the runners that have been idle too long, and starts a spare when none is busy."""
+        for runner, until in list(self._kept_until.items()):
+            if until < now() or runner.exited.done():
+                self._retire(runner)
+        if self._spare and self._spare.exited.done():
+            self._spare.discard()
+            self._spare = None
+        if self._spare is None and not self._busy:
+            with contextlib.suppress(OSError):
+                self._spare = Runner(self._guard, Interpreter(), self._env, self._scope.log)
+
+    def _take_idle(self, launch: Launch) -> Runner | None:
+        for runner, earlier in reversed(self._idle.items()):
+            if earlier.key == launch.key and not runner.exited.done():
+                del self._idle[runner], self._kept_until[runner]
+                return runner
+        return None
+
+    def _take_fresh(self, launch: Launch) -> Runner:
+        if self._idle:
+            asyncio.get_running_loop().call_later(_MAINTENANCE_DELAY, self._trim)
+        if self._spare and not self._spare.exited.done() and launch.interpreter == Interpreter():
+            runner, self._spare = self._spare, None
+            return runner
+        return Runner(self._guard, launch.interpreter, self._env, self._scope.log)
+
+    def _trim(self) -> None:
+        while self._idle and len(self._idle) + len(self._busy) > self._slots:
+            self._retire(next(iter(self._idle)))
+
+    def _make_room(self, launch: Launch, present: Sequence[Device], *, new_job: bool) -> None:
+        """Retires the idle runners that hold memory or devices which the launch needs.
+
+        A new job finds its devices cleared once. After that, jobs that share one leave each other warm.
+        """
+        capacity = Capacity(0, self._memory)
+        for each in self._busy.values():
+            capacity.add(_idle_claim(each))
+        for runner, idle in reversed(list(self._idle.items())):
+            if not idle.loaded:
+                continue
+            in_the_way = new_job and idle.key != launch.key and _uses_any(idle, launch.devices)
+            if in_the_way or not capacity.admits(_idle_claim(idle), present):
+                self._retire(runner)
+            else:
+                capacity.add(_idle_claim(idle))
+
+    def _retire(self, runner: Runner, max_grace: float = math.inf) -> None:
+        del self._kept_until[runner]
+        launch = self._idle.pop(runner)
+        if launch.loaded:
+            runner.dismiss(min(launch.grace, max_grace))
+            self._exiting.add(runner)
+            runner.exited.add_done_callback(lambda _: self._on_exit(runner, launch))
+        else:
+            runner.discard()
+        self._dispose(runner, launch)
+
+    def _on_exit(self, runner: Runner, launch: Launch) -> None:
+        self._exiting.remove(runner)
+        if runner.exited.result().verdict:
+            self.cut_short = True
+            self._scope.log.warning("a runner did not exit within its grace, and was killed", job=launch.job)
+
+    def _dispose(self, runner: Runner, launch: Launch) -> None:
+        task = self._scope.start(self._clean_up(runner, launch))
+        self._dying[task] = launch
+        task.add_done_callback(self._dying.pop)
+
+    async def _clean_up(self, runner: Runner, launch: Launch) -> None:
+        if stuck := (await asyncio.shield(runner.exited)).stuck:
+            pids = ",".join(map(str, stuck))
+            self._scope.log.warning("killed processes are stuck in the kernel", job=launch.job, pids=pids)
+        if runner.scratch:
+            self._scope.start(runner.scratch.close())
+        await asyncio.sleep(launch.release_seconds)
+
+
+def _uses_any(launch: Launch, devices: Collection[str]) -> bool:
+    return any(key in devices for key in launch.devices)
+
+
+def _idle_claim(launch: Launch) -> Claim:
+    """What a runner takes even while it does nothing."""
+    return launch.claim.model_copy(update={"millicpus": 0, "port": None})

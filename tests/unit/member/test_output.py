@@ -1,6 +1,6 @@
 import os
 
-from meshd.member.exec.printed import Pieces
+from meshd.member.exec.output import MarkSplitter
 from meshd.runner.marked_output import MARK, emit
 
 
@@ -13,7 +13,7 @@ def marked(offset, data):
 
 
 def by_item(*reads):
-    pieces, found = Pieces(), {}
+    pieces, found = MarkSplitter(), {}
     for number, data in enumerate(reads, 1):
         for offset, text in pieces.split(data, more=number < len(reads)):
             found[offset] = found.get(offset, b"") + text

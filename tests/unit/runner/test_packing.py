@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from meshd.member.exec.blocks import Blocks
+from meshd.member.exec.batches import PackedValues
 from meshd.runner import packing
 from meshd.runner.channel import HEADER_BYTES, unframe
 from meshd.runner.packing import messages
@@ -37,7 +37,9 @@ def test_values_that_turn_large_come_in_bounded_messages_that_add_up_to_the_repo
     for part in parts:
         assert part["first"] == 10 + len(received)
         details |= {len(received) + at: each for at, each in part["details"].items()}
-        received += Blocks(part["blocks"], part["count"]).unpacked() if part["blocks"] else part["values"]
+        received += (
+            PackedValues(part["blocks"], part["count"]).unpacked() if part["blocks"] else part["values"]
+        )
     assert (received, details) == (values, {40_020: {"error": "no"}})
 
 

@@ -3,40 +3,44 @@
 from collections.abc import Callable, Iterable
 
 from meshd.base.clock import now
-from meshd.member.exec.execution import Execution
+from meshd.member.exec.execution import LeaseExecution
 from meshd_protocol.units import format_size
 
 # For the memory of the last round to show as free.
 _ROUND_SECONDS = 1.0
 _ONE_SHORTAGE_SECONDS = 5.0
 # What exhausts the machine goes on growing until it is killed.
-_CULPRIT_GRACE = 0.5
+_OFFENDER_GRACE = 0.5
 
 
-class Shedder:
+class MemoryEvictor:
     def __init__(self, evict: Callable[[str, float], None]) -> None:
         self._evict = evict
-        self._victims: list[Execution] = []
+        self._victims: list[LeaseExecution] = []
         self._round_at = -_ONE_SHORTAGE_SECONDS
 
-    def shed(self, executions: Iterable[Execution], floor: int, grace: float) -> None:
-        """Call it at each reading that is short. Each round takes twice as many as the one before."""
-        if any(each.turn for each in self._victims):
+    def relieve(self, executions: Iterable[LeaseExecution], floor: int, grace: float) -> None:
+        """Stops the largest items. Call it at each short reading: each round stops twice as many."""
+        if any(each.invocation for each in self._victims):
             self._round_at = now()
         if (since := now() - self._round_at) < _ROUND_SECONDS:
             return
-        running = {each: each.turn.runner.memory() for each in executions if each.turn}
+        running = {each: each.invocation.runner.memory() for each in executions if each.invocation}
         count = 2 * len(self._victims) if since < _ONE_SHORTAGE_SECONDS and self._victims else 1
         self._victims, self._round_at = sorted(running, key=lambda each: -running[each])[:count], now()
         for execution in self._victims:
-            assert execution.turn is not None
+            assert execution.invocation is not None
             used, found = running[execution], execution.memory_at_start
-            # It would not have fitted even if the owner and the other items had taken no more since it began.
-            if not execution.turn.run.job.needs.memory and found is not None and found - used < floor < found:
-                execution.supervision.fail(
+            # It is at fault if it would not fit even had the owner and the other items taken no more.
+            if (
+                not execution.invocation.run.job.needs.memory
+                and found is not None
+                and found - used < floor < found
+            ):
+                execution.supervisor.fail(
                     f"it ran the machine out of memory: it held {format_size(used)} of the "
                     f"{format_size(found)} that was free; give needs.memory, so that it goes where it fits",
-                    _CULPRIT_GRACE,
+                    _OFFENDER_GRACE,
                 )
             else:
-                self._evict(execution.turn.run.grant.lease.id, grace)
+                self._evict(execution.invocation.run.grant.lease.id, grace)

@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.member.exec.anchoring import anchored, import_variables
+from meshd.member.exec.launch import import_variables, resolve_paths
 
 
 def test_only_what_names_the_members_own_files_becomes_absolute(tmp_path):
@@ -8,7 +8,7 @@ def test_only_what_names_the_members_own_files_becomes_absolute(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "build").mkdir()
     others = ["build", "absent.py", "{}", "", ".", "./", "--flag", "--out=", "/etc/passwd"]
-    argv = anchored(["tool", "run.py", "--with=run.py", "./build", *others], ["/nowhere", str(tmp_path)])
+    argv = resolve_paths(["tool", "run.py", "--with=run.py", "./build", *others], ["/nowhere", str(tmp_path)])
     assert argv == ["tool", f"{tmp_path}/run.py", f"--with={tmp_path}/run.py", f"{tmp_path}/./build", *others]
 
 

@@ -1,4 +1,4 @@
-"""One order to a runner, and what its reports, or its death, mean for the items.
+"""One order to a runner, and what the runner's reports, or its exit, mean for the items.
 
 An item is charged only for what it did itself. One that is stopped from outside is handed back,
 whatever its exit code.
@@ -10,15 +10,14 @@ from typing import Any, Literal
 
 from meshd.base.clock import now
 from meshd.member.core.events import Progress, Run
-from meshd.member.exec.batches import Finished, Packer
-from meshd.member.exec.blocks import Blocks
-from meshd.member.exec.guard_link import Death
+from meshd.member.exec.batches import BatchPacker, ItemResults, PackedValues
+from meshd.member.exec.guard_link import RunnerExit
 from meshd.member.exec.launch import Launch
+from meshd.member.exec.output import Spool
 from meshd.member.exec.runners import Runner
-from meshd.member.exec.spools import Spool
-from meshd.member.exec.supervision import Supervision, running
+from meshd.member.exec.supervisor import Supervisor, running_offsets
 from meshd.member.scratch.transfers import JobTransfers
-from meshd.runner.channel import BEGAN, GROWTH, KEPT_BYTES, OFFSET, REPORTING, SETTING_UP, STREAMS
+from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP
 from meshd.runner.programs import describe_exit
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Holding, Refusal
@@ -31,7 +30,9 @@ _BLOATED_SHARE = 1 / 8
 
 @dataclass(frozen=True)
 class Outcome:
-    finished: Finished = field(default_factory=lambda: Finished(0, [], {}, 0))
+    """What became of an invocation's items. Without `done`, more reports will follow."""
+
+    finished: ItemResults = field(default_factory=lambda: ItemResults(0, [], {}, 0))
     unstarted: Ranges = NOTHING
     # The offsets of the items that had started and are handed back.
     stopped: range = range(0)
@@ -43,8 +44,8 @@ def refusal(lease: Holding, kind: Literal["path", "start"], why: str) -> Refusal
     return Refusal(job=lease.job, token=lease.token, kind=kind, why=why[:500])
 
 
-class Turn:
-    """The items of `run` are the lease's, or the part of them that the runner is given at one time."""
+class Invocation:
+    """One order to a runner. The items of `run` are the whole lease's, or a slice of them."""
 
     def __init__(
         self,
@@ -52,15 +53,16 @@ class Turn:
         inputs: list[Any] | None,
         launch: Launch,
         runner: Runner,
-        supervision: Supervision,
+        supervisor: Supervisor,
         member: str,
         spool_folder: Path,
     ) -> None:
         self.run = run
         self.launch = launch
         self.runner = runner
+        self.supervisor = supervisor
+        self.output = runner.capture if launch.loaded else runner.command_output
         self._inputs = inputs
-        self.supervision = supervision
         self._spool_folder = spool_folder
         # By offset and stream.
         self._spools: dict[tuple[int, str], Spool] = {}
@@ -78,7 +80,7 @@ class Turn:
             "start": run.grant.start,
             "devices": launch.devices,
         }
-        self._packer = Packer(run, member, inputs, launch.loaded, described)
+        self._packer = BatchPacker(run, member, inputs, launch.loaded, described)
 
     @property
     def items(self) -> Ranges:
@@ -87,12 +89,12 @@ class Turn:
     @property
     def seconds(self) -> float:
         """How long the current item has run. A function without a time-out does not stamp its items."""
-        return max(0, now() - max(self._began, self.runner.board[BEGAN] / 1e6))
+        return max(0, now() - max(self._began, self.runner.cursor[BEGAN] / 1e6))
 
     @property
     def running(self) -> range:
         """The offsets of the items that the runner may be on."""
-        return self._still_held(running(self.runner))
+        return self._still_held(running_offsets(self.runner))
 
     def index(self, offset: int) -> int:
         return next(self.run.job.indexes.of(self.items.slice(offset, offset + 1)))
@@ -121,7 +123,7 @@ class Turn:
         key = message["offset"], message["output"]
         await self._spools.setdefault(key, Spool(self._spool_folder)).add(message["data"])
 
-    async def store_outputs(self, finished: Finished, transfers: JobTransfers) -> None:
+    async def store_outputs(self, finished: ItemResults, transfers: JobTransfers) -> None:
         """Stores the beginnings of long outputs, and names them in their items' details."""
         lease = self.run.grant.lease
         for offset, stream in list(self._spools):
@@ -146,15 +148,17 @@ class Turn:
         """Word that the item's checkpoint has been saved, or why not."""
         return self._packer.saving(error)
 
-    def reported(self, report: dict[str, Any]) -> Outcome:
-        if self.supervision.setup_timed_out:
+    def on_report(self, report: dict[str, Any]) -> Outcome:
+        if self.supervisor.setup_timed_out:
             return self._setup_refused()
         self._peak_memory = report["peak_memory"] or self._peak_memory
         values = report["values"]
         if report["blocks"]:
-            values = Blocks(report["blocks"], report["count"])
-            values = values.unpacked() if self.supervision.stopping else values
-        finished = Finished(report["first"], values, report["details"], report["seconds"], self._peak_memory)
+            values = PackedValues(report["blocks"], report["count"])
+            values = values.unpacked() if self.supervisor.stopping else values
+        finished = ItemResults(
+            report["first"], values, report["details"], report["seconds"], self._peak_memory
+        )
         code = finished.details.get(len(values) - 1, {}).get("exit_code", 0)
         # A shell reports a child's signal as 128 more.
         self.ended_by_signal = code < 0 or 128 < code < 160
@@ -162,66 +166,69 @@ class Turn:
             at = stopped.start - finished.first
             self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
             finished = finished.part(0, min(max(0, at), len(values)))
-        count, culprit = len(finished.values), self.supervision.culprit
-        if culprit is not None and 0 <= (at := culprit - finished.first) < count:
+        count, failed_offset = len(finished.values), self.supervisor.failed_offset
+        if failed_offset is not None and 0 <= (at := failed_offset - finished.first) < count:
             finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
-            finished.details.setdefault(at, {}).update(self._fault())
+            finished.details.setdefault(at, {}).update(self._failure())
         if not self.launch.loaded:
             for at, details in finished.details.items():
                 if "skipped" in details or "over_limit" in details:
-                    self._settle_output(finished.first + at, details)
+                    self._check_output(finished.first + at, details)
         self._reported, self._kept = self._reported + count, report["kept"]
-        if self.launch.loaded or self.run.job.service:
-            for at, printed in self._printed(finished.first, finished.first + count).items():
-                finished.details.setdefault(at, {}).update(printed)
+        if self.launch.loaded or self.run.rules.endless:
+            for at, captured in self.output.take(finished.first, finished.first + count).items():
+                finished.details.setdefault(at, {}).update(captured)
         unstarted = self.items.slice(report["kept"], len(self.items))
         return Outcome(finished, unstarted, stopped if report["done"] else range(0), done=report["done"])
 
-    def died(self, death: Death) -> Outcome:
-        supervision, lease = self.supervision, self.run.grant.lease
-        self._peak_memory, self.ended_by_signal = death.peak_memory or self._peak_memory, True
+    def on_exit(self, runner_exit: RunnerExit) -> Outcome:
+        """Decides which item, if any, is at fault for a runner that died before its last report."""
+        supervisor, lease = self.supervisor, self.run.grant.lease
+        self._peak_memory, self.ended_by_signal = runner_exit.peak_memory or self._peak_memory, True
         self.close_spools()
-        setting_up = self.runner.board[OFFSET] == SETTING_UP
-        on = range(0) if setting_up else self.running
-        if supervision.setup_timed_out:
+        setting_up = self.runner.cursor[OFFSET] == SETTING_UP
+        offsets = range(0) if setting_up else self.running
+        if supervisor.setup_timed_out:
             return self._setup_refused()
-        if supervision.culprit is not None:
-            on = range(supervision.culprit, supervision.culprit + 1)
-            failure = self._fault()
-        elif supervision.stopping or death.verdict == "expired" or len(on) > 1:
-            if on and self.launch.kind == "function":
-                on = self._still_held(supervision.caught) if supervision.caught else on
-            return Outcome(stopped=on)
-        elif death.verdict == "memory":
+        if supervisor.failed_offset is not None:
+            offsets = range(supervisor.failed_offset, supervisor.failed_offset + 1)
+            failure = self._failure()
+        elif supervisor.stopping or runner_exit.verdict == "expired" or len(offsets) > 1:
+            if offsets and self.launch.kind == "function":
+                offsets = self._still_held(supervisor.interrupted) if supervisor.interrupted else offsets
+            return Outcome(stopped=offsets)
+        elif runner_exit.verdict == "memory":
             error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
             if setting_up:
                 return Outcome(refusal=refusal(lease, "start", f"while it was set up, {error}"))
             # What earlier calls have left in a warm runner is no fault of this one.
-            bloated = self.runner.board[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
+            bloated = self.runner.cursor[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
             failure = {"error": error} if bloated else self._over_limit(error)
         elif setting_up:
-            said = (
-                f"its runner died while starting, {describe_exit(death.code)}",
-                self.runner.printed.last_line,
+            parts = (
+                f"its runner died while starting, {describe_exit(runner_exit.code)}",
+                self.runner.capture.last_line,
             )
-            return Outcome(refusal=refusal(lease, "start", death.error or ": ".join(filter(None, said))))
+            return Outcome(
+                refusal=refusal(lease, "start", runner_exit.error or ": ".join(filter(None, parts)))
+            )
         else:
-            failure = {"error": f"its runner died: {describe_exit(death.code)}"}
-        if not on and (ran := self.runner.board[REPORTING]):
+            failure = {"error": f"its runner died: {describe_exit(runner_exit.code)}"}
+        if not offsets and (ran := self.runner.cursor[REPORTING]):
             # Free of charge, values that cannot be packed in the memory there is would be made for ever.
-            on = range(ran - 1, ran)
-        if not on or on.start < self._reported:
+            offsets = range(ran - 1, ran)
+        if not offsets or offsets.start < self._reported:
             return Outcome()
-        details = self._printed(on.start, on.stop).get(0, {}) | failure
+        details = self.output.take(offsets.start, offsets.stop).get(0, {}) | failure
         # Its last words stand in for a traceback.
         details.setdefault("stderr", details.pop("log_stderr", b""))
         seconds = max(self.seconds, OVERRUN_SECONDS)
-        return Outcome(Finished(on.start, [None], {0: details}, seconds, self._peak_memory))
+        return Outcome(ItemResults(offsets.start, [None], {0: details}, seconds, self._peak_memory))
 
     def progress(self, outcome: Outcome) -> Progress:
         batches, stopped = list(self._packer.batches(outcome.finished)), outcome.stopped
         if stopped:
-            details = self._printed(stopped.start, stopped.start + 1).get(0, {})
+            details = self.output.take(stopped.start, stopped.start + 1).get(0, {})
             batch = self._packer.stopped(stopped.start, details | {"peak_memory": self._peak_memory})
             batches.append(batch.model_copy(update={"seconds": self.seconds}))
         return Progress(
@@ -238,32 +245,20 @@ class Turn:
         return range(max(offsets.start, self._reported), min(offsets.stop, self._kept))
 
     def _interrupted(self, report: dict[str, Any]) -> range:
-        supervision = self.supervision
-        if not supervision.stopping or supervision.culprit is not None:
+        supervisor = self.supervisor
+        if not supervisor.stopping or supervisor.failed_offset is not None:
             return range(0)
         if self.launch.kind == "function":
             # It may handle TERM, and then return or raise as if its work were done.
-            return self._still_held(supervision.caught)
+            return self._still_held(supervisor.interrupted)
         offset = report["interrupted"]
         return range(0) if offset is None else range(offset, offset + 1)
 
-    def _printed(self, first: int, stop: int) -> dict[int, dict[str, Any]]:
-        """By offset from `first`. Of commands, only the last one's output is still to be had."""
-        if self.launch.loaded:
-            self.runner.printed.drain()
-            return self.runner.printed.take(first, stop)
-        if stop <= first:
-            return {}
-        ends = {name: self.runner.rings.read(stream, 0, KEPT_BYTES) for stream, name in STREAMS.items()}
-        skipped = {name: at for name, (at, _) in ends.items() if at}
-        details: dict[str, Any] = {name: data for name, (_, data) in ends.items()}
-        return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}
-
-    def _settle_output(self, offset: int, details: dict[str, Any]) -> None:
-        """A command's output is kept whole, or its item fails. That is, if the job wants it."""
+    def _check_output(self, offset: int, details: dict[str, Any]) -> None:
+        """Fails a command's item whose output is wanted and could not be kept whole."""
         job = self.run.job
         over_limit = details.pop("over_limit", False)
-        wanted = not job.service and (
+        wanted = not self.run.rules.endless and (
             job.results == "all" or (job.results == "failures" and "error" in details)
         )
         lost = [(key[1], each.error) for key, each in self._spools.items() if key[0] == offset and each.error]
@@ -284,13 +279,13 @@ class Turn:
         why = f"its import and set-up took over {self.run.job.setup_timeout:g} s (setup_timeout)"
         return Outcome(refusal=refusal(self.run.grant.lease, "start", why))
 
-    def _fault(self) -> dict[str, Any]:
-        """An item that ran the machine out of memory may fit another."""
-        error = self.supervision.fault
-        return self._over_limit(error) if self.supervision.timed_out else {"error": error}
+    def _failure(self) -> dict[str, Any]:
+        """The details of the item that the supervisor failed. One that exhausted memory may fit elsewhere."""
+        error = self.supervisor.failure
+        return self._over_limit(error) if self.supervisor.timed_out else {"error": error}
 
 
-def part_of(run: Run, start: int, stop: int) -> Run:
+def slice_of(run: Run, start: int, stop: int) -> Run:
     lease = run.grant.lease
     part = lease.model_copy(update={"items": lease.items.slice(start, stop)})
     return replace(run, grant=run.grant.model_copy(update={"lease": part}))
