@@ -142,11 +142,8 @@ class Guard:
             )
 
     def _dying(self) -> list[ProcessGroup]:
-        return [
-            group
-            for group in (*self._groups.values(), *self._ending.values())
-            if group.dying_since < math.inf
-        ]
+        groups = (*self._groups.values(), *self._ending.values())
+        return [group for group in groups if group.dying_since < math.inf]
 
     def _is_stuck(self, group: ProcessGroup) -> bool:
         return bool(time.monotonic() >= group.dying_since + self._settings["stuck_seconds"])

@@ -18,12 +18,11 @@ from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import Survey
 from meshd.member.devices.watch import DeviceWatch
-from meshd.member.exec.execution import ExecutionContext, InputCache, LeaseExecution
+from meshd.member.exec.execution import ExecutionContext, InputCache, LeaseExecution, MemoryEvictor
 from meshd.member.exec.guard_link import GuardLink
+from meshd.member.exec.invocation import tail
 from meshd.member.exec.launch import Launcher
-from meshd.member.exec.memory_pressure import MemoryEvictor
 from meshd.member.exec.runners import RunnerPool
-from meshd.member.exec.tail import tail
 from meshd.member.owner.policy import Verdict
 from meshd.member.owner.watch import OwnerWatch
 from meshd.member.scratch.transfers import TransferTracker
@@ -55,22 +54,11 @@ class MemberRuntime:
         )
         self._tracker = TransferTracker(store)
         self._transfers: list[Transfer] = []
-        self._memory_evictor = MemoryEvictor(
-            lambda lease, grace: self._driver.feed(events.Shed(lease, grace))
-        )
+        self._memory_evictor = MemoryEvictor(self._driver.feed)
         self._memory_available: int | None = None
         self._workspace = Workspace(config, self._tracker, scope.log, me.id)
         self._context = ExecutionContext(
-            config.name,
-            self._launcher,
-            self._pool,
-            InputCache(self._tracker),
-            self._workspace,
-            self._tracker,
-            config.state_dir,
-            {},
-            scope.log,
-            self._driver.feed,
+            self._launcher, self._pool, InputCache(self._tracker), self._workspace, self._driver.feed
         )
         self._owner = OwnerWatch(
             config, scope.log, guard.items_cpu, lambda: self._pool.occupied, self._sensed

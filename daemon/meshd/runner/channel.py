@@ -3,13 +3,18 @@
 The shared memory holds the cursor, which says what item the runner is on, and a ring buffer for each of
 the current command's output streams. Writing there costs no system call. It also survives the runner, so
 a crash is charged to the right item, with its last output.
+
+What a function or a resident prints goes to the runner's own stdout and stderr, marked with its item: the
+daemon reads it later, when the runner may be many items further.
 """
 
 from __future__ import annotations
 
 import io
 import mmap
+import os
 import pickle
+import select
 import time
 
 TYPE_CHECKING = False
@@ -36,6 +41,10 @@ _RINGS_AT = _CURSOR_BYTES + 16
 SHARED_BYTES = _RINGS_AT + 2 * _RING_BYTES
 STDOUT, STDERR = 0, 1
 STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
+# A piece is the mark, the item's offset in four bytes, its own size in two, and then what was printed.
+MARK = b"\0\xffmeshd"
+MARK_HEADER_BYTES = len(MARK) + 6
+_PIECE_BYTES = select.PIPE_BUF - MARK_HEADER_BYTES
 
 
 def now() -> float:
@@ -127,3 +136,17 @@ class OutputRings:
         data = bytes(ring[at : at + size]) + bytes(ring[: max(0, at + size - _RING_BYTES)])
         overwritten = max(0, self.ends[stream] - KEPT_BYTES - start)
         return start + overwritten, data[overwritten:]
+
+
+def emit(descriptor: int, offset: int, data: bytes) -> None:
+    """Prints data marked with its item. Each piece is one atomic write, so that writers never interleave."""
+    head = MARK + offset.to_bytes(4, "big", signed=True)
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = data[start : start + _PIECE_BYTES]
+        os.write(descriptor, head + len(piece).to_bytes(2, "big") + piece)
+
+
+def read_mark(data: bytes, at: int) -> tuple[int, int]:
+    """The offset and the size of the piece whose mark begins there."""
+    fields = data[at + len(MARK) : at + MARK_HEADER_BYTES]
+    return int.from_bytes(fields[:4], "big", signed=True), int.from_bytes(fields[4:], "big")

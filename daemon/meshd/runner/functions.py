@@ -12,13 +12,12 @@ import sys
 from itertools import islice
 
 from .channel import EXTRA_ITEMS, GROWTH, OFFSET, UNKNOWN, stamp
-from .marked_output import replace_streams
+from .code_copies import SourceTracker
 from .memory import own_peak
 from .new_files import NewFiles
 from .packing import IMMUTABLE, Unsendable, snapshot
-from .process_state import ProcessState
+from .process_state import ProcessState, replace_streams
 from .programs import CannotStartError, Program
-from .sources import SourceTracker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

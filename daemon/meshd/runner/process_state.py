@@ -18,12 +18,14 @@ import sys
 from _weakref import ref
 from contextlib import suppress
 
+from .channel import emit
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-    from .sources import SourceTracker
+    from .code_copies import SourceTracker
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _FILES = frozenset((io.TextIOWrapper, *_BUFFERS))
@@ -37,6 +39,56 @@ _MAY_MAKE_FILES = frozenset(
 )
 _AUDITED = _MAY_MAKE_FILES | {"open", "os.chdir", "os.putenv", "os.unsetenv", "os.listdir", "os.scandir"}
 _UNAUDITED = {os: ("close", "closerange", "dup2", "umask"), signal: ("alarm", "setitimer")}
+
+
+class _ReopenableStream(io.FileIO):
+    """A standard stream that a call can close for itself alone. `closings` is filled when one does."""
+
+    def __init__(self, descriptor: int, mode: str, closings: list[bool]) -> None:
+        super().__init__(descriptor, mode, closefd=False)
+        self._closings = closings
+        self._shut = False
+
+    @property
+    def closed(self) -> bool:
+        return self._shut
+
+    def close(self) -> None:
+        self._shut, self._closings[:] = True, (True,)
+
+    def reopen(self) -> None:
+        self._shut = False
+
+
+class _MarkingStream(_ReopenableStream):
+    def __init__(self, descriptor: int, closings: list[bool], offset: Callable[[], int]) -> None:
+        super().__init__(descriptor, "wb", closings)
+        self._offset = offset
+        self._pipe = os.fstat(descriptor)
+
+    def write(self, data: Any, /) -> int:
+        descriptor = self.fileno()
+        if not os.path.samestat(os.fstat(descriptor), self._pipe):
+            # The program has pointed it at a file of its own, where marks do not belong.
+            return super().write(data)
+        data = bytes(data)
+        emit(descriptor, self._offset(), data)
+        return len(data)
+
+
+def replace_streams(offset: Callable[[], int], closings: list[bool]) -> None:
+    """Installs marking standard streams. They are unbuffered, or an unended line would go to a later item."""
+    for descriptor, name in enumerate(_STREAMS):
+        usual = getattr(sys, name)
+        raw = (
+            _MarkingStream(descriptor, closings, offset)
+            if descriptor
+            else _ReopenableStream(0, "rb", closings)
+        )
+        stream = io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True)
+        # Under both names, so that a program can wrap its `buffer` anew without that being closed.
+        vars(sys).update({name: stream, f"__{name}__": stream})
+        vars(stream)["mode"] = usual.mode
 
 
 class OpenFiles:

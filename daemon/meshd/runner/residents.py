@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from .channel import CHUNK_BYTES, OFFSET, stamp
-from .marked_output import emit
+from .channel import CHUNK_BYTES, OFFSET, emit, stamp
 from .memory import peak_of
 from .new_files import NewFiles
 from .programs import CannotStartError, ChildProgram, describe_exit, encoded, executable, exit_code, spawn

@@ -7,8 +7,8 @@ import structlog
 
 from meshd.bus.link import Link
 from meshd.config.bus import BusSettings
-from meshd.member.scratch.cache import ContentCache
 from meshd.member.scratch.checkpoints import Checkpoint
+from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.store.erasing import erase
 from meshd.store.streams import Store

@@ -8,7 +8,7 @@ from meshd.files.archive import ArchiveFile, pack, unpack
 from meshd.files.globs import Globs
 from meshd.files.listing import listing_of
 from meshd.files.tree import Tree
-from meshd.member.scratch.sent_folder import SentFolder
+from meshd.member.scratch.sent_files import SentFolder
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.files import SentFile
 from meshd_protocol.job import parse_job

@@ -1,7 +1,7 @@
 import os
 
 from meshd.member.exec.output import MarkSplitter
-from meshd.runner.marked_output import MARK, emit
+from meshd.runner.channel import MARK, emit
 
 
 def marked(offset, data):

@@ -11,8 +11,7 @@ from meshd.member.core.events import Effect, Event, Exit, Progress
 from meshd.member.core.eviction import DeviceEvictor
 from meshd.member.core.inventory import LocalInventory
 from meshd.member.core.leases import LocalLeases
-from meshd.member.core.outbox import ResultOutbox
-from meshd.member.core.reports import HeartbeatState, LeaderReporter
+from meshd.member.core.reports import HeartbeatState, LeaderReporter, ResultOutbox
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobDocument, unpacked_job
 from meshd_protocol.messages import Availability, Beacon, Epoch, Grant, Incarnation, Load, Offer, Orders

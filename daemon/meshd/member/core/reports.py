@@ -1,13 +1,14 @@
-"""Builds the messages that the member sends to the leader, and decides when each is due."""
+"""What the member sends, and when: its messages to the leader, and its result batches to the store."""
 
 import math
 from collections import deque
+from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
 from meshd.base.effects import Publish
 from meshd.config.fleet import Timings
-from meshd.member.core.events import Sensed
+from meshd.member.core.events import NotStored, Sensed, StoreBatch
 from meshd.member.core.inventory import LocalInventory
 from meshd.member.core.leases import LocalLease, LocalLeases
 from meshd_protocol.messages import (
@@ -24,12 +25,14 @@ from meshd_protocol.messages import (
     Transfer,
 )
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
 
 _MAX_PROGRAMS = 64
 _WEIGHT_OF_NEW = 0.3
 _NOTABLE_RATIO = 1.2
 _MAX_UNACKNOWLEDGED = 1000
+_RETRY_SECONDS = 0.25
 
 
 class ItemTimes:
@@ -175,3 +178,46 @@ class LeaderReporter:
             Eviction(job=each.job, token=each.token, items=each.items, gang=each.part and each.part.gang)
             for each in parts.values()
         ]
+
+
+class ResultOutbox:
+    """Queues result batches for the results stream, and retries an append that fails.
+
+    One append is in flight at a time, so the last acknowledged sequence covers every earlier result.
+    The queue is bounded by the leases held: the leader grants no more until these are stored.
+    """
+
+    def __init__(self) -> None:
+        self.acknowledged = 0
+        self.full: str | None = None
+        self._batches: deque[ResultBatch] = deque()
+        self._in_flight = False
+        self._not_before = -math.inf
+
+    @property
+    def wake_at(self) -> float:
+        return self._not_before if self._batches and not self._in_flight else math.inf
+
+    def add(self, batch: ResultBatch) -> None:
+        self._batches.append(batch)
+
+    def next(self, now: float) -> list[StoreBatch]:
+        if now < self.wake_at:
+            return []
+        self._in_flight = True
+        return [StoreBatch(self._batches[0])]
+
+    def stored(self, seq: int) -> ResultBatch:
+        self.acknowledged, self.full, self._in_flight = seq, None, False
+        return self._batches.popleft()
+
+    def not_stored(self, event: NotStored, now: float) -> None:
+        self.full, self._in_flight, self._not_before = event.full, False, now + _RETRY_SECONDS
+
+    def drop(self, unwanted: Callable[[ResultBatch], bool]) -> list[ResultBatch]:
+        """Removes and returns the unwanted batches. Call it only between appends."""
+        dropped = [batch for batch in self._batches if unwanted(batch)]
+        self._batches = deque(batch for batch in self._batches if not unwanted(batch))
+        if not self._batches:
+            self.full = None
+        return dropped

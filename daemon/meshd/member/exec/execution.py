@@ -1,29 +1,25 @@
-"""Runs one lease in a runner, from fetching its inputs to its last report."""
+"""Runs each lease in a runner, from its inputs to its last report, and stops leases when memory runs short."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
 
 from meshd.base.clock import now
-from meshd.base.logs import Logger
-from meshd.member.core.events import Progress, Run
+from meshd.member.core.events import Progress, Run, Shed
 from meshd.member.exec import workloads
 from meshd.member.exec.batches import INLINE_BYTES, ItemResults
-from meshd.member.exec.checkpointing import saving_periodically, why_unsafe_to_save
-from meshd.member.exec.guard_link import RunnerExit
 from meshd.member.exec.invocation import Invocation, Outcome, refusal, slice_of
+from meshd.member.exec.item_files import Checkpointer, collect, collect_outbox
 from meshd.member.exec.launch import Launch, Launcher
 from meshd.member.exec.runners import Runner, RunnerPool
 from meshd.member.exec.supervisor import IoPhase, StoppedError, Supervisor
 from meshd.member.scratch.checkpoints import Checkpoint
-from meshd.member.scratch.scratch import EndedItem, Scratch
+from meshd.member.scratch.scratch import Scratch
 from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.member.scratch.workspace import Workspace, wants_scratch
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
@@ -32,12 +28,18 @@ from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch, StoredObject
+from meshd_protocol.units import format_size
 
 _CACHED_CHUNKS = 6
 # The pause before a lease whose port is taken is handed back. The next grant may name the same port.
 _TAKEN_PORT_SECONDS = 0.25
 # How long a job that is ending waits out a store outage.
 _MAX_STALL_SECONDS = 10.0
+# Between rounds of evictions for memory, so that what the last one freed can show.
+_ROUND_SECONDS = 1.0
+_ONE_SHORTAGE_SECONDS = 5.0
+# What exhausts the machine goes on growing until it is killed.
+_OFFENDER_GRACE = 0.5
 
 
 class InputCache:
@@ -81,17 +83,13 @@ def _select(values: list[Any], offset: int, items: Ranges) -> list[Any]:
 class ExecutionContext:
     """What all of a member's leases share."""
 
-    name: str
     launcher: Launcher
     pool: RunnerPool
     inputs: InputCache
     workspace: Workspace
-    tracker: TransferTracker
-    spool_folder: Path
-    # By lease and item, the checkpoints to remove once the item's success is stored.
-    spent_checkpoints: dict[tuple[str, int], Checkpoint]
-    log: Logger
     on_progress: Callable[[Progress], None]
+    # By lease and item, the checkpoints to remove once the item's success is stored.
+    spent_checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)
 
 
 class LeaseExecution:
@@ -105,7 +103,8 @@ class LeaseExecution:
         self._run = run
         self._lease = run.grant.lease
         self._context = context
-        self._transfers = JobTransfers(context.tracker, self._lease.job)
+        self._config, self._log = context.workspace.config, context.workspace.log
+        self._transfers = JobTransfers(context.workspace.tracker, self._lease.job)
         self._runner: Runner | None = None
         self._reusable = False
         self._readiness: asyncio.Task[None] | None = None
@@ -122,13 +121,13 @@ class LeaseExecution:
             self.supervisor.attach(runner)
             if runner.scratch and runner.scratch.item_by_item(command=not launch.loaded):
                 return await self._run_item_by_item(inputs, launch, runner, runner.scratch)
-            invocation = self._new_invocation(self._run, inputs, launch, runner)
+            invocation = Invocation(self._run, inputs, launch, runner, self.supervisor, self._config)
             return await self._progress(invocation, await self._invoke(invocation, one_report=False))
         except StoppedError:
             return last
         except workloads.PortTakenError:
             port = self._lease.claim and self._lease.claim.port
-            self._context.log.warning("another program has a lease's port", job=self._lease.job, port=port)
+            self._log.warning("another program has a lease's port", job=self._lease.job, port=port)
             await asyncio.sleep(_TAKEN_PORT_SECONDS)
             return last
         except (MeshdError, OSError) as error:
@@ -157,18 +156,12 @@ class LeaseExecution:
 
     async def _report_when_ready(self, hosts: list[str], port: int) -> None:
         if await workloads.wait_until_ready(self._run, hosts, port) != hosts[0]:
-            self._context.log.warning(
+            self._log.warning(
                 "a replica listens on loopback only, so other machines cannot reach it",
                 job=self._lease.job,
                 port=port,
             )
         self._context.on_progress(Progress(self._lease.id, ready=True))
-
-    def _new_invocation(
-        self, run: Run, inputs: list[Any] | None, launch: Launch, runner: Runner
-    ) -> Invocation:
-        context = self._context
-        return Invocation(run, inputs, launch, runner, self.supervisor, context.name, context.spool_folder)
 
     async def _progress(self, invocation: Invocation, outcome: Outcome) -> Progress:
         """Makes an outcome's report, and stores each body that is too large for a message as an object."""
@@ -194,11 +187,9 @@ class LeaseExecution:
 
     async def _dismiss(self, invocation: Invocation, finished: ItemResults) -> None:
         """Lets a runner exit that will not serve again. If it has to be killed, its last item fails."""
-        invocation.runner.dismiss(invocation.launch.grace)
+        invocation.runner.dismiss(grace := invocation.launch.grace)
         if (await asyncio.shield(invocation.runner.exited)).verdict and (count := len(finished.values)):
-            error = (
-                f"its process had not exited after the grace of {invocation.launch.grace:g} s, and was killed"
-            )
+            error = f"its process had not exited after the grace of {grace:g} s, and was killed"
             finished.details.setdefault(count - 1, {}).setdefault("error", error)
 
     async def _invoke(self, invocation: Invocation, *, one_report: bool) -> Outcome:
@@ -215,7 +206,7 @@ class LeaseExecution:
                     async with self.supervisor.io_phase(IoPhase.STORING):
                         await invocation.store_outputs(outcome.finished, self._transfers)
                 if runner.scratch:
-                    await self._collect_outbox(invocation, runner.scratch, outcome.finished)
+                    await collect_outbox(invocation, runner.scratch, outcome.finished)
                 if outcome.done:
                     retire = report["retire"] or invocation.launch.key is None
                     if retire and invocation.launch.loaded and not self.supervisor.stopping:
@@ -239,7 +230,7 @@ class LeaseExecution:
             start, stop = self._started, self._started + (self._run.job.batch or 1)
             self._started = stop
             part, values = slice_of(self._run, start, stop), inputs and inputs[start:stop]
-            invocation = self._new_invocation(part, values, launch, runner)
+            invocation = Invocation(part, values, launch, runner, self.supervisor, self._config)
             began, outcome = now(), await self._invoke_with_files(invocation, scratch)
             # The leader sizes leases by this, so the time for the files counts.
             finished = replace(outcome.finished, seconds=max(outcome.finished.seconds, now() - began))
@@ -255,92 +246,24 @@ class LeaseExecution:
         )
 
     async def _invoke_with_files(self, invocation: Invocation, scratch: Scratch) -> Outcome:
-        position, count = invocation.items.first, len(invocation.items)
         try:
             async with self.supervisor.io_phase(IoPhase.PREPARING):
-                await scratch.begin(self._run, position)
+                await scratch.begin(self._run, invocation.index(0))
         except (MeshdError, OSError) as error:
             self._reusable = False
-            return Outcome(
-                ItemResults(0, [None] * count, {at: {"error": str(error)} for at in range(count)}, 0)
-            )
-        async with contextlib.AsyncExitStack() as while_running:
-            if scratch.checkpoint:
-                invocation.runner.watch(scratch.checkpoint)
-                await while_running.enter_async_context(
-                    saving_periodically(invocation, scratch, partial(self._report_save, invocation))
-                )
+            errors = {at: {"error": str(error)} for at in range(len(invocation.items))}
+            return Outcome(ItemResults(0, [None] * len(errors), errors, 0))
+        checkpointer = Checkpointer(invocation, scratch, self._log, self._context.on_progress)
+        async with checkpointer.saving_periodically() if scratch.checkpoint else contextlib.nullcontext():
             outcome = await self._invoke(invocation, one_report=True)
         # Nothing may be writing while the files are read.
-        runner_exit = None if self._reusable else await invocation.runner.kill()
+        ended = None if self._reusable else await invocation.runner.kill()
         if scratch.checkpoint and (outcome.stopped or outcome.finished.values):
-            await self._end_with_checkpoint(invocation, scratch, outcome, runner_exit)
-        elif outcome.finished.values:
-            await self._collect(invocation, scratch, outcome.finished)
+            if spent := await checkpointer.finish(outcome, ended):
+                self._context.spent_checkpoints[self._lease.id, invocation.items.first] = spent
+        else:
+            await collect(invocation, scratch, outcome.finished)
         return outcome
-
-    async def _end_with_checkpoint(
-        self, invocation: Invocation, scratch: Scratch, outcome: Outcome, runner_exit: RunnerExit | None
-    ) -> None:
-        details, rules = outcome.finished.details, self._run.rules
-        if saved := bool(outcome.stopped or "error" in details.get(0, {}) or rules.reruns):
-            await self._save(invocation, scratch, runner_exit)
-        # An item that has advanced, or may have, is worth another attempt.
-        if scratch.advanced or not rules.primary:
-            details.get(0, {}).pop("no_retry", None)
-        if outcome.finished.values:
-            await self._collect(invocation, scratch, outcome.finished)
-        if not saved and "error" in details.get(0, {}):
-            await self._save(invocation, scratch, runner_exit)
-        elif not saved and scratch.has_save:
-            checkpoint = scratch.checkpoint_of(self._run, invocation.items.first)
-            self._context.spent_checkpoints[self._lease.id, invocation.items.first] = checkpoint
-
-    async def _save(self, invocation: Invocation, scratch: Scratch, runner_exit: RunnerExit | None) -> None:
-        """Saves an ended item's checkpoint. A failure costs only the progress since the last save."""
-        if why := why_unsafe_to_save(invocation, runner_exit, has_save=scratch.has_save):
-            self._report_save(invocation, why)
-            return
-        try:
-            async with self.supervisor.io_phase(IoPhase.SAVING):
-                if await scratch.save(self._run, invocation.items.first):
-                    self._report_save(invocation, None)
-        except MeshdError as error:
-            self._report_save(invocation, error.message)
-
-    def _report_save(self, invocation: Invocation, error: str | None) -> None:
-        if error:
-            self._context.log.warning("a checkpoint was not saved", job=self._lease.job, why=error)
-        self._context.on_progress(Progress(self._lease.id, (invocation.saving(error),)))
-
-    async def _collect(self, invocation: Invocation, scratch: Scratch, finished: ItemResults) -> None:
-        """Collects items' files. With `batch`, those that no placeholder names go to the first success."""
-        details, offsets = finished.details, range(len(finished.values))
-        first = next((at for at in offsets if "error" not in details.get(at, {})), 0)
-        async with self.supervisor.io_phase(IoPhase.STORING):
-            for at in offsets if scratch.has_placeholders else [first]:
-                offset = finished.first + at
-                item = EndedItem(
-                    self._run,
-                    invocation.position(offset),
-                    invocation.input(offset),
-                    details.setdefault(at, {}),
-                )
-                await scratch.collect(item, with_common_files=at == first)
-                if not item.details:
-                    del details[at]
-
-    async def _collect_outbox(self, invocation: Invocation, scratch: Scratch, finished: ItemResults) -> None:
-        """Collects the files that the runner took out of its folder after a call."""
-        calls: dict[int, list[int]] = {}
-        for at, details in finished.details.items():
-            if "outbox" in details:
-                calls.setdefault(details.pop("outbox"), []).append(at)
-        for folder, offsets in calls.items():
-            at = next((at for at in offsets if "error" not in finished.details[at]), offsets[0])
-            item = EndedItem(self._run, invocation.position(finished.first + at), None, finished.details[at])
-            async with self.supervisor.io_phase(IoPhase.STORING):
-                await scratch.collect_outbox(item, str(folder))
 
     async def _release_runner(self) -> None:
         if self._readiness:
@@ -354,3 +277,34 @@ class LeaseExecution:
         if not reusable:
             await runner.kill()
         self._context.pool.release(runner, reusable=reusable)
+
+
+class MemoryEvictor:
+    """Frees memory on a machine that is short of it, starting with the item that holds the most."""
+
+    def __init__(self, evict: Callable[[Shed], None]) -> None:
+        self._evict = evict
+        self._victims: list[LeaseExecution] = []
+        self._round_at = -_ONE_SHORTAGE_SECONDS
+
+    def relieve(self, executions: Iterable[LeaseExecution], floor: int, grace: float) -> None:
+        """Call it at each reading that is short. Each round stops twice as many as the one before."""
+        if any(each.invocation for each in self._victims):
+            self._round_at = now()
+        if (since := now() - self._round_at) < _ROUND_SECONDS:
+            return
+        running = {each: each.invocation.runner.memory() for each in executions if each.invocation}
+        count = 2 * len(self._victims) if since < _ONE_SHORTAGE_SECONDS and self._victims else 1
+        self._victims, self._round_at = sorted(running, key=lambda each: -running[each])[:count], now()
+        for execution in self._victims:
+            assert execution.invocation is not None
+            run, used, found = execution.invocation.run, running[execution], execution.memory_at_start
+            # It is at fault if it would not fit even had the owner and the other items taken no more.
+            if not run.job.needs.memory and found is not None and found - used < floor < found:
+                execution.supervisor.fail(
+                    f"it ran the machine out of memory: it held {format_size(used)} of the "
+                    f"{format_size(found)} that was free; give needs.memory, so that it goes where it fits",
+                    _OFFENDER_GRACE,
+                )
+            else:
+                self._evict(Shed(run.grant.lease.id, grace))

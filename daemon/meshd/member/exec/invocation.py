@@ -4,11 +4,13 @@ An item is charged only for what it did itself. One that is stopped from outside
 whatever its exit code.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from itertools import islice
 from typing import Any, Literal
 
 from meshd.base.clock import now
+from meshd.config.daemon import Config
 from meshd.member.core.events import Progress, Run
 from meshd.member.exec.batches import BatchPacker, ItemResults, PackedValues
 from meshd.member.exec.guard_link import RunnerExit
@@ -17,15 +19,21 @@ from meshd.member.exec.output import Spool
 from meshd.member.exec.runners import Runner
 from meshd.member.exec.supervisor import Supervisor, running_offsets
 from meshd.member.scratch.transfers import JobTransfers
-from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP
+from meshd.runner import template
+from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP, STDERR, STDOUT
 from meshd.runner.programs import describe_exit
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
+from meshd_protocol.limits import KIB
 from meshd_protocol.messages import Holding, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
-from meshd_protocol.results import ResultBatch, StoredOutput
+from meshd_protocol.results import StoredOutput
+from meshd_protocol.runs import TAIL_RUNS, LiveRun, Offsets, Tail, TailRequest
 from meshd_protocol.units import format_size
 
+# Of the memory limit. If earlier calls grew a runner by more, its death is not the last call's fault.
 _BLOATED_SHARE = 1 / 8
+# Over all the runs of a tail, so that it fits a message beside their output.
+_ARGUMENT_CHARACTERS = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,7 @@ class Invocation:
         launch: Launch,
         runner: Runner,
         supervisor: Supervisor,
-        member: str,
-        spool_folder: Path,
+        config: Config,
     ) -> None:
         self.run = run
         self.launch = launch
@@ -63,7 +70,7 @@ class Invocation:
         self.supervisor = supervisor
         self.output = runner.capture if launch.loaded else runner.command_output
         self._inputs = inputs
-        self._spool_folder = spool_folder
+        self._spool_folder = config.state_dir
         # By offset and stream.
         self._spools: dict[tuple[int, str], Spool] = {}
         # Whether its last item was ended by a signal, with no chance to finish what it was writing.
@@ -80,7 +87,7 @@ class Invocation:
             "start": run.grant.start,
             "devices": launch.devices,
         }
-        self._packer = BatchPacker(run, member, inputs, launch.loaded, described)
+        self.packer = BatchPacker(run, config.name, inputs, launch.loaded, described)
 
     @property
     def items(self) -> Ranges:
@@ -98,9 +105,6 @@ class Invocation:
 
     def index(self, offset: int) -> int:
         return next(self.run.job.indexes.of(self.items.slice(offset, offset + 1)))
-
-    def position(self, offset: int) -> int:
-        return self.items.slice(offset, offset + 1).first
 
     def input(self, offset: int) -> Any:
         return self.index(offset) if self._inputs is None else self._inputs[offset]
@@ -128,7 +132,8 @@ class Invocation:
         lease = self.run.grant.lease
         for offset, stream in list(self._spools):
             if (details := finished.details.get(offset - finished.first)) is not None:
-                spool, name = self._spools[offset, stream], f"{lease.id}-{self.position(offset)}-{stream}"
+                position = self.items.slice(offset, offset + 1).first
+                spool, name = self._spools[offset, stream], f"{lease.id}-{position}-{stream}"
                 written = await transfers.put(lease.token, name, spool.pieces(), spool.size)
                 stored = StoredOutput(
                     name=name, chunks=written.chunks, size=spool.size, text=spool.is_text(details[stream])
@@ -143,10 +148,6 @@ class Invocation:
     def close_spools(self, offset: int | None = None) -> None:
         for key in [key for key in self._spools if offset in (None, key[0])]:
             self._spools.pop(key).close()
-
-    def saving(self, error: str | None) -> ResultBatch:
-        """Word that the item's checkpoint has been saved, or why not."""
-        return self._packer.saving(error)
 
     def on_report(self, report: dict[str, Any]) -> Outcome:
         if self.supervisor.setup_timed_out:
@@ -181,10 +182,10 @@ class Invocation:
         unstarted = self.items.slice(report["kept"], len(self.items))
         return Outcome(finished, unstarted, stopped if report["done"] else range(0), done=report["done"])
 
-    def on_exit(self, runner_exit: RunnerExit) -> Outcome:
+    def on_exit(self, ended: RunnerExit) -> Outcome:
         """Decides which item, if any, is at fault for a runner that died before its last report."""
-        supervisor, lease = self.supervisor, self.run.grant.lease
-        self._peak_memory, self.ended_by_signal = runner_exit.peak_memory or self._peak_memory, True
+        supervisor = self.supervisor
+        self._peak_memory, self.ended_by_signal = ended.peak_memory or self._peak_memory, True
         self.close_spools()
         setting_up = self.runner.cursor[OFFSET] == SETTING_UP
         offsets = range(0) if setting_up else self.running
@@ -193,29 +194,23 @@ class Invocation:
         if supervisor.failed_offset is not None:
             offsets = range(supervisor.failed_offset, supervisor.failed_offset + 1)
             failure = self._failure()
-        elif supervisor.stopping or runner_exit.verdict == "expired" or len(offsets) > 1:
+        elif supervisor.stopping or ended.verdict == "expired" or len(offsets) > 1:
             if offsets and self.launch.kind == "function":
                 offsets = self._still_held(supervisor.interrupted) if supervisor.interrupted else offsets
             return Outcome(stopped=offsets)
-        elif runner_exit.verdict == "memory":
+        elif ended.verdict == "memory":
             error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
             if setting_up:
-                return Outcome(refusal=refusal(lease, "start", f"while it was set up, {error}"))
-            # What earlier calls have left in a warm runner is no fault of this one.
+                return self._refused(f"while it was set up, {error}")
             bloated = self.runner.cursor[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
             failure = {"error": error} if bloated else self._over_limit(error)
         elif setting_up:
-            parts = (
-                f"its runner died while starting, {describe_exit(runner_exit.code)}",
-                self.runner.capture.last_line,
-            )
-            return Outcome(
-                refusal=refusal(lease, "start", runner_exit.error or ": ".join(filter(None, parts)))
-            )
+            why = f"its runner died while starting, {describe_exit(ended.code)}"
+            return self._refused(ended.error or ": ".join(filter(None, (why, self.runner.capture.last_line))))
         else:
-            failure = {"error": f"its runner died: {describe_exit(runner_exit.code)}"}
+            failure = {"error": f"its runner died: {describe_exit(ended.code)}"}
         if not offsets and (ran := self.runner.cursor[REPORTING]):
-            # Free of charge, values that cannot be packed in the memory there is would be made for ever.
+            # It died packing its report. Uncharged, values too large for its memory would be made for ever.
             offsets = range(ran - 1, ran)
         if not offsets or offsets.start < self._reported:
             return Outcome()
@@ -226,10 +221,10 @@ class Invocation:
         return Outcome(ItemResults(offsets.start, [None], {0: details}, seconds, self._peak_memory))
 
     def progress(self, outcome: Outcome) -> Progress:
-        batches, stopped = list(self._packer.batches(outcome.finished)), outcome.stopped
+        batches, stopped = list(self.packer.batches(outcome.finished)), outcome.stopped
         if stopped:
             details = self.output.take(stopped.start, stopped.start + 1).get(0, {})
-            batch = self._packer.stopped(stopped.start, details | {"peak_memory": self._peak_memory})
+            batch = self.packer.stopped(stopped.start, details | {"peak_memory": self._peak_memory})
             batches.append(batch.model_copy(update={"seconds": self.seconds}))
         return Progress(
             self.run.grant.lease.id,
@@ -256,11 +251,9 @@ class Invocation:
 
     def _check_output(self, offset: int, details: dict[str, Any]) -> None:
         """Fails a command's item whose output is wanted and could not be kept whole."""
-        job = self.run.job
+        keep = "none" if self.run.rules.endless else self.run.job.results
         over_limit = details.pop("over_limit", False)
-        wanted = not self.run.rules.endless and (
-            job.results == "all" or (job.results == "failures" and "error" in details)
-        )
+        wanted = keep == "all" or (keep == "failures" and "error" in details)
         lost = [(key[1], each.error) for key, each in self._spools.items() if key[0] == offset and each.error]
         if lost or over_limit or not wanted:
             self.close_spools(offset)
@@ -275,9 +268,12 @@ class Invocation:
         """The details of a failure that would only happen again, unless the job asks for attempts."""
         return {"error": error} if self.run.job.attempts else {"error": error, "no_retry": True}
 
-    def _setup_refused(self) -> Outcome:
-        why = f"its import and set-up took over {self.run.job.setup_timeout:g} s (setup_timeout)"
+    def _refused(self, why: str) -> Outcome:
         return Outcome(refusal=refusal(self.run.grant.lease, "start", why))
+
+    def _setup_refused(self) -> Outcome:
+        timeout = self.run.job.setup_timeout
+        return self._refused(f"its import and set-up took over {timeout:g} s (setup_timeout)")
 
     def _failure(self) -> dict[str, Any]:
         """The details of the item that the supervisor failed. One that exhausted memory may fit elsewhere."""
@@ -289,3 +285,56 @@ def slice_of(run: Run, start: int, stop: int) -> Run:
     lease = run.grant.lease
     part = lease.model_copy(update={"items": lease.items.slice(start, stop)})
     return replace(run, grant=run.grant.model_copy(update={"lease": part}))
+
+
+def tail(request: TailRequest, invocations: Iterable[Invocation]) -> Tail:
+    """Answers the leader's question of what a job's running items are, and what they have printed so far."""
+    found = list(islice(_running_items(request, invocations), TAIL_RUNS))
+    read = {(each.lease, each.item): each for each in request.offsets}
+    runs: list[LiveRun] = []
+    left = request.most_bytes
+    for invocation, offset, item in found:
+        lease = invocation.run.grant.lease
+        starts = read.get((lease.id, item)) or Offsets(lease=lease.id, item=item)
+        # An even share of what is left, so that one endless stream does not crowd out the others.
+        share = left // (len(found) - len(runs))
+        stderr = invocation.output.read(offset, STDERR, starts.stderr, share // 2)
+        stdout = invocation.output.read(offset, STDOUT, starts.stdout, share - len(stderr.data))
+        left -= len(stdout.data) + len(stderr.data)
+        runs.append(
+            LiveRun(
+                lease=lease.id,
+                item=item,
+                attempt=invocation.run.grant.attempt,
+                rank=lease.part.rank if lease.part else None,
+                seconds=invocation.seconds,
+                arguments=_arguments(invocation, offset, _ARGUMENT_CHARACTERS // len(found)),
+                directory=invocation.launch.order["cwd"],
+                devices=invocation.launch.devices,
+                peak_memory=invocation.runner.peak_memory(),
+                stdout=stdout,
+                stderr=stderr,
+            )
+        )
+    return Tail(runs=runs)
+
+
+def _running_items(
+    request: TailRequest, invocations: Iterable[Invocation]
+) -> Iterator[tuple[Invocation, int, int]]:
+    for invocation in invocations:
+        if invocation.launch.token == request.token:
+            offsets = invocation.running
+            for offset, item in zip(
+                offsets, invocation.items.slice(offsets.start, offsets.stop), strict=False
+            ):
+                if request.item in (None, item):
+                    yield invocation, offset, item
+
+
+def _arguments(invocation: Invocation, offset: int, max_characters: int) -> list[str] | None:
+    arguments = invocation.launch.arguments
+    if invocation.launch.kind == "command":
+        index, value = invocation.index(offset), invocation.input(offset)
+        arguments = template.filled(arguments, invocation.launch.order["templated"], index, value)
+    return arguments if sum(len(each) + 1 for each in arguments) <= max_characters else None

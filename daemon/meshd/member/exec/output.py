@@ -20,8 +20,17 @@ from typing import Any, BinaryIO
 from meshd.base.clock import now
 from meshd.base.logs import Logger
 from meshd.files.tree import explained
-from meshd.runner.channel import CHUNK_BYTES, IDLE, KEPT_BYTES, OFFSET, STREAMS, OutputRings
-from meshd.runner.marked_output import HEADER_BYTES, MARK, header
+from meshd.runner.channel import (
+    CHUNK_BYTES,
+    IDLE,
+    KEPT_BYTES,
+    MARK,
+    MARK_HEADER_BYTES,
+    OFFSET,
+    STREAMS,
+    OutputRings,
+    read_mark,
+)
 from meshd_protocol import results
 from meshd_protocol.limits import GIB, KIB, MIB
 from meshd_protocol.runs import Output
@@ -44,13 +53,13 @@ class MarkSplitter:
         """Each piece's offset, or None for unmarked bytes. With `more`, the read may have cut a piece."""
         data, self._held, at = self._held + data, b"", 0
         while (mark := data.find(MARK, at)) >= 0:
-            offset, size = header(data, mark)
-            end = mark + HEADER_BYTES + size
+            offset, size = read_mark(data, mark)
+            end = mark + MARK_HEADER_BYTES + size
             if end > len(data):
                 break
             if mark > at:
                 yield None, data[at:mark]
-            yield offset, data[mark + HEADER_BYTES : end]
+            yield offset, data[mark + MARK_HEADER_BYTES : end]
             at = end
         whole = len(data) if not more else mark if mark >= 0 else max(at, len(data) - len(MARK) + 1)
         self._held = data[whole:]

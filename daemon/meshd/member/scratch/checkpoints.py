@@ -17,7 +17,7 @@ from meshd.base.logs import Logger
 from meshd.files.archive import ArchiveFile
 from meshd.files.listing import Listing
 from meshd.guard.tree import file_open_for_writing
-from meshd.member.scratch.cache import ContentCache
+from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import JobTransfers
 from meshd.store.checkpoints import Save, best_first, saves_on
 from meshd.store.erasing import erase

@@ -19,13 +19,12 @@ from meshd.files.listing import FileKind, Listing, listing_of
 from meshd.files.tree import Tree, explained
 from meshd.member.core.events import Run
 from meshd.member.scratch.checkpoints import Checkpoint, FolderCopy, Signatures, consistent_copy
-from meshd.member.scratch.sent_folder import SentFolder
+from meshd.member.scratch.sent_files import SentFolder
 from meshd.member.scratch.transfers import JobTransfers
 from meshd.member.scratch.workspace import FileWorker, Workspace
 from meshd.runner import template
 from meshd_protocol.errors import MeshdError, invalid, over_limit
 from meshd_protocol.files import Collected, parts_of
-from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import CHUNK_BYTES
 from meshd_protocol.units import format_size
 
@@ -40,7 +39,7 @@ class EndedItem:
     """An item that has ended. Its files are added to its `details`, and so is an error that fails it."""
 
     run: Run
-    position: int
+    index: int
     value: Any
     details: dict[str, Any]
 
@@ -52,6 +51,9 @@ class EndedItem:
 
 
 class Scratch:
+    # The current item's stored checkpoint. `begin` sets it.
+    saves: Checkpoint
+
     def __init__(self, workspace: Workspace, name: str, run: Run) -> None:
         self._workspace = workspace
         self._name = name
@@ -139,14 +141,14 @@ class Scratch:
                     await self._worker.run(partial(copy_in, content))
         self._has_stdin = True
 
-    async def begin(self, run: Run, position: int) -> None:
+    async def begin(self, run: Run, index: int) -> None:
         """Resets the folders for an item, and restores its checkpoint."""
         self._restored = self._saved = self._saved_signatures = None
         await self.fill()
         if self.checkpoint:
-            checkpoint, workspace = self.checkpoint_of(run, position), self._workspace
+            self.saves, workspace = Checkpoint(self._transfers, run.grant.lease, index), self._workspace
             with _error_context("its checkpoint cannot be restored"):
-                if saved := await checkpoint.latest(run.grant.lineage, workspace.cache, workspace.log):
+                if saved := await self.saves.latest(run.grant.lineage, workspace.cache, workspace.log):
                     with saved.file:
                         await self._worker.run(partial(self._restore, saved.file))
                     self._restored = self._saved = saved.sha256
@@ -155,7 +157,7 @@ class Scratch:
         if self._job.keeps_new_files:
             await self._collect(item, _WORK, self._list_new)
         elif self._job.collect:
-            filling = (self._index(item.position), item.value) if self._job.has_items else None
+            filling = (item.index, item.value) if self._job.has_items else None
             globs = Globs.for_item(self._job.collect, filling, with_common=with_common_files)
             await self._collect(item, _WORK, partial(self._list, _WORK, globs))
 
@@ -164,13 +166,12 @@ class Scratch:
         await self._collect(item, subfolder, partial(self._list, subfolder, Globs()))
         await self._worker.run(partial(self._empty, subfolder))
 
-    async def save(self, run: Run, position: int) -> bool:
+    async def save(self) -> bool:
         """Saves the checkpoint of an item whose processes are dead. Returns whether there was any."""
         with _converting_os_errors():
             found = await self._worker.run(self._list_checkpoint)
             if found.entries:
-                pieces = self._packed(_CHECKPOINT, found)
-                self._saved = await self.checkpoint_of(run, position).save(pieces, found.size)
+                self._saved = await self.saves.save(self._packed(_CHECKPOINT, found), found.size)
         return bool(found.entries)
 
     async def copy_checkpoint(self, pids: list[int]) -> FolderCopy | None:
@@ -183,14 +184,14 @@ class Scratch:
         with _converting_os_errors():
             return await self._worker.run(copy)
 
-    async def save_copy(self, run: Run, position: int, copy: FolderCopy | None) -> bool:
+    async def save_copy(self, copy: FolderCopy | None) -> bool:
         """Stores the copy if it differs from the last save, and returns whether it did."""
         if copy is None:
             return False
         with copy.file, _converting_os_errors():
             if new := copy.sha256 != self._saved:
                 pieces = self._worker.iterate(iter(partial(copy.file.read, CHUNK_BYTES), b""))
-                self._saved = await self.checkpoint_of(run, position).save(pieces, copy.size)
+                self._saved = await self.saves.save(pieces, copy.size)
         self._saved_signatures = copy.signatures
         return new
 
@@ -204,7 +205,7 @@ class Scratch:
         if not item.may_count:
             return
         lease = item.run.grant.lease
-        name = f"{lease.id}-{self._index(item.position)}-files"
+        name = f"{lease.id}-{item.index}-files"
         try:
             with _error_context("its files cannot be collected"):
                 found = await self._worker.run(find)
@@ -212,9 +213,8 @@ class Scratch:
                     return
                 advice = "; say which to keep with collect" if self._job.keeps_new_files else ""
                 _check_size(found, self._quota, _QUOTA + advice)
-                written = await self._transfers.put(
-                    lease.token, name, self._packed(subfolder, found), found.size
-                )
+                pieces = self._packed(subfolder, found)
+                written = await self._transfers.put(lease.token, name, pieces, found.size)
         except MeshdError as error:
             item.details.setdefault("error", error.message)
             return
@@ -226,12 +226,6 @@ class Scratch:
             skipped=found.skipped[:_MAX_SKIPPED_NAMES],
         )
         item.details["files"] = files.model_dump(exclude_defaults=True)
-
-    def checkpoint_of(self, run: Run, position: int) -> Checkpoint:
-        return Checkpoint(self._transfers, run.grant.lease, self._index(position))
-
-    def _index(self, position: int) -> int:
-        return next(self._job.indexes.of(Ranges.span(position, position + 1)))
 
     def _path(self, subfolder: str) -> str:
         return os.path.join(self._workspace.path, self._name, subfolder)

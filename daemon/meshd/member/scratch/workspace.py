@@ -14,7 +14,7 @@ from meshd.base.logs import Logger
 from meshd.config.daemon import Config
 from meshd.files.tree import Tree, explained
 from meshd.guard.account import acting_as
-from meshd.member.scratch.cache import ContentCache
+from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import TransferTracker
 from meshd_protocol.job import JobDocument
 
