@@ -1,4 +1,4 @@
-"""Runs each lease in a runner, from its inputs to its last report, and stops leases when memory runs short."""
+"""Runs each lease in a runner, from its inputs to its last report, and stops leases if memory runs short."""
 
 import asyncio
 import contextlib

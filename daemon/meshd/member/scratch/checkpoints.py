@@ -3,6 +3,7 @@
 `store/checkpoints.py` has the stored format, and `exec/checkpointing.py` decides when to save.
 """
 
+import contextlib
 import hashlib
 import os
 import secrets
@@ -138,34 +139,23 @@ def consistent_copy(
             raise FolderBusyError(f"{name[:200]!r} stays open for writing", changing=False)
         if any(abs(time.time_ns() - signature[-1]) < TICK_SECONDS * 1e9 for signature in signatures.values()):
             raise FolderBusyError("its files never stop changing")
-        return _copied(folder, found, signatures, listed, packed)
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(folder)))
+            digest = hashlib.sha256()
+            try:
+                for piece in packed(found):
+                    digest.update(piece)
+                    file.write(piece)
+            except MeshdError as error:
+                raise FolderBusyError(error.message) from None
+            if _signatures(folder, listed()) != signatures:
+                raise FolderBusyError("its files change faster than they can be copied")
+            copy = FolderCopy(file, file.tell(), digest.hexdigest(), signatures)
+            file.seek(0)
+            on_failure.pop_all()
+        return copy
     except FileNotFoundError:
         raise FolderBusyError("its files never stop changing") from None
-
-
-def _copied(
-    folder: str,
-    found: Listing,
-    signatures: Signatures,
-    listed: Callable[[], Listing],
-    packed: Callable[[Listing], Iterator[bytes]],
-) -> FolderCopy:
-    file, digest = tempfile.TemporaryFile(dir=os.path.dirname(folder)), hashlib.sha256()  # noqa: SIM115
-    try:
-        try:
-            for piece in packed(found):
-                digest.update(piece)
-                file.write(piece)
-        except MeshdError as error:
-            raise FolderBusyError(error.message) from None
-        if _signatures(folder, listed()) != signatures:
-            raise FolderBusyError("its files change faster than they can be copied")
-        size = file.tell()
-        file.seek(0)
-    except BaseException:
-        file.close()
-        raise
-    return FolderCopy(file, size, digest.hexdigest(), signatures)
 
 
 def _signatures(folder: str, found: Listing) -> Signatures:
