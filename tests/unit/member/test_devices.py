@@ -145,6 +145,15 @@ def test_an_item_that_hangs_in_a_broken_devices_driver_is_handed_back_all_the_sa
     assert actions(working.handle(Progress("e-1", (BATCH,), ended=True), 60)) == []
 
 
+def test_a_lease_that_queued_behind_a_hung_item_is_handed_back_with_it(working):
+    working.handle(probed(card(1)), 0)
+    working.handle(probed(card(0), card(1)), 1)
+    working.handle(on(4, 0, slot="s1"), 1)
+    assert "e-4" in working.holdings.leases
+    assert listed(working.handle(Tick(), 3)) == ["e-2", "e-3"]
+    working.holdings.validate()
+
+
 def test_a_no_overlap_item_that_hangs_there_is_held_until_it_is_gone(member):
     member.handle(on(1, 0, answers=1, no_overlap=True), 0)
     member.handle(probed(card(1)), 0)

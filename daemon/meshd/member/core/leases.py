@@ -272,6 +272,8 @@ class LocalLeases:
     def abandon(self, held: LocalLease) -> None:
         """Ends a lease whose processes do not die."""
         self.changed = True
+        # If its device has recovered, others may have queued behind it, and nothing would start them.
+        self.hand_back_queued(held.grant.lease.slot)
         self._end(held)
 
     def _move(self, held: LocalLease, state: LocalLeaseState) -> None:
