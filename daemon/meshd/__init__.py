@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from meshd.client.async_job import AsyncJob
     from meshd.client.blocking import Client, Job
     from meshd.client.connection import Patience
-    from meshd.client.failures import ItemFailedError, JobFailedError
-    from meshd_protocol.answers import ItemStatus, JobStatus, LogEntry
+    from meshd.client.errors import ItemFailedError, JobFailedError
+    from meshd.client.local_fleet import LocalFleet
+    from meshd.client.results import ResultPage
+    from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry, StoreUse
     from meshd_protocol.errors import MeshdError
     from meshd_protocol.fleet import MemberView
     from meshd_protocol.job import JobState
@@ -19,32 +21,42 @@ __all__ = [
     "AsyncClient",
     "AsyncJob",
     "Client",
+    "FleetEvent",
     "ItemFailedError",
     "ItemStatus",
     "Job",
     "JobFailedError",
+    "JobPage",
     "JobState",
     "JobStatus",
+    "LocalFleet",
     "LogEntry",
     "MemberView",
     "MeshdError",
     "Patience",
+    "ResultPage",
+    "StoreUse",
 ]
 
 _HOMES = {
     "AsyncClient": "meshd.client.async_client",
     "AsyncJob": "meshd.client.async_job",
     "Client": "meshd.client.blocking",
-    "ItemFailedError": "meshd.client.failures",
+    "FleetEvent": "meshd_protocol.answers",
+    "ItemFailedError": "meshd.client.errors",
     "ItemStatus": "meshd_protocol.answers",
     "Job": "meshd.client.blocking",
-    "JobFailedError": "meshd.client.failures",
+    "JobFailedError": "meshd.client.errors",
+    "JobPage": "meshd_protocol.answers",
     "JobState": "meshd_protocol.job",
     "JobStatus": "meshd_protocol.answers",
+    "LocalFleet": "meshd.client.local_fleet",
     "LogEntry": "meshd_protocol.answers",
     "MemberView": "meshd_protocol.fleet",
     "MeshdError": "meshd_protocol.errors",
     "Patience": "meshd.client.connection",
+    "ResultPage": "meshd.client.results",
+    "StoreUse": "meshd_protocol.answers",
 }
 
 

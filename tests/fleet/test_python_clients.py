@@ -1,6 +1,7 @@
 """`Client` and `AsyncClient`, and the uploads under them."""
 
 import asyncio
+import json
 import sys
 from itertools import islice
 
@@ -125,3 +126,23 @@ def test_a_local_client_needs_no_fleet_and_leaves_no_process(sandbox):
     )
     assert sandbox.spawn(sys.executable, "-c", script).wait(PATIENCE) == 0
     assert sandbox.processes() == []
+
+
+def test_a_long_output_is_the_same_in_pieces_as_whole(team, client):
+    job = client.submit(command=["seq", "400000"])
+    whole = "".join(f"{number}\n" for number in range(1, 400_001))
+    (record,) = (record for page in job.pages() for record in page.records())
+    assert len(record["stdout"]) < len(whole)
+
+    async def asynchronously():
+        async with AsyncClient(team.url) as fleet:
+            return [each["stdout"] async for each in fleet.job(job.id).results()]
+
+    outputs = [
+        b"".join(job.output(record, "stdout")).decode(),
+        json.loads("".join(job.record_json(0)))["stdout"],
+        *(each["stdout"] for each in job.results()),
+        *asyncio.run(asynchronously()),
+    ]
+    assert [output == whole for output in outputs] == [True] * 4
+    assert list(job.output(record, "stderr")) == []

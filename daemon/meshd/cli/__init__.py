@@ -1,1 +1,4 @@
-"""The `meshd` command. Modules here import the client late, so that `--help` answers at once."""
+"""The `meshd` command, built on the Python API.
+
+Modules that `--help` loads import the client and pydantic inside functions, so that it answers at once.
+"""

@@ -1,10 +1,10 @@
-"""How commands end."""
+"""The exit codes of commands, and how a signal ends one."""
 
 import signal
 from enum import IntEnum
 
 
-class Exit(IntEnum):
+class ExitCode(IntEnum):
     OK = 0
     JOB_FAILED = 1
     BAD_INPUT = 2
@@ -16,7 +16,7 @@ class Exit(IntEnum):
 
 
 def unwind_on_signals() -> None:
-    """SIGTERM and SIGHUP end the command as Ctrl-C does, so that it can undo what it has started."""
+    """Makes SIGTERM and SIGHUP end the command as Ctrl-C does, so that it can undo what it has started."""
 
     def leave(number: int, _frame: object) -> None:
         raise SystemExit(128 + number)

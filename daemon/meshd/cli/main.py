@@ -11,33 +11,37 @@ import click
 from click.shell_completion import shell_complete
 
 from meshd.base import startup
-from meshd.cli import completion
-from meshd.cli.exits import Exit
-from meshd.cli.options import fleet_options
+from meshd.cli.exits import ExitCode
+from meshd.cli.options import COMPLETION_VARIABLE, fleet_options
 from meshd.cli.terminal import say
 from meshd_protocol.errors import ErrorCode, MeshdError
 
-# By the module that defines them.
+# The commands, by the module in `commands/` that defines them.
 _COMMANDS = {
-    "completion": ("completion",),
-    "devices": ("devices",),
-    "fetch": ("fetch",),
-    "inspecting": ("status", "logs", "jobs", "explain"),
-    "jobs": ("wait", "results", "cancel", "forget"),
+    "jobs": (
+        "status",
+        "logs",
+        "jobs",
+        "explain",
+        "wait",
+        "results",
+        "fetch",
+        "endpoints",
+        "cancel",
+        "forget",
+    ),
+    "machine": ("serve", "pause", "resume", "devices"),
     "members": ("members", "cordon", "uncordon", "drain"),
-    "owner": ("pause", "resume"),
+    "meta": ("completion", "schema"),
     "plan": ("plan",),
-    "schema": ("schema",),
-    "serve": ("serve",),
-    "services": ("endpoints",),
     "setup": ("init", "install", "doctor"),
-    "submitting": ("run", "submit", "retry"),
+    "submit": ("run", "submit", "retry"),
     "top": ("top",),
 }
-_EXITS: dict[str, Exit] = {
-    ErrorCode.UNAVAILABLE: Exit.OUT_OF_REACH,
-    ErrorCode.RESULTS_LOST: Exit.JOB_FAILED,
-    ErrorCode.INTERNAL: Exit.JOB_FAILED,
+_EXIT_CODES: dict[str, ExitCode] = {
+    ErrorCode.UNAVAILABLE: ExitCode.OUT_OF_REACH,
+    ErrorCode.RESULTS_LOST: ExitCode.JOB_FAILED,
+    ErrorCode.INTERNAL: ExitCode.JOB_FAILED,
 }
 
 
@@ -45,7 +49,7 @@ class _LazyCommands(UserDict[str, Any]):
     """Holds each command's module by name, and imports only the one that is asked for."""
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(import_module(f"meshd.cli.{self.data[name]}"), name)
+        return getattr(import_module(f"meshd.cli.commands.{self.data[name]}"), name)
 
 
 @click.group(
@@ -70,37 +74,38 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        code = Exit.BAD_INPUT
+        code = ExitCode.BAD_INPUT
     except click.ClickException as error:
         say(" ".join(error.format_message().splitlines()))
-        code = Exit.BAD_INPUT
+        code = ExitCode.BAD_INPUT
     except MeshdError as error:
         say(error.message)
-        code = _EXITS.get(error.code, Exit.BAD_INPUT)
+        code = _EXIT_CODES.get(error.code, ExitCode.BAD_INPUT)
     except KeyboardInterrupt:
-        code = Exit.INTERRUPTED
+        code = ExitCode.INTERRUPTED
     except BrokenPipeError:
         _discard_output()
-        code = Exit.BROKEN_PIPE
+        code = ExitCode.BROKEN_PIPE
     except OSError as error:
         _discard_output()
         say(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
-        code = Exit.JOB_FAILED
+        code = ExitCode.JOB_FAILED
     sys.exit(code)
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if instruction := os.environ.get(completion.VARIABLE):
-        return shell_complete(meshd, {}, "meshd", completion.VARIABLE, instruction)
+    if instruction := os.environ.get(COMPLETION_VARIABLE):
+        return shell_complete(meshd, {}, "meshd", COMPLETION_VARIABLE, instruction)
     # Not `meshd.main()`: it turns Ctrl-C and a broken pipe into exit code 1, which says that the job failed.
     try:
         with meshd.make_context("meshd", arguments) as context:
-            return int(meshd.invoke(context) or Exit.OK)
+            return int(meshd.invoke(context) or ExitCode.OK)
     except click.exceptions.Exit as stop:
         return stop.exit_code
 
 
 def _prepare_streams() -> None:
+    """Replaces closed standard streams, and lets stdout print what its encoding lacks."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -109,5 +114,5 @@ def _prepare_streams() -> None:
 
 
 def _discard_output() -> None:
-    """Python flushes stdout once more as it exits, and would complain again."""
+    """Points stdout at /dev/null. Python flushes it once more as it exits, and would complain again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""Text for people. Names and errors come from other users, so nothing here passes on a control sequence."""
+"""Prints messages and tables. Names and errors come from other users, so control sequences are escaped."""
 
 import sys
 import unicodedata
@@ -26,7 +26,7 @@ def write_all(stream: BinaryIO, data: bytes) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    """Never wraps or cuts a cell, so that `grep` and `awk` see what a person sees."""
+    """Prints aligned columns. No cell is wrapped or cut, so `grep` and `awk` see what a person sees."""
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -35,6 +35,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def width_of(text: str) -> int:
+    """The number of terminal columns that the text takes."""
     if text.isascii():
         return len(text)
     return sum(

@@ -1,1 +1,5 @@
-"""The Python API. The commands are built on it."""
+"""The Python API, which the commands are also built on.
+
+`blocking` wraps `async_client` and `async_job`. A job goes out through `builder`, `upload`, `session` and
+`connection`, and comes back through `results` and `download`.
+"""

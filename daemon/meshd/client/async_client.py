@@ -1,32 +1,25 @@
-"""The client under asyncio. `blocking.py` runs this same code on a thread."""
+"""`AsyncClient`: the Python API under asyncio. `blocking.py` wraps it as `Client`."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
-from uuid import uuid4
 
 from meshd.client.async_job import AsyncJob
-from meshd.client.connection import Connection, Patience
-from meshd.client.discovery import Address, find_fleet
-from meshd.client.draft import Draft, Function
-from meshd.client.following import value_lists
-from meshd.client.job_link import JobLink
+from meshd.client.builder import Function, JobBuilder
+from meshd.client.connection import JobProxy, Notify, Patience
 from meshd.client.local_fleet import LocalFleet
-from meshd.client.submissions import Submissions, Upload
-from meshd_protocol.answers import JobStatus
+from meshd.client.results import value_lists
+from meshd.client.session import ClientSession, InputUpload, Server
+from meshd_protocol.answers import FleetEvent, FleetEvents, JobPage, JobStatus, SizedModel, StoreUse
 from meshd_protocol.errors import invalid
 from meshd_protocol.fleet import MemberView
+from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import validate
 
-Notify = Callable[[str], None]
 warn: Notify = logging.getLogger("meshd").warning
 _DRAIN_POLL_SECONDS = 0.2
-_CUT_SHORT = (
-    "a function's process, or one that it started, was still running after the job's grace and was killed, "
-    "so what it was writing may be cut short; end it in an `atexit` handler, or raise grace"
-)
 
 
 class AsyncClient:
@@ -37,35 +30,22 @@ class AsyncClient:
 
     def __init__(
         self,
-        server: str | Address | None = None,
+        server: Server | ClientSession = None,
         *,
         fleet: str | None = None,
         patience: Patience | None = None,
         notify: Notify = warn,
     ) -> None:
-        address = server if isinstance(server, Address) else find_fleet(server, fleet)
-        self._connection = Connection(address, patience or Patience(), notify)
-        self._submissions = Submissions(self._connection)
-        self._local: LocalFleet | None = None
-        self._runner_key = uuid4().hex
-        self._defaults: dict[str, Any] = {}
+        # The blocking `Client` passes a session, which it shares with this one.
+        if not isinstance(server, ClientSession):
+            server = ClientSession(server, fleet, patience, notify)
+        self._session = server
+        self._connection = server.connection
 
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
         """Starts a private bus and member, which last until `close`. It blocks until they are up."""
-        return cls._owning(LocalFleet(), notify)
-
-    @classmethod
-    def _owning(cls, local: LocalFleet, notify: Notify) -> Self:
-        try:
-            address = validate(Address, {"bus": local.login()})
-            # Nothing restarts a private fleet, so a long silence is the end of it.
-            client = cls(address, patience=Patience(30, 30, 30), notify=notify)
-        except BaseException:
-            local.stop()
-            raise
-        client._local, client._defaults = local, {"export_env": True}
-        return client
+        return cls(LocalFleet(), notify=notify)
 
     async def __aenter__(self) -> Self:
         try:
@@ -80,15 +60,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Cancels attached jobs that have not ended, and stops a private fleet. Other jobs run on."""
-        try:
-            await self._submissions.close(cancel=self._local is None)
-            await self._connection.close()
-        finally:
-            local, self._local = self._local, None
-            if local:
-                local.stop()
-                if local.cut_short:
-                    self._connection.notify(_CUT_SHORT)
+        await self._session.close()
 
     async def submit(
         self, document: Mapping[str, Any] | None = None, /, *, attached: bool = False, **fields: Any
@@ -97,28 +69,45 @@ class AsyncClient:
 
         An `attached` job is cancelled if the client closes first, and starts no item while it is silent.
         """
-        return AsyncJob(await self._submit(self._draft(document, fields, attached)))
+        builder = self._session.build({**(document or {}), **fields}, attached=attached)
+        return AsyncJob(await self._submit(builder))
 
     async def map(
         self, function: Function, inputs: Iterable[Any], **fields: Any
     ) -> AsyncGenerator[Any, None]:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
-        job = await self._submit(self._draft_for_map(function, inputs, fields))
+        job = await self._submit(self._session.build_map(function, inputs, fields))
         try:
             async for lists in value_lists(job):
                 for value in chain.from_iterable(lists):
                     yield value
         finally:
-            self._submissions.release(job)
+            self._session.release(job)
 
     def job(self, job_id: int) -> AsyncJob:
-        return AsyncJob(JobLink(self._connection, job_id))
+        return AsyncJob(JobProxy(self._connection, job_id))
 
     async def jobs(self) -> list[JobStatus]:
         return [validate(JobStatus, row) for row in await self._rows("jobs", "id")]
 
     async def members(self) -> list[MemberView]:
         return [_member(row) for row in await self._rows("members", "name")]
+
+    async def current_jobs(self) -> JobPage:
+        """One page of jobs, however many there are: running ones, then waiting ones, then the last to end."""
+        return validate(JobPage, await self._connection.call("jobs", {"current": PAGE_ROWS}))
+
+    async def events(self) -> list[FleetEvent]:
+        """The latest events under this leader, oldest first."""
+        return validate(FleetEvents, await self._connection.call("events", {})).events
+
+    async def store_use(self) -> StoreUse:
+        return validate(StoreUse, await self._connection.call("store", {}))
+
+    async def size_model(self, model: Mapping[str, Any], members: Sequence[str]) -> dict[str, Any]:
+        """A job's `model` field with its figures added, by one of `members` that has its files."""
+        answer = await self._connection.call("size", {"model": dict(model), "members": members})
+        return validate(SizedModel, answer).model.model_dump(exclude_defaults=True)
 
     async def cordon(self, member: str) -> None:
         """The member finishes what it runs and is given nothing new."""
@@ -140,26 +129,18 @@ class AsyncClient:
             rows = await self._rows("members", "name", following=True)
             row = next((each for each in rows if each["name"] == member), None)
 
-    def _draft(self, document: Mapping[str, Any] | None, fields: Mapping[str, Any], attached: bool) -> Draft:
-        given = {**self._defaults, **(document or {}), **fields}
-        return Draft(given | {"attached": True} if attached else given, self._runner_key)
-
-    def _draft_for_map(self, function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> Draft:
-        return Draft.for_map(
-            function, inputs, {**self._defaults, **fields, "attached": True}, self._runner_key
-        )
-
-    async def _submit(self, draft: Draft) -> JobLink:
-        upload = Upload(self._connection)
+    async def _submit(self, builder: JobBuilder) -> JobProxy:
+        upload = InputUpload(self._connection)
         try:
-            for request in draft.uploads():
+            for request in builder.uploads():
                 await upload.add(request)
         except BaseException:
             upload.abandon()
             raise
-        return await self._submissions.send(draft, upload)
+        return await self._session.submit(builder, upload)
 
     async def _rows(self, verb: str, key: str, *, following: bool = False) -> list[dict[str, Any]]:
+        """Collects every page of a listing. `key` is the field that the leader orders it by."""
         rows: list[dict[str, Any]] = []
         while True:
             page = await self._connection.call(
@@ -171,5 +152,5 @@ class AsyncClient:
 
 
 def _member(row: dict[str, Any]) -> MemberView:
-    """A newer leader may describe more than this client knows."""
+    """Parses a member, without the fields that only a newer leader knows."""
     return validate(MemberView, {key: row[key] for key in row.keys() & MemberView.model_fields.keys()})

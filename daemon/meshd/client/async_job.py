@@ -1,30 +1,44 @@
-"""A handle on one job."""
+"""`AsyncJob`: what can be asked of one job, under asyncio. `blocking.py` wraps it as `Job`."""
 
 import asyncio
+import os
+import time
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Any
 from uuid import uuid4
 
-from meshd.client import fetching, following
+from meshd.client.builder import with_environment
 from meshd.client.code import code_of_retry
-from meshd.client.connection import POLL_SECONDS
-from meshd.client.environment import with_environment
-from meshd.client.job_link import JobLink
-from meshd.client.readiness import ready_urls
-from meshd.client.sending import Parcel
+from meshd.client.connection import POLL_SECONDS, JobProxy
+from meshd.client.download import FileDownloader, Folder
+from meshd.client.results import ResultPage, read_pages
+from meshd.client.upload import FileBundle
 from meshd_protocol import codec
-from meshd_protocol.answers import Endpoints, ItemStatus, JobCode, JobStatus, LogEntry, Retried
+from meshd_protocol.answers import (
+    Endpoints,
+    ItemStatus,
+    JobCode,
+    JobStatus,
+    LogEntry,
+    LogPage,
+    RecordPiece,
+    Retried,
+)
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
-from meshd_protocol.results import with_text
+from meshd_protocol.results import stored_outputs, with_text, without_stored
+
+# How long ready replicas wait for one that does not come up.
+_STRAGGLER_SECONDS = 30
 
 
 class AsyncJob:
     """A handle on one job. `AsyncClient` makes it."""
 
-    def __init__(self, link: JobLink) -> None:
-        self.id = link.id
-        self._link = link
+    def __init__(self, proxy: JobProxy) -> None:
+        self.id = proxy.id
+        self._proxy = proxy
+        self._downloaders: dict[tuple[str, bool], FileDownloader] = {}
 
     def __repr__(self) -> str:
         return f"<meshd job {self.id}>"
@@ -32,10 +46,10 @@ class AsyncJob:
     @property
     def reason(self) -> str | None:
         """Why the job could not run when last heard of, or why it ended early."""
-        return self._link.reason
+        return self._proxy.reason
 
     async def status(self) -> JobStatus:
-        return await self._link.status()
+        return await self._proxy.status()
 
     async def wait(self, timeout: float | None = None) -> JobStatus:
         """Returns the final status, whichever it is. Raises `TimeoutError` if the job is still open."""
@@ -44,21 +58,21 @@ class AsyncJob:
         try:
             async with asyncio.timeout(timeout):
                 while not status.state.final:
-                    answer = await self._link.call("wait", following=True, timeout=POLL_SECONDS)
-                    status = self._link.noted(validate(JobStatus, answer), following=True)
+                    answer = await self._proxy.call("wait", following=True, timeout=POLL_SECONDS)
+                    status = self._proxy.observe(validate(JobStatus, answer), following=True)
         except TimeoutError:
             raise TimeoutError(f"job {self.id} is still {status.state}") from None
         return status
 
     async def cancel(self) -> JobStatus:
         """Returns at once; `wait` tells when its items have stopped. A job that has ended stays as it is."""
-        return await self._link.cancel()
+        return await self._proxy.cancel()
 
     async def forget(self) -> None:
         """Deletes a job that has ended, with its results."""
         await self.status()
         try:
-            await self._link.call("forget")
+            await self._proxy.call("forget")
         except MeshdError as error:
             # The job was there a moment ago, so a try whose answer was lost has done it.
             if error.code != ErrorCode.UNKNOWN_JOB:
@@ -66,11 +80,11 @@ class AsyncJob:
 
     async def explain(self) -> dict[str, Any]:
         """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
-        return await self._link.call("explain")
+        return await self._proxy.call("explain")
 
     async def item(self, index: int) -> ItemStatus:
         """One item's state, and each of its runs: where, how it was started, and how it ended."""
-        return validate(ItemStatus, await self._link.call("status", index=index))
+        return validate(ItemStatus, await self._proxy.call("status", index=index))
 
     async def retry(self, **changes: Any) -> "AsyncJob":
         """Submits the unsuccessful items again, with `changes` to the document, as a new job.
@@ -80,32 +94,42 @@ class AsyncJob:
         # The key makes one job of a request that is repeated.
         options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
         options = with_environment(options)
-        parcel = Parcel(options.pop("send", ()), options.pop("stdin", None))
+        files = FileBundle(options.pop("send", ()), options.pop("stdin", None))
         if "code" not in options:
-            earlier = validate(JobCode, await self._link.call("code"))
-            options["code"] = code_of_retry(earlier, codec.unpack(codec.pack(options)), parcel.paths)
+            earlier = validate(JobCode, await self._proxy.call("code"))
+            options["code"] = code_of_retry(earlier, codec.unpack(codec.pack(options)), files.paths)
 
         def request(delivered: dict[str, Any]) -> Awaitable[dict[str, Any]]:
-            return self._link.call("retry", options=options | delivered)
+            return self._proxy.call("retry", options=options | delivered)
 
-        answer = validate(Retried, await parcel.deliver(self._link.connection, request))
+        answer = validate(Retried, await files.deliver(self._proxy.connection, request))
         if answer.job == self.id:
-            self._link.connection.notify(
+            self._proxy.connection.notify(
                 f"every item of job {self.id} succeeded, so there is nothing to retry"
             )
             return self
-        return AsyncJob(JobLink.accepted(self._link.connection, answer))
+        return AsyncJob(JobProxy.accepted(self._proxy.connection, answer))
 
     async def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
         """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
-
-        async def poll() -> Endpoints:
-            later = validate(Endpoints, await self._link.call("endpoints", following=True, wait=POLL_SECONDS))
-            self._link.tell(later.state, later.reason)
-            return later
-
-        now = validate(Endpoints, await self._link.call("endpoints"))
-        return await ready_urls(now, poll, timeout) if wait else now.urls
+        now = validate(Endpoints, await self._proxy.call("endpoints"))
+        none_ready_at = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                while wait and not now.state.final:
+                    all_ready = len(now.urls) == len(now.endpoints)
+                    if not now.urls:
+                        none_ready_at = time.monotonic()
+                    elif all_ready or time.monotonic() > none_ready_at + _STRAGGLER_SECONDS:
+                        break
+                    answer = await self._proxy.call("endpoints", following=True, wait=POLL_SECONDS)
+                    now = validate(Endpoints, answer)
+                    self._proxy.notify_state(now.state, now.reason)
+        except TimeoutError:
+            if not now.urls:
+                because = f": {now.reason}" if now.reason else ""
+                raise TimeoutError(f"no replica of job {now.job} is ready{because}") from None
+        return now.urls
 
     async def logs(
         self,
@@ -116,30 +140,80 @@ class AsyncJob:
         follow: bool = False,
     ) -> AsyncGenerator[LogEntry, None]:
         """What the items, or one of them, have printed so far. With `follow`, until they end."""
-        async for entries in following.log_pages(
-            self._link, index, attempt=attempt, rank=rank, follow=follow
-        ):
+        async for entries in self.log_pages(index, attempt=attempt, rank=rank, follow=follow):
             for entry in entries:
                 yield entry
+
+    async def log_pages(
+        self,
+        index: int | None = None,
+        *,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[list[LogEntry], None]:
+        """`logs`, a list at a time. With `follow` one comes every second, even if it is empty."""
+        wait = POLL_SECONDS if follow else 0.0
+        request: dict[str, Any] = {"index": index, "attempt": attempt, "rank": rank, "wait": wait}
+        while True:
+            page = validate(LogPage, await self._proxy.call("logs", following=follow, **request))
+            yield page.entries
+            if page.final or not (follow or page.more):
+                return
+            request["cursor"] = page.cursor
 
     async def results(
         self, *, failed: bool = False, follow: bool = True
     ) -> AsyncGenerator[dict[str, Any], None]:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
-        async for page in following.pages(self._link, failed=failed, follow=follow):
+        async for page in self.pages(failed=failed, follow=follow):
             for record in page.records():
-                yield with_text(await following.whole(self._link, record))
+                if "stored" in record:
+                    outputs = {
+                        stream: b"".join([piece async for piece in self.output(record, stream)])
+                        for stream in record["stored"]
+                    }
+                    record = without_stored(record) | outputs
+                yield with_text(record)
+
+    def pages(self, *, failed: bool = False, follow: bool = True) -> AsyncGenerator[ResultPage, None]:
+        """`results`, a page at a time. With `follow` one comes every second, even if it is empty."""
+        return read_pages(self._proxy, failed=failed, follow=follow)
+
+    async def output(self, record: dict[str, Any], stream: str) -> AsyncGenerator[bytes, None]:
+        """The whole "stdout" or "stderr" of a page's record, in pieces."""
+        if stored := stored_outputs(record).get(stream):
+            async for chunk in self._proxy.chunks(stored.name, stored.chunks):
+                yield chunk
+        if end := record.get(stream):
+            yield end
+
+    async def record_json(self, index: int) -> AsyncGenerator[str, None]:
+        """One item's whole record as JSON text, in pieces."""
+        offset: int | None = 0
+        while offset is not None:
+            answer = await self._proxy.call("record", following=True, index=index, offset=offset)
+            piece = validate(RecordPiece, answer)
+            offset = piece.next
+            yield piece.text
 
     async def fetch(
-        self, folder: fetching.Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
+        self, folder: Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
     ) -> int:
         """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
 
         They are those of the items that succeeded, or with `failed` those of the others' last attempts.
         With `checkpoint`, they are the latest checkpoints.
         """
+        downloader = FileDownloader(self._proxy, folder, failed=failed)
         if checkpoint:
-            return await fetching.Target(folder).save_checkpoints(self._link)
-        pages = following.pages(self._link, failed=failed, follow=follow)
-        target = fetching.Target(folder, failed=failed)
-        return sum([await target.save(self._link, page) async for page in pages])
+            return await downloader.save_checkpoints()
+        return sum([await downloader.save(page) async for page in self.pages(failed=failed, follow=follow)])
+
+    async def fetch_page(self, page: ResultPage, folder: Folder, *, failed: bool = False) -> int:
+        """`fetch`, for the items of one page."""
+        # One downloader serves all pages, so that other jobs' files are moved aside once, to one place.
+        key = os.fspath(folder), failed
+        if key not in self._downloaders:
+            self._downloaders[key] = FileDownloader(self._proxy, folder, failed=failed)
+        return await self._downloaders[key].save(page)

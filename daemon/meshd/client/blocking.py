@@ -1,39 +1,38 @@
-"""`Client` and `Job`: the asyncio classes behind blocking calls. Threads are crossed once a page."""
+"""`Client` and `Job`: blocking wrappers that run `AsyncClient` and `AsyncJob` on a thread.
+
+Iterators cross between the threads once a page, not once a value.
+"""
 
 import atexit
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Self, cast
 
-from meshd.client import following
-from meshd.client.async_client import AsyncClient, Notify, warn
+from meshd.client.async_client import AsyncClient, warn
 from meshd.client.async_job import AsyncJob
-from meshd.client.connection import Patience
-from meshd.client.discovery import Address
-from meshd.client.draft import Draft, Function
-from meshd.client.fetching import Folder
-from meshd.client.job_link import JobLink
+from meshd.client.builder import Function, JobBuilder
+from meshd.client.connection import JobProxy, Notify, Patience
+from meshd.client.download import Folder
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.loop_thread import LoopThread
-from meshd.client.submissions import Upload
-from meshd_protocol.answers import ItemStatus, JobStatus, LogEntry
+from meshd.client.results import ResultPage, value_lists
+from meshd.client.session import ClientSession, InputUpload, Server
+from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry, StoreUse
 from meshd_protocol.fleet import MemberView
-from meshd_protocol.results import with_text
+from meshd_protocol.results import with_text, without_stored
 
 
 class Values(chain[Any]):
-    """What `map` returns. Unlike a generator, it runs no Python for each value."""
+    """The iterator that `map` returns. Unlike a generator, it runs no Python for each value."""
 
-    _lists: Generator[list[Any], None, None]
-    _cancel: Callable[[], None]
+    def __new__(cls, lists: Generator[list[Any], None, None], cancel: Callable[[], None]) -> Self:
+        return cast(Self, cls.from_iterable(lists))
 
-    @classmethod
-    def _of(cls, lists: Generator[list[Any], None, None], cancel: Callable[[], None]) -> Self:
-        values = cast(Self, cls.from_iterable(lists))
-        values._lists, values._cancel = lists, cancel
-        return values
+    def __init__(self, lists: Generator[list[Any], None, None], cancel: Callable[[], None]) -> None:
+        self._lists = lists
+        self._cancel = cancel
 
     def close(self) -> None:
         """Cancels the rest."""
@@ -102,17 +101,39 @@ class Job:
         follow: bool = False,
     ) -> Iterator[LogEntry]:
         """What the items, or one of them, have printed so far. With `follow`, until they end."""
-        pages = following.log_pages(self._job._link, index, attempt=attempt, rank=rank, follow=follow)
-        return chain.from_iterable(self._thread.iterate(pages))
+        return chain.from_iterable(self.log_pages(index, attempt=attempt, rank=rank, follow=follow))
+
+    def log_pages(
+        self,
+        index: int | None = None,
+        *,
+        attempt: int | None = None,
+        rank: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[list[LogEntry]]:
+        """`logs`, a list at a time. With `follow` one comes every second, even if it is empty."""
+        return self._thread.iterate(self._job.log_pages(index, attempt=attempt, rank=rank, follow=follow))
 
     def results(self, *, failed: bool = False, follow: bool = True) -> Iterator[dict[str, Any]]:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
-        for page in self._thread.iterate(following.pages(self._job._link, failed=failed, follow=follow)):
+        for page in self.pages(failed=failed, follow=follow):
             for record in page.records():
-                stored = "stored" in record
-                yield with_text(
-                    self._thread.run(following.whole(self._job._link, record)) if stored else record
-                )
+                if "stored" in record:
+                    outputs = {stream: b"".join(self.output(record, stream)) for stream in record["stored"]}
+                    record = without_stored(record) | outputs
+                yield with_text(record)
+
+    def pages(self, *, failed: bool = False, follow: bool = True) -> Iterator[ResultPage]:
+        """`results`, a page at a time. With `follow` one comes every second, even if it is empty."""
+        return self._thread.iterate(self._job.pages(failed=failed, follow=follow))
+
+    def output(self, record: dict[str, Any], stream: str) -> Iterator[bytes]:
+        """The whole "stdout" or "stderr" of a page's record, in pieces."""
+        return self._thread.iterate(self._job.output(record, stream))
+
+    def record_json(self, index: int) -> Iterator[str]:
+        """One item's whole record as JSON text, in pieces."""
+        return self._thread.iterate(self._job.record_json(index))
 
     def fetch(
         self, folder: Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
@@ -124,6 +145,10 @@ class Job:
         """
         return self._thread.run(self._job.fetch(folder, failed=failed, follow=follow, checkpoint=checkpoint))
 
+    def fetch_page(self, page: ResultPage, folder: Folder, *, failed: bool = False) -> int:
+        """`fetch`, for the items of one page."""
+        return self._thread.run(self._job.fetch_page(page, folder, failed=failed))
+
 
 class Client:
     """A connection to a fleet. With no `server`, it finds one as the commands do. Threads may share it.
@@ -133,29 +158,21 @@ class Client:
 
     def __init__(
         self,
-        server: str | Address | None = None,
+        server: Server = None,
         *,
         fleet: str | None = None,
         patience: Patience | None = None,
         notify: Notify = warn,
     ) -> None:
-        self._drive(AsyncClient(server, fleet=fleet, patience=patience, notify=notify))
+        self._session = ClientSession(server, fleet, patience, notify)
+        self._client = AsyncClient(self._session)
+        self._thread = LoopThread()
+        atexit.register(self.close)
 
     @classmethod
     def local(cls, *, notify: Notify = warn) -> Self:
         """Starts a private bus and member, which last until `close`."""
-        return cls._owning(LocalFleet(), notify)
-
-    @classmethod
-    def _owning(cls, local: LocalFleet, notify: Notify) -> Self:
-        client = cls.__new__(cls)
-        client._drive(AsyncClient._owning(local, notify))
-        return client
-
-    def _drive(self, client: AsyncClient) -> None:
-        self._client = client
-        self._thread = LoopThread()
-        atexit.register(self.close)
+        return cls(LocalFleet(), notify=notify)
 
     def __enter__(self) -> Self:
         try:
@@ -184,12 +201,13 @@ class Client:
 
         An `attached` job is cancelled if the client closes first, and starts no item while it is silent.
         """
-        return Job(AsyncJob(self._submit(self._client._draft(document, fields, attached))), self._thread)
+        builder = self._session.build({**(document or {}), **fields}, attached=attached)
+        return Job(AsyncJob(self._submit(builder)), self._thread)
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        job = self._submit(self._client._draft_for_map(function, inputs, fields))
-        return Values._of(self._lists(job), partial(self._release, job))
+        job = self._submit(self._session.build_map(function, inputs, fields))
+        return Values(self._lists(job), partial(self._release, job))
 
     def job(self, job_id: int) -> Job:
         return Job(self._client.job(job_id), self._thread)
@@ -199,6 +217,21 @@ class Client:
 
     def members(self) -> list[MemberView]:
         return self._thread.run(self._client.members())
+
+    def current_jobs(self) -> JobPage:
+        """One page of jobs, however many there are: running ones, then waiting ones, then the last to end."""
+        return self._thread.run(self._client.current_jobs())
+
+    def events(self) -> list[FleetEvent]:
+        """The latest events under this leader, oldest first."""
+        return self._thread.run(self._client.events())
+
+    def store_use(self) -> StoreUse:
+        return self._thread.run(self._client.store_use())
+
+    def size_model(self, model: Mapping[str, Any], members: Sequence[str]) -> dict[str, Any]:
+        """A job's `model` field with its figures added, by one of `members` that has its files."""
+        return self._thread.run(self._client.size_model(model, members))
 
     def cordon(self, member: str) -> None:
         """The member finishes what it runs and is given nothing new."""
@@ -211,23 +244,23 @@ class Client:
         """Cordons the member and waits until it is empty. Its items are evicted after `timeout` seconds."""
         self._thread.run(self._client.drain(member, timeout))
 
-    def _submit(self, draft: Draft) -> JobLink:
+    def _submit(self, builder: JobBuilder) -> JobProxy:
         # Inputs are read on the caller's thread: a database cursor is tied to it, and so is Ctrl-C.
-        upload = Upload(self._client._connection)
+        upload = InputUpload(self._session.connection)
         try:
-            for request in draft.uploads():
+            for request in builder.uploads():
                 self._thread.run(upload.add(request))
         except BaseException:
             self._thread.soon(upload.abandon)
             raise
-        return self._thread.run(self._client._submissions.send(draft, upload))
+        return self._thread.run(self._session.submit(builder, upload))
 
-    def _lists(self, job: JobLink) -> Generator[list[Any], None, None]:
+    def _lists(self, job: JobProxy) -> Generator[list[Any], None, None]:
         try:
-            for lists in self._thread.iterate(following.value_lists(job)):
+            for lists in self._thread.iterate(value_lists(job)):
                 yield from lists
         finally:
             self._release(job)
 
-    def _release(self, job: JobLink) -> None:
-        self._thread.soon(lambda: self._client._submissions.release(job))
+    def _release(self, job: JobProxy) -> None:
+        self._thread.soon(lambda: self._session.release(job))

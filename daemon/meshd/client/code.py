@@ -37,10 +37,10 @@ _SYSTEM = (
 _PACKAGES = ("/site-packages/", "/dist-packages/", "/node_modules/")
 _WORD = re.compile(r"""[^\s"'`;|&<>()=]+""")
 _MODULE_OPTION = re.compile(r"(?:^|\s)-[a-zA-Z]*m\s+([\w.]+)")
-_LONGEST_SCRIPT = limits.MIB
+_MAX_SCRIPT_BYTES = limits.MIB
 
 
-class _Reading(NamedTuple):
+class _SourceFile(NamedTuple):
     fingerprint: tuple[int, int]
     # Of a Python file, what it imports, with a dot in front for each level. Of another script, its text.
     modules: list[str]
@@ -48,24 +48,27 @@ class _Reading(NamedTuple):
 
 
 def code_of(job: JobDocument, sent: Sequence[str]) -> list[dict[str, Any]]:
-    """The job's `code`. `sent` are the paths that travel with it."""
-    search = _Search(job.cwd, job.env, sent, in_scratch=bool(sent or job.send or job.collect))
-    search.program(job.function, job.command)
+    """The `code` field for a job. `sent` are the paths that travel with it."""
+    search = _CodeSearch(job.cwd, job.env, sent, in_scratch=bool(sent or job.send or job.collect))
+    search.add_program(job.function, job.command)
     return search.folders()
 
 
 def code_of_retry(earlier: JobCode, changes: dict[str, Any], sent: Sequence[str]) -> list[dict[str, Any]]:
-    """The files as they are now, since the usual cure is to edit one. Another machine keeps the old ones."""
+    """The `code` field for a retry: the files as they are now, since the usual cure is to edit one.
+
+    On a machine that does not have them, the earlier fingerprints are kept.
+    """
     program = validate(_ProgramChanges, changes)
-    search = _Search(
+    search = _CodeSearch(
         program.cwd or earlier.cwd, program.env, sent, in_scratch=bool(sent) or earlier.in_scratch
     )
     if program.function or program.command:
-        search.program(program.function, program.command)
+        search.add_program(program.function, program.command)
         return search.folders()
     for folder in earlier.code:
         for name in folder.files:
-            search.file(os.path.join(folder.path, name), [folder.path, *search.roots])
+            search.add_file(os.path.join(folder.path, name), [folder.path, *search.roots])
     return search.folders() or ([] if sent else [folder.model_dump() for folder in earlier.code])
 
 
@@ -76,44 +79,46 @@ class _ProgramChanges(Wire):
     env: dict[str, str | None] = {}
 
 
-class _Search:
+class _CodeSearch:
+    """Searches breadth first from a command or function, through the scripts and modules that it names."""
+
     def __init__(
         self, cwd: str | None, env: Mapping[str, str | None], sent: Sequence[str], *, in_scratch: bool
     ) -> None:
         # In a scratch folder, a relative name means a file that was sent.
         self._cwd = None if in_scratch else cwd
         named = filter(None, (env.get("PYTHONPATH") or "").split(os.pathsep))
-        self._python_path = [path for each in named if (path := self._located(each))]
+        self._python_path = [path for each in named if (path := self._absolute(each))]
         # Where a function is imported from.
         self.roots = [*filter(None, [cwd]), *self._python_path]
         self._sent = tuple(os.path.join(each, "") for each in sent)
         self._seen: set[str] = set()
         self._pending: list[tuple[str, list[str]]] = []
 
-    def program(self, function: str | None, command: Sequence[str] | None) -> None:
+    def add_program(self, function: str | None, command: Sequence[str] | None) -> None:
         if function:
-            self._module(function.partition(":")[0], self.roots)
+            self._add_module(function.partition(":")[0], self.roots)
         elif command:
-            self._command(command)
+            self._add_command(command)
 
-    def _command(self, argv: Sequence[str]) -> None:
-        program = self._located(argv[0]) if "/" in argv[0] else None
+    def _add_command(self, argv: Sequence[str]) -> None:
+        program = self._absolute(argv[0]) if "/" in argv[0] else None
         if program and self._cwd and program.startswith(os.path.join(self._cwd, "")):
-            self._script(program)
+            self._add_script(program)
         for argument in argv:
-            self._word(argument)
-        self._text(" ".join(argv))
+            self._scan_word(argument)
+        self._scan_text(" ".join(argv))
 
-    def _module(self, name: str, roots: list[str]) -> None:
-        """With the packages above it. The first root that has its top package counts."""
+    def _add_module(self, name: str, roots: list[str]) -> None:
+        """Adds a module and the packages above it, from the first root that has its top package."""
         parts = name.split(".")
         for root in roots:
             top = os.path.join(root, parts[0])
             if os.path.isfile(top + ".py") or os.path.isdir(top):
-                self._inside(root, parts, roots)
+                self._add_package(root, parts, roots)
                 return
 
-    def file(self, path: str, roots: list[str]) -> None:
+    def add_file(self, path: str, roots: list[str]) -> None:
         if (
             path not in self._seen
             and not path.startswith(_SYSTEM)
@@ -123,76 +128,78 @@ class _Search:
             self._pending.append((path, roots))
 
     def folders(self) -> list[dict[str, Any]]:
+        """Runs the search, and returns the fingerprints of the files that are not sent, by folder."""
         folders: dict[str, dict[str, Any]] = {}
         count = 0
-        # It grows meanwhile, so the nearest files come first.
+        # The list grows meanwhile, so the nearest files come first.
         for path, roots in self._pending:
             above, name = os.path.split(path)
             try:
                 status = os.stat(path)
                 if not stat.S_ISREG(status.st_mode):
                     continue
-                reading = _read(path, status.st_ctime_ns, status.st_size)
+                source = _read(path, status.st_ctime_ns, status.st_size)
                 inode = os.stat(above).st_ino
             except (OSError, ValueError):
                 continue
             if not os.path.join(os.path.realpath(path), "").startswith(self._sent):
                 folder = folders.setdefault(above, {"path": above, "inode": inode, "changed": 0, "files": {}})
                 folder["changed"] = max(folder["changed"], status.st_ctime_ns)
-                folder["files"][name] = reading.fingerprint
+                folder["files"][name] = source.fingerprint
                 if (count := count + 1) == limits.CODE_FILES:
                     break
-            self._follow(reading, above, roots)
+            self._add_dependencies(source, above, roots)
         return list(folders.values())
 
-    def _follow(self, reading: _Reading, folder: str, roots: list[str]) -> None:
-        self._text(reading.text)
-        for name in reading.modules:
+    def _add_dependencies(self, source: _SourceFile, folder: str, roots: list[str]) -> None:
+        self._scan_text(source.text)
+        for name in source.modules:
             if level := len(name) - len(name.lstrip(".")):
                 package = os.path.normpath(os.path.join(folder, *[".."] * (level - 1)))
-                self._inside(package, name[level:].split("."), roots)
+                self._add_package(package, name[level:].split("."), roots)
             else:
-                self._module(name, roots)
+                self._add_module(name, roots)
 
-    def _inside(self, folder: str, parts: list[str], roots: list[str]) -> None:
+    def _add_package(self, folder: str, parts: list[str], roots: list[str]) -> None:
         for part in parts:
             folder = os.path.join(folder, part)
-            self.file(folder + ".py", roots)
-            self.file(os.path.join(folder, "__init__.py"), roots)
+            self.add_file(folder + ".py", roots)
+            self.add_file(os.path.join(folder, "__init__.py"), roots)
 
-    def _text(self, text: str) -> None:
+    def _scan_text(self, text: str) -> None:
         for word in _WORD.findall(text):
-            self._word(word)
+            self._scan_word(word)
         for name in _MODULE_OPTION.findall(text):
-            self._module(f"{name}.__main__", [*filter(None, [self._cwd]), *self._python_path])
+            self._add_module(f"{name}.__main__", [*filter(None, [self._cwd]), *self._python_path])
 
-    def _word(self, word: str) -> None:
-        if word.endswith(SCRIPT_SUFFIXES) and (path := self._located(word)):
-            self._script(path)
+    def _scan_word(self, word: str) -> None:
+        if word.endswith(SCRIPT_SUFFIXES) and (path := self._absolute(word)):
+            self._add_script(path)
 
-    def _script(self, path: str) -> None:
+    def _add_script(self, path: str) -> None:
         environment = os.path.dirname(os.path.dirname(path))
         installed = os.path.basename(os.path.dirname(path)) == "bin" and any(
             os.path.exists(os.path.join(environment, sign)) for sign in ("pyvenv.cfg", "conda-meta")
         )
         if not installed:
-            self.file(path, [os.path.dirname(path), *self._python_path])
+            self.add_file(path, [os.path.dirname(path), *self._python_path])
 
-    def _located(self, name: str) -> str | None:
+    def _absolute(self, name: str) -> str | None:
         if "\0" in name or not (self._cwd or os.path.isabs(name)):
             return None
         return os.path.normpath(os.path.join(self._cwd or "", name))
 
 
 @lru_cache(maxsize=2 * limits.CODE_FILES)
-def _read(path: str, _changed: int, size: int) -> _Reading:
+def _read(path: str, _changed: int, size: int) -> _SourceFile:
+    """Fingerprints and scans a file. `_changed` only keys the cache."""
     with open(path, "rb") as file:
-        source = file.read(_LONGEST_SCRIPT) if size <= _LONGEST_SCRIPT else b""
+        source = file.read(_MAX_SCRIPT_BYTES) if size <= _MAX_SCRIPT_BYTES else b""
     first_line = source.partition(b"\n")[0] if source.startswith(b"#!") else b""
     if path.endswith(".py") or b"python" in first_line:
-        return _Reading(fingerprint(path), list(_imports(source)), "")
+        return _SourceFile(fingerprint(path), list(_imports(source)), "")
     is_script = first_line or path.endswith(SCRIPT_SUFFIXES)
-    return _Reading(fingerprint(path), [], os.fsdecode(source) if is_script else "")
+    return _SourceFile(fingerprint(path), [], os.fsdecode(source) if is_script else "")
 
 
 def _imports(source: bytes) -> Iterator[str]:

@@ -1,26 +1,31 @@
-"""Requests to the leader, repeated through leader changes and bus restarts.
+"""Sends requests to the leader, and repeats them through leader changes and bus restarts.
 
 Every request is safe to repeat. Waits are short polls, because a dead leader never answers a long one.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeVar
 from uuid import uuid4
 
 from meshd.bus.link import BusError, Link
 from meshd.client.discovery import Address
 from meshd_protocol import codec
+from meshd_protocol.answers import Accepted, JobStatus
 from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.job import JobState
 from meshd_protocol.limits import KIB
+from meshd_protocol.models import validate
 from meshd_protocol.subjects import Subjects
 
+T = TypeVar("T")
+Notify = Callable[[str], None]
 POLL_SECONDS = 1.0
-_FIRST_TIMEOUT, _LONGEST_TIMEOUT = 2.0, 10.0
-_LONGEST_DOWNLOAD = 120.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+_FIRST_TIMEOUT, _MAX_TIMEOUT = 2.0, 10.0
+_MAX_DOWNLOAD_TIMEOUT = 120.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.25
 # An ordinary takeover ends sooner, and is not worth a message.
 _QUIET_SECONDS = 5.0
 _SECONDS_BEFORE_STORING = 1.0
@@ -35,7 +40,7 @@ class Patience:
     following: float = 900
 
 
-class _Retries:
+class _RequestBackoff:
     """Paces one request's tries. Time counts from the first failure, so a suspended process loses none."""
 
     def __init__(self, patience: float) -> None:
@@ -55,18 +60,20 @@ class _Retries:
             raise error
         if isinstance(error, BusError) and not error.no_responders:
             # The link may be slow rather than dead.
-            self.timeout = min(self.timeout * 1.25, _LONGEST_TIMEOUT)
+            self.timeout = min(self.timeout * 1.25, _MAX_TIMEOUT)
         await asyncio.sleep(self._pause)
-        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        self._pause = min(self._pause * 2, _MAX_PAUSE)
 
 
 class Connection:
-    def __init__(self, address: Address, patience: Patience, notify: Callable[[str], None]) -> None:
+    """A client's link to the bus. It opens on first use."""
+
+    def __init__(self, address: Address, patience: Patience, notify: Notify) -> None:
         self.notify = notify
-        # Of the next piece of a file. It follows the link's speed.
+        # The size of the next piece of an uploaded file. It follows the link's speed.
         self.piece_bytes = 32 * KIB
         self.downloading = asyncio.Semaphore(2)
-        self._download_timeout = _LONGEST_TIMEOUT
+        self._download_timeout = _MAX_TIMEOUT
         self._subjects = Subjects(address.fleet)
         self._patience = patience
         self._link = Link(address.bus)
@@ -78,13 +85,13 @@ class Connection:
             raise RuntimeError("the client is closed")
         async with self._opening:
             # A bus that is starting listens within moments. A wrong address should not take long to tell.
-            retries = _Retries(self._patience.first_contact / 4)
+            backoff = _RequestBackoff(self._patience.first_contact / 4)
             while not self._open:
                 try:
                     await self._link.open()
                     self._open = True
                 except MeshdError as error:
-                    await retries.after(error)
+                    await backoff.after(error)
 
     async def close(self) -> None:
         was_open, self._open, self._closed = self._open, False, True
@@ -94,9 +101,10 @@ class Connection:
     async def call(
         self, verb: str, request: dict[str, Any] | bytes, *, following: bool = False
     ) -> dict[str, Any]:
-        """With `following`, the leader may hold the request for `POLL_SECONDS`, and an outage is sat out."""
+        """Makes a request. With `following` the leader may hold it, and a long outage is waited out."""
         data = request if isinstance(request, bytes) else codec.pack(request)
-        retries, told = self._retries(following=following), False
+        backoff, notified = self._backoff(following=following), False
+        held = POLL_SECONDS if following else 0
         headers = {"Nats-Msg-Id": uuid4().hex} if verb == "upload" else None
         while True:
             await self.open()
@@ -104,39 +112,42 @@ class Connection:
                 if verb == "download":
                     answer = await self._download(data)
                 else:
-                    answer = await self._ask(verb, data, retries.timeout + POLL_SECONDS * following, headers)
+                    answer = await self._request(verb, data, backoff.timeout + held, headers)
             except MeshdError as error:
-                await retries.after(error)
-                if following and self._contacted and not told and retries.waited > _QUIET_SECONDS:
-                    told = True
+                await backoff.after(error)
+                if following and self._contacted and not notified and backoff.waited > _QUIET_SECONDS:
+                    notified = True
                     self.notify(f"{error}; still trying")
             else:
-                if told:
+                if notified:
                     self.notify("the fleet answers again")
                 return answer
 
     async def submit(self, document: bytes, *, or_store: bool) -> dict[str, Any]:
-        """One message id goes with every try, by either route, so they make one job."""
+        """Submits a job to the leader. With `or_store` it goes to the store when nobody leads.
+
+        One message id goes with every try, by either route, so they make one job.
+        """
         headers = {"Nats-Msg-Id": uuid4().hex}
-        retries = self._retries(following=False)
+        backoff = self._backoff(following=False)
         while True:
             await self.open()
             try:
-                return await self._ask("submit", document, retries.timeout, headers)
+                return await self._request("submit", document, backoff.timeout, headers)
             except MeshdError as error:
                 # To a submitter in an account of its own, a missing leader is a time-out.
                 leaderless = isinstance(error, BusError) and self._link.connected
-                due = or_store and leaderless and retries.waited >= _SECONDS_BEFORE_STORING
+                due = or_store and leaderless and backoff.waited >= _SECONDS_BEFORE_STORING
                 if due and (job := await self._store(document, headers)):
                     return {"job": job, "reason": "no daemon is leading; it is stored, and runs when one is"}
-                await retries.after(error)
+                await backoff.after(error)
 
-    def _retries(self, *, following: bool) -> _Retries:
+    def _backoff(self, *, following: bool) -> _RequestBackoff:
         if not self._contacted:
-            return _Retries(self._patience.first_contact)
-        return _Retries(self._patience.following if following else self._patience.request)
+            return _RequestBackoff(self._patience.first_contact)
+        return _RequestBackoff(self._patience.following if following else self._patience.request)
 
-    async def _ask(
+    async def _request(
         self, verb: str, data: bytes, timeout: float, headers: dict[str, str] | None = None
     ) -> dict[str, Any]:
         try:
@@ -154,21 +165,119 @@ class Connection:
         return answer
 
     async def _download(self, request: bytes) -> dict[str, Any]:
-        """A chunk crosses the leader's link twice. Asked for again too soon, it would only crowd that."""
+        """Requests a chunk, with a timeout that follows the link's speed.
+
+        A chunk crosses the leader's link twice. Asked for again too soon, it would only crowd that.
+        """
         began, timeout = time.monotonic(), self._download_timeout
         try:
-            answer = await self._ask("download", request, timeout)
+            answer = await self._request("download", request, timeout)
         except BusError:
             if time.monotonic() - began >= timeout:
-                self._download_timeout = min(2 * timeout, _LONGEST_DOWNLOAD)
+                self._download_timeout = min(2 * timeout, _MAX_DOWNLOAD_TIMEOUT)
             raise
-        self._download_timeout = max(_LONGEST_TIMEOUT, 4 * (time.monotonic() - began), timeout / 2)
+        self._download_timeout = max(_MAX_TIMEOUT, 4 * (time.monotonic() - began), timeout / 2)
         return answer
 
     async def _store(self, document: bytes, headers: dict[str, str]) -> int | None:
+        """Publishes a job straight to the submissions stream. Returns its id, or None on failure."""
         try:
             ack = codec.load_json(await self._link.request(self._subjects.submit, document, headers=headers))
         except BusError:
             return None
         # On a replicated bus, a submitter's request goes to the leader even by this subject.
         return None if "error" in ack else int(ack.get("seq") or ack["job"])
+
+
+class JobProxy:
+    """Makes requests about one job, and remembers what the answers have shown of it."""
+
+    def __init__(self, connection: Connection, job_id: int) -> None:
+        self.id = job_id
+        self.connection = connection
+        self.reason: str | None = None
+        self.ended = False
+        # Set by a `map` that has given all of its values, if they are worth deleting from the store.
+        self.consumed = False
+        # It has an idempotency key, so it may be asked for again.
+        self.keyed = False
+        self._notified_reason: str | None = None
+        self._notified_warning: str | None = None
+        self._submitted_at: float | None = None
+
+    @classmethod
+    def accepted(cls, connection: Connection, answer: Accepted) -> Self:
+        """The proxy of a job that was just submitted. If the job cannot run, it notifies at once."""
+        job = cls(connection, answer.job)
+        job.reason = answer.reason
+        job.notify_state(answer.state or JobState.WAITING, answer.reason)
+        return job
+
+    async def status(self) -> JobStatus:
+        return self.observe(validate(JobStatus, await self.call("status")))
+
+    async def cancel(self) -> JobStatus:
+        if self._submitted_at is not None:
+            # The id must still be this job's, and not one that a wiped store gave to someone else.
+            await self.status()
+        return self.observe(validate(JobStatus, await self.call("cancel")))
+
+    async def chunks(self, name: str, count: int) -> AsyncGenerator[bytes, None]:
+        """Downloads a stored object. Only a few chunks travel at a time, over all of a client's downloads."""
+        for number in range(count):
+            async with self.connection.downloading:
+                answer = await self.call("download", following=True, object=name, chunk=number)
+            yield answer["data"]
+
+    async def call(self, verb: str, *, following: bool = False, **fields: Any) -> dict[str, Any]:
+        try:
+            return await self.connection.call(verb, {"job": self.id, **fields}, following=following)
+        except MeshdError as error:
+            if following and error.code == ErrorCode.UNKNOWN_JOB and self._submitted_at is not None:
+                self.ended = True
+                raise MeshdError(
+                    ErrorCode.RESULTS_LOST, f"the job is gone from the fleet ({error})"
+                ) from None
+            raise
+
+    def observe(self, status: JobStatus, *, following: bool = False) -> JobStatus:
+        """Records a status and returns it. Raises if it is that of another job with this id."""
+        if self._submitted_at not in (None, status.submitted_at):
+            raise self.id_reused()
+        if following:
+            self.notify_state(status.state, status.reason)
+            if status.warning not in (None, self._notified_warning):
+                self._notified_warning = status.warning
+                self.connection.notify(f"job {self.id}: {status.warning}")
+        self._submitted_at, self.reason, self.ended = status.submitted_at, status.reason, status.state.final
+        return status
+
+    def notify_state(self, state: JobState, reason: str | None) -> None:
+        if reason not in (None, self._notified_reason) and not state.final:
+            self._notified_reason = reason
+            self.connection.notify(f"job {self.id} is {state}: {reason}")
+
+    def id_reused(self) -> MeshdError:
+        self.ended = True
+        return MeshdError(
+            ErrorCode.RESULTS_LOST,
+            f"job {self.id} is gone: the store was wiped or rolled back, and reused its id",
+        )
+
+
+async def start_request(request: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Runs a request in the background, and returns its task once the request has been sent."""
+    task = asyncio.create_task(request)
+    try:
+        await asyncio.sleep(0)
+    except asyncio.CancelledError:
+        task.cancel()
+        raise
+    return task
+
+
+def abandon(task: asyncio.Task[Any] | None) -> None:
+    """Cancels a task whose outcome is no longer wanted."""
+    if task and not task.cancel() and not task.cancelled():
+        # A failure that nobody waits for any more would be logged with a traceback.
+        task.exception()

@@ -30,7 +30,7 @@ class NoFleetError(MeshdError):
 def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:
     if server is not None and not server.strip():
         raise invalid("the server's address is empty")
-    found = _named(server or os.environ.get("NATS_URL")) or _configured() or served_bus()
+    found = _from_urls(server or os.environ.get("NATS_URL")) or _from_client_file() or served_bus()
     if found is None:
         raise NoFleetError(
             "unavailable",
@@ -41,7 +41,7 @@ def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:
     )
 
 
-def _named(urls: str | None) -> Address | None:
+def _from_urls(urls: str | None) -> Address | None:
     if not urls:
         return None
     credentials = {key: os.environ[name] for key, name in _CREDENTIALS.items() if os.environ.get(name)}
@@ -50,7 +50,7 @@ def _named(urls: str | None) -> Address | None:
     )
 
 
-def _configured() -> Address | None:
+def _from_client_file() -> Address | None:
     for path in client_files():
         try:
             address = validate(Address, tomllib.loads(path.read_text("utf-8-sig")))
@@ -67,6 +67,7 @@ def _configured() -> Address | None:
 
 
 def served_bus() -> Address | None:
+    """The bus that this user's `meshd serve` started, if it is listening."""
     try:
         login = json.loads(served_bus_file().read_text())
         socket.create_connection(("127.0.0.1", login["port"]), timeout=1).close()

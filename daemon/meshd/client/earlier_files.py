@@ -13,14 +13,16 @@ from pathlib import Path
 from meshd_protocol.errors import invalid
 
 _ATTRIBUTE = "user.meshd.run"
-# Where the file system has no extended attributes, as NFS often has not.
+# Used where the file system has no extended attributes, as NFS often has not.
 _LABEL_FILE = ".meshd-run"
 
 
 class EarlierFiles:
+    """Labels the item folders in one output folder, and moves aside those of other runs."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        # Made when it is first needed.
+        # The folder that files were moved to, once any have been.
         self.moved_to: str | None = None
 
     def clear_other_jobs(self, tokens: Collection[str]) -> None:
@@ -30,7 +32,7 @@ class EarlierFiles:
                     self._move(name)
 
     def clear_failed(self, index: int, tokens: Collection[str]) -> None:
-        """The item has no files. What is in its place stays only if it is known to be from this job."""
+        """Moves aside the folder of a failed item with no files, unless it is known to be from this job."""
         path = os.path.join(self._folder, str(index))
         if (
             os.path.isdir(path)
@@ -40,7 +42,7 @@ class EarlierFiles:
             self._move(str(index))
 
     def claim(self, index: int, token: str, run: str) -> None:
-        """Call it before the run's files are written."""
+        """Makes and labels an item's folder. Call it before the run's files are written."""
         path, label = os.path.join(self._folder, str(index)), f"{token} {run}"
         if self._label(str(index)) not in ("", label):
             self._move(str(index))

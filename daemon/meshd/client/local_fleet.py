@@ -9,7 +9,7 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 
 
 class LocalFleet:
-    """It starts in the background, so that a command can load the client meanwhile."""
+    """A private fleet that starts in the background. A client that is given it stops it on closing."""
 
     def __init__(self) -> None:
         # Once it has stopped: whether it had to kill a runner that did not exit.
@@ -28,14 +28,14 @@ class LocalFleet:
         self.stop()
 
     def login(self) -> dict[str, Any]:
-        """Waits until its bus is up. Call it once."""
+        """Waits until the bus is up, and returns its settings. The client calls it, once."""
         assert self._process.stdout is not None
-        news: dict[str, Any] = json.loads(
+        answer: dict[str, Any] = json.loads(
             self._process.stdout.readline() or b'{"error": "it ended without a word"}'
         )
-        if "error" in news:
-            raise MeshdError(ErrorCode.UNAVAILABLE, f"the local fleet did not start: {news['error']}")
-        return news
+        if "error" in answer:
+            raise MeshdError(ErrorCode.UNAVAILABLE, f"the local fleet did not start: {answer['error']}")
+        return answer
 
     def stop(self) -> None:
         if self._process.returncode is None:

@@ -15,42 +15,44 @@ class _Relay(Generic[T]):
     """Carries a source's values, and then its end or its error, from the loop to one waiting thread."""
 
     def __init__(self, source: AsyncGenerator[T, None]) -> None:
-        self.over = False
+        self.done = False
         self.wanted = asyncio.Event()
         self.wanted.set()
         self._source = source
-        self._carried: SimpleQueue[list[T] | BaseException] = SimpleQueue()
+        self._queue: SimpleQueue[list[T] | BaseException] = SimpleQueue()
 
     def start(self) -> None:
-        self._task = asyncio.create_task(self._carry())
+        self._task = asyncio.create_task(self._run())
 
     def cancel(self) -> None:
         self._task.cancel()
 
     def take(self) -> list[T]:
         """One value, or none at the end."""
-        taken = self._carried.get()
+        taken = self._queue.get()
         if isinstance(taken, BaseException):
             raise taken
         return taken
 
-    async def _carry(self) -> None:
-        ending: list[T] | BaseException = []
+    async def _run(self) -> None:
+        end: list[T] | BaseException = []
         try:
             async with aclosing(self._source):
                 async for value in self._source:
                     await self.wanted.wait()
                     self.wanted.clear()
-                    self._carried.put([value])
+                    self._queue.put([value])
         except asyncio.CancelledError:
-            ending = RuntimeError(_CLOSED)
+            end = RuntimeError(_CLOSED)
         except BaseException as error:
-            ending = error
-        self.over = True
-        self._carried.put(ending)
+            end = error
+        self.done = True
+        self._queue.put(end)
 
 
 class LoopThread:
+    """Runs coroutines and async generators for callers on other threads."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="meshd-client", daemon=True)
@@ -58,7 +60,7 @@ class LoopThread:
 
     @property
     def stopped(self) -> bool:
-        """It is also true in a forked child, which has no copy of the thread."""
+        """Whether the thread has ended. A forked child has no copy of it, so there it has."""
         return not self._thread.is_alive()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -71,24 +73,24 @@ class LoopThread:
         return value
 
     def iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
-        """The source runs one value ahead, so that its end is known without another crossing."""
+        """Yields the source's values. It runs one ahead, so that its end is known with no more crossing."""
         self._check_running()
         relay = _Relay(source)
         self._loop.call_soon_threadsafe(relay.start)
         try:
             while taken := relay.take():
-                if not relay.over:
+                if not relay.done:
                     self.soon(relay.wanted.set)
                 yield taken.pop()
-                if not relay.over:
+                if not relay.done:
                     self._check_running()
         finally:
             # After Ctrl-C the source must not carry on alone.
-            if not relay.over:
+            if not relay.done:
                 self.soon(relay.cancel)
 
     def soon(self, callback: Callable[[], None]) -> None:
-        """Never blocks, so a generator's clean-up may call it on whichever thread collects the generator."""
+        """Schedules a callback. It never blocks, so a generator's clean-up may call it on any thread."""
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(callback)
 

@@ -23,7 +23,7 @@ def planning(sandbox):
     ("module", "heavy"),
     [
         ("meshd", {"asyncio", "click", "typing"}),
-        ("meshd.cli.main", {"nats", "pydantic", "rich", "meshd.cli.submitting"}),
+        ("meshd.cli.main", {"nats", "pydantic", "rich", "meshd.cli.commands.submit"}),
         ("meshd.client.blocking", {"rich", "numpy", "psutil", "pydantic_settings", "structlog"}),
     ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner, Result
 
-from meshd.cli.plan import plan
+from meshd.cli.commands.plan import plan
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.limits import GIB
 from tests.unit.serving.placement.fleets import Json, gpu, llama, member

@@ -1,0 +1,1 @@
+"""What commands read: a job's options, files of items, fleet files and standard input."""

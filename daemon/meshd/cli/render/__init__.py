@@ -1,0 +1,1 @@
+"""What commands print: tables, results, progress and the screen of `top`."""

@@ -1,0 +1,176 @@
+"""Reads a job's results a page at a time, in item order.
+
+A page holds slices of the batches that members stored, so a record is built only when it is asked for.
+"""
+
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from meshd.client.connection import POLL_SECONDS, JobProxy, abandon, start_request
+from meshd.client.errors import ItemFailedError, JobFailedError
+from meshd_protocol.answers import BatchPage, JobStatus, cursor_text
+from meshd_protocol.indexes import Indexes
+from meshd_protocol.job import JobState
+from meshd_protocol.limits import KIB
+from meshd_protocol.models import validate
+from meshd_protocol.ranges import Ranges
+from meshd_protocol.results import (
+    Body,
+    ResultBatch,
+    records_at,
+    with_text,
+)
+
+# A smaller map keeps its values and logs, like any other job.
+_MAX_KEPT_BYTES = 16 * KIB
+
+
+@dataclass
+class _SharedBatch:
+    """A stored batch, and its body once that has been loaded. Several slices can share it."""
+
+    batch: ResultBatch
+    indexes: Indexes
+    body: Body | None = None
+
+
+@dataclass(frozen=True)
+class BatchSlice:
+    """Consecutive items of one batch. They begin at `offset` in its columns."""
+
+    source: _SharedBatch
+    start: int
+    stop: int
+    offset: int
+
+    @property
+    def body(self) -> Body:
+        assert self.source.body is not None
+        return self.source.body
+
+    @property
+    def failed(self) -> Ranges:
+        return self.source.batch.failed & Ranges.span(self.start, self.stop)
+
+    @property
+    def only_values(self) -> bool:
+        """Whether every item succeeded and left nothing but its value, so that `values` says it all."""
+        return not (self.body.details or self.failed)
+
+    def values(self) -> list[Any]:
+        """The values of the items before the first failure."""
+        stop = failed.first if (failed := self.failed) else self.stop
+        values, count = self.body.values or [], stop - self.start
+        return values if count == len(values) else values[self.offset : self.offset + count]
+
+    def records(self, items: Ranges | None = None) -> Iterator[dict[str, Any]]:
+        chosen = Ranges.span(self.start, self.stop) if items is None else items
+        offsets = (position - self.start + self.offset for position in chosen)
+        return records_at(self.source.batch, self.body, chosen, self.source.indexes, offsets)
+
+
+@dataclass(frozen=True)
+class ResultPage:
+    """The next results of a job, which may be none, and its status at the time."""
+
+    status: JobStatus
+    slices: list[BatchSlice]
+    # The job's token, and those of the jobs that it retries.
+    tokens: tuple[str, ...] = ()
+
+    @property
+    def has_files(self) -> bool:
+        """Whether an item of it has succeeded and left files."""
+        slices = (each for each in self.slices if each.source.batch.files_size)
+        return any("files" in record and record["ok"] for each in slices for record in each.records())
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """The result records, with `stdout` and `stderr` as bytes. Of a long output they hold the end."""
+        for each in self.slices:
+            yield from each.records()
+
+
+def _slices(page: BatchPage, indexes: Indexes) -> Iterator[BatchSlice]:
+    for part in page.parts:
+        source = _SharedBatch(part.batch, indexes)
+        offsets = part.items.offsets_in(part.batch.items)
+        for (start, stop), (offset, _) in zip(part.items.spans(), offsets, strict=True):
+            yield BatchSlice(source, start, stop, offset)
+
+
+async def read_pages(
+    job: JobProxy, *, failed: bool = False, follow: bool = True, inputs: bool = True
+) -> AsyncGenerator[ResultPage, None]:
+    """Yields the job's results. With `follow` a page comes at least every `POLL_SECONDS`, even an empty one.
+
+    Without `inputs`, only the records of a batch with a failure have theirs.
+    """
+    wait = POLL_SECONDS if follow else 0.0
+    request = {"batches": True, "in_order": follow, "failed": failed, "wait": wait}
+    first = page = await _request_page(job, request)
+    indexes, tokens = Indexes.of_job(page.array), (page.token, *page.lineage)
+    due = page.status.failed + (0 if failed else page.status.succeeded)
+    while page.token == first.token:
+        waiting = sorted(_slices(page, indexes), key=lambda each: -each.start)
+        # Gaps count as delivered, so that an item that finishes late cannot come out of order.
+        cursor = cursor_text(Ranges.span(0, waiting[0].stop)) if waiting else page.cursor
+        due -= sum(each.stop - each.start for each in waiting)
+        last = page.final or (not follow and (due <= 0 or not page.parts))
+        # The leader fills the next page while this one is decoded and used.
+        prefetch = None if last else await start_request(_request_page(job, {**request, "cursor": cursor}))
+        try:
+            ready: list[BatchSlice] = []
+            while waiting:
+                ready.append(waiting.pop())
+                await _load_body(job, ready[-1].source, inputs=inputs)
+                if ready[-1].source.batch.spilled:
+                    # A page can name gigabytes of these, so each is handed over before the next is read.
+                    yield ResultPage(page.status, ready, tokens)
+                    ready = []
+            yield ResultPage(page.status, ready, tokens)
+            if prefetch is None:
+                return
+            page = await prefetch
+        finally:
+            abandon(prefetch)
+    raise job.id_reused()
+
+
+async def _request_page(job: JobProxy, request: dict[str, Any]) -> BatchPage:
+    following = request["in_order"]
+    page = validate(BatchPage, await job.call("results", following=following, **request))
+    job.observe(page.status, following=following)
+    return page
+
+
+async def _load_body(job: JobProxy, source: _SharedBatch, *, inputs: bool) -> None:
+    if source.body is not None:
+        return
+    pieces = [source.batch.body]
+    if stored := source.batch.spilled:
+        pieces += [chunk async for chunk in job.chunks(stored.name, stored.chunks)]
+    source.body = Body.unpacked(b"".join(pieces), inputs=inputs or bool(source.batch.failed))
+
+
+async def value_lists(job: JobProxy) -> AsyncGenerator[list[list[Any]], None]:
+    """Yields every item's value for `map`, in order, in a few lists a page. Raises where one is missing."""
+    position, size, left_files = 0, 0, False
+    async for page in read_pages(job, inputs=False):
+        if not left_files and page.has_files:
+            left_files = True
+            job.connection.notify(f"job {job.id} left files; to get them, call job({job.id}).fetch(folder)")
+        lists: list[list[Any]] = []
+        for each in page.slices:
+            if each.start != position:
+                yield lists
+                raise JobFailedError(page.status)
+            lists.append(each.values())
+            if failed := each.failed:
+                yield lists
+                raise ItemFailedError(job.id, with_text(next(each.records(failed))))
+            position, size = each.stop, size + each.source.batch.size
+        yield lists
+    if page.status.state is not JobState.DONE and (position < page.status.total or not position):
+        raise JobFailedError(page.status)
+    job.consumed = size > _MAX_KEPT_BYTES and not left_files
