@@ -11,6 +11,9 @@ from meshd.setup import units
 from meshd.setup.layout import SYSUSERS_FILE, File, Layout
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
+# Succeeds for an account that can run this installation of meshd.
+IMPORT_CHECK = (sys.executable, "-I", "-c", "import meshd.base.clock")
+
 
 def has_systemd() -> bool:
     return Path("/run/systemd/system").is_dir()
@@ -56,7 +59,7 @@ def _require_usable_python(user: str) -> None:
         raise invalid(f"[run] user: this machine has no account {user!r}; make it with useradd") from None
     try:
         subprocess.run(
-            [sys.executable, "-I", "-c", "import meshd.notify"],
+            IMPORT_CHECK,
             user=account.pw_uid,
             group=account.pw_gid,
             extra_groups=[],

@@ -11,6 +11,7 @@ from meshd.config.daemon import load_config
 from meshd.setup import bus_config, units
 from meshd.setup.fleet_files import create
 from meshd.setup.hosts import BusHost, parse_hosts
+from meshd.setup.installer import IMPORT_CHECK
 from meshd.setup.layout import Layout, lay_out
 from meshd_protocol.errors import MeshdError
 from tests.fleet.harness import Sandbox, find_server
@@ -147,6 +148,10 @@ def test_a_file_beside_member_toml_is_not_silently_left_behind(tmp_path: Path):
     (member := tmp_path / "member.toml").write_text(f'[bus]\nservers = ["{ELSEWHERE}"]\nca = "ca.pem"')
     with pytest.raises(MeshdError, match="absolute paths"):
         lay_out(member, root=tmp_path)
+
+
+def test_the_check_that_an_account_can_run_meshd_passes_for_this_one():
+    subprocess.run(IMPORT_CHECK, cwd="/", check=True)
 
 
 def test_the_doctor_names_a_fix_for_each_fault(sandbox: Sandbox, tmp_path: Path):
