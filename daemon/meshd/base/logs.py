@@ -21,18 +21,22 @@ Logger = FilteringBoundLogger
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]{1,512}@")
 
 
-def make_logger(level: str, form: str, journal: journald.Journal | None = None) -> Logger:
-    if journal is None and form != "json" and journald.captures_stderr():
-        journal = journald.Journal()
-    render: Processor = structlog.processors.JSONRenderer() if form == "json" else _line
+def make_logger(level: str, form: str, journal: journald.JournaldWriter | None = None) -> Logger:
+    if journal is None and form != "json" and journald.stderr_is_journald():
+        journal = journald.JournaldWriter()
+    render: Processor = structlog.processors.JSONRenderer() if form == "json" else _render_line
     logger: Logger = structlog.wrap_logger(
         structlog.WriteLogger(sys.stderr),
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.format_exc_info,
-            _without_logins,
-            *([_sender(journal)] if journal else [structlog.processors.TimeStamper(fmt="iso"), render]),
+            _redact_logins,
+            *(
+                [_journald_processor(journal)]
+                if journal
+                else [structlog.processors.TimeStamper(fmt="iso"), render]
+            ),
         ],
     ).bind()
     return logger
@@ -42,14 +46,14 @@ def write(logger: Logger, entry: Log) -> None:
     getattr(logger, entry.level)(entry.event, **entry.fields)
 
 
-def _without_logins(_logger: Any, _method: str, fields: EventDict) -> EventDict:
+def _redact_logins(_logger: Any, _method: str, fields: EventDict) -> EventDict:
     return {
         key: _LOGIN_IN_URL.sub("", value) if isinstance(value, str) else value
         for key, value in fields.items()
     }
 
 
-def _sender(journal: journald.Journal) -> Processor:
+def _journald_processor(journal: journald.JournaldWriter) -> Processor:
     def send(_logger: Any, _method: str, fields: EventDict) -> str:
         level = fields.pop("level")
         values = {
@@ -57,17 +61,17 @@ def _sender(journal: journald.Journal) -> Processor:
             for key, value in fields.items()
             if value is not None and key != "exception"
         }
-        journal.write(level, _message(fields), values)
+        journal.write(level, _render_message(fields), values)
         raise structlog.DropEvent
 
     return send
 
 
-def _line(_logger: Any, _method: str, fields: EventDict) -> str:
-    return f"{fields.pop('timestamp')} {fields.pop('level'):7} {_message(fields)}"
+def _render_line(_logger: Any, _method: str, fields: EventDict) -> str:
+    return f"{fields.pop('timestamp')} {fields.pop('level'):7} {_render_message(fields)}"
 
 
-def _message(fields: Mapping[str, Any]) -> str:
+def _render_message(fields: Mapping[str, Any]) -> str:
     pairs = (
         f"{key}={_quoted(str(value))}"
         for key, value in fields.items()

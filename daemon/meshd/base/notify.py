@@ -1,15 +1,18 @@
-"""Tells systemd how the daemon is doing (sd_notify). Without `NOTIFY_SOCKET`, every method does nothing."""
+"""systemd's readiness, status and watchdog notifications."""
 
 import contextlib
 import os
 import socket
 from collections.abc import Mapping
 
-_LONGEST_STATUS = 300
+_MAX_STATUS_LENGTH = 300
 
 
 class Notifier:
-    """No method blocks or raises: a daemon must outlive a service manager that does not listen."""
+    """Tells systemd how the daemon is doing (sd_notify). Without `NOTIFY_SOCKET` it does nothing.
+
+    No method blocks or raises: a daemon must outlive a service manager that does not listen.
+    """
 
     def __init__(self, environment: Mapping[str, str] = os.environ) -> None:
         name = environment.get("NOTIFY_SOCKET", "")
@@ -20,14 +23,14 @@ class Notifier:
         self._send("READY=1")
 
     def status(self, text: str) -> None:
-        """The line that `systemctl status` shows. Repeating it costs nothing."""
+        """Set the line that `systemctl status` shows. Repeating it costs nothing."""
         # A newline would start another assignment, and names come from users.
-        line = "".join(char if char.isprintable() else " " for char in text[:_LONGEST_STATUS])
+        line = "".join(char if char.isprintable() else " " for char in text[:_MAX_STATUS_LENGTH])
         if line != self._status and self._send(f"STATUS={line}"):
             self._status = line
 
     def watchdog(self) -> None:
-        """Call it from the event loop about once a second, also while the bus is out of reach."""
+        """Reset systemd's watchdog. Call it from the event loop every second, even with no bus."""
         self._send("WATCHDOG=1")
 
     def stopping(self) -> None:

@@ -11,7 +11,7 @@ def client_files() -> list[Path]:
 
 
 def served_bus_file() -> Path:
-    """How to reach the bus of this user's `meshd serve`. It outlasts that daemon."""
+    """The file that holds the login to the bus of this user's `meshd serve`. It outlasts that daemon."""
     return platformdirs.user_state_path("meshd") / "served-bus.json"
 
 
@@ -21,7 +21,7 @@ def may_name_a_fleet() -> bool:
 
 
 def _absent(path: Path) -> bool:
-    """A folder that cannot be read may hold it."""
+    """Whether the path surely does not exist. A folder that cannot be read may hold it."""
     try:
         path.lstat()
     except OSError as error:

@@ -1,13 +1,15 @@
-"""Keeps meshd's own processes from loading what they never use. A user's process is left alone."""
+"""Makes meshd's own processes start faster. The library leaves a user's process alone."""
 
+import atexit
+import gc
 import os
 import sys
 
-from meshd.base import garbage
-
 
 def as_command() -> None:
-    garbage.starting()
+    # Collecting garbage as modules load, and again at exit, is a fifth of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # pydantic would read the entry points of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
 

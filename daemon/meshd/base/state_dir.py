@@ -6,6 +6,7 @@ import secrets
 import time
 from pathlib import Path
 
+from meshd.base.small_files import private_opener
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.messages import Incarnation
@@ -16,20 +17,20 @@ STATE_VERSION = 1
 _LOCK_SECONDS = 3.0
 
 
-class _Identity(Wire):
+class _MemberFile(Wire):
     v: int = STATE_VERSION
     id: Token
     start: Count
 
 
 def claim(folder: Path, name: str) -> tuple[Incarnation, int]:
-    """Returns this start's identity, and the descriptor that holds the lock."""
+    """Lock the state directory and count this start. Return its identity, and the lock's descriptor."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = _lock(folder)
         path = folder / "member.json"
-        earlier = _read(path) if path.exists() else _Identity(id=secrets.token_hex(8), start=0)
-        identity = _Identity(id=earlier.id, start=earlier.start + 1)
+        earlier = _read(path) if path.exists() else _MemberFile(id=secrets.token_hex(8), start=0)
+        identity = _MemberFile(id=earlier.id, start=earlier.start + 1)
         write_private(path, identity.model_dump_json())
     except OSError as error:
         raise invalid(f"state_dir {folder}: {error.strerror}") from None
@@ -37,18 +38,18 @@ def claim(folder: Path, name: str) -> tuple[Incarnation, int]:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Whole or not at all, and readable by this user alone."""
-    draft = path.with_suffix(".new")
-    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    """Write a file atomically, readable by this user alone."""
+    temporary = path.with_suffix(".new")
+    with open(temporary, "w", opener=private_opener) as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
 
 
-def _read(path: Path) -> _Identity:
+def _read(path: Path) -> _MemberFile:
     try:
-        identity = validate(_Identity, codec.load_json(path.read_bytes()))
+        identity = validate(_MemberFile, codec.load_json(path.read_bytes()))
     except MeshdError as error:
         raise invalid(f"{path}: {error}; remove it to join as a new member") from None
     if identity.v > STATE_VERSION:
@@ -60,8 +61,8 @@ def _read(path: Path) -> _Identity:
 
 def _lock(folder: Path) -> int:
     lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    give_up = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < give_up:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,8 +1,8 @@
-"""Keeps an idle daemon asleep for as long as it can."""
+"""Timer coalescing: periodic tasks wake together, so an idle daemon wakes less often."""
 
 import asyncio
 
 
 async def next_multiple_of(seconds: float) -> None:
-    """Sleeps for about that long. Chores that pace themselves so share one waking of an idle daemon."""
+    """Sleep for 0.5 to 1.5 times `seconds`, until the event loop's clock is a multiple of it."""
     await asyncio.sleep(1.5 * seconds - (asyncio.get_running_loop().time() + seconds / 2) % seconds)

@@ -1,4 +1,10 @@
-"""What a server's store looks like on its own machine's disk."""
+"""A server's store on its disk: how large it and each stream may be, and whether its writes are durable.
+
+The server reserves each stream's `max_bytes` out of its *grant*, `max_file_store`. Without that setting it
+grants three quarters of the disk's free space at each start, and a store that took all of it could not be
+opened again once it had filled. So a fleet's *capacity* is half the grant, and meshd's own servers are told
+to grant twice the capacity that their disk has.
+"""
 
 import array
 import contextlib
@@ -12,47 +18,75 @@ from pathlib import Path
 
 import psutil
 
-from meshd.bus.room import grant_for_disk
+from meshd_protocol.limits import GIB, MIB
 
+_GRANT_FACTOR = 2
+# For each of the streams that hold the leader's own data: its share, minimum and maximum. The
+# minimum holds what can be written between two snapshots. Most of it stays empty.
+_LEADER_STREAMS = {
+    "journal": (1 / 32, 48 * MIB, GIB // 2),
+    "submissions": (1 / 32, 48 * MIB, GIB // 2),
+    "snapshots": (1 / 16, 16 * MIB, 4 * GIB),
+}
+_MIN_DATA = 12 * MIB
+# Of the disk's free space and the store's own files together, what is left to the machine's owner.
+_OWNERS_SHARE = 1 / 4
 _GET_FLAGS, _SET_FLAGS, _SYNCHRONOUS = 0x80086601, 0x40086602, 0x8
 # btrfs takes the attribute, and loses acknowledged writes all the same.
-_SYNCHRONOUS_KINDS = ("ext2", "ext3", "ext4", "xfs")
+_SYNCHRONOUS_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs")
+
+
+def stream_sizes(grant: int) -> dict[str, int]:
+    """Divide a server's grant among the streams. Return each one's `max_bytes`, by role."""
+    capacity = grant // _GRANT_FACTOR
+    own = {
+        role: int(min(max(low, capacity * share), high))
+        for role, (share, low, high) in _LEADER_STREAMS.items()
+    }
+    data = max(_MIN_DATA, min(capacity - sum(own.values()) // 2, grant - sum(own.values())))
+    return own | {"results": data // 3, "objects": data - data // 3}
+
+
+def grant_for_disk(*, free: int, stored: int, reserved: int) -> int:
+    """Choose a server's grant. It covers what streams have `reserved` already, or they would not open."""
+    capacity = int((free + stored) * (1 - _OWNERS_SHARE))
+    return max(_GRANT_FACTOR * capacity, reserved + reserved // 4 + 128 * MIB)
 
 
 def free_bytes(store: Path) -> int:
-    return shutil.disk_usage(_nearest(store)).free
+    return shutil.disk_usage(_nearest_existing(store)).free
 
 
-def grant_for(store: Path) -> int:
-    stored = set_aside = 0
-    for path in _files(store):
+def grant_for_store(store: Path) -> int:
+    stored = reserved = 0
+    for path in _walk(store):
         with contextlib.suppress(OSError, ValueError):
             stored += path.lstat().st_size
             if path.name == "meta.inf" and path.parent.parent.name == "streams":
-                set_aside += max(0, json.loads(path.read_bytes()).get("max_bytes", 0))
-    return grant_for_disk(free=free_bytes(store), stored=stored, set_aside=set_aside)
+                reserved += max(0, json.loads(path.read_bytes()).get("max_bytes", 0))
+    return grant_for_disk(free=free_bytes(store), stored=stored, reserved=reserved)
 
 
-def servers_it_was_made_for(store: Path) -> str | None:
-    """`one` or `several`. None if it holds no stream."""
+def store_kind(store: Path) -> str | None:
+    """Whether the store was made by `one` server or by `several`. None if it holds no stream."""
     if not any(store.glob("jetstream/*/streams/*")):
         return None
     return "several" if any(store.glob("jetstream/*/_js_")) else "one"
 
 
 def file_system_of(store: Path) -> str:
-    path = _nearest(store).resolve()
+    path = _nearest_existing(store).resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
     return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else "unknown"
 
 
 def can_be_synchronous(store: Path) -> bool:
-    return sys.platform == "linux" and file_system_of(store) in _SYNCHRONOUS_KINDS
+    return sys.platform == "linux" and file_system_of(store) in _SYNCHRONOUS_FILE_SYSTEMS
 
 
 def set_synchronous(store: Path, *, wanted: bool) -> None:
-    """As `chattr -R +S` does. Every write then reaches the disk before it returns, in new files too."""
-    for path in (store, *_files(store, folders=True)):
+    """Set or clear what `chattr -R +S` sets: every write reaches the disk first, in new files too."""
+    for path in (store, *_walk(store, folders=True)):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             flags = array.array("i", [0, 0])
@@ -65,10 +99,10 @@ def set_synchronous(store: Path, *, wanted: bool) -> None:
             os.close(descriptor)
 
 
-def _files(store: Path, *, folders: bool = False) -> Iterator[Path]:
-    for above, inner, names in os.walk(store):
-        yield from (Path(above, name) for name in (*names, *inner * folders))
+def _walk(store: Path, *, folders: bool = False) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(store):
+        yield from (Path(folder, name) for name in (names + subfolders if folders else names))
 
 
-def _nearest(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())

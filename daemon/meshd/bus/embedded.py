@@ -22,7 +22,10 @@ def store_in(state_dir: Path) -> Path:
 
 
 class EmbeddedBus:
-    """Unless it is private, it keeps its port, credential and store, and this user's clients find it."""
+    """Runs nats-server in a thread, for the length of a `with` block.
+
+    Unless it is private, it keeps its port, credential and store, and this user's clients find it.
+    """
 
     def __init__(self, state_dir: Path, log: Logger, *, private: bool) -> None:
         self.login: dict[str, Any] = {}
@@ -31,13 +34,13 @@ class EmbeddedBus:
         self._store = store_in(state_dir)
         self._folder = self._store.parent
         self._login: dict[str, Any] = {"v": STATE_VERSION, "port": -1, "password": secrets.token_hex(24)}
-        self._settled = threading.Event()
-        self._listens = False
+        self._started_or_failed = threading.Event()
+        self._listening = False
         self._server = Server(
             self._store,
             self._folder / "nats.conf",
             self._configuration,
-            self._hear,
+            self._on_log_line,
             log.error,
             binary=find_server(),
             durable=not private,
@@ -46,15 +49,15 @@ class EmbeddedBus:
 
     def __enter__(self) -> Self:
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        kept = self._folder / "login.json"
-        if kept.exists():
-            self._login = json.loads(kept.read_text())
+        login_file = self._folder / "login.json"
+        if login_file.exists():
+            self._login = json.loads(login_file.read_text())
         self._thread.start()
-        self._settled.wait()
-        if not self._listens:
+        self._started_or_failed.wait()
+        if not self._listening:
             raise MeshdError(ErrorCode.UNAVAILABLE, f"nats-server did not start: {self.last_words}")
         if not self.private:
-            write_private(kept, json.dumps(self._login))
+            write_private(login_file, json.dumps(self._login))
             served_bus_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_private(served_bus_file(), json.dumps(self._login))
         settings = loopback_bus(self._login["port"], self._login["password"])
@@ -67,7 +70,7 @@ class EmbeddedBus:
 
     @property
     def running(self) -> bool:
-        """Also while it waits for room on its disk."""
+        """Whether the server runs, or waits for space on its disk."""
         return self._thread.is_alive()
 
     def _run(self) -> None:
@@ -76,13 +79,13 @@ class EmbeddedBus:
         except (MeshdError, OSError) as error:
             self.last_words = str(error)
         finally:
-            self._settled.set()
+            self._started_or_failed.set()
 
-    def _hear(self, line: str) -> None:
+    def _on_log_line(self, line: str) -> None:
         self.last_words = line
         if found := _LISTENING.search(line):
-            self._login["port"], self._listens = int(found[1]), True
-            self._settled.set()
+            self._login["port"], self._listening = int(found[1]), True
+            self._started_or_failed.set()
 
     def _configuration(self) -> str:
         return (

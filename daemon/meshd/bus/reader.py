@@ -17,23 +17,24 @@ from meshd.bus.stream import STREAM_NOT_FOUND, JetStreamError, StoredMessage, St
 from meshd_protocol.limits import MIB
 
 _PULL_SECONDS = 2.0
-_PULL = json.dumps({"batch": 256, "max_bytes": 8 * MIB, "expires": int(_PULL_SECONDS * 1e9)}).encode()
-_PULL_MESSAGES = 256
+_PULL_COUNT = 256
+_PULL = json.dumps({"batch": _PULL_COUNT, "max_bytes": 8 * MIB, "expires": int(_PULL_SECONDS * 1e9)}).encode()
 _RETRY_SECONDS = 0.1
 
 
 class Reader:
+    """Calls `handle` with each message after a sequence. After a BusError it gets that message again."""
+
     def __init__(
         self, stream: Stream, after: int, handle: Callable[[StoredMessage], Awaitable[None]]
     ) -> None:
-        """If `handle` raises BusError, it gets the same message again."""
         self.position = after
         self._stream = stream
         self._handle = handle
         self._moved = asyncio.Event()
 
     async def run(self) -> None:
-        """Raises BusError only when the stream has been deleted."""
+        """Read until cancelled. Raises BusError only when the stream has been deleted."""
         while True:
             try:
                 await self._consume()
@@ -43,7 +44,7 @@ class Reader:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def catch_up(self) -> int:
-        """Returns, with the stream's last sequence, once all that it holds now has been handled."""
+        """Wait until all that the stream holds now has been handled, and return its last sequence."""
         last = await self._stream.last_seq()
         while self.position < last:
             if not await self._moves_within(0.02):
@@ -68,23 +69,23 @@ class Reader:
     async def _consume(self) -> None:
         stream, link, name = self._stream, self._stream.link, secrets.token_hex(8)
         await stream.make_consumer(name, self.position + 1)
-        inbox, arrivals, delivered = link.new_inbox(), _Arrivals(), 0
-        unsubscribe = link.subscribe(inbox, arrivals.add)
+        inbox, mailbox, delivered = link.new_inbox(), _Mailbox(), 0
+        unsubscribe = link.subscribe(inbox, mailbox.add)
         try:
             while True:
                 stream.pull(name, _PULL, inbox)
-                for _ in range(_PULL_MESSAGES):
-                    while not (message := await arrivals.next_within(_PULL_SECONDS + 0.5)):
+                for _ in range(_PULL_COUNT):
+                    while not (message := await mailbox.next_within(_PULL_SECONDS + 0.5)):
                         if not link.receiving:
                             return
                     if not message.reply:
                         headers = message.headers
                         quiet = headers.get("Status") == "408"
-                        if not _only_the_pull_is_over(headers) or (quiet and await self._skipped(math.inf)):
+                        if not _pull_ended(headers) or (quiet and await self._skipped(math.inf)):
                             return
                         break
                     delivered += 1
-                    number, stored = as_stored(message)
+                    number, stored = parse_delivery(message)
                     if number != delivered or await self._skipped(stored.seq):
                         return
                     await self._deliver(stored)
@@ -93,7 +94,7 @@ class Reader:
             stream.drop_consumer(name)
 
     async def _skipped(self, before: float) -> bool:
-        """When a purge races an append, nats-server 2.9 can move a consumer past the new message."""
+        """Whether the consumer passed over a message. nats-server 2.9 can, when a purge races an append."""
         if self.position + 1 >= before:
             return False
         following = await self._stream.first_after(self.position)
@@ -106,8 +107,8 @@ class Reader:
             self._moved.set()
 
 
-class _Arrivals:
-    """What one pull has brought. It costs far less for each message than a queue under a time-out."""
+class _Mailbox:
+    """Buffers a consumer's messages. It costs far less for each than `asyncio.Queue` under a time-out."""
 
     def __init__(self) -> None:
         self._messages: deque[BusMessage] = deque()
@@ -120,11 +121,11 @@ class _Arrivals:
     async def next_within(self, seconds: float) -> BusMessage | None:
         if not self._messages:
             loop = asyncio.get_running_loop()
-            self._waiter, alarm = loop.create_future(), loop.call_later(seconds, self._wake)
+            self._waiter, timer = loop.create_future(), loop.call_later(seconds, self._wake)
             try:
                 await self._waiter
             finally:
-                alarm.cancel()
+                timer.cancel()
         return self._messages.popleft() if self._messages else None
 
     def _wake(self) -> None:
@@ -132,13 +133,14 @@ class _Arrivals:
             self._waiter.set_result(None)
 
 
-def as_stored(message: BusMessage) -> tuple[int, StoredMessage]:
-    """With the number of its delivery. The newer form of the reply subject has two more tokens in front."""
+def parse_delivery(message: BusMessage) -> tuple[int, StoredMessage]:
+    """Parse a consumer's message into the number of its delivery and what was stored."""
+    # The newer form of the reply subject has two more tokens in front.
     tokens = message.reply.split(".")
     seq, number, nanoseconds = map(int, tokens[5:8] if len(tokens) == 9 else tokens[7:10])
     return number, StoredMessage(seq, message.data, message.headers, nanoseconds / 1e9)
 
 
-def _only_the_pull_is_over(headers: dict[str, str]) -> bool:
-    """409 is also how the server says that the consumer is gone."""
+def _pull_ended(headers: dict[str, str]) -> bool:
+    """Whether a status ends just this pull. A 409 may also mean that the consumer is gone."""
     return headers.get("Status") in ("404", "408") or "MaxBytes" in headers.get("Description", "")

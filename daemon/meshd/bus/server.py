@@ -15,18 +15,19 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from meshd.base.small_files import private_opener
 from meshd.bus import disk
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import MIB
 
 SYNC_SINCE = (2, 10)
-_ROOM_TO_RUN, _ROOM_TO_START = 2 * MIB, 8 * MIB
-_LEAST_POLL_SECONDS, _POLL_SECONDS = 0.02, 0.5
+_MIN_FREE_TO_RUN, _MIN_FREE_TO_START = 2 * MIB, 8 * MIB
+_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.02, 0.5
 # The disk is looked at again before a program that writes this much a second could fill it.
-_FASTEST_WRITER = 2048 * MIB
+_MAX_WRITE_RATE = 2048 * MIB
 _OUT_OF_SPACE = re.compile(r"no space left on device|disk quota exceeded|out of .*resources", re.IGNORECASE)
 # The subshell sees end of file however its parent ends, SIGKILL included, and then stops the server.
-_TETHERED = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_DIE_WITH_PARENT = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
 
 def find_server() -> str:
@@ -44,14 +45,14 @@ def find_server() -> str:
 
 
 def server_version(binary: str) -> tuple[int, ...]:
-    said = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
-    if found := re.search(r"(\d+)\.(\d+)\.(\d+)", said):
+    output = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
+    if found := re.search(r"(\d+)\.(\d+)\.(\d+)", output):
         return tuple(map(int, found.groups()))
     raise invalid(f"{binary} --version names no version; is it nats-server?")
 
 
 def durability_gap(version: tuple[int, ...], store: Path) -> str | None:
-    """Why a power cut could lose acknowledged work, and after a semicolon the fix."""
+    """Say why a power cut could lose acknowledged work, and after a semicolon the fix. None if it cannot."""
     kind = disk.file_system_of(store)
     if kind in ("tmpfs", "ramfs"):
         return f"{store} is in memory ({kind}), so a power cut loses every job; keep the store on a disk"
@@ -64,9 +65,9 @@ def durability_gap(version: tuple[int, ...], store: Path) -> str | None:
 
 
 def check_store(configuration: str, store: Path) -> None:
-    """A server that starts on the other kind of store loses its jobs, or runs finished ones again."""
+    """Refuse a single server's store for a cluster, and the reverse: jobs would be lost or run again."""
     wanted = "several" if re.search(r"(?m)^\s*cluster\b", configuration) else "one"
-    if (found := disk.servers_it_was_made_for(store)) not in (None, wanted):
+    if (found := disk.store_kind(store)) not in (None, wanted):
         hosts = {"one": "one host", "several": "several hosts"}
         raise invalid(
             f"{store} holds the jobs of a bus of {hosts[found or '']}, and this configuration is for "
@@ -75,22 +76,23 @@ def check_store(configuration: str, store: Path) -> None:
 
 
 class Server:
+    """Supervises one nats-server process. Its configuration is completed, and written to `file`."""
+
     def __init__(
         self,
         store: Path,
         file: Path,
         configuration: Callable[[], str],
-        hear: Callable[[str], None],
+        on_log_line: Callable[[str], None],
         warn: Callable[[str], None],
         *,
         binary: str,
         durable: bool = True,
     ) -> None:
-        """The configuration is completed and written to `file`. `hear` gets each line of the server's log."""
         self._store = store
         self._file = file
         self._configuration = configuration
-        self._hear = hear
+        self._on_log_line = on_log_line
         self._warn = warn
         self._binary = binary
         self._durable = durable
@@ -99,31 +101,33 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self) -> int:
-        """Returns the exit code of a server that was stopped, or that ended by itself."""
-        told = False
+        """Run the server until it is stopped or ends by itself, and return its exit code."""
+        warned = False
         while not self._stopping.is_set():
-            if disk.free_bytes(self._store) >= _ROOM_TO_START:
-                if (code := self._serve()) is not None:
+            if disk.free_bytes(self._store) >= _MIN_FREE_TO_START:
+                if (code := self._run_once()) is not None:
                     return code
-                told = False
-            if not told:
-                told = True
+                warned = False
+            if not warned:
+                warned = True
                 self._warn(f"the disk that holds {self._store} is full; the bus resumes when it has room")
-            self._stopping.wait(_POLL_SECONDS)
+            self._stopping.wait(_MAX_POLL_SECONDS)
         return 0
 
     def stop(self) -> None:
         self._stopping.set()
-        self._end_process()
+        with self._lock:
+            if self._process:
+                self._process.send_signal(signal.SIGINT)
 
-    def _serve(self) -> int | None:
-        """None if it ran out of space."""
+    def _run_once(self) -> int | None:
+        """Run the server once. Return its exit code, or None if it ran out of space."""
         with self._lock:
             if self._stopping.is_set():
                 return 0
             self._prepare()
             process = self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHERED, "sh", self._binary, "-c", str(self._file)],
+                ["/bin/sh", "-c", _DIE_WITH_PARENT, "sh", self._binary, "-c", str(self._file)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -141,15 +145,15 @@ class Server:
         threading.Thread(target=self._watch_disk, args=(halt, ended), daemon=True).start()
         with process:
             for data in process.stdout or ():
-                self._hear(line := data.decode(errors="replace").rstrip())
+                self._on_log_line(line := data.decode(errors="replace").rstrip())
                 if "[INF]" not in line and _OUT_OF_SPACE.search(line):
                     halt()
         ended.set()
         return None if out_of_space.is_set() else process.returncode
 
     def _watch_disk(self, when_full: Callable[[], None], ended: threading.Event) -> None:
-        while (free := disk.free_bytes(self._store)) >= _ROOM_TO_RUN:
-            if ended.wait(min(max(_LEAST_POLL_SECONDS, free / _FASTEST_WRITER), _POLL_SECONDS)):
+        while (free := disk.free_bytes(self._store)) >= _MIN_FREE_TO_RUN:
+            if ended.wait(min(max(_MIN_POLL_SECONDS, free / _MAX_WRITE_RATE), _MAX_POLL_SECONDS)):
                 return
         when_full()
 
@@ -157,7 +161,7 @@ class Server:
         self._store.mkdir(mode=0o700, parents=True, exist_ok=True)
         text = self._configuration()
         check_store(text, self._store)
-        added = {"max_file_store": str(disk.grant_for(self._store))}
+        added = {"max_file_store": str(disk.grant_for_store(self._store))}
         if self._durable:
             version = server_version(self._binary)
             if gap := durability_gap(version, self._store):
@@ -166,17 +170,12 @@ class Server:
                 added["sync_interval"] = "always"
             if disk.can_be_synchronous(self._store):
                 disk.set_synchronous(self._store, wanted=version < SYNC_SINCE)
-        with open(self._file, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(_completed(text, added))
-
-    def _end_process(self) -> None:
-        with self._lock:
-            if self._process:
-                self._process.send_signal(signal.SIGINT)
+        with open(self._file, "w", opener=private_opener) as file:
+            file.write(_with_defaults(text, added))
 
 
-def _completed(configuration: str, added: dict[str, str]) -> str:
-    """Adds to the `jetstream` block the settings that the configuration does not give itself."""
+def _with_defaults(configuration: str, added: dict[str, str]) -> str:
+    """Add to the `jetstream` block the settings that the configuration does not give itself."""
     lines = [
         f"\n  {key}: {value}"
         for key, value in added.items()

@@ -14,7 +14,7 @@ STREAM_NOT_FOUND = 10059
 _NO_MESSAGE = 10037
 _STORE_FAILED = 10077
 _SERVER_FULL = (10002, 10023)
-_INDIRECT_SECONDS = 60
+_DIRECT_RETRY_SECONDS = 60
 
 
 class JetStreamError(BusError):
@@ -51,14 +51,16 @@ class Stream:
         self.name = f"{fleet}_{role.upper()}"
         self.subject = subject
         self._fleet = fleet
-        self._direct_from = 0.0
+        self._retry_direct_at = 0.0
 
-    def over(self, link: Link) -> "Stream":
+    def with_link(self, link: Link) -> "Stream":
         return Stream(link, self._fleet, self.role, self.subject)
 
     async def call(self, verb: str, body: object = None, *, suffix: str = "", timeout: float = 2) -> Any:
         data = b"" if body is None else json.dumps(body).encode()
-        return _checked(await self.link.request(f"$JS.API.{verb}.{self.name}{suffix}", data, timeout=timeout))
+        return _parse_reply(
+            await self.link.request(f"$JS.API.{verb}.{self.name}{suffix}", data, timeout=timeout)
+        )
 
     async def append(
         self,
@@ -69,11 +71,12 @@ class Stream:
         after: int | None = None,
         headers: dict[str, str] | None = None,
     ) -> Ack:
+        """Store a message. `id` deduplicates it; with `after`, that must be the last sequence (a fence)."""
         headers = (headers or {}) | {
             name: str(value) for name, value in ((MESSAGE_ID, id), (FENCE, after)) if value is not None
         }
         try:
-            ack = _checked(await self.link.request(subject, data, headers=headers))
+            ack = _parse_reply(await self.link.request(subject, data, headers=headers))
         except JetStreamError as error:
             if error.number in _SERVER_FULL or (error.number == _STORE_FAILED and "maximum" in error.message):
                 raise StreamFullError(self.role) from None
@@ -99,17 +102,17 @@ class Stream:
         return await self._get({"last_by_subj": subject})
 
     async def data_at(self, seq: int) -> bytes | None:
-        message = await self._data({"seq": seq})
+        message = await self._direct_get({"seq": seq})
         return message.data if message else None
 
     async def data_on(self, subject: str, *, after: int | None = None) -> StoredMessage | None:
-        """The last message, or the first one `after` a sequence, without its headers."""
+        """Get a subject's last message, or its first one `after` a sequence, without its headers."""
         if after is None:
-            return await self._data({"last_by_subj": subject})
-        return await self._data({"seq": after + 1, "next_by_subj": subject})
+            return await self._direct_get({"last_by_subj": subject})
+        return await self._direct_get({"seq": after + 1, "next_by_subj": subject})
 
     async def make_consumer(self, name: str, first: int, **options: object) -> Any:
-        """One that is thrown away, and that the server drops by itself."""
+        """Create an ephemeral pull consumer, which the server deletes once it is idle."""
         config = {
             "name": name,
             "deliver_policy": "by_start_sequence",
@@ -135,9 +138,9 @@ class Stream:
             raise BusError(f"the {self.role} stream has no leader yet")
         return info
 
-    async def _data(self, request: dict[str, object]) -> StoredMessage | None:
-        """A direct get spares both ends base64 and JSON, which take most of the time."""
-        if time.monotonic() >= self._direct_from:
+    async def _direct_get(self, request: dict[str, object]) -> StoredMessage | None:
+        """Get a message without headers, by direct get if allowed. That skips slow base64 and JSON."""
+        if time.monotonic() >= self._retry_direct_at:
             try:
                 got = await self.link.exchange(
                     f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request).encode()
@@ -147,7 +150,7 @@ class Stream:
             except BusError:
                 # Unless the link is down, the stream is replicated, and so does not allow it.
                 if self.link.connected:
-                    self._direct_from = time.monotonic() + _INDIRECT_SECONDS
+                    self._retry_direct_at = time.monotonic() + _DIRECT_RETRY_SECONDS
         return await self._get(request)
 
     async def _get(self, request: dict[str, object]) -> StoredMessage | None:
@@ -162,7 +165,7 @@ class Stream:
         return StoredMessage(message["seq"], base64.b64decode(message.get("data", "")), headers)
 
 
-def _checked(data: bytes) -> Any:
+def _parse_reply(data: bytes) -> Any:
     try:
         answer = json.loads(data)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Where the bus is, and how to log in to it."""
+"""`[bus]`: where the bus is, and how to log in to it."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -20,7 +20,7 @@ def _server_url(url: str) -> str:
 
 
 def shown(url: str) -> str:
-    """A server's URL without the credentials that it may hold."""
+    """Return a server's URL without the credentials that it may hold."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
@@ -38,16 +38,16 @@ class BusSettings(Written):
 
     @property
     def ca_is_inline(self) -> bool:
-        """`ca` is a path, or the certificate itself, so that one file can configure a machine."""
+        """Whether `ca` is the certificate itself, not a path. That lets one file configure a machine."""
         return "-----BEGIN" in (self.ca or "")
 
     def located_in(self, folder: Path) -> Self:
-        """With its paths taken from the folder of the file that gave them."""
+        """Return a copy whose paths are resolved against `folder`, that of the file that gave them."""
         files = {"creds": self.creds, "ca": None if self.ca_is_inline else self.ca}
         paths = {key: str(folder / Path(name).expanduser()) for key, name in files.items() if name}
         return self.model_copy(update=paths)
 
 
 def loopback_bus(port: int, password: str) -> BusSettings:
-    """The login to a bus that a daemon has started for itself."""
+    """Return the settings for a bus that a daemon has started for itself."""
     return BusSettings(servers=[f"nats://127.0.0.1:{port}"], user="meshd", password=SecretStr(password))

@@ -28,7 +28,7 @@ UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 def _host(text: str) -> str:
-    """It goes into URLs, and into lists that commas separate."""
+    """Check a host name or an IP address. It goes into URLs and comma-separated lists."""
     if not re.fullmatch(r"[\w.-]{1,253}|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,7}(%[\w.-]+)?", text, re.ASCII):
         raise ValueError(f"{text[:40]!r} is not a host name or an IP address; give no port or scheme")
     if text in ("0.0.0.0", "::"):
@@ -111,6 +111,11 @@ class Config(BaseSettings):
     def folder(self) -> Path | None:
         return self._folder
 
+    def located_in(self, folder: Path | None) -> Self:
+        """Record the folder of the configuration file, and return a copy with `[bus]` paths resolved."""
+        self._folder = folder
+        return self.model_copy(update={"bus": self.bus.located_in(folder or Path())})
+
     @classmethod
     def settings_customise_sources(
         cls,
@@ -145,5 +150,4 @@ def load_config(path: Path | None) -> Config:
         raise invalid(f'a list or table in a {_PREFIX}* variable is JSON, such as ["nats://bus1"]') from None
     except ValueError as error:
         raise invalid(f"{where}: {error}") from None
-    config._folder = path.resolve().parent if path else None
-    return config.model_copy(update={"bus": config.bus.located_in(config.folder or Path())})
+    return config.located_in(path.resolve().parent if path else None)

@@ -18,7 +18,7 @@ class Timings(Written):
     # Outlasts a JetStream election, which stops writes for up to 7 s.
     journal_patience: Period = 10
     lease: Period = 15
-    # Of an attached job's client: the silence after which no item starts, and after which it is cancelled.
+    # How long an attached job's client may be silent before no item starts, and before the job is cancelled.
     client_silence: Period = 30
     client_patience: Period = 86400
 
@@ -38,18 +38,18 @@ class Timings(Written):
 
     @property
     def margin(self) -> float:
-        """Covers clock drift, and the time it takes to kill an item whose lease has run out."""
+        """Extra seconds to wait after a lease runs out, for clock drift and for killing its item."""
         return max(1.0, self.lease / 8)
 
     @property
     def deaf_after(self) -> float:
-        """A listener that has heard nothing for this long, not even itself, cannot judge silence."""
+        """Seconds without any message, even its own echo, after which a daemon stops counting silence."""
         return 2.5 * self.beacon
 
 
 class Quotas(Written):
     open_jobs: int = Field(50_000, ge=1)
-    # Unset, it is the room of the store's larger stream.
+    # Unset, it is the size of the store's larger stream.
     job_bytes: Size | None = None
     retention: Duration = 7 * 86400
     finished_jobs: int = Field(20_000, ge=1)

@@ -1,4 +1,4 @@
-"""`[devices]`, `[engines]`, `[files]` and `[metrics]`."""
+"""A member's settings: `[devices]`, `[engines]`, `[files]` and `[metrics]`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from meshd_protocol.needs import BACKENDS, Backend
 from meshd_protocol.placement import Engine
 from meshd_protocol.units import Duration, Size
 
-_EVERY = "*"
+_ALL_DEVICES = "*"
 
 
 def _accelerator(name: str) -> str:
@@ -24,8 +24,8 @@ def _accelerator(name: str) -> str:
     return name
 
 
-def _selector(text: str) -> str:
-    if text == _EVERY:
+def _device_selector(text: str) -> str:
+    if text == _ALL_DEVICES:
         return text
     match = re.fullmatch(r"([^:]+)(?::([0-9]{1,9}))?", text)
     if not match:
@@ -49,7 +49,7 @@ def _web_address(url: str) -> str:
 class DeviceSettings(Written):
     backends: list[Annotated[Backend, AfterValidator(_accelerator)]] = list(BACKENDS)
     # One size for every device, or a table by backend or by device.
-    reserve: dict[Annotated[str, AfterValidator(_selector)], Size] = {}
+    reserve: dict[Annotated[str, AfterValidator(_device_selector)], Size] = {}
     # For programs that parse only integers in CUDA_VISIBLE_DEVICES.
     cuda_indexes: bool = False
     # By NPU index. When it is empty, the vendor's file is read.
@@ -65,10 +65,10 @@ class DeviceSettings(Written):
     @field_validator("reserve", mode="before")
     @classmethod
     def _for_every_device(cls, reserve: Any) -> Any:
-        return reserve if isinstance(reserve, dict) else {_EVERY: reserve}
+        return reserve if isinstance(reserve, dict) else {_ALL_DEVICES: reserve}
 
     def reserved(self, backend: str, index: int) -> int:
-        names = (device_key(backend, index), backend, _EVERY)
+        names = (device_key(backend, index), backend, _ALL_DEVICES)
         return next((self.reserve[name] for name in names if name in self.reserve), 0)
 
 
@@ -78,12 +78,12 @@ RPC = "llama.cpp-rpc"
 Commands = Mapping[str, Sequence[str]]
 
 
-def _check(engines: dict[str, list[str]]) -> dict[str, list[str]]:
+def _check_engines(engines: dict[str, list[str]]) -> dict[str, list[str]]:
     refuse_unknown(engines, (*get_args(Engine), RPC))
     return engines
 
 
-EngineSettings = Annotated[dict[str, Argv], AfterValidator(_check)]
+EngineSettings = Annotated[dict[str, Argv], AfterValidator(_check_engines)]
 
 
 def offered(engines: Commands) -> list[str]:

@@ -13,14 +13,16 @@ from meshd_protocol.units import Duration, Size
 DAY = 24 * 60
 _WEEK = 7 * DAY
 _DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-_NAME = f"(?:{'|'.join(_DAYS)})"
-_RUN = f"{_NAME}(?:-{_NAME})?"
+_DAY_NAME = f"(?:{'|'.join(_DAYS)})"
+_DAY_RANGE = f"{_DAY_NAME}(?:-{_DAY_NAME})?"
 _TIME = "(?:[01]?[0-9]|2[0-3]):[0-5][0-9]"
-_ENTRY = re.compile(rf"({_RUN}(?:, ?{_RUN})*)? ?(?:({_TIME})-({_TIME}|24:00))?")
+_ENTRY = re.compile(rf"({_DAY_RANGE}(?:, ?{_DAY_RANGE})*)? ?(?:({_TIME})-({_TIME}|24:00))?")
 
 
 @dataclass(frozen=True)
-class Span:
+class WeeklyWindow:
+    """A weekly window of allowed hours. `start` counts minutes from the midnight that begins Monday."""
+
     start: int
     minutes: int
 
@@ -28,33 +30,36 @@ class Span:
         return (minute - self.start) % _WEEK < self.minutes
 
 
-def parse_hours(entries: Iterable[str]) -> list[Span]:
-    return [span for entry in entries for span in _spans(entry)]
+def parse_hours(entries: Iterable[str]) -> list[WeeklyWindow]:
+    return [window for entry in entries for window in _parse_entry(entry)]
 
 
-def _spans(entry: str) -> list[Span]:
+def _parse_entry(entry: str) -> list[WeeklyWindow]:
     match = _ENTRY.fullmatch(" ".join(entry.lower().split()))
     if not match or not match[0]:
         raise ValueError(f"{entry[:40]!r} is not like 'Mon-Fri 18:00-08:00', 'Sat,Sun' or '22:00-06:00'")
-    start, end = _minute(match[2] or "0:00"), _minute(match[3] or "0:00")
+    start, end = _parse_time(match[2] or "0:00"), _parse_time(match[3] or "0:00")
     # An end that is not after the start is on the next day.
-    return [Span(day * DAY + start, (end - start) % DAY or DAY) for day in _days(match[1] or "mon-sun")]
+    return [
+        WeeklyWindow(day * DAY + start, (end - start) % DAY or DAY)
+        for day in _parse_days(match[1] or "mon-sun")
+    ]
 
 
-def _days(text: str) -> Iterable[int]:
+def _parse_days(text: str) -> Iterable[int]:
     for run in text.split(","):
         names = run.strip().split("-")
         first, last = _DAYS.index(names[0]), _DAYS.index(names[-1])
         yield from range(first, first + (last - first) % 7 + 1)
 
 
-def _minute(text: str) -> int:
+def _parse_time(text: str) -> int:
     hour, minute = text.split(":")
     return int(hour) * 60 + int(minute)
 
 
 # The fields' own defaults are the `workstation` preset.
-_SERVER = {
+_SERVER_PRESET = {
     "others_cpu": 0.75,
     "cpu_pressure": 0.5,
     "memory_pressure": 0.25,
@@ -64,6 +69,7 @@ _SERVER = {
     "run_on_battery": True,
     "max_grace": 300,
 }
+# More than a desktop and a browser hold.
 _DESKTOP_VRAM = 3 << 30
 
 
@@ -93,11 +99,11 @@ class OwnerSettings(Written):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, data: Any) -> Any:
-        return _SERVER | data if isinstance(data, dict) and data.get("policy") == "server" else data
+        return _SERVER_PRESET | data if isinstance(data, dict) and data.get("policy") == "server" else data
 
     @field_validator("hours", mode="before")
     @classmethod
-    def _listed(cls, hours: Any) -> Any:
+    def _as_list(cls, hours: Any) -> Any:
         return [hours] if isinstance(hours, str) else hours
 
     @field_validator("hours")
@@ -107,7 +113,7 @@ class OwnerSettings(Written):
         return hours
 
     def vram_ceiling(self, total: int | None) -> int:
-        """By default, more than a desktop and a browser hold. 0 is off."""
+        """Others' VRAM use above which a device is the owner's; 0 is off. The default allows a desktop."""
         if self.others_vram is not None:
             return self.others_vram
         return min(total // 4, _DESKTOP_VRAM) if total else _DESKTOP_VRAM

@@ -1,4 +1,4 @@
-"""Many files as one object: a plain tar, which any client can make and read.
+"""Packs and unpacks many files as one object: a plain tar, which any client can make and read.
 
 The same files always give the same bytes, since no owner or time goes in. Of a mode, only whether the
 file can be run is kept, and whether it is private to its owner.
@@ -17,31 +17,31 @@ from meshd.files.tree import COPY_BYTES, Parts, Tree
 from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import ARCHIVE_ENTRIES, PIECE_BYTES, parts_of
 
-_OTHERS = 0o077
+_GROUP_AND_OTHERS = 0o077
 _TYPES = {FileKind.FILE: tarfile.REGTYPE, FileKind.FOLDER: tarfile.DIRTYPE, FileKind.LINK: tarfile.SYMTYPE}
 # Content is read through a buffer, whose size depends on the version of Python.
-_LONGEST_READ = max(COPY_BYTES, io.DEFAULT_BUFFER_SIZE)
+_MAX_READ_BYTES = max(COPY_BYTES, io.DEFAULT_BUFFER_SIZE)
 
 
 class ArchiveFile(io.BufferedReader):
-    """tarfile reads a header whole, whatever length it claims. Content is read in steps."""
+    """A file that refuses long reads. tarfile reads content in steps, but a header whole, however long."""
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > _LONGEST_READ:
+        if size is not None and size > _MAX_READ_BYTES:
             raise tarfile.ReadError("a header is too long")
         return super().read(size)
 
 
-def pack(entries: Iterable[FileEntry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
-    """Pieces of `PIECE_BYTES`, and a shorter last one."""
-    held = bytearray()
-    for data in _stream(entries, opened):
-        held += data
-        while len(held) >= PIECE_BYTES:
-            yield bytes(held[:PIECE_BYTES])
-            del held[:PIECE_BYTES]
-    if held:
-        yield bytes(held)
+def pack(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+    """Yield a tar of the entries in pieces of `PIECE_BYTES`, and a shorter last one."""
+    buffer = bytearray()
+    for data in _tar_bytes(entries, open_file):
+        buffer += data
+        while len(buffer) >= PIECE_BYTES:
+            yield bytes(buffer[:PIECE_BYTES])
+            del buffer[:PIECE_BYTES]
+    if buffer:
+        yield bytes(buffer)
 
 
 def unpack(
@@ -52,7 +52,7 @@ def unpack(
     under: Parts = (),
     wanted: Callable[[Parts], bool] = lambda _: True,
 ) -> Iterator[Parts]:
-    """Yields the place of each entry once it is there."""
+    """Extract a tar into `tree`, and yield the path of each entry once it is there."""
     with tree.below(under, make=True):
         yield under
     try:
@@ -60,7 +60,7 @@ def unpack(
             for member in _members(archive):
                 parts = (*under, *parts_of(member.name))
                 if parts != under and wanted(parts):
-                    _place(archive, member, tree, parts, under if links else None)
+                    _extract(archive, member, tree, parts, under if links else None)
                     yield parts
     except (tarfile.TarError, OverflowError, RecursionError) as error:
         raise invalid(f"it is not a whole, uncompressed tar ({error})") from None
@@ -72,13 +72,13 @@ def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     for _ in range(ARCHIVE_ENTRIES + 1):
         if (member := archive.next()) is None:
             return
-        # It would keep every header that it has read.
+        # tarfile would keep every header that it has read.
         archive.members.clear()  # type: ignore[attr-defined]
         yield member
     raise over_limit(f"it holds more than the limit of {ARCHIVE_ENTRIES:,} files and folders")
 
 
-def _place(
+def _extract(
     archive: tarfile.TarFile, member: tarfile.TarInfo, tree: Tree, parts: Parts, links_under: Parts | None
 ) -> None:
     if member.isdir():
@@ -91,21 +91,28 @@ def _place(
         tree.link(parts, (*links_under, *parts_of(target)))
     elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
         tree.write(
-            parts, content, executable=bool(member.mode & stat.S_IXUSR), private=not member.mode & _OTHERS
+            parts,
+            content,
+            executable=bool(member.mode & stat.S_IXUSR),
+            private=not member.mode & _GROUP_AND_OTHERS,
         )
     else:
         raise ValueError(f"{member.name[:200]!r} is not a plain file or a folder")
 
 
-def _stream(entries: Iterable[FileEntry], opened: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+def _tar_bytes(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO]) -> Iterator[bytes]:
     for entry in entries:
         if entry.kind is not FileKind.FILE:
             yield _header(entry, 0, 0o755)
             continue
-        with opened(entry.source) as file:
+        with open_file(entry.source) as file:
             status = os.fstat(file.fileno())
             mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
-            yield _header(entry, status.st_size, mode if status.st_mode & _OTHERS else mode & ~_OTHERS)
+            yield _header(
+                entry,
+                status.st_size,
+                mode if status.st_mode & _GROUP_AND_OTHERS else mode & ~_GROUP_AND_OTHERS,
+            )
             left = status.st_size
             while left:
                 if not (data := file.read(min(left, PIECE_BYTES))):

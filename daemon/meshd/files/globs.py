@@ -1,4 +1,4 @@
-"""Matches `collect` globs one name at a time, so that a folder that cannot match is never listed."""
+"""Matches `collect` globs."""
 
 import glob
 from collections.abc import Iterable
@@ -10,20 +10,23 @@ from meshd.runner import template
 from meshd_protocol.files import expand_braces
 
 _ANY_DEPTH = "**"
-_LONGEST_PATTERN = 1024
+_MAX_PATTERN_LENGTH = 1024
 
 
 @dataclass(frozen=True)
 class Globs:
-    """What is left of each pattern at some place in a tree. One that is used up takes all that is there."""
+    """Matches `collect` globs one name at a time, so that a folder that cannot match is never listed.
 
-    rests: frozenset[tuple[str, ...]] = frozenset({()})
+    It holds what remains of each pattern at one folder. A pattern that is used up matches everything there.
+    """
+
+    remaining: frozenset[tuple[str, ...]] = frozenset({()})
 
     @classmethod
     def for_item(cls, patterns: list[str], item: tuple[int, Any] | None, *, with_common: bool = True) -> Self:
-        """Placeholders are filled from the item's index and input. What they hold is never a wildcard.
+        """Fill the patterns' placeholders from the item's index and input, with wildcards escaped.
 
-        The common patterns are those with no placeholder.
+        Without `with_common`, the patterns that have no placeholder are left out.
         """
         filled = []
         for pattern in expand_braces(patterns):
@@ -36,10 +39,10 @@ class Globs:
         return cls._of(tuple(part for part in each.split("/") if part not in ("", ".")) for each in filled)
 
     @classmethod
-    def _of(cls, rests: Iterable[tuple[str, ...]]) -> Self:
-        """`**` may also stand for no folder at all."""
+    def _of(cls, remaining: Iterable[tuple[str, ...]]) -> Self:
+        """Add each pattern without its leading `**` too, since that may stand for no folder at all."""
         every = set()
-        for rest in rests:
+        for rest in remaining:
             every.add(rest)
             while rest[:1] == (_ANY_DEPTH,):
                 every.add(rest := rest[1:])
@@ -47,20 +50,20 @@ class Globs:
 
     @property
     def matched(self) -> bool:
-        return () in self.rests
+        return () in self.remaining
 
     def enter(self, name: str) -> Self:
         if self.matched:
             return self
         # As in a shell, a leading dot has to be spelled out.
-        fitting = (rest for rest in self.rests if rest[0].startswith(".") or not name.startswith("."))
+        candidates = (rest for rest in self.remaining if rest[0].startswith(".") or not name.startswith("."))
         return self._of(
-            rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in fitting if _fits(name, rest[0])
+            rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in candidates if _matches(name, rest[0])
         )
 
 
-def _fits(name: str, pattern: str) -> bool:
-    """fnmatch compiles and keeps every pattern, and with a placeholder each item has its own."""
-    if len(pattern) > _LONGEST_PATTERN or not glob.has_magic(pattern):
+def _matches(name: str, pattern: str) -> bool:
+    """Match a name, without fnmatch where possible: it caches every pattern, and each item has its own."""
+    if len(pattern) > _MAX_PATTERN_LENGTH or not glob.has_magic(pattern):
         return name == pattern
     return fnmatchcase(name, pattern)

@@ -22,7 +22,7 @@ class FileKind(Enum):
 
 @dataclass(frozen=True)
 class FileEntry:
-    """A file's content is read from the path `source`. A link's `target` starts where `parts` does."""
+    """One entry of an archive. A file is read from `source`. A link's `target` starts where `parts` does."""
 
     parts: Parts
     kind: FileKind
@@ -34,7 +34,7 @@ class FileEntry:
 @dataclass
 class Listing:
     entries: list[FileEntry] = field(default_factory=list)
-    # What cannot travel, each with the reason.
+    # What cannot go into an archive, each with the reason.
     skipped: list[str] = field(default_factory=list)
 
     @property
@@ -49,13 +49,13 @@ def listing_of(
     keep_links: bool,
     passed_over: Callable[[Parts, os.stat_result], bool] | None = None,
 ) -> Listing:
-    """In a fixed order. Without `keep_links`, a link to a file of this folder counts as that file."""
+    """List what matches, in a fixed order. Without `keep_links`, a link to a file here counts as the file."""
     root, found = os.path.realpath(folder), Listing()
     pending: list[tuple[Parts, Globs]] = [((), globs)]
     while pending:
         above, outer = pending.pop()
         for name in sorted(os.listdir(os.path.join(root, *above))):
-            if not (inner := outer.enter(name)).rests:
+            if not (inner := outer.enter(name)).remaining:
                 continue
             parts = (*above, name)
             entry = _entry(root, parts, keep_links=keep_links)
@@ -73,7 +73,7 @@ def listing_of(
 
 
 def _entry(root: str, parts: Parts, *, keep_links: bool) -> FileEntry | str:
-    """Text says why there is none."""
+    """Return the entry for a path, or the reason why it cannot have one."""
     if len(parts) > DEPTH:
         return f"is more than {DEPTH} folders deep"
     path = os.path.join(root, *parts)

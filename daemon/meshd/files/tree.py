@@ -1,4 +1,4 @@
-"""A folder that nothing can lead out of: each step is taken from a descriptor, and follows no link."""
+"""File operations confined to one folder: each step is taken from a descriptor, and follows no link."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ class Tree:
     @classmethod
     @contextlib.contextmanager
     def at(cls, path: str) -> Iterator["Tree"]:
-        """`path` itself is trusted, and may be a link."""
+        """Open a folder. `path` itself is trusted, and may be a link."""
         descriptor = os.open(path, _FOLDER)
         try:
             yield cls(descriptor)
@@ -52,9 +52,9 @@ class Tree:
             os.close(descriptor)
 
     def reclaimed(self, name: str) -> contextlib.AbstractContextManager["Tree"]:
-        """The folder of that name, even if an item has locked it, removed it or put a link in its place."""
+        """Open a subfolder, even if an item has locked it, removed it or put a link in its place."""
         with contextlib.suppress(FileNotFoundError):
-            if not self._is_folder(name):
+            if not self.is_folder(name):
                 self.remove(name)
             self.unlock(name)
         return self.below((name,), make=True)
@@ -66,24 +66,24 @@ class Tree:
             return open(os.open(parts[-1], flags, dir_fd=folder.descriptor), "rb")
 
     def write(self, parts: Parts, source: IO[bytes], *, executable: bool, private: bool = False) -> None:
-        """Whole or not at all. What had the name is replaced, never written through."""
+        """Write a file atomically. Whatever had the name is replaced, never written through."""
         with self.below(parts[:-1], make=True) as folder:
-            at, draft = folder.descriptor, _unused_name()
+            at, temporary = folder.descriptor, _temporary_name()
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             mode = (0o777 if executable else 0o666) & (0o700 if private else 0o777)
             try:
-                with open(os.open(draft, flags, mode, dir_fd=at), "wb") as file:
+                with open(os.open(temporary, flags, mode, dir_fd=at), "wb") as file:
                     shutil.copyfileobj(source, file, COPY_BYTES)
-                os.rename(draft, parts[-1], src_dir_fd=at, dst_dir_fd=at)
+                os.rename(temporary, parts[-1], src_dir_fd=at, dst_dir_fd=at)
             except BaseException as error:
                 with contextlib.suppress(OSError):
-                    os.unlink(draft, dir_fd=at)
+                    os.unlink(temporary, dir_fd=at)
                 if isinstance(error, OSError):
                     raise OSError(error.errno, error.strerror, "/".join(parts)) from None
                 raise
 
     def link(self, parts: Parts, target: Parts) -> None:
-        """The link climbs real folders and then only descends, so no chain of these can leave the tree."""
+        """Make a link that climbs real folders and then only descends, so no chain can leave the tree."""
         with self.below(parts[:-1], make=True) as folder:
             text = os.path.relpath("/" + "/".join(target), "/" + "/".join(parts[:-1]))
             os.symlink(text, parts[-1], dir_fd=folder.descriptor)
@@ -95,13 +95,13 @@ class Tree:
         return os.lstat(name, dir_fd=self.descriptor)
 
     def unlock(self, name: str) -> None:
-        """Gives a folder back the permissions that an item took from it."""
+        """Give a folder back the permissions that an item took from it."""
         status = self.status(name)
         if stat.S_ISDIR(status.st_mode) and status.st_mode & 0o700 != 0o700:
             os.chmod(name, 0o700, dir_fd=self.descriptor)
 
     def remove(self, name: str) -> None:
-        if not self._is_folder(name):
+        if not self.is_folder(name):
             os.unlink(name, dir_fd=self.descriptor)
             return
         self.unlock(name)
@@ -110,25 +110,25 @@ class Tree:
         os.rmdir(name, dir_fd=self.descriptor)
 
     def empty(self) -> None:
-        """Inner folders are first moved up here, so no depth runs out of stack or descriptors."""
+        """Remove all that is here. Subfolders are first moved up, so no depth exhausts the stack or fds."""
         pending = self.names()
         while pending:
             name = pending.pop()
-            if not self._is_folder(name):
+            if not self.is_folder(name):
                 os.unlink(name, dir_fd=self.descriptor)
                 continue
             self.unlock(name)
             with self.below((name,)) as inner:
                 for each in inner.names():
-                    if inner._is_folder(each):
+                    if inner.is_folder(each):
                         inner.unlock(each)
-                        pending.append(_unused_name())
+                        pending.append(_temporary_name())
                         os.rename(each, pending[-1], src_dir_fd=inner.descriptor, dst_dir_fd=self.descriptor)
                     else:
                         os.unlink(each, dir_fd=inner.descriptor)
             os.rmdir(name, dir_fd=self.descriptor)
 
-    def _is_folder(self, name: str) -> bool:
+    def is_folder(self, name: str) -> bool:
         return stat.S_ISDIR(self.status(name).st_mode)
 
 
@@ -137,5 +137,5 @@ def explained(error: OSError) -> str:
     return f"{os.fsdecode(error.filename)}: {why}" if isinstance(error.filename, str | bytes) else why
 
 
-def _unused_name() -> str:
+def _temporary_name() -> str:
     return f".meshd-{secrets.token_hex(8)}"

@@ -26,12 +26,12 @@ class Passwords:
 
 
 def config_name(number: int) -> str:
-    """Of the server at this place in `[bus] servers`, counted from 1."""
+    """Name the file of the server at this place in `[bus] servers`, counted from 1."""
     return f"bus-{number}.conf"
 
 
 def render(hosts: Sequence[BusHost], number: int, passwords: Passwords) -> str:
-    """Its paths are relative until it is `placed`."""
+    """Return the configuration of one bus host. Its paths are relative until `localize` sets them."""
     host, subjects = hosts[number - 1], Subjects()
     api, events = subjects.api("*"), f"{subjects.fleet}.events.*"
     if len(hosts) == 1:
@@ -86,15 +86,16 @@ accounts {{
 """
 
 
-def placed(text: str, folder: Path, store: Path, version: tuple[int, ...]) -> str:
-    """The configuration for this machine's paths and server. Whatever else was edited in it stays."""
+def localize(text: str, folder: Path, store: Path, version: tuple[int, ...]) -> str:
+    """Fit a configuration to this machine's paths and server version. Whatever else was edited stays."""
     paths = {key: folder / name for key, name in TLS_FILES.items()} | {"store_dir": store}
     text = re.sub(
         rf"(?m)^( *)({'|'.join(paths)}): .*$",
         lambda line: f"{line[1]}{line[2]}: {json.dumps(str(paths[line[2]]), ensure_ascii=False)}",
         text,
     )
-    return re.sub(rf"(?m)^( *)(# )?{SYNC_LINE}$", rf"\1{'# ' * (version < SYNC_SINCE)}{SYNC_LINE}", text)
+    sync = SYNC_LINE if version >= SYNC_SINCE else f"# {SYNC_LINE}"
+    return re.sub(rf"(?m)^( *)(# )?{SYNC_LINE}$", rf"\1{sync}", text)
 
 
 def _cluster(hosts: Sequence[BusHost], host: BusHost) -> str:

@@ -24,7 +24,7 @@ _BACKDATED = datetime.timedelta(days=2)
 
 @dataclass(frozen=True)
 class Certificates:
-    """In PEM form."""
+    """The authority's certificate, and the bus's certificate and key, in PEM form."""
 
     authority: str
     bus: str

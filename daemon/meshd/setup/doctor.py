@@ -1,11 +1,16 @@
-"""`meshd doctor`: what is wrong on this machine, and the fix for each thing. It changes nothing."""
+"""`meshd doctor`: finds what is wrong on this machine, and names the fix for each. It changes nothing."""
 
+import asyncio
+import grp
 import os
 import pwd
 import shutil
 import stat
+import subprocess
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from meshd.bus import disk
 from meshd.bus.embedded import store_in
@@ -13,36 +18,65 @@ from meshd.bus.server import durability_gap, find_server, server_version
 from meshd.client.discovery import NoFleetError, find_fleet, served_bus
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config, load_config
+from meshd.member.devices.watch import survey_once
 from meshd.setup import reach, units
 from meshd.setup.certificates import days_left
-from meshd.setup.device_checks import check_devices
-from meshd.setup.findings import Finding, cannot_write
 from meshd.setup.installer import has_systemd, is_active
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.fleet import Device
 from meshd_protocol.limits import MIB
 from meshd_protocol.units import format_size
 
-_PATIENCE_SECONDS = 4
-_OLDEST_SERVER, _ADVISED_SERVER = (2, 9, 10), (2, 10, 27)
-_LITTLE_FREE_BYTES = 64 * MIB
+_TIMEOUT_SECONDS = 4
+_MIN_SERVER, _ADVISED_SERVER = (2, 9, 10), (2, 10, 27)
+_MIN_FREE_BYTES = 64 * MIB
 _CERTIFICATE_NOTICE_DAYS = 90
 _BUS_FIXES = {
     "authorization": "the user or password is not this fleet's; copy the file from `meshd init` again",
     "certificate": "use the host name and the ca that `meshd init` wrote, and check this machine's clock",
     "no daemon leads": "start a member that has [election] eligible = true",
 }
+_PROBE_FIXES = {
+    "cuda": "check that `nvidia-smi` works; after an upgrade of the driver, reboot",
+    "rocm": "check that `rocminfo` works",
+    "npu": "check that `npu-smi info` and `npu-smi info -m` work, and the adapters' mapping",
+    "musa": "check that `mthreads-gmi` works",
+    "mps": "check that `system_profiler SPDisplaysDataType -json` works",
+    "tpu": "give the daemon TPU_ACCELERATOR_TYPE, TPU_NAME and TPU_WORKER_ID, or [devices] tpu_metadata_url",
+}
+_HEALTH_FIXES = {
+    "adapters": "see `ip link`, and check the names in the mapping",
+    "RoCE": "check its cable, unless its work never spans machines",
+}
+# Under dev/, what a program must open to use a device.
+_DEVICE_FILES = {
+    "cuda": ("nvidiactl", "nvidia[0-9]*", "nvidia-uvm"),
+    "rocm": ("kfd", "dri/renderD*"),
+    "npu": ("davinci*", "devmm_svm", "hisi_hdc"),
+    "musa": ("mtgpu*",),
+    "tpu": ("accel[0-9]*", "vfio/[0-9]*"),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: Literal["ok", "warning", "failed"]
+    detail: str
+    fix: str | None = None
 
 
 def examine(path: Path | None, server: str | None = None, fleet: str | None = None) -> Iterator[Finding]:
-    """With no `path`, the installed member if this user may read its file, and else this user's client."""
+    """Run the checks. With no `path`, check the installed member if its file is readable, else the client."""
     if path is None and units.MEMBER_FILE.exists():
-        yield from _services()
+        if has_systemd():
+            yield from _check_services()
         if os.access(units.MEMBER_FILE, os.R_OK):
             path = units.MEMBER_FILE
         else:
             yield Finding("configuration", "warning", f"cannot read {units.MEMBER_FILE}", "use sudo")
     if path is None:
-        yield from _client(server, fleet)
+        yield from _check_client(server, fleet)
         return
     try:
         config = load_config(path)
@@ -53,22 +87,22 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
     if config.bus.password and (mode := path.stat().st_mode) & stat.S_IROTH:
         detail = f"every account can read the password in {path} (mode {stat.S_IMODE(mode):o})"
         yield Finding("credentials", "failed", detail, f"chmod o= {path}")
-    yield from _items(config)
-    yield from _programs(config)
-    yield from check_devices(config)
-    yield _cgroups()
+    yield from _check_run_settings(config)
+    yield from _check_programs(config)
+    yield from _check_devices(config)
+    yield _check_cgroups()
     installed_bus = path == units.MEMBER_FILE and units.BUS_FILE.exists()
     if installed_bus or not config.bus.servers:
         store = units.BUS_STORE if installed_bus else store_in(config.state_dir)
-        yield from (_server(store), _disk(store))
+        yield from (_check_server(store), _check_disk(store))
     if config.bus.servers:
-        yield from _fleet(config.fleet, config.bus, config.name)
+        yield from _check_fleet(config.fleet, config.bus, config.name)
     elif served := served_bus():
-        yield from _store_use(config.fleet, served.bus)
+        yield from _check_store(config.fleet, served.bus)
 
 
-def _services() -> Iterator[Finding]:
-    for unit in ["meshd", *["meshd-bus"] * units.BUS_FILE.parent.exists()] if has_systemd() else []:
+def _check_services() -> Iterator[Finding]:
+    for unit in ("meshd", "meshd-bus") if units.BUS_FILE.parent.exists() else ("meshd",):
         if is_active(unit):
             yield Finding(unit + ".service", "ok", "running")
         else:
@@ -76,21 +110,21 @@ def _services() -> Iterator[Finding]:
             yield Finding(unit + ".service", "failed", "not running", fix)
 
 
-def _client(server: str | None, fleet: str | None) -> Iterator[Finding]:
+def _check_client(server: str | None, fleet: str | None) -> Iterator[Finding]:
     try:
         address = find_fleet(server, fleet)
     except NoFleetError:
         fix = "copy a fleet's client.toml to ~/.config/meshd/, or make a fleet with `meshd init`"
         yield Finding("fleet", "warning", "none is configured, so jobs run on this machine alone", fix)
-        yield _server(None)
+        yield _check_server(None)
     except MeshdError as error:
         fix = "correct the file; to read the one in /etc/meshd, join the group meshd-submit"
         yield Finding("fleet", "failed", error.message, fix)
     else:
-        yield from _fleet(address.fleet, address.bus, None)
+        yield from _check_fleet(address.fleet, address.bus, None)
 
 
-def _items(config: Config) -> Iterator[Finding]:
+def _check_run_settings(config: Config) -> Iterator[Finding]:
     if user := config.run.user:
         try:
             root = pwd.getpwnam(user).pw_uid == 0
@@ -109,12 +143,12 @@ def _items(config: Config) -> Iterator[Finding]:
     for folder in config.run.writable:
         if not folder.is_dir():
             yield Finding("writable", "failed", f"{folder} is not a folder", "make it, or mount it")
-        elif user and cannot_write(user, folder):
+        elif user and _cannot_write(user, folder):
             fix = f"setfacl -m u:{user}:rwx {folder}"
             yield Finding("writable", "failed", f"{user} cannot write to {folder}", fix)
 
 
-def _programs(config: Config) -> Iterator[Finding]:
+def _check_programs(config: Config) -> Iterator[Finding]:
     for name, program in config.programs.items():
         binary = program.python or (program.command or program.resident or [""])[0]
         if not binary or "{" in binary:
@@ -127,7 +161,7 @@ def _programs(config: Config) -> Iterator[Finding]:
             yield Finding(f"program {name}", "failed", f"{binary} is not found", fix)
 
 
-def _cgroups() -> Finding:
+def _check_cgroups() -> Finding:
     try:
         controllers = Path("/sys/fs/cgroup/cgroup.controllers").read_text().split()
     except OSError:
@@ -138,7 +172,7 @@ def _cgroups() -> Finding:
     return Finding("cgroups", "ok", "version 2, with the cpu and memory controllers")
 
 
-def _server(store: Path | None) -> Finding:
+def _check_server(store: Path | None) -> Finding:
     try:
         version = server_version(find_server())
     except MeshdError as error:
@@ -146,7 +180,7 @@ def _server(store: Path | None) -> Finding:
         return Finding("nats-server", "failed", detail, fix)
     name = f"version {'.'.join(map(str, version))}"
     upgrade = f"install nats-server {'.'.join(map(str, _ADVISED_SERVER))} or later"
-    if version < _OLDEST_SERVER:
+    if version < _MIN_SERVER:
         return Finding("nats-server", "failed", f"{name} is too old", upgrade)
     if store and (gap := durability_gap(version, store)):
         detail, _, fix = gap.partition("; ")
@@ -154,17 +188,17 @@ def _server(store: Path | None) -> Finding:
     return Finding("nats-server", "ok", name)
 
 
-def _disk(store: Path) -> Finding:
+def _check_disk(store: Path) -> Finding:
     free = disk.free_bytes(store)
     detail = f"the disk that holds {store} has {format_size(free)} free"
-    if free >= _LITTLE_FREE_BYTES:
+    if free >= _MIN_FREE_BYTES:
         return Finding("disk", "ok", detail)
     return Finding("disk", "failed", detail, "free some space there; the bus resumes by itself")
 
 
-def _store_use(fleet: str, bus: BusSettings) -> Iterator[Finding]:
+def _check_store(fleet: str, bus: BusSettings) -> Iterator[Finding]:
     try:
-        use = reach.store_use(fleet, bus, _PATIENCE_SECONDS)
+        use = reach.store_use(fleet, bus, _TIMEOUT_SECONDS)
     except MeshdError as error:
         yield Finding("store", "warning", f"its use is not known: {error.message}", "run this again")
         return
@@ -176,11 +210,11 @@ def _store_use(fleet: str, bus: BusSettings) -> Iterator[Finding]:
         yield Finding("store", "ok", str(use))
 
 
-def _fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding]:
+def _check_fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding]:
     if bus.ca:
-        yield _certificate(bus.ca)
+        yield _check_certificate(bus.ca)
     try:
-        members = reach.members(fleet, bus, _PATIENCE_SECONDS)
+        members = reach.members(fleet, bus, _TIMEOUT_SECONDS)
     except MeshdError as error:
         fixes = (fix for cause, fix in _BUS_FIXES.items() if cause in error.message.lower())
         otherwise = "check that the bus and a member are running, and that no firewall blocks the bus's port"
@@ -190,7 +224,7 @@ def _fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding
     yield Finding(
         "fleet", "ok", f"{len(up)} of {len(members)} members up on {', '.join(map(shown, bus.servers))}"
     )
-    yield from _store_use(fleet, bus)
+    yield from _check_store(fleet, bus)
     if member in up:
         yield Finding("member", "ok", f"{member} has joined")
     elif member:
@@ -199,7 +233,7 @@ def _fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding
         )
 
 
-def _certificate(authority: str) -> Finding:
+def _check_certificate(authority: str) -> Finding:
     try:
         days = days_left(authority if "-----BEGIN" in authority else Path(authority).read_text())
     except (OSError, ValueError):
@@ -209,3 +243,61 @@ def _certificate(authority: str) -> Finding:
     detail = f"expires in {days} days" if days >= 0 else "has expired"
     fix = "run `meshd init` again, and install its files everywhere"
     return Finding("certificate", "warning" if days >= 0 else "failed", detail, fix)
+
+
+def _check_devices(config: Config) -> Iterator[Finding]:
+    """Check the accelerators. A machine that has none gets no finding."""
+    survey = asyncio.run(survey_once(config.devices, config.host_root))
+    backends = list(dict.fromkeys(device.backend for device in survey.devices))
+    for backend, why in survey.errors.items():
+        if backend in backends:
+            yield Finding(f"{backend} probe", "warning", why, _PROBE_FIXES[backend])
+        else:
+            fix = f"{_PROBE_FIXES[backend]}; or leave {backend} out of [devices] backends"
+            yield Finding(f"{backend} probe", "failed", why, fix)
+    yield from map(_check_health, survey.devices)
+    for backend in backends:
+        yield from _check_access(backend, config.host_root / "dev", config.run.user)
+    keys = {device.key for device in survey.devices}
+    named = [f"npu:{index}" for index in config.devices.adapters]
+    named += [name for name in config.devices.reserve if ":" in name]
+    if unknown := [key for key in named if key not in keys]:
+        detail = f"[devices] names {', '.join(unknown)}, which this machine does not have"
+        yield Finding("devices", "warning", detail, "use the indexes that `meshd devices` shows")
+
+
+def _check_health(device: Device) -> Finding:
+    check = f"device {device.key}"
+    if not device.problem:
+        return Finding(check, "ok", device.name)
+    fixes = (fix for cause, fix in _HEALTH_FIXES.items() if cause in device.problem)
+    fix = next(fixes, "see `dmesg`" if device.healthy else "see `dmesg`; reset the device, or reboot")
+    return Finding(check, "warning" if device.healthy else "failed", device.problem, fix)
+
+
+def _check_access(backend: str, dev: Path, user: str | None) -> Iterator[Finding]:
+    if backend == "cuda" and user and (dev / "nvidiactl").exists() and not (dev / "nvidia-uvm").exists():
+        detail = "nvidia_uvm is not loaded, and items cannot load it"
+        yield Finding("cuda access", "warning", detail, "sudo nvidia-modprobe -u -c 0")
+    paths = (path for pattern in _DEVICE_FILES.get(backend, ()) for path in sorted(dev.glob(pattern)))
+    closed = (path for path in paths if (_cannot_write(user, path) if user else not os.access(path, os.W_OK)))
+    if path := next((path for path in closed if path.exists()), None):
+        who, file = user or pwd.getpwuid(os.geteuid()).pw_name, path.stat()
+        fix = "add a udev rule that gives it to the group render, with mode 0660"
+        if file.st_gid and file.st_mode & stat.S_IWGRP:
+            group = next((each.gr_name for each in grp.getgrall() if each.gr_gid == file.st_gid), file.st_gid)
+            fix = f"sudo usermod -aG {group} {who}; do the same for the daemon's account, and restart it"
+        yield Finding(f"{backend} access", "failed", f"{who} cannot open {path}", fix)
+
+
+def _cannot_write(user: str, path: Path) -> bool:
+    """Whether `user` is denied writing to `path`. False if unknown: only root can try as another account."""
+    try:
+        account = pwd.getpwnam(user)
+        groups = os.getgrouplist(user, account.pw_gid)
+        tried = subprocess.run(
+            ["test", "-w", path], user=account.pw_uid, group=account.pw_gid, extra_groups=groups
+        )
+    except (KeyError, OSError):
+        return False
+    return tried.returncode != 0

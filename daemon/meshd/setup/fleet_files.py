@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
+from meshd.base.small_files import private_opener
 from meshd.bus.server import find_server, server_version
 from meshd.setup import bus_config
 from meshd.setup.certificates import issue
@@ -14,15 +15,17 @@ from meshd_protocol.errors import MeshdError, invalid
 
 
 def create(folder: Path, hosts: Sequence[BusHost], *, allow_adhoc: bool) -> list[Path]:
-    """Writes all of the files or none, and never over one that exists."""
-    files = {folder / name: text for name, text in _texts(folder.absolute(), hosts, allow_adhoc).items()}
+    """Write all of the files or none, and never over one that exists."""
+    files = {
+        folder / name: text for name, text in _render_files(folder.absolute(), hosts, allow_adhoc).items()
+    }
     if taken := [path for path in files if os.path.lexists(path)]:
         raise invalid(f"{taken[0]} exists, and init never overwrites; name another folder")
     written: list[Path] = []
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path, text in files.items():
-            with open(path, "x", encoding="utf-8", opener=lambda n, flags: os.open(n, flags, 0o600)) as file:
+            with open(path, "x", encoding="utf-8", opener=private_opener) as file:
                 written.append(path)
                 file.write(text)
     except OSError as error:
@@ -32,7 +35,7 @@ def create(folder: Path, hosts: Sequence[BusHost], *, allow_adhoc: bool) -> list
     return written
 
 
-def _texts(folder: Path, hosts: Sequence[BusHost], allow_adhoc: bool) -> dict[str, str]:
+def _render_files(folder: Path, hosts: Sequence[BusHost], allow_adhoc: bool) -> dict[str, str]:
     certificates = issue(hosts)
     passwords = bus_config.Passwords(secrets.token_hex(24), secrets.token_hex(24))
     servers = json.dumps([f"tls://{endpoint(host.name, host.port)}" for host in hosts])
@@ -71,7 +74,7 @@ policy = "workstation"
 """
     version = _local_version()
     buses = {
-        bus_config.config_name(number): bus_config.placed(
+        bus_config.config_name(number): bus_config.localize(
             bus_config.render(hosts, number, passwords), folder, folder / f"store-{number}", version
         )
         for number in range(1, len(hosts) + 1)
@@ -87,7 +90,7 @@ policy = "workstation"
 
 
 def _local_version() -> tuple[int, ...]:
-    """`install` asks again on the bus host, so this machine needs no server."""
+    """Return nats-server's version here, or () if there is none: `install` asks again on the bus host."""
     try:
         return server_version(find_server())
     except MeshdError:

@@ -1,4 +1,4 @@
-"""The machines that run the bus."""
+"""Parses and describes the machines that run the bus."""
 
 import ipaddress
 import re
@@ -37,7 +37,7 @@ class BusHost:
 
     @property
     def interface(self) -> str:
-        """What to listen on. Not the name: on Debian, a machine's own name means 127.0.1.1 to itself."""
+        """The address to listen on. Not the name: on Debian, a machine resolves its own to 127.0.1.1."""
         if self.ip and self.ip.is_loopback:
             return self.name
         return "127.0.0.1" if self.name == "localhost" else "0.0.0.0"
@@ -60,7 +60,7 @@ def endpoint(host: str, port: int) -> str:
 
 
 def parse_hosts(text: str) -> list[BusHost]:
-    hosts = [_parse(each.strip()) for each in text.split(",")]
+    hosts = [_parse_host(each.strip()) for each in text.split(",")]
     if len(hosts) not in (1, 3):
         raise invalid(f"--bus takes one host, or three to survive the loss of one, not {len(hosts)}")
     if len(set(hosts)) < len(hosts):
@@ -68,17 +68,17 @@ def parse_hosts(text: str) -> list[BusHost]:
     return hosts
 
 
-def _parse(text: str) -> BusHost:
-    mistake = invalid(f"--bus: {text[:80]!r} is not a host, such as bus1, 10.0.0.5:4222 or [fd00::5]")
+def _parse_host(text: str) -> BusHost:
+    error = invalid(f"--bus: {text[:80]!r} is not a host, such as bus1, 10.0.0.5:4222 or [fd00::5]")
     if not re.fullmatch(r"[A-Za-z0-9.:\[\]-]{1,253}", text):
-        raise mistake
+        raise error
     try:
         host = BusHost.of(f"//{text}")
     except ValueError:
-        raise mistake from None
+        raise error from None
     named = not host.ip.is_unspecified if host.ip else re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", host.name)
     if not named or not 0 < host.port <= 65535 - _ROUTE_OFFSET:
-        raise mistake
+        raise error
     return host
 
 

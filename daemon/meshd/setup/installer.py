@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from meshd.base.small_files import private_opener
 from meshd.setup import units
 from meshd.setup.layout import SYSUSERS_FILE, File, Layout
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
@@ -31,7 +32,7 @@ def require_systemd_and_root() -> None:
 
 
 def install(layout: Layout) -> None:
-    """Safe to repeat. The bus is restarted only if its files changed, since the whole fleet feels that."""
+    """Apply a layout; safe to repeat. The bus restarts only if its files changed, as the fleet feels that."""
     if layout.bus and not is_active("meshd-bus") and not layout.bus.port_is_free():
         raise invalid(
             f"the bus needs port {layout.bus.port}, which is in use; if that is the nats-server "
@@ -47,8 +48,10 @@ def install(layout: Layout) -> None:
     changed = [path for path, file in layout.files.items() if _write(path, file)]
     _run("systemctl", "daemon-reload")
     if layout.bus:
-        of_bus = any(path.parent == units.BUS_FILE.parent or "meshd-bus" in str(path) for path in changed)
-        _start("meshd-bus", "restart" if of_bus else "start")
+        bus_changed = any(
+            path.parent == units.BUS_FILE.parent or "meshd-bus" in str(path) for path in changed
+        )
+        _start("meshd-bus", "restart" if bus_changed else "start")
     _start("meshd", "restart")
 
 
@@ -87,16 +90,16 @@ def _make_folder(path: Path, user: str, mode: int) -> None:
 
 
 def _write(path: Path, file: File) -> bool:
-    """Returns whether the text changed. A secret is never readable by others, even for a moment."""
+    """Write a file, and return whether its text changed. A secret is never readable by others meanwhile."""
     changed = not path.exists() or path.read_text(encoding="utf-8") != file.text
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o755)
     if changed:
-        draft = path.with_name(f".{path.name}.new")
-        with open(draft, "w", encoding="utf-8", opener=lambda n, flags: os.open(n, flags, 0o600)) as out:
+        temporary = path.with_name(f".{path.name}.new")
+        with open(temporary, "w", encoding="utf-8", opener=private_opener) as out:
             out.write(file.text)
-        draft.replace(path)
+        temporary.replace(path)
     shutil.chown(path, file.user, file.group)
     path.chmod(file.mode)
     return changed

@@ -28,6 +28,8 @@ class File:
 
 @dataclass
 class Layout:
+    """All that `meshd install` will write on this machine."""
+
     config: Config
     files: dict[Path, File] = field(default_factory=dict)
     # Set when this machine is to run the bus.
@@ -37,7 +39,7 @@ class Layout:
 
 
 def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -> Layout:
-    """`root` is where to look for an earlier installation. Its units are replaced, but never its settings."""
+    """Plan an installation. An earlier one under `root` has its units replaced, but never its settings."""
     config = load_config(source)
     if not config.bus.servers:
         raise invalid(f"{source}: [bus] names no servers; `meshd init` writes a file that does")
@@ -52,9 +54,9 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
     for path, file in settings.items():
         _refuse_to_replace(_under(root, path), file.text)
     layout.files = settings | {
-        SYSUSERS_FILE: File(units.shipped("meshd.sysusers")),
-        _UNITS / "meshd.slice": File(units.shipped("meshd.slice")),
-        _UNITS / "meshd.service": File(units.shipped("meshd.service")),
+        SYSUSERS_FILE: File(units.read_shipped("meshd.sysusers")),
+        _UNITS / "meshd.slice": File(units.read_shipped("meshd.slice")),
+        _UNITS / "meshd.service": File(units.read_shipped("meshd.service")),
         _UNITS / "meshd.service.d/install.conf": File(units.member_drop_in(config, sys.executable)),
     }
     _add_bus(layout, source.parent, bus_host, root)
@@ -90,10 +92,10 @@ def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> Non
         raise invalid("several of the bus hosts are this machine; choose one with --bus-host")
     binary = os.path.realpath(find_server())
     place = (units.BUS_FILE.parent, units.BUS_STORE, version := server_version(binary))
-    text = bus_config.placed(_read(source), *place)
+    text = bus_config.localize(_read(source), *place)
     check_store(text, _under(root, units.BUS_STORE))
     layout.durability_gap = durability_gap(version, _under(root, units.BUS_STORE))
-    if installed.exists() and bus_config.placed(_read(installed), *place) != text:
+    if installed.exists() and bus_config.localize(_read(installed), *place) != text:
         _refuse_to_replace(installed, text)
     layout.bus = here[0]
     layout.files[units.BUS_FILE] = File(text, 0o640, "meshd-bus")
@@ -101,7 +103,7 @@ def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> Non
         path, file = units.BUS_FILE.with_name(name), File(_read(source.with_name(name)), 0o640, "meshd-bus")
         _refuse_to_replace(_under(root, path), file.text)
         layout.files[path] = file
-    layout.files[_UNITS / "meshd-bus.service"] = File(units.shipped("meshd-bus.service"))
+    layout.files[_UNITS / "meshd-bus.service"] = File(units.read_shipped("meshd-bus.service"))
     layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(
         units.bus_drop_in(binary, sys.executable)
     )

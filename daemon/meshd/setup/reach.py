@@ -1,4 +1,4 @@
-"""Asks the fleet about itself, with a given login. Raises MeshdError when no leader can be reached."""
+"""Queries the leader for `doctor` and `install`. Raises MeshdError when no leader can be reached."""
 
 import asyncio
 from typing import Any

@@ -18,7 +18,7 @@ ITEMS_HOME = Path("/var/lib/meshd-job")
 _HEAD = "# `meshd install` rewrites this file. Put your own changes in `systemctl edit`.\n[Service]\n"
 
 
-def shipped(name: str) -> str:
+def read_shipped(name: str) -> str:
     checkout = Path(__file__).parents[3]
     if (checkout / "systemd" / name).is_file():
         return (checkout / "systemd" / name).read_text()
@@ -29,7 +29,7 @@ def shipped(name: str) -> str:
 
 
 def state_dir(config: Config) -> Path:
-    """The usual default is in the home of whoever asks, which is not the service's."""
+    """Return the service's state directory. The usual default is in the caller's home, not the service's."""
     return config.state_dir if "state_dir" in config.model_fields_set else STATE_DIR
 
 

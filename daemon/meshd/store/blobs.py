@@ -1,4 +1,4 @@
-"""The one way in which bulk data goes into the store and comes out: inputs, files, outputs and checkpoints.
+"""Writes and reads all bulk data in the store: inputs, files, outputs and checkpoints.
 
 A blob is a run of chunks, each under a subject of its own. `write` and `read` stream one with flat memory,
 and repeat a chunk until it gets through, so they resume where an outage or a full store stopped them.
@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from cachetools import LRUCache
+
 from meshd.bus.link import BusError
 from meshd.bus.stream import JetStreamError, Stream, StreamFullError
 from meshd_protocol.errors import ErrorCode, MeshdError
@@ -23,7 +25,7 @@ T = TypeVar("T")
 Progress = Callable[[int], None]
 # In each direction, over all blobs. One travels while the other is made ready.
 _CHUNKS_IN_FLIGHT = 2
-_READERS_REMEMBERED = 256
+_MAX_READ_POSITIONS = 256
 _RETRY_SECONDS, _FULL_SECONDS = 0.25, 1.0
 
 
@@ -35,15 +37,16 @@ class WrittenBlob:
 
 
 class Blobs:
+    """The blobs of one stream, which is reached over the link for bulk data."""
+
     def __init__(self, stream: Stream) -> None:
-        """`stream` is reached over the link for bulk data."""
         self._stream = stream
         self._sending = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
         self._fetching = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
-        # Of each request that is being repeated: since when, and its last error.
+        # For each request that is being retried: since when, and its last error.
         self._failing: dict[object, tuple[float, BusError]] = {}
         # By blob, the number or offset of the chunk that was read last, and its sequence.
-        self._last_read: dict[str, tuple[int, int]] = {}
+        self._last_read: LRUCache[str, tuple[int, int]] = LRUCache(_MAX_READ_POSITIONS)
 
     @property
     def full(self) -> bool:
@@ -63,20 +66,19 @@ class Blobs:
         raise MeshdError(ErrorCode.RESULTS_LOST, f"the store no longer holds {subject}")
 
     async def find(self, subject: str) -> bytes | None:
-        """A server keeps each block that it reads in memory for seconds, unless it is read by sequence."""
+        """Get a chunk, or None."""
+        # Read on by sequence where possible. Otherwise a server keeps each block in memory for seconds.
         blob, _, name = subject.rpartition(".")
-        place = int(name) if name.isdecimal() else 0
-        last_place, seq = self._last_read.pop(blob, (place, 0))
-        message = await self._stream.data_on(subject, after=seq) if place > last_place else None
+        position = int(name) if name.isdecimal() else 0
+        last_position, seq = self._last_read.pop(blob, (position, 0))
+        message = await self._stream.data_on(subject, after=seq) if position > last_position else None
         if not (message := message or await self._stream.data_on(subject)):
             return None
-        self._last_read[blob] = place, message.seq
-        if len(self._last_read) > _READERS_REMEMBERED:
-            del self._last_read[next(iter(self._last_read))]
+        self._last_read[blob] = position, message.seq
         return message.data
 
     async def put_whole(self, prefix: str, data: bytes) -> int:
-        """Returns the number of chunks."""
+        """Store `data` as numbered chunks, and return how many."""
         starts = range(0, len(data), CHUNK_BYTES)
         for number, start in enumerate(starts):
             await self.put(f"{prefix}.{number}", data[start : start + CHUNK_BYTES])
@@ -86,7 +88,7 @@ class Blobs:
         return b"".join([await self.get(f"{prefix}.{number}") for number in range(chunks)])
 
     async def write(self, prefix: str, pieces: AsyncIterator[bytes], progress: Progress) -> WrittenBlob:
-        """Stores each piece as a numbered chunk. Cancel it to give up."""
+        """Store each piece as a numbered chunk. Cancel it to give up."""
         chunks, size, digest = 0, 0, hashlib.sha256()
         sending: set[asyncio.Task[None]] = set()
         try:
@@ -119,27 +121,27 @@ class Blobs:
     async def read(
         self, name: Callable[[int, int], str | None], progress: Progress
     ) -> AsyncGenerator[bytes, None]:
-        """`name` gives a chunk's subject from its number and its offset, and None at the end."""
+        """Yield a blob's chunks. `name` maps a chunk's number and offset to its subject, or to None."""
         number = offset = 0
-        following = self._fetch_soon(name(0, 0))
+        upcoming = self._prefetch(name(0, 0))
         try:
-            while following:
-                piece = await following
+            while upcoming:
+                piece = await upcoming
                 number, offset = number + 1, offset + len(piece)
-                following = self._fetch_soon(name(number, offset)) if piece else None
+                upcoming = self._prefetch(name(number, offset)) if piece else None
                 progress(len(piece))
                 yield piece
         finally:
-            if following and not following.cancel() and not following.cancelled():
-                following.exception()
+            if upcoming and not upcoming.cancel() and not upcoming.cancelled():
+                upcoming.exception()
 
     async def fetch(self, subject: str) -> bytes:
-        """A blob of one chunk."""
+        """Get one chunk, and retry through an outage."""
         async with self._fetching:
             return await self.repeated(partial(self.get, subject))
 
     async def repeated(self, request: Callable[[], Awaitable[T]]) -> T:
-        """Sits out an outage of the bus, and a full store."""
+        """Retry a request until it succeeds, through an outage of the bus or a full store."""
         key, since = object(), time.monotonic()
         try:
             while True:
@@ -152,11 +154,11 @@ class Blobs:
         finally:
             self._failing.pop(key, None)
 
-    def _fetch_soon(self, subject: str | None) -> asyncio.Task[bytes] | None:
+    def _prefetch(self, subject: str | None) -> asyncio.Task[bytes] | None:
         return asyncio.create_task(self.fetch(subject)) if subject else None
 
     async def _send(self, subject: str, piece: bytes, progress: Progress) -> None:
-        """A chunk whose answer was lost is sent under the same id, so it is stored once."""
+        """Store a chunk. If the answer is lost it is sent again under the same id, so it is stored once."""
         message_id = secrets.token_hex(12)
 
         async def once() -> None:

@@ -1,9 +1,4 @@
-"""The saved checkpoints of items.
-
-A save is an archive under a name of its own, and then a record that points to it, so a torn save is never
-seen. Records are only added. Of those for one item, the latest lease's counts, whichever came last: a
-member that was cut off cannot replace the work of the one that took over.
-"""
+"""The records that point to items' saved checkpoints."""
 
 from meshd.store.streams import Store
 from meshd_protocol import codec
@@ -11,6 +6,12 @@ from meshd_protocol.models import Count, Token, Wire
 
 
 class Save(Wire):
+    """Points to a checkpoint's archive. It is written after the archive, so a torn save is never seen.
+
+    Records are only added. Of an item's, the one with the highest `age` (its lease's) counts, whichever came
+    last: a member that was cut off cannot replace the work of the one that took over.
+    """
+
     v: int = 1
     age: tuple[Count, Count]
     object: Token
@@ -23,7 +24,7 @@ def best_first(saves: dict[int, Save]) -> list[Save]:
 
 
 async def saves_on(store: Store, subject: str) -> dict[int, Save]:
-    """By sequence."""
+    """Return the checkpoint records on a subject, by stream sequence."""
     listed: dict[int, Save] = {}
     # Most items have none, and the server finds that out without reading the stream.
     if await store.objects.last_on(subject):

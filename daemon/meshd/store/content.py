@@ -1,8 +1,4 @@
-"""Sent content in the store, under its SHA-256.
-
-A piece is named by its offset, so it is right whoever uploaded it and however they cut the rest. The
-leader adds the seal once the pieces have given the hash. Content without a seal is not there.
-"""
+"""Sent content in the store, under its SHA-256."""
 
 from meshd.store.erasing import erase
 from meshd.store.streams import Store
@@ -13,6 +9,8 @@ _SEAL = "whole"
 
 
 class _Seal(Wire):
+    """Marks sent content as present. The leader adds it once the pieces have given the hash."""
+
     v: int = 1
     size: Count
 
@@ -23,6 +21,7 @@ async def size_of(store: Store, sha256: str) -> int | None:
 
 
 def piece_subject(store: Store, sha256: str, offset: int) -> str:
+    """Name a piece by its offset, so it is right whoever uploaded it and however they cut the rest."""
     return store.subjects.object(sha256, str(offset))
 
 

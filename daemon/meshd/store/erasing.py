@@ -11,10 +11,10 @@ import secrets
 from collections.abc import Iterable
 
 from meshd.bus.link import BusError, BusMessage
-from meshd.bus.reader import as_stored
+from meshd.bus.reader import parse_delivery
 from meshd.bus.stream import JetStreamError, Stream
 
-_DELETES_IN_FLIGHT, _LISTED_AT_ONCE = 8, 256
+_DELETES_IN_FLIGHT, _MAX_LISTED = 8, 256
 _ALREADY_GONE = (10043, 10057)
 _LISTING_SECONDS = 5
 
@@ -22,7 +22,7 @@ _LISTING_SECONDS = 5
 async def erase(
     stream: Stream, pattern: str | None = None, *, below: int | None = None, in_order: bool = False
 ) -> None:
-    """Those whose subject matches and whose sequence is lower.
+    """Delete the messages whose subject matches `pattern` and whose sequence is under `below`.
 
     If it fails, some are gone: with `in_order`, the oldest.
     """
@@ -35,16 +35,16 @@ async def erase(
         return
     state = (await stream.info(pattern and {"subjects_filter": pattern}))["state"]
     first, stop = max(state["first_seq"], 1), min(below or 2**63, state["last_seq"] + 1)
-    at_once = 1 if in_order else _DELETES_IN_FLIGHT
+    concurrency = 1 if in_order else _DELETES_IN_FLIGHT
     if pattern is None:
-        await _delete(stream, range(first, stop), at_once)
+        await _delete(stream, range(first, stop), concurrency)
     elif state.get("subjects"):
-        while seqs := [seq for seq in await _listed(stream, pattern, first) if seq < stop]:
-            await _delete(stream, seqs, at_once)
+        while seqs := [seq for seq in await _list_sequences(stream, pattern, first) if seq < stop]:
+            await _delete(stream, seqs, concurrency)
             first = seqs[-1] + 1
 
 
-async def _delete(stream: Stream, seqs: Iterable[int], at_once: int) -> None:
+async def _delete(stream: Stream, seqs: Iterable[int], concurrency: int) -> None:
     waiting = iter(seqs)
 
     async def delete_some() -> None:
@@ -55,21 +55,21 @@ async def _delete(stream: Stream, seqs: Iterable[int], at_once: int) -> None:
                 if error.number not in _ALREADY_GONE:
                     raise
 
-    endings = await asyncio.gather(*(delete_some() for _ in range(at_once)), return_exceptions=True)
-    if error := next(filter(None, endings), None):
+    outcomes = await asyncio.gather(*(delete_some() for _ in range(concurrency)), return_exceptions=True)
+    if error := next(filter(None, outcomes), None):
         raise error
 
 
-async def _listed(stream: Stream, pattern: str, first: int) -> list[int]:
-    """Some of the sequences from `first` on. A consumer is the only way to learn them without their data."""
+async def _list_sequences(stream: Stream, pattern: str, first: int) -> list[int]:
+    """List some matching sequences from `first` on. Only a consumer gives them without their data."""
     link, name, inbox = stream.link, secrets.token_hex(8), stream.link.new_inbox()
-    made = await stream.make_consumer(name, first, filter_subject=pattern, headers_only=True)
+    consumer = await stream.make_consumer(name, first, filter_subject=pattern, headers_only=True)
     seqs: list[int] = []
-    count, done = min(made["num_pending"], _LISTED_AT_ONCE), asyncio.Event()
+    count, done = min(consumer["num_pending"], _MAX_LISTED), asyncio.Event()
 
     def add(message: BusMessage) -> None:
         if message.reply:
-            seqs.append(as_stored(message)[1].seq)
+            seqs.append(parse_delivery(message)[1].seq)
         if len(seqs) == count or not message.reply:
             done.set()
 

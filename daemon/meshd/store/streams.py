@@ -1,15 +1,15 @@
 """A fleet's five streams.
 
 Objects and snapshots are plain streams with a subject for each chunk. That gives random access, and a
-purge by owner. Each stream has its own room, so a full one never blocks the journal or `forget`.
+purge by owner. Each stream has its own size limit, so a full one never blocks the journal or `forget`.
 """
 
 import contextlib
 import math
 from typing import Any
 
+from meshd.bus.disk import stream_sizes
 from meshd.bus.link import BusError, Link
-from meshd.bus.room import stream_sizes
 from meshd.bus.stream import STREAM_NOT_FOUND, Ack, JetStreamError, Stream
 from meshd.config.bus import BusSettings
 from meshd.store.blobs import Blobs
@@ -19,12 +19,12 @@ from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.subjects import Subjects
 
 # A larger result goes over the link for bulk data.
-_SMALL_BYTES = 32 * KIB
+_MAX_SMALL_RESULT_BYTES = 32 * KIB
 # More than can be written between reading a stream's use and setting its limit.
 _MARGIN = 16 * MIB
 _NEARLY_FULL = 0.9
 # The grant is searched for among the powers of two between these.
-_LEAST_POWER, _MOST_POWER, _SEARCH_STEPS = 20, 52, 9
+_MIN_POWER, _MAX_POWER, _SEARCH_STEPS = 20, 52, 9
 
 
 class Store:
@@ -38,62 +38,64 @@ class Store:
         self.results = Stream(link, subjects.fleet, "results", subjects.results("*"))
         self.objects = Stream(link, subjects.fleet, "objects", subjects.object(">"))
         self.streams = self.journal, self.submissions, self.snapshots, self.results, self.objects
-        self.blobs = Blobs(self.objects.over(bulk))
-        self.snapshot_blobs = Blobs(self.snapshots.over(bulk))
-        self._large_results = self.results.over(bulk)
+        self.blobs = Blobs(self.objects.with_link(bulk))
+        self.snapshot_blobs = Blobs(self.snapshots.with_link(bulk))
+        self._large_results = self.results.with_link(bulk)
 
     def inputs_subject(self, upload: str, start: int, stop: int) -> str:
         return self.subjects.object(upload, chunk_name(start, stop))
 
     async def append_result(self, token: str, data: bytes) -> Ack:
-        stream = self.results if len(data) <= _SMALL_BYTES else self._large_results
+        stream = self.results if len(data) <= _MAX_SMALL_RESULT_BYTES else self._large_results
         return await stream.append(self.subjects.results(token), data)
 
     async def use(self) -> list[StreamUse]:
-        return [_use(stream, await stream.call("STREAM.INFO")) for stream in self.streams]
+        return [_stream_use(stream, await stream.call("STREAM.INFO")) for stream in self.streams]
 
     async def ensure(self, settings: BusSettings, *, only: Stream | None = None) -> None:
-        """Makes the streams that are missing, with no limit until the leader calls `grow`."""
+        """Create the streams that are missing, with no limit until the leader calls `grow`."""
         for stream in [only] if only else self.streams:
-            info = await _existing(stream) or await _create(stream, settings.replicas)
+            info = await _info_if_exists(stream) or await _create(stream, settings.replicas)
             replicas = max(info["config"]["num_replicas"], settings.replicas)
             await _update(stream, info, num_replicas=replicas, allow_direct=replicas == 1)
-            use = _use(stream, info)
-            # Nobody could lead, and so nobody could purge it.
+            use = _stream_use(stream, info)
+            # With a full journal nobody could lead, and so nobody could purge it.
             if stream is self.journal and use.size and use.used > use.size * _NEARLY_FULL:
                 await self.widen(stream, _MARGIN)
 
     async def widen(self, stream: Stream, room: int) -> None:
-        """Raises the stream's limit, if the server allows, so that it has this much room left."""
+        """Raise the stream's limit, if the server allows, so that it has `room` bytes left."""
         info = await stream.call("STREAM.INFO")
-        if (use := _use(stream, info)).size:
+        if (use := _stream_use(stream, info)).size:
             await _update(stream, info, max_bytes=max(use.size, use.used + room))
 
     async def grow(self, settings: BusSettings) -> None:
-        """Gives each stream its share of what the server grants. Only the leader calls it.
+        """Give each stream its share of what the server grants. Only the leader calls it.
 
         No limit is ever lowered, or set below what a stream holds: the server would drop its oldest messages.
         """
-        held = sum(each.size or 0 for each in await self.use())
-        sizes = stream_sizes(held + await self._spare_grant(settings.replicas))
+        reserved = sum(each.size or 0 for each in await self.use())
+        sizes = stream_sizes(reserved + await self._spare_grant(settings.replicas))
         chosen = {"results": settings.results_bytes, "objects": settings.objects_bytes}
         for stream in self.streams:
             size = chosen.get(stream.role) or sizes[stream.role]
             info = await stream.call("STREAM.INFO")
-            use = _use(stream, info)
-            least = use.size or (use.used + _MARGIN if use.used else MIB)
+            use = _stream_use(stream, info)
+            minimum = use.size or (use.used + _MARGIN if use.used else MIB)
             # Less is tried only for a stream that has no limit yet.
             while (
-                not await _update(stream, info, max_bytes=max(size, least)) and size > least and not use.size
+                not await _update(stream, info, max_bytes=max(size, minimum))
+                and size > minimum
+                and not use.size
             ):
                 size //= 2
 
     async def _spare_grant(self, replicas: int) -> int:
-        """The server does not tell a client its limit, so an empty stream tries how much it can have."""
+        """Find how many more bytes the server grants. It does not say, so resize an empty stream to see."""
         probe = Stream(self.link, self.subjects.fleet, "probe", f"{self.subjects.fleet}.store.probe")
-        info = await _existing(probe) or await _create(probe, replicas)
+        info = await _info_if_exists(probe) or await _create(probe, replicas)
         try:
-            granted, low, high = 0, float(_LEAST_POWER), float(_MOST_POWER)
+            granted, low, high = 0, float(_MIN_POWER), float(_MAX_POWER)
             for _ in range(_SEARCH_STEPS):
                 power = (low + high) / 2
                 if await _update(probe, info, max_bytes=math.floor(2**power)):
@@ -106,12 +108,12 @@ class Store:
                 await probe.call("STREAM.DELETE")
 
 
-def _use(stream: Stream, info: dict[str, Any]) -> StreamUse:
+def _stream_use(stream: Stream, info: dict[str, Any]) -> StreamUse:
     size = info["config"]["max_bytes"]
     return StreamUse(stream=stream.role, used=info["state"]["bytes"], size=size if size > 0 else None)
 
 
-async def _existing(stream: Stream) -> dict[str, Any] | None:
+async def _info_if_exists(stream: Stream) -> dict[str, Any] | None:
     try:
         return dict(await stream.call("STREAM.INFO"))
     except JetStreamError as error:
@@ -125,7 +127,7 @@ async def _existing(stream: Stream) -> dict[str, Any] | None:
 
 
 async def _create(stream: Stream, replicas: int) -> dict[str, Any]:
-    """With no limit. A stream whose limit no longer fits the disk looks absent, and this reopens it whole."""
+    """Create a stream with no limit. This reopens one that looks absent as its limit exceeds the disk."""
     config = {
         "name": stream.name,
         "subjects": [stream.subject],
@@ -140,7 +142,7 @@ async def _create(stream: Stream, replicas: int) -> dict[str, Any]:
 
 
 async def _update(stream: Stream, info: dict[str, Any], **changes: object) -> bool:
-    """Returns whether the server agreed."""
+    """Change a stream's configuration, and return whether the server agreed."""
     if (config := info["config"] | changes) != info["config"]:
         try:
             await stream.call("STREAM.UPDATE", config)

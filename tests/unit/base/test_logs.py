@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from meshd.base.journald import Journal
+from meshd.base.journald import JournaldWriter
 from meshd.base.logs import make_logger
 from meshd.base.notify import Notifier
 
@@ -20,7 +20,7 @@ def listener(tmp_path_factory: pytest.TempPathFactory) -> Iterator[socket.socket
 
 @pytest.fixture
 def log(listener: socket.socket):
-    return make_logger("info", "text", Journal(listener.getsockname()))
+    return make_logger("info", "text", JournaldWriter(listener.getsockname()))
 
 
 def datagrams(listener: socket.socket) -> list[bytes]:

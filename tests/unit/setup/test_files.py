@@ -41,14 +41,16 @@ def test_the_example_bus_loads_and_is_what_init_writes(tmp_path: Path):
     example = (EXAMPLES / "bus.conf").read_text()
     init(tmp_path, "bus1")
     version = server_version(find_server())
-    (tmp_path / "example.conf").write_text(placed := bus_config.placed(example, tmp_path, tmp_path, version))
+    (tmp_path / "example.conf").write_text(
+        placed := bus_config.localize(example, tmp_path, tmp_path, version)
+    )
     passwords = {"MESHD_MEMBER_PASSWORD": "one", "MESHD_SUBMITTER_PASSWORD": "other"}
     subprocess.run([find_server(), "-t", "-c", tmp_path / "example.conf"], env=passwords, check=True)
 
     def settings(text: str) -> list[str]:
         return [line for line in text.splitlines() if "password" not in line and line[:1] != "#"]
 
-    written = bus_config.placed((tmp_path / "bus-1.conf").read_text(), tmp_path, tmp_path, version)
+    written = bus_config.localize((tmp_path / "bus-1.conf").read_text(), tmp_path, tmp_path, version)
     assert settings(placed) == settings(written)
 
 
@@ -82,9 +84,9 @@ def test_init_writes_nothing_if_one_of_its_files_exists(sandbox: Sandbox, tmp_pa
 
 def test_sync_interval_follows_the_servers_version(tmp_path: Path):
     init(tmp_path, "bus1")
-    new = bus_config.placed((tmp_path / "bus-1.conf").read_text(), tmp_path, tmp_path, (2, 10, 0))
+    new = bus_config.localize((tmp_path / "bus-1.conf").read_text(), tmp_path, tmp_path, (2, 10, 0))
     assert "\n  sync_interval: always\n" in new
-    assert "\n  # sync_interval: always\n" in bus_config.placed(new, tmp_path, tmp_path, (2, 9, 25))
+    assert "\n  # sync_interval: always\n" in bus_config.localize(new, tmp_path, tmp_path, (2, 9, 25))
 
 
 def test_a_later_machine_gets_the_member_and_no_bus(tmp_path: Path):
