@@ -1,4 +1,4 @@
-"""What the leader answers, and what it announces on `<fleet>.events.<job>`."""
+"""The leader's answers to the requests in `api`, and its events on `<fleet>.events.<job>`."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ from meshd_protocol.units import format_size
 _NEARLY_FULL = 0.8
 
 Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
-Printed = Annotated[bytes, WithJsonSchema({"type": "string"})]
+_OutputBytes = Annotated[bytes, WithJsonSchema({"type": "string"})]
 
 
 class Cause(Wire):
@@ -62,7 +62,7 @@ class JobStatus(Wire):
 
 
 class Accepted(Wire):
-    """`reason` says why no member can run the job."""
+    """The answer to `submit`. `reason` says why no member can run the job."""
 
     job: int
     state: JobState | None = None
@@ -70,7 +70,7 @@ class Accepted(Wire):
 
 
 class Retried(Accepted):
-    """`items` run again. When every item had succeeded there are none, and `job` is the old job."""
+    """The answer to `retry`: `items` run again. If all had succeeded it is 0, and `job` is the old job."""
 
     items: int
 
@@ -80,14 +80,14 @@ class Forgot(Wire):
 
 
 class Attended(Wire):
-    """Ask again in `again_in` seconds, without the jobs that have `ended`."""
+    """The answer to `attend`. Ask again in `again_in` seconds, without the jobs that have `ended`."""
 
     again_in: float
     ended: list[int]
 
 
 class SavedCheckpoint(Wire):
-    """A tar in numbered chunks, for `download`."""
+    """An item's latest checkpoint: a tar in numbered chunks, for `download`."""
 
     index: int
     rank: int
@@ -96,7 +96,7 @@ class SavedCheckpoint(Wire):
 
 
 class Checkpoints(Wire):
-    """Ask again with `after` set to `next`, until that is null."""
+    """A page of a job's checkpoints. Ask again with `after` set to `next`, until that is null."""
 
     checkpoints: list[SavedCheckpoint]
     gang: bool
@@ -104,7 +104,7 @@ class Checkpoints(Wire):
 
 
 class JobCode(Wire):
-    """What a client needs of a job to make the `code` of its retry."""
+    """The answer to `code`: what a client needs of a job to make the `code` of its retry."""
 
     cwd: str | None
     in_scratch: bool
@@ -120,7 +120,7 @@ class Downloaded(Wire):
 
 
 class ItemRun(Wire):
-    """One start of an item, or of one part of its gang. None means that it is not known."""
+    """One start of an item, or of one part of its gang. A field is null where it is not known."""
 
     attempt: int
     member: str
@@ -136,7 +136,7 @@ class ItemRun(Wire):
 
 
 class ItemStatus(Wire):
-    """`runs` are the latest, oldest first. `earlier_runs` counts those left out."""
+    """Where one item stands. `runs` are its latest, oldest first; `earlier_runs` counts those left out."""
 
     job: int
     index: int
@@ -147,23 +147,23 @@ class ItemStatus(Wire):
 
 
 class LogEntry(Wire):
-    """The next bytes of one run. In JSON an output is text, or `stdout_base64` when it is not UTF-8."""
+    """The next output of one run. In JSON an output is text, or `stdout_base64` when it is not UTF-8."""
 
     index: int
     attempt: int
     member: str
     rank: int | None = None
-    stdout: Printed = b""
-    stderr: Printed = b""
+    stdout: _OutputBytes = b""
+    stderr: _OutputBytes = b""
     # Bytes before these that were not kept.
     skipped: int = 0
-    # On the last entry of a run: what came after was not kept; why it failed.
+    # Set on the last entry of a run: whether later output was not kept, and why the run failed.
     truncated: bool = False
     error: str | None = None
 
 
 class LogPage(Wire):
-    """With `more`, ask again at once. With `final`, nothing will ever follow."""
+    """A page of a job's output. With `more`, ask again at once. With `final`, nothing will follow."""
 
     entries: list[LogEntry]
     cursor: str
@@ -172,7 +172,7 @@ class LogPage(Wire):
 
 
 class ResultRecord(Wire):
-    """A field that does not apply is absent."""
+    """The result of one item. A field that does not apply is absent."""
 
     index: int
     ok: bool
@@ -199,7 +199,7 @@ class RecordPage(Wire):
 
 
 class PagePart(Wire):
-    """The items of one batch that count: a duplicate run's are left out."""
+    """A stored batch, and those of its `items` that count: a duplicate run's are left out."""
 
     batch: ResultBatch
     items: Ranges
@@ -218,12 +218,12 @@ class BatchPage(Wire):
 
 
 def cursor_text(delivered: Ranges) -> str:
-    """A cursor is the set of items already delivered, so any leader can carry on from it."""
+    """Encode a results cursor: the set of items already delivered, so any leader can carry on from it."""
     return "c" + ".".join(map(str, delivered.bounds))
 
 
 class RecordPiece(Wire):
-    """Join each `text` until `next` is null, and parse the whole as JSON."""
+    """A piece of one record. Join each `text` until `next` is null, and parse the whole as JSON."""
 
     text: str
     next: int | None
@@ -237,7 +237,7 @@ class Endpoint(Wire):
 
 
 class Endpoints(Wire):
-    """`urls` are the ready replicas'. `endpoints` also has those that are starting."""
+    """A service's replicas. `urls` are the ready ones; `endpoints` also has those that are starting."""
 
     job: int
     state: JobState
@@ -259,7 +259,7 @@ class Explanation(Wire):
 class JobPage(Wire):
     jobs: list[JobStatus]
     more: bool
-    # In the whole fleet.
+    # The number of jobs in the whole fleet.
     open: int
     finished: int
 
@@ -282,7 +282,7 @@ class StreamUse(Wire):
 
 class StoreUse(Wire):
     streams: list[StreamUse]
-    # The most that one job may store.
+    # The quota: the most that one job may store.
     job_bytes: int
 
     @property
@@ -290,10 +290,10 @@ class StoreUse(Wire):
         return any(each.nearly_full for each in self.streams)
 
     def __str__(self) -> str:
-        shown = (each for each in self.streams if each.stream in ("results", "objects") or each.nearly_full)
+        listed = (each for each in self.streams if each.stream in ("results", "objects") or each.nearly_full)
         return ", ".join(
             f"{each.stream} {format_size(each.used)}" + (f" of {format_size(each.size)}" if each.size else "")
-            for each in shown
+            for each in listed
         )
 
 

@@ -1,4 +1,4 @@
-"""Requests to the leader on `<fleet>.api.<verb>`."""
+"""Requests to the leader on `<fleet>.api.<verb>`. `REQUESTS` maps each verb to its model."""
 
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ from meshd_protocol.units import Duration
 LONGEST_WAIT = 60.0
 
 
-def _cursor(value: object) -> Ranges:
+def _parse_cursor(value: object) -> Ranges:
     if isinstance(value, Ranges):
         return value
     if not value or value == "c":
@@ -24,17 +24,17 @@ def _cursor(value: object) -> Ranges:
         raise ValueError("is not one that an earlier page gave") from None
 
 
-Cursor = Annotated[Ranges, BeforeValidator(_cursor), WithJsonSchema({"type": ["string", "null"]})]
+Cursor = Annotated[Ranges, BeforeValidator(_parse_cursor), WithJsonSchema({"type": ["string", "null"]})]
 # `true` waits as long as the leader allows.
 Wait = Annotated[
     Duration,
-    BeforeValidator(lambda v: v * LONGEST_WAIT if isinstance(v, bool) else v),
+    BeforeValidator(lambda wait: (LONGEST_WAIT if wait else 0.0) if isinstance(wait, bool) else wait),
     WithJsonSchema({"type": ["number", "string", "boolean"]}),
 ]
 
 
 class Request(Written):
-    pass
+    """The base of every request."""
 
 
 class JobRequest(Request):
@@ -60,7 +60,7 @@ class ResultsRequest(JobRequest):
 
 
 class RecordRequest(JobRequest):
-    """One item's record as JSON text, in pieces, however large it is."""
+    """Asks for one item's record as JSON text, in pieces, however large it is."""
 
     index: Count
     offset: Count = 0
@@ -68,7 +68,7 @@ class RecordRequest(JobRequest):
 
 class LogsRequest(JobRequest):
     index: Count | None = None
-    # Without it: an item's latest attempt and those that follow, or every attempt of a whole job.
+    # Unset: an item's latest attempt and those that follow, or every attempt of a whole job.
     attempt: Annotated[Count, Field(ge=1)] | None = None
     rank: Count | None = None
     cursor: str | None = None
@@ -76,22 +76,22 @@ class LogsRequest(JobRequest):
 
 
 class EndpointsRequest(JobRequest):
-    # For a replica to be ready, and none to be still starting.
+    # How long to wait until a replica is ready, and none is still starting.
     wait: Wait = 0
 
 
 class RetryRequest(JobRequest):
-    """`options` are fields of a job document. `needs`, `env` and `send` add to the old job's."""
+    """Runs unsuccessful items again. `options` are job fields; `needs`, `env` and `send` add to the old."""
 
     options: dict[str, Any] = {}
 
 
 class ExplainRequest(JobRequest):
-    pass
+    """Asks for each member's score for a job, or why it cannot run the job."""
 
 
 class CancelRequest(JobRequest):
-    pass
+    """Stops a job's running items, and starts no more."""
 
 
 class ForgetRequest(JobRequest):
@@ -122,7 +122,7 @@ class CheckpointsRequest(JobRequest):
 
 
 class CodeRequest(JobRequest):
-    pass
+    """Asks for the working directory and the `code` of a job that has ended."""
 
 
 class JobsRequest(Request):
@@ -132,15 +132,15 @@ class JobsRequest(Request):
 
 
 class StoreRequest(Request):
-    pass
+    """Asks how full the store's streams are."""
 
 
 class EventsRequest(Request):
-    pass
+    """Asks for the latest events that this leader has logged."""
 
 
 class SizeModelRequest(Request):
-    """Has a member that holds the model's files fill in its figures."""
+    """Asks a member that holds a model's files to read its sizes from them."""
 
     model: ModelSpec
     members: list[Name] | None = None
@@ -155,11 +155,11 @@ class MemberRequest(Request):
 
 
 class CordonRequest(MemberRequest):
-    pass
+    """Gives a member no new work."""
 
 
 class UncordonRequest(MemberRequest):
-    pass
+    """Lets a cordoned or drained member take work again."""
 
 
 class DrainRequest(MemberRequest):

@@ -1,4 +1,4 @@
-"""Long input lists, cut into chunks that each fit a message."""
+"""Splits a long input list into chunks that each fit a message."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -9,7 +9,7 @@ from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.units import format_size
 
 _TARGET_BYTES = 256 * limits.KIB
-_MOST_INPUTS = 32_768
+_MAX_CHUNK_INPUTS = 32_768
 
 
 class Chunk(NamedTuple):
@@ -23,7 +23,7 @@ def chunk_name(start: int, stop: int) -> str:
 
 
 def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
-    """Reads `inputs` a chunk at a time, so that a long generator is never held whole."""
+    """Pack `inputs` a chunk at a time, so that a long generator is never held whole."""
     rest, count = iter(inputs), 64
     while True:
         taken, data = codec.pack_as_read(islice(rest, count))
@@ -34,7 +34,7 @@ def cut(inputs: Iterable[Any], start: int = 0) -> Iterator[Chunk]:
         else:
             yield from fitted(codec.unpack(data), start)
         start += taken
-        count = max(1, min(_MOST_INPUTS, taken * _TARGET_BYTES // len(data)))
+        count = max(1, min(_MAX_CHUNK_INPUTS, taken * _TARGET_BYTES // len(data)))
 
 
 def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
@@ -52,7 +52,7 @@ def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
 
 
 def bounds_of(names: Iterable[str]) -> list[int]:
-    """Where the chunks of an upload begin and end. They must follow each other from 0."""
+    """Return where an upload's chunks begin and end, from their names. They must be contiguous from 0."""
     pairs = (name.partition("-")[::2] for name in names)
     bounds = [0]
     for start, stop in sorted((int(a), int(b)) for a, b in pairs if a.isdecimal() and b.isdecimal()):

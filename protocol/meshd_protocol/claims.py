@@ -1,4 +1,4 @@
-"""What a slot takes of its member, and where it stands in a gang."""
+"""The resources that a slot holds on its member, and its place in a gang."""
 
 from typing import Annotated
 
@@ -7,17 +7,18 @@ from pydantic import Field
 from meshd_protocol.models import Count, Name, Token, Wire
 from meshd_protocol.needs import Backend
 
+# A device is claimed in thousandths.
 WHOLE = 1000
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 def device_key(backend: str, index: int) -> str:
-    """A device's id without its member."""
+    """Name a device within its member, such as `cuda:0`."""
     return f"{backend}:{index}"
 
 
 class DeviceClaim(Wire):
-    """On one device, `millis` may add up to `WHOLE` and `memory` to its size. `WHOLE` shares with nothing."""
+    """A share of one device. Claims may add up to 1000 `millis` and to its `memory`; 1000 is exclusive."""
 
     backend: Backend
     index: Count
@@ -30,6 +31,8 @@ class DeviceClaim(Wire):
 
 
 class Claim(Wire):
+    """The CPUs, memory, devices and port that one slot holds on its member."""
+
     millicpus: Count
     memory: Count = 0
     devices: list[DeviceClaim] = Field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Bytes to data and back. Daemons speak msgpack; a client is answered in the format it asked in.
+"""Encodes and decodes messages. Daemons speak msgpack; a client is answered in the format it asked in.
 
 Text keeps lone surrogates, so a file name that is not UTF-8 comes out as it went in.
 """
@@ -37,7 +37,7 @@ def pack(data: object) -> bytes:
 
 
 def pack_as_read(values: Iterable[object]) -> tuple[int, bytes]:
-    """How many there are, and their list. An iterator may fill one object again and again."""
+    """Return the count of `values` and their packed list. Each is packed as read, as it may be reused."""
     packer = msgpack.Packer(default=_packable, unicode_errors="surrogatepass", autoreset=False)
     add, count = packer.pack, 0
     for count, value in enumerate(values, 1):  # noqa: B007
@@ -49,7 +49,7 @@ def pack_as_read(values: Iterable[object]) -> tuple[int, bytes]:
 
 
 def pack_with(fields: dict[str, object], key: str, packed: list[bytes], count: int) -> bytes:
-    """`fields`, and under `key` a list of `count` entries, which are packed already."""
+    """Pack a map of `fields`, with under `key` a list of `count` entries that are packed already."""
     packer = msgpack.Packer()
     parts = [pack(part) for pair in fields.items() for part in pair]
     head = [packer.pack_map_header(len(fields) + 1), *parts, pack(key), packer.pack_array_header(count)]
@@ -62,7 +62,7 @@ def unpack(data: bytes) -> Any:
             return _unpackb(data)
         except TypeError:
             # A list as a key. Only then is each map built in Python, with its keys made tuples.
-            return _unpackb(data, object_pairs_hook=_mapping)
+            return _unpackb(data, object_pairs_hook=_map_with_tuple_keys)
     except msgpack.StackError:
         raise over_limit(_TOO_DEEP) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -70,7 +70,7 @@ def unpack(data: bytes) -> Any:
 
 
 def packed_fields(data: bytes) -> dict[Any, bytes]:
-    """A map's values, each still packed."""
+    """Split a packed map into its keys and its values, which stay packed."""
     reader = msgpack.Unpacker(max_buffer_size=len(data) + 1)
     reader.feed(data)
     fields = {}
@@ -93,12 +93,12 @@ def decode(model: type[M], data: bytes) -> M:
 
 
 def format_of(data: bytes) -> Format:
-    """A request is an object, and no JSON text begins as a msgpack map does."""
+    """Tell a request's format by its first byte: no JSON text begins as a msgpack map does."""
     return Format.MSGPACK if data and data[0] in _MSGPACK_MAP_STARTS else Format.JSON
 
 
 def load(data: bytes) -> Any:
-    """Reads what a client sent, in either format."""
+    """Decode what a client sent, in either format."""
     document = unpack(data) if format_of(data) is Format.MSGPACK else load_json(data)
     check_nesting(document)
     return document
@@ -118,7 +118,7 @@ def dump(data: object, form: Format) -> bytes:
 
 
 def to_json(data: object) -> str:
-    """Strict JSON for any value that `unpack` gives: bytes become base64, NaN and infinities null."""
+    """Encode any value from `unpack` as strict JSON: bytes become base64, NaN and infinities null."""
     return json.dumps(_jsonable(data))
 
 
@@ -147,16 +147,18 @@ def _packable(value: object) -> object:
     raise TypeError(f"a {type(value).__name__} cannot be sent; use numbers, text, bytes, lists and dicts")
 
 
-def _extension(code: int, data: bytes) -> int:
+def _unpack_extension(code: int, data: bytes) -> int:
     if code != _BIG_INTEGER:
         raise ValueError(f"unknown extension type {code}")
     return int.from_bytes(data, signed=True)
 
 
-_unpackb = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=_extension)
+_unpackb = partial(
+    msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass", ext_hook=_unpack_extension
+)
 
 
-def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def _map_with_tuple_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return {_hashable(key) if type(key) is list else key: value for key, value in pairs}
 
 

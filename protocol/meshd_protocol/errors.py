@@ -1,4 +1,4 @@
-"""Failures as they travel: a stable code and a message that names the cause."""
+"""Errors on the wire: a stable code, and a message that names the cause."""
 
 from enum import StrEnum
 
@@ -15,7 +15,7 @@ class ErrorCode(StrEnum):
     INTERNAL = "internal"
 
 
-MEANINGS = {
+ERROR_DESCRIPTIONS = {
     ErrorCode.INVALID: "The request or document is wrong. The message names the field.",
     ErrorCode.LIMIT: "It is over a limit or a quota.",
     ErrorCode.UNKNOWN_JOB: "There is no job with that id, or it was forgotten.",
@@ -29,7 +29,7 @@ MEANINGS = {
 
 
 class MeshdError(Exception):
-    """A request was refused or could not be served. `code` says which way."""
+    """A request was refused or could not be served. `code` is one of the protocol's error codes."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)

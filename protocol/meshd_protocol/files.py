@@ -14,51 +14,53 @@ from meshd_protocol.models import Count, Token, Wire, Written
 # Content travels and is stored in pieces of at most this size, which fit a message as base64 too.
 PIECE_BYTES = 512 * KIB
 # Entries of `send` and of `collect`. Any number of files fits one entry, as an archive.
-ENTRIES = 1000
+_MAX_ENTRIES = 1000
 # Files, folders and links in one archive.
 ARCHIVE_ENTRIES = 200_000
-DEPTH = 100
-_NAME_BYTES = 255
+MAX_DEPTH = 100
+_MAX_NAME_BYTES = 255
 # The innermost braces that hold a list or a range of numbers. Other braces are placeholders, or text.
 _BRACES = re.compile(r"\{(?:((?:[^{},]|\{[^{},]*\})*(?:,(?:[^{},]|\{[^{},]*\})*)+)|(\d{1,9})\.\.(\d{1,9}))\}")
-_LONGEST_GLOB = 4096
+_MAX_GLOB_LENGTH = 4096
 
 
 def parts_of(path: str) -> tuple[str, ...]:
-    """The names along a path that stays inside its folder. There are none for the folder itself."""
+    """Split a relative path into its names, and refuse one that leaves its folder. `.` has no names."""
     parts = tuple(part for part in path.split("/") if part not in ("", "."))
     if path.startswith("/") or ".." in parts:
         raise ValueError(f"{path[:200]!r} leads outside its folder; give a relative path with no ..")
     if "\0" in path:
         raise ValueError(f"{path[:200]!r} holds a NUL character")
-    if len(parts) > DEPTH:
-        raise ValueError(f"{path[:200]!r} is more than {DEPTH} folders deep")
-    if any(len(part.encode(errors="surrogateescape")) > _NAME_BYTES for part in parts):
-        raise ValueError(f"{path[:200]!r} has a name of more than {_NAME_BYTES} bytes")
+    if len(parts) > MAX_DEPTH:
+        raise ValueError(f"{path[:200]!r} is more than {MAX_DEPTH} folders deep")
+    if any(len(part.encode(errors="surrogateescape")) > _MAX_NAME_BYTES for part in parts):
+        raise ValueError(f"{path[:200]!r} has a name of more than {_MAX_NAME_BYTES} bytes")
     return parts
 
 
-def _inside(path: str) -> str:
+def _normalize(path: str) -> str:
     return "/".join(parts_of(path)) or "."
 
 
-def _glob(pattern: str) -> str:
+def _normalize_glob(pattern: str) -> str:
     if not pattern:
         raise ValueError("is empty; use . for everything")
-    return _inside(pattern)
+    return _normalize(pattern)
 
 
 def expand_braces(patterns: list[str]) -> list[str]:
-    """Expands `*.{zip,html}` and `part{01..12}` as a shell does."""
+    """Expand `*.{zip,html}` and `part{01..12}` as a shell does."""
     pending, expanded = patterns.copy(), []
     while pending:
         pattern = pending.pop()
-        if found := _BRACES.search(pattern) if len(pattern) <= _LONGEST_GLOB else None:
+        if found := _BRACES.search(pattern) if len(pattern) <= _MAX_GLOB_LENGTH else None:
             pending += (pattern[: found.start()] + each + pattern[found.end() :] for each in _choices(found))
         else:
             expanded.append(pattern)
-        if len(pending) + len(expanded) > ENTRIES:
-            raise ValueError(f"with its braces expanded, it has more than the limit of {ENTRIES:,} globs")
+        if len(pending) + len(expanded) > _MAX_ENTRIES:
+            raise ValueError(
+                f"with its braces expanded, it has more than the limit of {_MAX_ENTRIES:,} globs"
+            )
     return expanded[::-1]
 
 
@@ -68,15 +70,15 @@ def _choices(braces: re.Match[str]) -> list[str]:
         return listed.split(",")
     width = max(map(len, ends)) if any(len(end) > 1 and end.startswith("0") for end in ends) else 0
     first, last = sorted(map(int, ends))
-    return [f"{number:0{width}}" for number in range(first, last + 1)[: ENTRIES + 1]]
+    return [f"{number:0{width}}" for number in range(first, last + 1)[: _MAX_ENTRIES + 1]]
 
 
-def _expandable(patterns: list[str]) -> list[str]:
+def _check_braces(patterns: list[str]) -> list[str]:
     expand_braces(patterns)
     return patterns
 
 
-def _reference(entry: object) -> object:
+def _refuse_bare_path(entry: object) -> object:
     if isinstance(entry, str):
         raise ValueError(
             f"{entry[:80]!r} is a path, and the fleet cannot read your disk; upload the file with "
@@ -85,7 +87,7 @@ def _reference(entry: object) -> object:
     return entry
 
 
-def _decoded(data: object) -> object:
+def _from_base64(data: object) -> object:
     try:
         return base64.b64decode(data, validate=True) if isinstance(data, str) else data
     except (binascii.Error, ValueError):
@@ -98,7 +100,7 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.
 class SentFile(Written):
     """Uploaded content and its place in the scratch folder. An `archive` is a tar, unpacked into `path`."""
 
-    path: Annotated[str, AfterValidator(_inside)]
+    path: Annotated[str, AfterValidator(_normalize)]
     sha256: Sha256
     executable: StrictBool = False
     archive: StrictBool = False
@@ -111,15 +113,16 @@ class SentFile(Written):
 
 
 class FileUpload(Written):
-    """A small file is `data` alone. A larger one gives `sha256` and `size` with each piece, in order.
+    """Uploads a file, or a piece of one.
 
+    A small file is `data` alone. A larger one gives `sha256` and `size` with each piece, in order.
     Without `data`, it asks how much of that content the store has.
     """
 
     sha256: Sha256 | None = None
     size: Count | None = None
     offset: Count = 0
-    data: Annotated[bytes, BeforeValidator(_decoded), Field(max_length=PIECE_BYTES)] | None = None
+    data: Annotated[bytes, BeforeValidator(_from_base64), Field(max_length=PIECE_BYTES)] | None = None
 
     @model_validator(mode="after")
     def _check_named(self) -> Self:
@@ -131,7 +134,7 @@ class FileUpload(Written):
 
 
 class FileProgress(Wire):
-    """Until the content is `stored`, the next piece to send begins at `offset`."""
+    """The answer to a file's upload. Until it is `stored`, the next piece to send begins at `offset`."""
 
     sha256: Sha256
     offset: Count
@@ -162,20 +165,20 @@ class CodeFolder(Written):
     files: dict[OsText, tuple[Count, Count]]
 
 
-def _entries(value: Any) -> Any:
+def _refuse_string(value: Any) -> Any:
     if isinstance(value, str):
         raise ValueError("should be a list, even of one")
     return value
 
 
 Send = Annotated[
-    list[Annotated[SentFile, BeforeValidator(_reference)]],
-    Field(max_length=ENTRIES),
-    BeforeValidator(_entries),
+    list[Annotated[SentFile, BeforeValidator(_refuse_bare_path)]],
+    Field(max_length=_MAX_ENTRIES),
+    BeforeValidator(_refuse_string),
 ]
 Collect = Annotated[
-    list[Annotated[str, AfterValidator(_glob)]],
-    Field(max_length=ENTRIES),
-    AfterValidator(_expandable),
-    BeforeValidator(_entries),
+    list[Annotated[str, AfterValidator(_normalize_glob)]],
+    Field(max_length=_MAX_ENTRIES),
+    AfterValidator(_check_braces),
+    BeforeValidator(_refuse_string),
 ]

@@ -1,4 +1,4 @@
-"""Members as selection sees them. A list of `MemberView` is a fleet file."""
+"""Members and their devices as the scheduler sees them. A list of `MemberView` is a fleet file."""
 
 from pydantic import ConfigDict, Field
 
@@ -18,7 +18,7 @@ class Device(Wire):
     healthy: bool = True
     compute_capability: str | None = None
     uuid: str | None = None
-    # The number that the vendor's mask has for it now. `index` stays put when another card vanishes.
+    # Its number now in `CUDA_VISIBLE_DEVICES` or the like. `index` stays put when another card vanishes.
     ordinal: Count | None = None
     address: str | None = None
     # Why it is unhealthy. On a healthy device, what is degraded.
@@ -40,7 +40,7 @@ class Device(Wire):
 
 
 class MemberView(Written):
-    """None means unknown. What is unknown never rejects a member; it only affects the score."""
+    """A member's resources, load and claims. What is null is unknown, which affects only the score."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -64,7 +64,7 @@ class MemberView(Written):
     allow_adhoc: bool = True
     programs: list[str] = Field(default_factory=list)
     engines: list[str] | None = None
-    # Whether it serves as a subordinate of llama.cpp, whose RPC has no authentication.
+    # Whether it runs llama.cpp's RPC server, which has no authentication.
     rpc: bool | None = None
     warm: list[str] = Field(default_factory=list)
     failed: dict[str, str] = Field(default_factory=dict)
@@ -72,6 +72,7 @@ class MemberView(Written):
     devices: list[Device] = Field(default_factory=list)
     # By backend, why a probe failed.
     device_errors: dict[str, str] = Field(default_factory=dict)
+    # The job fields that its version of meshd does not know. It gets no job that uses one.
     unknown_fields: list[str] = Field(default_factory=list)
     slots: Count | None = None
     cpus_claimed: float = Field(0, ge=0)
@@ -80,6 +81,8 @@ class MemberView(Written):
 
 
 class Pick(Wire):
+    """The scheduler's verdict on one member for one job: its score, or the reason it is not eligible."""
+
     member: str
     eligible: bool
     reason: str | None = None

@@ -11,11 +11,11 @@ from meshd_protocol import limits
 from meshd_protocol.ranges import Ranges
 
 _PART = re.compile(r"\s*([0-9]{1,15})\s*(?:-\s*([0-9]{1,15})\s*(?::\s*([0-9]{1,15})\s*)?)?")
-_LARGEST_INTERLEAVING = 20_000
+_MAX_INTERLEAVED = 20_000
 
 
 class Indexes:
-    """Distinct indexes in rising order. The n-th of them belongs to the item at position n."""
+    """The indexes that users see, such as `1-10,20-40:2`, in rising order. The n-th is at position n."""
 
     def __init__(self, runs: Iterable[range]) -> None:
         self._runs = list(runs)
@@ -23,7 +23,7 @@ class Indexes:
 
     @classmethod
     def parse(cls, text: str) -> Indexes:
-        """Reads Slurm's array syntax. An index that is named twice is one item."""
+        """Parse Slurm's array syntax. An index that is named twice is one item."""
         parts = text.split(",")
         if len(parts) > limits.ARRAY_RANGES:
             raise ValueError(f"{len(parts):,} ranges are over the limit of {limits.ARRAY_RANGES:,}")
@@ -31,7 +31,7 @@ class Indexes:
 
     @classmethod
     def of_job(cls, array: str | None) -> Indexes:
-        """With no array, an item's index is its position."""
+        """Return the indexes of a job's `array`. With none, an item's index is its position."""
         return cls([range(limits.ITEMS)]) if array is None else cls.parse(array)
 
     @property
@@ -70,7 +70,7 @@ def _disjoint(runs: list[range]) -> Iterator[range]:
             groups.append([])
         groups[-1].append(run)
         reach = max(reach, run[-1])
-    budget = _LARGEST_INTERLEAVING
+    budget = _MAX_INTERLEAVED
     for group in groups:
         if len(group) == 1:
             yield group[0]
@@ -79,7 +79,5 @@ def _disjoint(runs: list[range]) -> Iterator[range]:
         else:
             budget -= sum(map(len, group))
             if budget < 0:
-                raise ValueError(
-                    f"stepped ranges that overlap may name at most {_LARGEST_INTERLEAVING:,} indexes"
-                )
+                raise ValueError(f"stepped ranges that overlap may name at most {_MAX_INTERLEAVED:,} indexes")
             yield from (range(*span) for span in Ranges.of(chain(*group)).spans())

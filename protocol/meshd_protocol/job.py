@@ -1,4 +1,9 @@
-"""The job document and a job's states."""
+"""The job document, which a user submits, and a job's states.
+
+A new field of `JobDocument` or `Needs` needs a default that means what jobs did before. Jobs are stored and
+leased without their defaults. Each member reports its `KNOWN_FIELDS`, and the scheduler gives it no job
+whose `fields_used` has any other, so a fleet of mixed versions needs nothing more.
+"""
 
 import hashlib
 import re
@@ -38,7 +43,7 @@ class JobState(StrEnum):
         return self not in (JobState.WAITING, JobState.RUNNING, JobState.CANCELLING)
 
 
-def _gang(value: object) -> int | str:
+def _parse_gang(value: object) -> int | str:
     if isinstance(value, str) and not value.strip().lstrip("-").isdecimal():
         return str(SliceType.parse(value))
     if isinstance(value, bool) or not isinstance(value, int | str) or not 1 <= int(value) <= limits.GANG:
@@ -46,19 +51,21 @@ def _gang(value: object) -> int | str:
     return int(value)
 
 
-def _octal(value: object) -> object:
+def _parse_octal(value: object) -> object:
     if isinstance(value, str) and not re.fullmatch(r"0?[0-7]{1,3}", value):
         raise ValueError(f"{value[:40]!r} is not a mask in octal, such as 022")
     return int(value, 8) if isinstance(value, str) else value
 
 
 DEFAULT_ATTEMPTS = 3
-Umask = Annotated[StrictInt, Field(ge=0, le=0o777), BeforeValidator(_octal)]
+Umask = Annotated[StrictInt, Field(ge=0, le=0o777), BeforeValidator(_parse_octal)]
 Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
 JobIds = Annotated[list[Annotated[StrictInt, Field(ge=1, lt=2**62)]], Field(max_length=limits.DEPENDENCIES)]
 
 
 class JobDocument(Written):
+    """A job as a user submits it: what to run, on which inputs, where, and within what limits."""
+
     program: Name | None = None
     args: list[OsText] = Field(default_factory=list)
     command: Argv | None = None
@@ -89,7 +96,7 @@ class JobDocument(Written):
     members: Annotated[list[Name], Field(min_length=1)] | None = None
     prefer: dict[str, str] = Field(default_factory=dict)
     avoid: dict[str, str] = Field(default_factory=dict)
-    gang: Annotated[int | str, BeforeValidator(_gang)] = 1
+    gang: Annotated[int | str, BeforeValidator(_parse_gang)] = 1
     replicas: Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)] | None = None
     strategy: Literal["binpack", "spread"] = "spread"
 
@@ -134,7 +141,7 @@ class JobDocument(Written):
         return self
 
     @model_validator(mode="after")
-    def _check_shape(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.service and (sources := self._given("count", "array", "inputs", "upload")):
             raise ValueError(f"{sources[0]} cannot be combined with a service; replicas says how many run")
         if self.model and self.gang != 1:
@@ -175,7 +182,7 @@ class JobDocument(Written):
 
     @property
     def has_items(self) -> bool:
-        """Whether it says what its items are. Otherwise it has one, and its arguments are taken as typed."""
+        """Whether it names its items. Otherwise it has one, and its arguments are taken as typed."""
         return bool(self._given("count", "array", "inputs", "upload", "replicas"))
 
     @property
@@ -188,18 +195,18 @@ class JobDocument(Written):
 
     @property
     def contents(self) -> dict[str, str]:
-        """The uploaded content that it names: by SHA-256, the place that names it."""
+        """The SHA-256 of each upload that it names, mapped to the naming field, for error messages."""
         sent = {entry.sha256: f"send: the content of {entry.path[:200]!r}" for entry in self.send}
         return sent | {self.stdin: "stdin: its content"} if self.stdin else sent
 
     @property
     def service(self) -> bool:
-        """Its items are replicas: each is started again whenever it ends."""
+        """Whether its items are replicas, each of which is started again whenever it ends."""
         return self.replicas is not None or self.model is not None
 
     @property
     def needs_port(self) -> bool:
-        """A service or a gang. Each of its leases has one item, and a port."""
+        """Whether it is a service or a gang, each of whose leases has one item and a port."""
         return self.service or self.gang != 1
 
     @cached_property
@@ -227,7 +234,7 @@ class JobDocument(Written):
 
     @cached_property
     def program_key(self) -> str:
-        """What item times and failures are kept under. Two users' `./run.sh` are two programs."""
+        """The key for its program's item times and failures. Two users' `./run.sh` are two programs."""
         if self.program:
             return self.program
         extra = [self.model and self.model.path, self.args, [each.model_dump() for each in self.send]]
@@ -238,16 +245,16 @@ class JobDocument(Written):
 
     @cached_property
     def fields_used(self) -> frozenset[str]:
-        needs = [f"needs.{name}" for name in _changed(self.needs)]
-        return frozenset((*_changed(self), *needs))
+        needs = [f"needs.{name}" for name in _non_default_fields(self.needs)]
+        return frozenset((*_non_default_fields(self), *needs))
 
     def packed(self) -> bytes:
-        """Without defaults, so that an older member can read a job that uses nothing new."""
-        return codec.pack(self.model_dump(include={*_changed(self)}, exclude_defaults=True))
+        """Encode it without defaults, so that an older member can read a job that uses nothing new."""
+        return codec.pack(self.model_dump(include={*_non_default_fields(self)}, exclude_defaults=True))
 
 
-def _changed(model: Written) -> list[str]:
-    """The fields that differ from their defaults. Far quicker than a dump."""
+def _non_default_fields(model: Written) -> list[str]:
+    """List the fields that differ from their defaults. It is far quicker than a dump."""
     defaults = _defaults(type(model))
     return [name for name in model.model_fields_set if getattr(model, name) != defaults[name]]
 
@@ -261,7 +268,7 @@ KNOWN_FIELDS = (*JobDocument.model_fields, *(f"needs.{name}" for name in Needs.m
 
 
 def parse_job(data: object) -> JobDocument:
-    """Checks a submitted document against the model and the stated limits."""
+    """Check a submitted document against the model and the stated limits."""
     document = validate(JobDocument, data)
     if document.total > limits.ITEMS:
         raise over_limit(f"the job has more items than the limit of {limits.ITEMS:,}")
@@ -283,5 +290,5 @@ def parse_job(data: object) -> JobDocument:
 
 @lru_cache(maxsize=32)
 def unpacked_job(spec: bytes) -> JobDocument:
-    """Remembered, since a job's document comes again with each of its leases."""
+    """Decode a stored job document. It is cached, since it comes again with each of the job's leases."""
     return codec.decode(JobDocument, spec)

@@ -1,7 +1,7 @@
-"""The journal: every decision that has to outlive its leader.
+"""The journal's records: every decision that has to outlive its leader, as in a write-ahead log.
 
-The durable state is these records and the results stream, folded together. A record's `at` is the
-results sequence that the leader had folded when it decided, so every replay interleaves them alike.
+The durable state is rebuilt by replaying these records and the results stream together. A record's `at` is
+the results sequence that the leader had applied when it decided, so every replay interleaves them alike.
 """
 
 from typing import Annotated, Literal
@@ -13,12 +13,12 @@ from meshd_protocol.messages import Epoch, Holding, Incarnation
 from meshd_protocol.models import Count, Token, Wire
 from meshd_protocol.ranges import Ranges
 
-# Raise it for any change that an older daemon would fold differently: that daemon then does not lead.
+# Raise it for any change that an older daemon would replay differently: that daemon then does not lead.
 STORE_VERSION = 2
 
 
 class Elected(Wire):
-    """Opens an epoch. A cursor below the ledger's means that its stream was rolled back."""
+    """A leader opens an epoch. A cursor below the replayed one means that its stream was rolled back."""
 
     kind: Literal["elected"] = "elected"
     leader: Incarnation
@@ -26,6 +26,8 @@ class Elected(Wire):
 
 
 class Admitted(Wire):
+    """A job was submitted. `spec` is its packed document; with `rejected`, it was refused for that reason."""
+
     kind: Literal["admitted"] = "admitted"
     job: Count
     token: Token
@@ -38,13 +40,15 @@ class Admitted(Wire):
     rejected: str | None = None
     # The contents of `send` and `stdin`, by their SHA-256.
     sent: list[Token] = Field(default_factory=list)
-    # It begins with the successes of this job, which has ended.
+    # The ended job whose successes this one inherits.
     retry_of: Count | None = None
     # The tokens of the jobs that this one retries, the latest first.
     lineage: list[Token] = Field(default_factory=list)
 
 
 class Aliased(Wire):
+    """A submission repeated the idempotency key of `job`, so its id, `alias`, names that job too."""
+
     kind: Literal["aliased"] = "aliased"
     alias: Count
     job: Count
@@ -108,7 +112,7 @@ class Lost(Wire):
     running: dict[int, Ranges] = {}
     # Those of them that had run for so long that a sleep or a cut link is the likelier cause.
     long_running: dict[int, Ranges] = {}
-    # Names the daemon's start. Format 1 has none, and there each loss counts in full.
+    # The `Incarnation.label` of the lost daemon. Format 1 has none, and there each loss counts in full.
     start: str = ""
 
 
@@ -122,7 +126,7 @@ class Evicted(Wire):
 
 
 class Judged(Wire):
-    """A gang broke. Its parts often fail because a peer has gone, and then it is not `charged`."""
+    """Whether a broken gang is `charged` an attempt. It is not if its parts failed as a peer had gone."""
 
     kind: Literal["judged"] = "judged"
     job: Count
@@ -132,11 +136,11 @@ class Judged(Wire):
 
 
 class Hosting(Wire):
-    """A change to the leases of a member that leads. No other record of them would survive it."""
+    """The leases of the leader's own member changed. That member usually dies with it, and cannot report."""
 
     kind: Literal["hosting"] = "hosting"
     member: str
-    # Those that are new or have changed. None clears them all.
+    # The leases that are new or have changed. None clears them all.
     leases: list[Holding] | None = None
     ended: list[str] = Field(default_factory=list)
 
@@ -149,7 +153,7 @@ class Cordoned(Wire):
 
 
 class Marked(Wire):
-    """A program fails on a member. The attempts that it burned there are given back."""
+    """A program is marked as failing on a member. The attempts that it used up there are given back."""
 
     kind: Literal["marked"] = "marked"
     member: str
@@ -165,14 +169,14 @@ class Unmarked(Wire):
 
 
 class SnapshotPart(Wire):
-    """Ended jobs. Snapshots share a part for as long as none of its jobs changes."""
+    """A blob of ended jobs. Snapshots share a part for as long as none of its jobs changes."""
 
     name: Token
     chunks: Count
 
 
 class Snapshotted(Wire):
-    """A snapshot holds the ledger as it was after the entry at `journal_seq`."""
+    """A snapshot was stored. It holds the durable state as it was after the entry at `journal_seq`."""
 
     kind: Literal["snapshotted"] = "snapshotted"
     name: Token
@@ -184,7 +188,7 @@ class Snapshotted(Wire):
 
 
 class Pulse(Wire):
-    """Changes nothing. Its append proves that the writer still leads, and saves the fleet clock."""
+    """A no-op record. Its append proves that the writer still leads, and saves the fleet clock."""
 
     kind: Literal["pulse"] = "pulse"
 
@@ -220,7 +224,7 @@ class Record(Wire):
 
 
 class Entry(Wire):
-    """One fenced append."""
+    """One message in the journal: a batch of records, appended behind the fence."""
 
     v: int = STORE_VERSION
     epoch: Epoch

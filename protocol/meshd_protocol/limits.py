@@ -13,7 +13,7 @@ ITEMS = 10**12
 ARRAY_RANGES = 10_000
 INPUT_BYTES = 512 * KIB
 INPUT_CHUNKS = 20_000
-# A function's or a resident program's. A command's output is limited by its job's quota alone.
+# A value from a function or a resident program. A command's output is limited by its job's quota alone.
 VALUE_BYTES = 32 * MIB
 STDIN_BYTES = GIB
 # A job document, a fleet file or a configuration file.

@@ -1,4 +1,4 @@
-"""What members and the leader tell each other.
+"""The messages between members and the leader.
 
 Any of these can be lost, repeated or late. Each one carries state, not a change to it, so the next
 repairs the last.
@@ -21,8 +21,8 @@ from meshd_protocol.ranges import Ranges
 from meshd_protocol.units import format_size
 
 
-class _Identity(Wire):
-    """It is compared several times for every message, and pydantic's own way is slow."""
+class _FastCompared(Wire):
+    """A model with quick `==` and `hash`. These are compared for every message, and pydantic's are slow."""
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -31,15 +31,15 @@ class _Identity(Wire):
         return hash(tuple(vars(self).values()))
 
 
-class Epoch(_Identity):
-    """The token tells apart two epochs that got one number from a wiped or rolled-back store."""
+class Epoch(_FastCompared):
+    """One leader's term. The token tells apart two that got one number from a wiped or rolled-back store."""
 
     number: Count
     token: Token
 
 
-class Incarnation(_Identity):
-    """One start of one daemon. `id` lives in its state directory."""
+class Incarnation(_FastCompared):
+    """One start of one daemon. `id` and the count of starts are kept in its state directory."""
 
     name: Name
     id: Token
@@ -51,7 +51,7 @@ class Incarnation(_Identity):
 
 
 class DeviceLoad(Wire):
-    """The figures of a device that move. They stay out of the `Offer`, whose digest would move with them."""
+    """A device's changing figures. They stay out of the `Offer`, whose digest would change with them."""
 
     share: Share | None = None
     utilization: Share | None = None
@@ -68,7 +68,7 @@ class Load(Wire):
 
 
 class Availability(Wire):
-    """A busy member takes work that no idle member can. An unavailable one takes none."""
+    """The owner's say. A busy member gets only work that no idle one can take; an unavailable one, none."""
 
     busy: str | None = None
     unavailable: str | None = None
@@ -77,7 +77,7 @@ class Availability(Wire):
 
 
 class Offer(Wire):
-    """What a machine brings to the fleet."""
+    """A member's inventory: the resources, programs and job fields that it offers to the fleet."""
 
     version: str
     job_fields: list[str]
@@ -102,7 +102,7 @@ class Offer(Wire):
 
 
 class Holding(Wire):
-    """A lease as its holder sees it: `items` have no acknowledged result yet."""
+    """A lease as its member holds it. `items` are those that have no acknowledged result yet."""
 
     epoch: Epoch
     number: Count
@@ -124,7 +124,7 @@ class Holding(Wire):
 
     @property
     def age(self) -> tuple[int, int]:
-        """Lower is older."""
+        """A sort key for leases, in the order of their grants. Lower is older."""
         return self.epoch.number, self.number
 
 
@@ -135,7 +135,7 @@ class Refusal(Wire):
     token: Token
     kind: Literal["path", "start"]
     why: str
-    # Refusals and evictions are counted together. Each is repeated until `Orders.heard` reaches it.
+    # Refusals and evictions share one counter. Each is repeated until `Orders.heard` reaches its number.
     number: Count = 0
 
 
@@ -154,7 +154,7 @@ Doing = Literal["fetching", "storing", "saving"]
 
 
 class Transfer(Wire):
-    """Bytes of one job on their way: its inputs and files, its results, or its checkpoints."""
+    """The progress of one job's bytes in transit: its inputs and files, its results, or its checkpoints."""
 
     job: Count
     doing: Doing
@@ -172,12 +172,14 @@ class FromMember(Message):
 
 
 class Heartbeat(FromMember):
+    """A member's periodic report. It proves that the member lives, and lists and renews its leases."""
+
     topic = "heartbeat"
     beat: Count
     epoch: Epoch | None = None
     # The last `Orders.serial` of this epoch that arrived. An earlier grant that is not listed is gone.
     serial: Count = 0
-    # The last acknowledged result. The leader reads up to it before it believes `leases`.
+    # The last acknowledged result. The leader reads results up to it before it believes `leases`.
     results_seq: Count = 0
     leases: list[Holding] = Field(default_factory=list)
     refusals: list[Refusal] = Field(default_factory=list)
@@ -185,6 +187,7 @@ class Heartbeat(FromMember):
     availability: Availability = Field(default_factory=Availability)
     load: Load = Field(default_factory=Load)
     device_loads: dict[str, DeviceLoad] = Field(default_factory=dict)
+    # The digest of its `Offer`.
     inventory: str
     warm: list[str] = Field(default_factory=list)
     transfers: list[Transfer] = Field(default_factory=list)
@@ -208,7 +211,7 @@ class Perf(FromMember):
 
 
 class SizeRequest(Message):
-    """From the leader, on a member's `size` subject: the model is not on the submitter's machine."""
+    """Asks a member, on its `size` subject, to read the sizes of a model that the submitter does not have."""
 
     token: Token
     job: Count
@@ -216,7 +219,7 @@ class SizeRequest(Message):
 
 
 class Sized(FromMember):
-    """`model` has its figures filled in. Without it, `refusal` says why."""
+    """The answer to a `SizeRequest`: `model` with its sizes filled in, or else a `refusal`."""
 
     topic = "sized"
     token: Token
@@ -226,6 +229,8 @@ class Sized(FromMember):
 
 
 class Beacon(Message):
+    """The leader's heartbeat. When it stops, the `successors` stand for election in that order."""
+
     epoch: Epoch
     leader: Incarnation
     # The leader's own clock. Only the leader reads it, when the bus echoes the beacon back.
@@ -235,6 +240,8 @@ class Beacon(Message):
 
 
 class Grant(Wire):
+    """A new lease, with all that its member needs to run it but the job's document."""
+
     lease: Holding
     attempt: Count
     start: Count
@@ -254,7 +261,7 @@ class Grant(Wire):
 
 
 class Orders(Message):
-    """From the leader to one member. Orders that arrive after later ones are ignored."""
+    """The leader's grants and revocations for one member. Those that arrive after later ones are ignored."""
 
     epoch: Epoch
     to: Incarnation
@@ -263,16 +270,16 @@ class Orders(Message):
     # Packed job documents, by job token.
     specs: dict[str, bytes] = Field(default_factory=dict)
     revoke: list[str] = Field(default_factory=list)
-    # Those of them whose job is ending. Nothing of theirs waits for room in the store.
+    # The revoked leases whose job is ending. Their results need not wait for room in the store.
     discard: list[str] = Field(default_factory=list)
-    # The number of the last refusal or eviction that the leader has taken in.
+    # Acknowledges refusals and evictions up to this number.
     heard: Count = 0
     # Waiting parts whose whole gang now holds its claims.
     start: list[str] = Field(default_factory=list)
-    # `no_overlap` leases, granted or renewed, run for a lease period from when this beat was sent.
+    # The `Heartbeat.beat` that this answers. `no_overlap` leases run for a lease period from its sending.
     answers: Count | None = None
     renew: list[str] = Field(default_factory=list)
-    # Jobs that have ended, by token. A runner that can serve no other is free to exit.
+    # Jobs that have ended, by token. A runner that can serve no other job is free to exit.
     ended: list[str] = Field(default_factory=list)
     resend_inventory: bool = False
     name_taken: bool = False

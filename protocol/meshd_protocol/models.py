@@ -1,4 +1,4 @@
-"""Base models, and validation errors as one plain sentence."""
+"""Base models, common field types, and validation errors as one plain sentence."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -22,7 +22,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Wire(BaseModel):
-    """What daemons write. Unknown fields are ignored, so a fleet can upgrade a machine at a time."""
+    """The base for what daemons write. Unknown fields are ignored, so machines can upgrade one at a time."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
@@ -32,7 +32,7 @@ class Message(Wire):
 
 
 class Written(Wire):
-    """What people write. An unknown field is a mistake, and is refused with the nearest known name."""
+    """The base for what people write. An unknown field is refused, with the nearest known name."""
 
     @model_validator(mode="before")
     @classmethod

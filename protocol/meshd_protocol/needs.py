@@ -16,32 +16,32 @@ _ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 def capability(text: str | None) -> tuple[int, int] | None:
-    """A compute capability as numbers, or None when it is not `major.minor`."""
+    """Parse a compute capability, or return None when it is not `major.minor`."""
     match = re.fullmatch(r"([0-9]{1,9})\.([0-9]{1,9})", (text or "").strip())
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _backend(name: str) -> str:
+def _canonical_backend(name: str) -> str:
     backend = _BACKEND_ALIASES.get(name.lower(), name.lower())
     if backend not in (*BACKENDS, "cpu"):
         raise ValueError(f"unknown backend {name[:40]!r}; choose from {', '.join(BACKENDS)} and cpu")
     return backend
 
 
-def _capability(text: str) -> str:
+def _check_capability(text: str) -> str:
     if capability(text) is None:
         raise ValueError(f"{text[:40]!r} is not a compute capability such as 8.0")
     return text.strip()
 
 
-def _device_id(text: str) -> str:
+def _canonical_device_id(text: str) -> str:
     match = re.fullmatch(r"(.+):([^:]+):([0-9]{1,9})", text)
     if not match:
         raise ValueError(f"{text[:40]!r} is not a device id such as ws1:cuda:0")
-    return f"{match[1]}:{_backend(match[2])}:{int(match[3])}"
+    return f"{match[1]}:{_canonical_backend(match[2])}:{int(match[3])}"
 
 
-Backend = Annotated[str, AfterValidator(_backend)]
+Backend = Annotated[str, AfterValidator(_canonical_backend)]
 Arch = Annotated[Name, AfterValidator(lambda name: _ARCH_ALIASES.get(name.lower(), name.lower()))]
 
 
@@ -53,11 +53,11 @@ class Needs(Written):
     gpus: float = Field(0, ge=0, le=100_000, strict=True)
     vram: Size = 0
     backends: list[Backend] = Field(default_factory=list)
-    compute_capability: Annotated[str, AfterValidator(_capability)] | None = None
+    compute_capability: Annotated[str, AfterValidator(_check_capability)] | None = None
     arch: Arch | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     paths: list[OsText] = Field(default_factory=list)
-    devices: list[Annotated[str, AfterValidator(_device_id)]] = Field(default_factory=list)
+    devices: list[Annotated[str, AfterValidator(_canonical_device_id)]] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_gpus(self) -> Self:
@@ -71,7 +71,7 @@ class Needs(Written):
 
     @property
     def millicpus(self) -> int:
-        """Claims are summed as integers, so that ten tenths make one CPU."""
+        """`cpus` in thousandths. Claims are summed as integers, so that ten tenths make one CPU."""
         return round(self.cpus * 1000)
 
     @property

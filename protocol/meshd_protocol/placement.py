@@ -1,4 +1,4 @@
-"""A model to serve, and the places that it could go."""
+"""A language model to serve, and the ways to place it on members and devices."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
@@ -15,8 +15,8 @@ DEFAULT_UTILIZATION = 0.9
 Engine = Literal["llama.cpp", "vllm"]
 
 # By engine, the figures that placement cannot do without.
-_ESSENTIAL = {"llama.cpp": ("layers", "layer_bytes"), "vllm": ("weight_bytes",)}
-_OWN_FIELDS = {
+_REQUIRED_FIELDS = {"llama.cpp": ("layers", "layer_bytes"), "vllm": ("weight_bytes",)}
+_ENGINE_FIELDS = {
     "llama.cpp": (
         *("layers", "layer_bytes", "kv_bytes_per_layer", "output_bytes"),
         *("device_overhead", "unified_overhead", "ram"),
@@ -24,7 +24,7 @@ _OWN_FIELDS = {
     "vllm": ("weight_bytes", "heads", "vocabulary"),
 }
 # The flags that carry a claim or an address. A second copy would break the claim or open another port.
-_OWN_FLAGS = {
+_RESERVED_FLAGS = {
     "llama.cpp": {
         *("--host", "--port", "--rpc", "-m", "--model", "-c", "--ctx-size", "-t", "--threads"),
         *("-ngl", "--gpu-layers", "--n-gpu-layers", "-ts", "--tensor-split", "-sm", "--split-mode"),
@@ -37,7 +37,7 @@ _OWN_FLAGS = {
 }
 
 
-def _path(text: str) -> str:
+def _check_path(text: str) -> str:
     if "\0" in text:
         raise ValueError("cannot hold a NUL character")
     if text.startswith("-"):
@@ -47,13 +47,13 @@ def _path(text: str) -> str:
 
 class ModelSpec(Written):
     engine: Engine
-    path: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_path)] | None = None
+    path: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_check_path)] | None = None
     context: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
     cpu_offload: StrictBool = False
     distributed: StrictBool = False
     utilization: float = Field(DEFAULT_UTILIZATION, gt=0, le=1, strict=True)
 
-    # The blocks. The output is one layer more.
+    # The number of transformer blocks. The output is one layer more.
     layers: Annotated[StrictInt, Field(ge=1, le=LAYERS)] | None = None
     layer_bytes: Size | None = None
     kv_bytes_per_layer: Size | None = None
@@ -72,23 +72,23 @@ class ModelSpec(Written):
     @model_validator(mode="after")
     def _check_figures(self) -> Self:
         other = "vllm" if self.engine == "llama.cpp" else "llama.cpp"
-        foreign = [name for name in _OWN_FIELDS[other] if getattr(self, name) is not None]
+        foreign = [name for name in _ENGINE_FIELDS[other] if getattr(self, name) is not None]
         if self.engine == "llama.cpp" and self.utilization != DEFAULT_UTILIZATION:
             foreign.append("utilization")
         if self.engine == "vllm" and self.cpu_offload:
             foreign.append("cpu_offload")
         if foreign:
             raise ValueError(f"{foreign[0]} goes with the engine {other}, not {self.engine}")
-        essential = _ESSENTIAL[self.engine]
-        missing = [name for name in essential if getattr(self, name) is None]
-        if missing and len(missing) < len(essential):
-            raise ValueError(f"{' and '.join(essential)} go together, and {missing[0]} is missing")
+        required = _REQUIRED_FIELDS[self.engine]
+        missing = [name for name in required if getattr(self, name) is None]
+        if missing and len(missing) < len(required):
+            raise ValueError(f"{' and '.join(required)} go together, and {missing[0]} is missing")
         if missing and self.path is None:
             raise ValueError(f"needs a path, or the figures in its place: at least {' and '.join(missing)}")
         if self.block_bytes is not None and len(self.block_bytes) != self.layers:
             raise ValueError("block_bytes needs one size for each of the layers")
         if 0 in (self.layer_bytes, self.weight_bytes):
-            raise ValueError(f"{essential[-1]} should be more than 0")
+            raise ValueError(f"{required[-1]} should be more than 0")
         return self
 
     @property
@@ -98,7 +98,7 @@ class ModelSpec(Written):
     def check_arguments(self, arguments: Iterable[str]) -> None:
         for argument in arguments:
             # Both engines read an underscore in a flag as a dash.
-            if (flag := argument.partition("=")[0].replace("_", "-")) in _OWN_FLAGS[self.engine]:
+            if (flag := argument.partition("=")[0].replace("_", "-")) in _RESERVED_FLAGS[self.engine]:
                 raise ValueError(f"args: meshd sets {flag} itself, from the model, needs and the placement")
 
 
@@ -115,7 +115,7 @@ class Candidate(Wire):
     vram: dict[int, Count] = Field(default_factory=dict)
     # It includes `vram` where memory is unified.
     ram: Count = 0
-    # Of a main, the layers on all devices, its subordinates' too.
+    # Set on the main member: the layers on all devices, its subordinates' too.
     offload_layers: Count | None = None
     # Each device's allocatable bytes, when llama.cpp uses several. `layers` is that split in whole layers.
     tensor_split: list[Count] = Field(default_factory=list)
@@ -128,5 +128,5 @@ class Candidate(Wire):
 
     @property
     def parts(self) -> list["Candidate"]:
-        """By rank."""
+        """The main member and its subordinates, by rank."""
         return [self, *self.subordinates]

@@ -1,6 +1,6 @@
 """Sets of items, kept as sorted half-open spans so that size costs nothing.
 
-Items are named by position, 0 to total - 1. `indexes.py` turns a position into the user's index.
+Items are named by position, 0 to total - 1. `Indexes` turns a position into the user's index.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class Ranges:
         return self.bounds[0]
 
     def slice(self, start: int, stop: int) -> Ranges:
-        """The members from the start-th up to the stop-th, counting from 0."""
+        """Return the numbers from the start-th up to the stop-th, counting from 0."""
         bounds: list[int] = []
         passed = 0
         for low, high in self.spans():
@@ -101,7 +101,7 @@ class Ranges:
         return Ranges(self.bounds[: 2 * count])
 
     def offsets_in(self, whole: Ranges) -> Iterator[tuple[int, int]]:
-        """Where this subset lies in a list that has one entry for each member of `whole`."""
+        """Yield the spans that this subset takes in a list with one entry for each number of `whole`."""
         passed = 0
         for low, high in whole.spans():
             for start, stop in (self & Ranges((low, high))).spans():
@@ -123,7 +123,7 @@ class Ranges:
     def __sub__(self, other: Ranges) -> Ranges:
         if not self.bounds or not other.bounds:
             return self
-        # Only the part of `other` that can matter is turned inside out.
+        # Only the part of `other` that can matter is complemented.
         first, last = self.bounds[0], self.bounds[-1]
         left, right = bisect_right(other.bounds, first), bisect_left(other.bounds, last)
         if left == right:

@@ -7,7 +7,7 @@ from meshd_protocol.models import M, validate
 
 
 class Rereader(Generic[M]):
-    """A field whose bytes have not changed is taken from the last message, at almost no cost."""
+    """Decodes one sender's messages, and reuses each field whose bytes are the same as in the last one."""
 
     def __init__(self, model: type[M]) -> None:
         self._model = model

@@ -18,7 +18,7 @@ from meshd_protocol.models import Count, Message, Name, Token, Wire, validate
 from meshd_protocol.ranges import NOTHING, Ranges
 
 # Details that `logs` and an item's status show, and that are no part of its record.
-_FOR_DEBUGGING = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry"))
+_DEBUG_DETAILS = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry"))
 CHUNK_BYTES = 512 * KIB
 
 
@@ -31,10 +31,10 @@ class StoredObject(Wire):
 
 
 class StoredOutput(StoredObject):
-    """The beginning of a long stdout or stderr, in chunks of `CHUNK_BYTES`. The item's details hold its end.
+    """The beginning of a long stdout or stderr, in chunks of `CHUNK_BYTES`.
 
-    They name it under `stored`, by stream. They also say `truncated`, which a reader that puts the two
-    together leaves out.
+    The item's details hold the end of the output, and name this object under `stored`, by stream. They also
+    say `truncated`, which a reader that joins the two leaves out.
     """
 
     # Whether the whole stream is UTF-8.
@@ -42,16 +42,18 @@ class StoredOutput(StoredObject):
 
 
 def stored_outputs(details: dict[str, Any]) -> dict[str, StoredOutput]:
-    """Of an item's details, or of its record."""
+    """Return the stored beginnings that an item's details or record name, by stream."""
     return {stream: validate(StoredOutput, each) for stream, each in details.get("stored", {}).items()}
 
 
 def without_stored(record: dict[str, Any]) -> dict[str, Any]:
-    """The record for a reader that is given the stored beginnings too."""
+    """Drop `stored` and `truncated` from a record, for a reader that gets the stored beginnings too."""
     return {key: value for key, value in record.items() if key not in ("stored", "truncated")}
 
 
 class ResultBatch(Message):
+    """The results of some items of one lease. Its body is inline, or `spilled` to an object if large."""
+
     job: Count
     token: Token
     lease: Token
@@ -67,9 +69,9 @@ class ResultBatch(Message):
     body: bytes = b""
     spilled: StoredObject | None = None
     part: Part | None = None
-    # In a batch with no `items`: one that was stopped from outside. The body holds its output so far.
+    # In a batch with no `items`: an item that was stopped from outside. The body holds its output so far.
     stopped: Ranges = NOTHING
-    # In a batch with no `items`: one whose checkpoint has been saved or, with `error`, could not be.
+    # In a batch with no `items`: an item whose checkpoint has been saved or, with `error`, could not be.
     saving: Ranges = NOTHING
     # Its items have all succeeded, and left no output, value or file.
     blank: bool = False
@@ -83,7 +85,7 @@ class ResultBatch(Message):
 
 @dataclass(frozen=True)
 class Body:
-    """Columns with one entry for each of the batch's items. `details` is sparse, by offset."""
+    """A batch's body: columns with one entry for each of its items. `details` is sparse, by offset."""
 
     inputs: list[Any] | None = None
     values: list[Any] | None = None
@@ -95,7 +97,7 @@ class Body:
         return codec.pack(vars(self))
 
     def packed_with(self, values: list[bytes], count: int) -> bytes:
-        """With `count` values that are packed already."""
+        """Pack it with `count` values that are packed already."""
         columns = {name: column for name, column in vars(self).items() if name != "values"}
         return codec.pack_with(columns, "values", values, count)
 
@@ -114,7 +116,7 @@ class Body:
 
 
 def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> Iterator[dict[str, Any]]:
-    """One record for each of `items`, a part of the batch. Outputs stay bytes."""
+    """Yield a record for each of `items`, a subset of the batch. Outputs stay bytes."""
     offsets = (offset for span in items.offsets_in(batch.items) for offset in range(*span))
     return records_at(batch, body, items, indexes, offsets)
 
@@ -122,7 +124,7 @@ def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> 
 def records_at(
     batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes, offsets: Iterable[int]
 ) -> Iterator[dict[str, Any]]:
-    """For a caller that knows where the items are in the batch's columns."""
+    """Yield the records of `items`, given their `offsets` in the batch's columns."""
     for position, index, offset in zip(items, indexes.of(items), offsets, strict=True):
         ok = position not in batch.failed
         record = {"index": index, "ok": ok, "member": batch.member, "attempt": batch.attempt}
@@ -132,18 +134,18 @@ def records_at(
             record["value"] = body.values[offset]
         if details := body.details.get(offset):
             record |= details
-            for key in details.keys() & _FOR_DEBUGGING:
+            for key in details.keys() & _DEBUG_DETAILS:
                 del record[key]
         yield record
 
 
 def with_text(record: dict[str, Any]) -> dict[str, Any]:
-    """A record as the API gives it: an output is text when it is UTF-8, and base64 when it is not."""
-    shown = dict(record)
+    """Return a record as the API gives it: an output is text if it is UTF-8, and base64 if it is not."""
+    decoded = dict(record)
     for stream in ("stdout", "stderr"):
-        if stream in shown:
+        if stream in decoded:
             try:
-                shown[stream] = shown[stream].decode()
+                decoded[stream] = decoded[stream].decode()
             except UnicodeDecodeError:
-                shown[f"{stream}_base64"] = base64.b64encode(shown.pop(stream)).decode()
-    return shown
+                decoded[f"{stream}_base64"] = base64.b64encode(decoded.pop(stream)).decode()
+    return decoded

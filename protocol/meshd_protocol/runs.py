@@ -1,4 +1,4 @@
-"""A member's running items, for debugging: how each was started, and what it has printed so far.
+"""Messages that tail a member's running items: how each was started, and what it has printed so far.
 
 A run's stdout and stderr are each one stream of bytes, counted from 0. A live tail and the stored batch
 give offsets into the same two streams, so a reader passes from one to the other without repeating a byte.
@@ -14,7 +14,7 @@ TAIL_RUNS = 256
 
 
 class Offsets(Wire):
-    """How much of one run a reader has. `item` is a position."""
+    """How many bytes of one run's output a reader has already. `item` is a position."""
 
     lease: Token
     item: Count
@@ -23,19 +23,19 @@ class Offsets(Wire):
 
 
 class TailRequest(Message):
-    """From the leader, on a member's `tail` subject. The member replies with a `Tail`."""
+    """Asks a member, on its `tail` subject, for the output of running items. It replies with a `Tail`."""
 
     token: Token
     # None asks for every running item of the job.
     item: Count | None = None
     # A run that is not listed is read from 0.
     offsets: list[Offsets] = []
-    # Of output, over all the runs in the reply.
+    # The limit on output, over all the runs in the reply.
     most_bytes: int = Field(TAIL_BYTES, ge=0, le=TAIL_BYTES)
 
 
 class Output(Wire):
-    """`data` begins at `at`: the offset asked for, or a later one if the member has dropped bytes."""
+    """A piece of a stream. It begins `at` the offset asked for, or later if the member has dropped bytes."""
 
     at: Count = 0
     data: bytes = b""
@@ -58,6 +58,6 @@ class LiveRun(Wire):
 
 
 class Tail(Message):
-    """Only items that are running now, and at most `TAIL_RUNS` of them."""
+    """The answer to a `TailRequest`: items that are running now, and at most `TAIL_RUNS` of them."""
 
     runs: list[LiveRun] = []

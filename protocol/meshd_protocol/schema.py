@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from meshd_protocol import answers, api, messages, runs
-from meshd_protocol.errors import MEANINGS
+from meshd_protocol.errors import ERROR_DESCRIPTIONS
 from meshd_protocol.files import FileProgress, FileUpload
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
@@ -98,7 +98,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def schema() -> dict[str, Any]:
-    """It is itself the schema of a job document. Subjects are given without the fleet's name."""
+    """Build the schema. Its root validates a job document. Subjects are given without the fleet's name."""
     every = [model for table in (_REQUESTS, _ANSWERS, _SUBJECTS) for each in table.values() for model in each]
     every.append(answers.Failure)
     references, definitions = models_json_schema(
@@ -120,6 +120,6 @@ def schema() -> dict[str, Any]:
             for verb, models in _REQUESTS.items()
         },
         "messages": {subject: one_of(*models) for subject, models in _SUBJECTS.items()},
-        "errors": {code.value: meaning for code, meaning in MEANINGS.items()},
+        "errors": {code.value: meaning for code, meaning in ERROR_DESCRIPTIONS.items()},
         **definitions,
     }

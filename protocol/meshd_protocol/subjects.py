@@ -11,7 +11,7 @@ FleetName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 
 
 def escape(name: str) -> str:
-    """A member's name as one subject token."""
+    """Percent-encode a member's name as one subject token."""
     return quote(name, safe="").replace(".", "%2E").replace("~", "%7E")
 
 

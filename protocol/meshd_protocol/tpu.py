@@ -8,12 +8,12 @@ TYPE_LABEL = "tpu-type"
 WORKER_LABEL = "tpu-worker"
 CHIP_REQUESTS = (1, 2, 4, 8)
 
-_CORES_A_CHIP = {"v2": 2, "v3": 2, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1, "v7x": 2}
+_CORES_PER_CHIP = {"v2": 2, "v3": 2, "v4": 2, "v5p": 2, "v5litepod": 1, "v6e": 1, "v7x": 2}
 _TYPE = re.compile(r"(?:v|tpu)([0-9]{1,3}[a-z]{0,20})-([0-9]{1,6})")
 
 
 def generation_of(text: str) -> str | None:
-    """`v7x` for `tpu7x-16`, even of a generation that is not known here. None for what is no type."""
+    """Return a slice type's generation, known or not: `v7x` for `tpu7x-16`. None if it is no slice type."""
     match = _TYPE.fullmatch(text.strip().lower())
     return f"v{match[1]}" if match else None
 
@@ -28,8 +28,10 @@ class SliceType:
         match = _TYPE.fullmatch(text.strip().lower())
         if not match or not int(match[2]):
             raise ValueError(f"{text[:40]!r} is not a TPU slice's type such as v4-16")
-        if (generation := f"v{match[1]}") not in _CORES_A_CHIP:
-            raise ValueError(f"unknown TPU generation {generation[:40]!r}; known: {', '.join(_CORES_A_CHIP)}")
+        if (generation := f"v{match[1]}") not in _CORES_PER_CHIP:
+            raise ValueError(
+                f"unknown TPU generation {generation[:40]!r}; known: {', '.join(_CORES_PER_CHIP)}"
+            )
         return cls(generation, int(match[2]))
 
     def __str__(self) -> str:
@@ -37,16 +39,16 @@ class SliceType:
 
     @property
     def head_label(self) -> str:
-        """Only worker 0 carries it."""
+        """The label that only worker 0 of the slice carries."""
         return f"TPU-{self}-head"
 
     @property
     def chips(self) -> int:
-        return max(1, self.cores // _CORES_A_CHIP[self.generation])
+        return max(1, self.cores // _CORES_PER_CHIP[self.generation])
 
     @property
     def chips_a_host(self) -> int:
-        one_host = _CORES_A_CHIP[self.generation] == 1 and self.chips <= 8
+        one_host = _CORES_PER_CHIP[self.generation] == 1 and self.chips <= 8
         return self.chips if one_host else min(4, self.chips)
 
     @property

@@ -38,7 +38,7 @@ def format_size(size: float) -> str:
 
 
 def check_memory_size(size: int) -> int:
-    """Refuses a size under 1 MiB. Other schedulers read a bare number as megabytes or gigabytes."""
+    """Refuse a size under 1 MiB. Other schedulers read a bare number as megabytes or gigabytes."""
     if 0 < size < 2**20:
         number = size if size % 1024 or size < 2**17 else size // 1024
         likely = f"{number}{'G' if size < 100 else 'M'}"

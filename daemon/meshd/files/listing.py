@@ -9,7 +9,7 @@ from enum import Enum, auto
 from meshd.files.globs import Globs
 from meshd.files.tree import Parts
 from meshd_protocol.errors import over_limit
-from meshd_protocol.files import ARCHIVE_ENTRIES, DEPTH
+from meshd_protocol.files import ARCHIVE_ENTRIES, MAX_DEPTH
 
 _EVERYTHING = Globs()
 
@@ -74,8 +74,8 @@ def listing_of(
 
 def _entry(root: str, parts: Parts, *, keep_links: bool) -> FileEntry | str:
     """Return the entry for a path, or the reason why it cannot have one."""
-    if len(parts) > DEPTH:
-        return f"is more than {DEPTH} folders deep"
+    if len(parts) > MAX_DEPTH:
+        return f"is more than {MAX_DEPTH} folders deep"
     path = os.path.join(root, *parts)
     status = os.lstat(path)
     if stat.S_ISDIR(status.st_mode):

@@ -1,8 +1,4 @@
-"""Removes messages from a stream.
-
-A cluster's messages are deleted one by one. When a server before 2.9.21 restarts, it replays a purge from its
-log as a purge of all that the stream then held, and no client can tell which versions a cluster has.
-"""
+"""Removes messages from a stream."""
 
 import asyncio
 import contextlib
@@ -33,6 +29,8 @@ async def erase(
         request = {"filter": pattern, "seq": below}
         await stream.call("STREAM.PURGE", {key: value for key, value in request.items() if value}, timeout=10)
         return
+    # A cluster's messages are deleted one by one. A server before 2.9.21 that restarts replays a purge from
+    # its log as a purge of all that the stream then held, and no client can tell a cluster's versions.
     state = (await stream.info(pattern and {"subjects_filter": pattern}))["state"]
     first, stop = max(state["first_seq"], 1), min(below or 2**63, state["last_seq"] + 1)
     concurrency = 1 if in_order else _DELETES_IN_FLIGHT
