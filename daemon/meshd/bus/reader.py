@@ -1,8 +1,4 @@
-"""Reads a stream in order, without gaps.
-
-It uses a throw-away pull consumer and keeps the position itself. On any doubt (a gap, silence, an error)
-it makes a new consumer from that position.
-"""
+"""Reads a stream in order, without gaps."""
 
 import asyncio
 import contextlib
@@ -23,7 +19,11 @@ _RETRY_SECONDS = 0.1
 
 
 class Reader:
-    """Calls `handle` with each message after a sequence. After a BusError it gets that message again."""
+    """Calls `handle` with each message after a sequence, in order. After a BusError it gets that one again.
+
+    It uses an ephemeral pull consumer and keeps the position itself. On any doubt (a gap, silence, an error)
+    it makes a new consumer from that position.
+    """
 
     def __init__(
         self, stream: Stream, after: int, handle: Callable[[StoredMessage], Awaitable[None]]
