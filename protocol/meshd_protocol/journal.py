@@ -126,7 +126,7 @@ class Evicted(Wire):
 
 
 class Judged(Wire):
-    """Whether a broken gang is `charged` an attempt. It is not if its parts failed as a peer had gone."""
+    """A gang broke. It is `charged` an attempt, unless its parts failed only because a peer had gone."""
 
     kind: Literal["judged"] = "judged"
     job: Count

@@ -68,7 +68,7 @@ class Load(Wire):
 
 
 class Availability(Wire):
-    """The owner's say. A busy member gets only work that no idle one can take; an unavailable one, none."""
+    """Whether a member takes work. If busy, only work that no idle member can; if unavailable, none."""
 
     busy: str | None = None
     unavailable: str | None = None

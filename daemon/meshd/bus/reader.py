@@ -19,7 +19,7 @@ _RETRY_SECONDS = 0.1
 
 
 class Reader:
-    """Calls `handle` with each message after a sequence, in order. After a BusError it gets that one again.
+    """Calls `handle` with each message after a sequence, in order, and again if it raises BusError.
 
     It uses an ephemeral pull consumer and keeps the position itself. On any doubt (a gap, silence, an error)
     it makes a new consumer from that position.
