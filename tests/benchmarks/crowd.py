@@ -10,7 +10,7 @@ import sys
 from functools import partial
 
 from meshd.base.clock import now
-from meshd.base.effects import Publish
+from meshd.base.effects import Publish, Tick
 from meshd.base.logs import make_logger
 from meshd.bus.driver import Driver, open_scope
 from meshd.bus.link import BusError, Link
@@ -37,7 +37,7 @@ class Drifting(MemberMachine):
     """Its measurements differ in every heartbeat, as a real machine's do."""
 
     def handle(self, event, now):
-        if isinstance(event, events.Tick):
+        if isinstance(event, Tick):
             load = Load(memory_available=random.randrange(8 * GIB, 60 * GIB), others_cpu=random.random() / 10)
             event = events.Sensed(Availability(), load, [])
             self.stock.loads = {
@@ -56,9 +56,9 @@ class StandIn:
         )  # fmt: skip
         me = Incarnation(name=self._name, id=self._name, start=1)
         self._machine = machine = Drifting(me, offer, store.subjects, Timings())
-        self._driver = Driver(scope, lambda: machine.wake_at, lambda: self.feed(events.Tick()))
+        self._driver = Driver(scope, lambda: machine.wake_at, lambda: self.feed(Tick()))
         scope.listen(store.subjects.member("lease", self._name), Orders, self.feed)
-        self.feed(events.Tick())
+        self.feed(Tick())
         if number % 4 == 0:
             cards = [Device(backend="cuda", index=at, memory=24 * GIB, share=1) for at in range(GPUS)]
             self.feed(events.Probed(Survey(cards, {}, {})))

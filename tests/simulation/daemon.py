@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from meshd.base.effects import Publish
+from meshd.base.effects import Publish, Tick
 from meshd.leader.election import Election
 from meshd.leader.events import Resign
 from meshd.leader.log.writer import StepDown
@@ -89,7 +89,7 @@ class Daemon:
 
     def tick(self) -> None:
         if self.member.wake_at <= self.now:
-            self.tell_member(events.Tick())
+            self.tell_member(Tick())
         if self.leadership:
             self.leadership.tick()
         elif self.election.tick(self.now):

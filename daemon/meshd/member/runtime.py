@@ -8,6 +8,8 @@ from importlib.metadata import version
 
 import psutil
 
+from meshd.base.clock import now
+from meshd.base.effects import Log, Publish, Tick
 from meshd.base.waking import next_multiple_of
 from meshd.bus.driver import Driver, Scope
 from meshd.bus.link import BusError, BusMessage
@@ -47,18 +49,18 @@ class MemberRuntime:
         self._store = store
         self._config = config
         self._guard = guard
-        self._driver = Driver[events.Event](self.machine, events.Tick(), scope, self._perform)
+        self._driver = Driver(scope, lambda: self.machine.wake_at, lambda: self._feed(Tick()))
         self._launcher = Launcher(config)
         self._pool = RunnerPool(
             scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory
         )
         self._tracker = TransferTracker(store)
         self._transfers: list[Transfer] = []
-        self._memory_evictor = MemoryEvictor(self._driver.feed)
+        self._memory_evictor = MemoryEvictor(self._feed)
         self._memory_available: int | None = None
         self._workspace = Workspace(config, self._tracker, scope.log, me.id)
         self._context = ExecutionContext(
-            self._launcher, self._pool, InputCache(self._tracker), self._workspace, self._driver.feed
+            self._launcher, self._pool, InputCache(self._tracker), self._workspace, self._feed
         )
         self._owner = OwnerWatch(
             config, scope.log, guard.items_cpu, lambda: self._pool.occupied, self._sensed
@@ -83,8 +85,8 @@ class MemberRuntime:
         scope.start(self._owner.run())
         # The member keeps quiet until then, so that nobody takes it for a machine without devices.
         await self._surveyed.wait()
-        scope.listen(subjects.leader, Beacon, self._driver.feed)
-        scope.listen(subjects.member("lease", config.name), Orders, self._driver.feed)
+        scope.listen(subjects.leader, Beacon, self._feed)
+        scope.listen(subjects.member("lease", config.name), Orders, self._feed)
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
         scope.start(sizing.serve(scope, subjects, self.machine.me))
         while True:
@@ -94,7 +96,7 @@ class MemberRuntime:
                 self._pool.free_scratch()
             if (transfers := self._tracker.report()) != self._transfers:
                 self._transfers = transfers
-                self._driver.feed(events.Transferring(transfers))
+                self._feed(events.Transferring(transfers))
             await next_multiple_of(self._config.timings.heartbeat)
 
     @property
@@ -102,7 +104,7 @@ class MemberRuntime:
         return len(self._executions)
 
     def leave(self) -> None:
-        self._driver.feed(events.Leave())
+        self._feed(events.Leave())
 
     async def dismiss_runners(self, max_grace: float) -> bool:
         """Lets the idle runners exit. Returns whether every runner so far has done so in time."""
@@ -119,10 +121,10 @@ class MemberRuntime:
             self._observe(events.Addressed(address))
 
     def _probed(self, survey: Survey) -> None:
-        self._driver.feed(events.Probed(survey))
+        self._feed(events.Probed(survey))
         self._surveyed.set()
         while self._early_events:
-            self._driver.feed(self._early_events.popitem()[1])
+            self._feed(self._early_events.popitem()[1])
         self._owner.observe_devices(survey.devices)
 
     def _sensed(self, verdict: Verdict, load: Load) -> None:
@@ -138,7 +140,7 @@ class MemberRuntime:
 
     def _observe(self, event: events.Event) -> None:
         if self._surveyed.is_set():
-            self._driver.feed(event)
+            self._feed(event)
         else:
             self._early_events[type(event)] = event
 
@@ -151,8 +153,17 @@ class MemberRuntime:
         except MeshdError as error:
             self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
 
+    def _feed(self, event: events.Event) -> None:
+        self._driver.step(self._handle, event)
+
+    def _handle(self, event: events.Event) -> None:
+        for effect in self.machine.handle(event, now()):
+            self._perform(effect)
+
     def _perform(self, effect: events.Effect) -> None:
         match effect:
+            case Publish() | Log():
+                self._driver.send(effect)
             case events.Run():
                 lease = effect.grant.lease
                 self._executions[lease.id] = LeaseExecution(effect, self._context, self._memory_available)
@@ -185,19 +196,19 @@ class MemberRuntime:
     async def _execute(self, lease: str) -> None:
         last = await self._executions[lease].run()
         del self._executions[lease]
-        self._driver.feed(last)
+        self._feed(last)
 
     async def _store_batch(self, batch: ResultBatch) -> None:
         try:
             # It needs no message id: a batch that is stored twice is folded once.
             ack = await self._store.append_result(batch.token, codec.encode(batch))
         except StreamFullError as error:
-            self._driver.feed(events.NotStored(error.stream))
+            self._feed(events.NotStored(error.stream))
         except BusError:
-            self._driver.feed(events.NotStored())
+            self._feed(events.NotStored())
         else:
             self._drop_checkpoints(batch)
-            self._driver.feed(events.Stored(ack.seq))
+            self._feed(events.Stored(ack.seq))
 
     def _drop_checkpoints(self, stored: ResultBatch) -> None:
         spent = self._context.spent_checkpoints

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from meshd.base.effects import Tick
 from meshd.config.fleet import Timings
 from meshd.leader import events
 from meshd.leader.log.replay import JournalMessage, Replay
-from meshd.member.core.events import Leave, Tick
+from meshd.member.core.events import Leave
 from meshd.member.core.machine import MemberMachine
 from meshd_protocol import codec
 from meshd_protocol.journal import Entry, Record, Snapshotted

@@ -1,7 +1,8 @@
 import pytest
 
+from meshd.base.effects import Tick
 from meshd.config.fleet import Timings
-from meshd.member.core.events import Addressed, Freeze, Probed, Progress, Sensed, Stop, Tick, Vacate
+from meshd.member.core.events import Addressed, Freeze, Probed, Progress, Sensed, Stop, Vacate
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import Survey
 from meshd_protocol.claims import WHOLE, Claim, DeviceClaim

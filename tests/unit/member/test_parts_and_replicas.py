@@ -1,6 +1,7 @@
 import pytest
 
-from meshd.member.core.events import Leave, Progress, Sensed, Stop, Tick
+from meshd.base.effects import Tick
+from meshd.member.core.events import Leave, Progress, Sensed, Stop
 from meshd_protocol.claims import Claim, Part
 from meshd_protocol.messages import Availability, Beacon, Epoch, Load
 from meshd_protocol.ranges import Ranges

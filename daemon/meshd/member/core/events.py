@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from meshd.base.effects import Log, Publish
+from meshd.base.effects import Log, Publish, Tick
 from meshd.member.core.workloads import WorkloadRules, rules_for
 from meshd.member.devices.survey import Survey
 from meshd_protocol.fleet import Device
@@ -11,11 +11,6 @@ from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Availability, Beacon, Grant, Load, Orders, Refusal, Transfer
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
-
-
-@dataclass(frozen=True)
-class Tick:
-    """The time that the machine asked to be woken at has come."""
 
 
 @dataclass(frozen=True)
