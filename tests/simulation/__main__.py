@@ -22,7 +22,7 @@ def _shown(value: object) -> str:
         return f"[{', '.join(map(_shown, value))}]"
     elif isinstance(value, set | frozenset):
         return _shown(sorted(value))
-    elif type(value).__repr__ is object.__repr__:
+    elif callable(value) or type(value).__repr__ is object.__repr__:
         # Its address differs from one process to the next.
         return type(value).__name__
     else:

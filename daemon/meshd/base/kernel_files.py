@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from pathlib import Path
 
 _PAGE_BYTES = 4096
 
@@ -22,3 +23,15 @@ def current_umask() -> int:
         return int(found[1], 8)
     os.umask(mask := os.umask(0o077))
     return mask
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
+def file_system_of(path: Path) -> str:
+    import psutil
+
+    path = nearest_existing(path).resolve()
+    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
+    return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else "unknown"

@@ -16,8 +16,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
+from meshd.base.kernel_files import file_system_of, nearest_existing
 from meshd_protocol.limits import GIB, MIB
 
 _GRANT_FACTOR = 2
@@ -54,7 +53,7 @@ def grant_for_disk(*, free: int, stored: int, reserved: int) -> int:
 
 
 def free_bytes(store: Path) -> int:
-    return shutil.disk_usage(_nearest_existing(store)).free
+    return shutil.disk_usage(nearest_existing(store)).free
 
 
 def grant_for_store(store: Path) -> int:
@@ -72,12 +71,6 @@ def store_kind(store: Path) -> str | None:
     if not any(store.glob("jetstream/*/streams/*")):
         return None
     return "several" if any(store.glob("jetstream/*/_js_")) else "one"
-
-
-def file_system_of(store: Path) -> str:
-    path = _nearest_existing(store).resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
-    return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else "unknown"
 
 
 def can_be_synchronous(store: Path) -> bool:
@@ -102,7 +95,3 @@ def set_synchronous(store: Path, *, wanted: bool) -> None:
 def _walk(store: Path, *, folders: bool = False) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(store):
         yield from (Path(folder, name) for name in (names + subfolders if folders else names))
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())

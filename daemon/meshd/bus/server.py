@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from meshd.base.kernel_files import file_system_of
 from meshd.base.small_files import private_opener
 from meshd.bus import disk
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
@@ -53,7 +54,7 @@ def server_version(binary: str) -> tuple[int, ...]:
 
 def durability_gap(version: tuple[int, ...], store: Path) -> str | None:
     """Say why a power cut could lose acknowledged work, and after a semicolon the fix. None if it cannot."""
-    kind = disk.file_system_of(store)
+    kind = file_system_of(store)
     if kind in ("tmpfs", "ramfs"):
         return f"{store} is in memory ({kind}), so a power cut loses every job; keep the store on a disk"
     if version >= SYNC_SINCE or disk.can_be_synchronous(store):

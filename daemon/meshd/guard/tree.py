@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from meshd.base.kernel_files import file_system_of
 from meshd.runner.memory import peak_of
 
 _SET_CHILD_SUBREAPER = 36
@@ -125,7 +127,26 @@ def file_open_for_writing(pids: Iterable[int], folder: str) -> str | None:
         with contextlib.suppress(OSError):
             if path := next(_written_by(pid, inside), None):
                 return path.removeprefix(inside)
-    return None
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return next((path.removeprefix(inside) for path in paths if _is_being_emptied(path)), None)
+
+
+def _is_being_emptied(path: str) -> bool:
+    """Whether an empty file has a writer, which the kernel tells by refusing a read lease.
+
+    An `open` that truncates shows no descriptor until it returns, and on a busy disk that takes long.
+    """
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        if sys.platform == "linux" and not os.lstat(path).st_size:
+            stack.callback(os.close, file := os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+            # A writer that comes now raises this signal, which unlike SIGIO does not kill.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                # Network file systems refuse every lease.
+                return not file_system_of(Path(path)).startswith(("nfs", "cifs", "smb"))
+    return False
 
 
 def _written_by(pid: int, inside: str) -> Iterator[str]:
