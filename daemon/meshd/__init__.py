@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from meshd.client.async_job import AsyncJob
     from meshd.client.blocking import Client, Job
     from meshd.client.connection import Patience
-    from meshd.client.errors import ItemFailedError, JobFailedError
     from meshd.client.local_fleet import LocalFleet
-    from meshd.client.results import ResultPage
+    from meshd.client.results import ItemFailedError, JobFailedError, ResultPage
     from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry, StoreUse
     from meshd_protocol.errors import MeshdError
     from meshd_protocol.fleet import MemberView
@@ -43,10 +42,10 @@ _HOMES = {
     "AsyncJob": "meshd.client.async_job",
     "Client": "meshd.client.blocking",
     "FleetEvent": "meshd_protocol.answers",
-    "ItemFailedError": "meshd.client.errors",
+    "ItemFailedError": "meshd.client.results",
     "ItemStatus": "meshd_protocol.answers",
     "Job": "meshd.client.blocking",
-    "JobFailedError": "meshd.client.errors",
+    "JobFailedError": "meshd.client.results",
     "JobPage": "meshd_protocol.answers",
     "JobState": "meshd_protocol.job",
     "JobStatus": "meshd_protocol.answers",

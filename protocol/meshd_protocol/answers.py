@@ -9,7 +9,7 @@ from meshd_protocol.files import CodeFolder, Collected
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Transfer
-from meshd_protocol.models import Wire
+from meshd_protocol.models import WireModel
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
@@ -21,18 +21,18 @@ Ending = Literal["running", "succeeded", "failed", "evicted", "lost", "stopped"]
 _OutputBytes = Annotated[bytes, WithJsonSchema({"type": "string"})]
 
 
-class Cause(Wire):
+class Cause(WireModel):
     code: ErrorCode
     message: str
 
 
-class Failure(Wire):
+class Failure(WireModel):
     """The answer to any request that was refused or could not be served."""
 
     error: Cause
 
 
-class JobStatus(Wire):
+class JobStatus(WireModel):
     """Where a job stands. `reason` says why it waits, or why it ended early."""
 
     id: int
@@ -61,7 +61,7 @@ class JobStatus(Wire):
     warning: str | None = None
 
 
-class Accepted(Wire):
+class Accepted(WireModel):
     """The answer to `submit`. `reason` says why no member can run the job."""
 
     job: int
@@ -75,18 +75,18 @@ class Retried(Accepted):
     items: int
 
 
-class Forgot(Wire):
+class Forgot(WireModel):
     job: int
 
 
-class Attended(Wire):
+class Attended(WireModel):
     """The answer to `attend`. Ask again in `again_in` seconds, without the jobs that have `ended`."""
 
     again_in: float
     ended: list[int]
 
 
-class SavedCheckpoint(Wire):
+class SavedCheckpoint(WireModel):
     """An item's latest checkpoint: a tar in numbered chunks, for `download`."""
 
     index: int
@@ -95,7 +95,7 @@ class SavedCheckpoint(Wire):
     chunks: int
 
 
-class Checkpoints(Wire):
+class Checkpoints(WireModel):
     """A page of a job's checkpoints. Ask again with `after` set to `next`, until that is null."""
 
     checkpoints: list[SavedCheckpoint]
@@ -103,7 +103,7 @@ class Checkpoints(Wire):
     next: int | None
 
 
-class JobCode(Wire):
+class JobCode(WireModel):
     """The answer to `code`: what a client needs of a job to make the `code` of its retry."""
 
     cwd: str | None
@@ -111,15 +111,15 @@ class JobCode(Wire):
     code: list[CodeFolder]
 
 
-class Uploaded(Wire):
+class Uploaded(WireModel):
     upload: str
 
 
-class Downloaded(Wire):
+class Downloaded(WireModel):
     data: bytes
 
 
-class ItemRun(Wire):
+class ItemRun(WireModel):
     """One start of an item, or of one part of its gang. A field is null where it is not known."""
 
     attempt: int
@@ -135,7 +135,7 @@ class ItemRun(Wire):
     seconds: float | None = None
 
 
-class ItemStatus(Wire):
+class ItemStatus(WireModel):
     """Where one item stands. `runs` are its latest, oldest first; `earlier_runs` counts those left out."""
 
     job: int
@@ -146,7 +146,7 @@ class ItemStatus(Wire):
     earlier_runs: int = 0
 
 
-class LogEntry(Wire):
+class LogEntry(WireModel):
     """The next output of one run. In JSON an output is text, or `stdout_base64` when it is not UTF-8."""
 
     index: int
@@ -162,7 +162,7 @@ class LogEntry(Wire):
     error: str | None = None
 
 
-class LogPage(Wire):
+class LogPage(WireModel):
     """A page of a job's output. With `more`, ask again at once. With `final`, nothing will follow."""
 
     entries: list[LogEntry]
@@ -171,7 +171,7 @@ class LogPage(Wire):
     final: bool
 
 
-class ResultRecord(Wire):
+class ResultRecord(WireModel):
     """The result of one item. A field that does not apply is absent."""
 
     index: int
@@ -192,20 +192,20 @@ class ResultRecord(Wire):
     partial: bool = False
 
 
-class RecordPage(Wire):
+class RecordPage(WireModel):
     records: list[ResultRecord]
     cursor: str
     final: bool
 
 
-class PagePart(Wire):
+class PagePart(WireModel):
     """A stored batch, and those of its `items` that count: a duplicate run's are left out."""
 
     batch: ResultBatch
     items: Ranges
 
 
-class BatchPage(Wire):
+class BatchPage(WireModel):
     parts: list[PagePart]
     # The job's token: a job that got the same id from a wiped store has another.
     token: str
@@ -222,21 +222,21 @@ def cursor_text(delivered: Ranges) -> str:
     return "c" + ".".join(map(str, delivered.bounds))
 
 
-class RecordPiece(Wire):
+class RecordPiece(WireModel):
     """A piece of one record. Join each `text` until `next` is null, and parse the whole as JSON."""
 
     text: str
     next: int | None
 
 
-class Endpoint(Wire):
+class Endpoint(WireModel):
     index: int
     member: str
     url: str
     ready: bool
 
 
-class Endpoints(Wire):
+class Endpoints(WireModel):
     """A service's replicas. `urls` are the ready ones; `endpoints` also has those that are starting."""
 
     job: int
@@ -247,7 +247,7 @@ class Endpoints(Wire):
     endpoints: list[Endpoint]
 
 
-class Explanation(Wire):
+class Explanation(WireModel):
     job: int
     state: JobState
     reason: str | None
@@ -256,7 +256,7 @@ class Explanation(Wire):
     candidates: list[Candidate] = []
 
 
-class JobPage(Wire):
+class JobPage(WireModel):
     jobs: list[JobStatus]
     more: bool
     # The number of jobs in the whole fleet.
@@ -264,12 +264,12 @@ class JobPage(Wire):
     finished: int
 
 
-class MemberPage(Wire):
+class MemberPage(WireModel):
     members: list[MemberView]
     more: bool
 
 
-class StreamUse(Wire):
+class StreamUse(WireModel):
     stream: str
     used: int
     # None while it has no limit.
@@ -280,7 +280,7 @@ class StreamUse(Wire):
         return self.size is not None and self.used >= self.size * _NEARLY_FULL
 
 
-class StoreUse(Wire):
+class StoreUse(WireModel):
     streams: list[StreamUse]
     # The quota: the most that one job may store.
     job_bytes: int
@@ -297,7 +297,7 @@ class StoreUse(Wire):
         )
 
 
-class SizedModel(Wire):
+class SizedModel(WireModel):
     member: str
     model: ModelSpec
 
@@ -309,7 +309,7 @@ class JobEvent(JobStatus):
     job: int
 
 
-class FleetEvent(Wire):
+class FleetEvent(WireModel):
     """A line of the leader's log, `age` seconds ago."""
 
     age: float
@@ -318,7 +318,7 @@ class FleetEvent(Wire):
     fields: dict[str, Any]
 
 
-class FleetEvents(Wire):
+class FleetEvents(WireModel):
     """The latest events under this leader, oldest first."""
 
     events: list[FleetEvent]

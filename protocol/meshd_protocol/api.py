@@ -1,11 +1,14 @@
-"""Requests to the leader on `<fleet>.api.<verb>`. `REQUESTS` maps each verb to its model."""
+"""Requests to the leader on `<fleet>.api.<verb>`. `VERBS` gives each one's request and answers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 
-from meshd_protocol import limits
-from meshd_protocol.models import Count, Name, Token, Written
+from meshd_protocol import answers, limits
+from meshd_protocol.files import FileProgress
+from meshd_protocol.fleet import MemberView
+from meshd_protocol.job import JobDocument
+from meshd_protocol.models import Count, InputModel, Name, Token, WireModel
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.units import Duration
@@ -33,7 +36,7 @@ Wait = Annotated[
 ]
 
 
-class Request(Written):
+class Request(InputModel):
     """The base of every request."""
 
 
@@ -166,28 +169,34 @@ class DrainRequest(MemberRequest):
     timeout: Duration | None = None
 
 
-REQUESTS: dict[str, type[Request]] = {
-    "status": StatusRequest,
-    "wait": WaitRequest,
-    "results": ResultsRequest,
-    "record": RecordRequest,
-    "logs": LogsRequest,
-    "endpoints": EndpointsRequest,
-    "retry": RetryRequest,
-    "attend": AttendRequest,
-    "checkpoints": CheckpointsRequest,
-    "code": CodeRequest,
-    "explain": ExplainRequest,
-    "cancel": CancelRequest,
-    "forget": ForgetRequest,
-    "download": DownloadRequest,
-    "upload": UploadRequest,
-    "jobs": JobsRequest,
-    "events": EventsRequest,
-    "store": StoreRequest,
-    "size": SizeModelRequest,
-    "members": MembersRequest,
-    "cordon": CordonRequest,
-    "uncordon": UncordonRequest,
-    "drain": DrainRequest,
+class Verb(NamedTuple):
+    request: type[InputModel]
+    answers: list[type[WireModel]]
+
+
+VERBS = {
+    "submit": Verb(JobDocument, [answers.Accepted]),
+    "status": Verb(StatusRequest, [answers.JobStatus, answers.ItemStatus]),
+    "wait": Verb(WaitRequest, [answers.JobStatus]),
+    "results": Verb(ResultsRequest, [answers.RecordPage, answers.BatchPage]),
+    "record": Verb(RecordRequest, [answers.RecordPiece]),
+    "logs": Verb(LogsRequest, [answers.LogPage]),
+    "endpoints": Verb(EndpointsRequest, [answers.Endpoints]),
+    "retry": Verb(RetryRequest, [answers.Retried]),
+    "attend": Verb(AttendRequest, [answers.Attended]),
+    "checkpoints": Verb(CheckpointsRequest, [answers.Checkpoints]),
+    "code": Verb(CodeRequest, [answers.JobCode]),
+    "explain": Verb(ExplainRequest, [answers.Explanation]),
+    "cancel": Verb(CancelRequest, [answers.JobStatus]),
+    "forget": Verb(ForgetRequest, [answers.Forgot]),
+    "download": Verb(DownloadRequest, [answers.Downloaded]),
+    "upload": Verb(UploadRequest, [answers.Uploaded, FileProgress]),
+    "jobs": Verb(JobsRequest, [answers.JobPage]),
+    "events": Verb(EventsRequest, [answers.FleetEvents]),
+    "store": Verb(StoreRequest, [answers.StoreUse]),
+    "size": Verb(SizeModelRequest, [answers.SizedModel]),
+    "members": Verb(MembersRequest, [answers.MemberPage]),
+    "cordon": Verb(CordonRequest, [MemberView]),
+    "uncordon": Verb(UncordonRequest, [MemberView]),
+    "drain": Verb(DrainRequest, [MemberView]),
 }

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 import msgpack
 from pydantic import BaseModel
@@ -184,3 +184,22 @@ def _jsonable(value: object) -> object:
 def _json_key(key: object) -> str:
     plain = _jsonable(key)
     return plain if isinstance(plain, str) else json.dumps(plain)
+
+
+class Rereader(Generic[M]):
+    """Decodes one sender's messages, and reuses each field whose bytes are the same as in the last one."""
+
+    def __init__(self, model: type[M]) -> None:
+        self._model = model
+        self._packed: dict[Any, bytes] = {}
+        self._fields: dict[str, Any] = {}
+
+    def decode(self, data: bytes) -> M:
+        packed, known = packed_fields(data), self._fields
+        fields = {
+            name: known[name] if name in known and self._packed.get(name) == value else unpack(value)
+            for name, value in packed.items()
+        }
+        message = validate(self._model, fields)
+        self._packed, self._fields = packed, vars(message)
+        return message

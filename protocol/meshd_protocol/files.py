@@ -7,9 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
-from meshd_protocol.command_text import OsText
 from meshd_protocol.limits import KIB
-from meshd_protocol.models import Count, Token, Wire, Written
+from meshd_protocol.models import Count, InputModel, OsText, Token, WireModel
 
 # Content travels and is stored in pieces of at most this size, which fit a message as base64 too.
 PIECE_BYTES = 512 * KIB
@@ -97,7 +96,7 @@ def _from_base64(data: object) -> object:
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
-class SentFile(Written):
+class SentFile(InputModel):
     """Uploaded content and its place in the scratch folder. An `archive` is a tar, unpacked into `path`."""
 
     path: Annotated[str, AfterValidator(_normalize)]
@@ -112,7 +111,7 @@ class SentFile(Written):
         return self
 
 
-class FileUpload(Written):
+class FileUpload(InputModel):
     """Uploads a file, or a piece of one.
 
     A small file is `data` alone. A larger one gives `sha256` and `size` with each piece, in order.
@@ -133,7 +132,7 @@ class FileUpload(Written):
         return self
 
 
-class FileProgress(Wire):
+class FileProgress(WireModel):
     """The answer to a file's upload. Until it is `stored`, the next piece to send begins at `offset`."""
 
     sha256: Sha256
@@ -141,7 +140,7 @@ class FileProgress(Wire):
     stored: bool
 
 
-class Collected(Wire):
+class Collected(WireModel):
     """A result record's `files`: a tar in numbered chunks. `skipped` names the first few left out of it."""
 
     object: Token
@@ -151,7 +150,7 @@ class Collected(Wire):
     skipped: list[str] = []
 
 
-class CodeFolder(Written):
+class CodeFolder(InputModel):
     """The caller's copies of the job's scripts and modules in one folder, for members to compare theirs with.
 
     `inode` and `changed`, the files' latest change time in nanoseconds, tell a member that it has the

@@ -2,12 +2,11 @@
 
 from pydantic import ConfigDict, Field
 
-from meshd_protocol.claims import device_key
-from meshd_protocol.models import Count, Name, Share, Wire, Written
-from meshd_protocol.needs import Arch, Backend
+from meshd_protocol.models import Count, InputModel, Name, Share, WireModel
+from meshd_protocol.resources import Arch, Backend, device_key
 
 
-class Device(Wire):
+class Device(WireModel):
     backend: Backend
     index: Count = 0
     name: str = ""
@@ -39,7 +38,7 @@ class Device(Wire):
         return device_key(self.backend, self.index)
 
 
-class MemberView(Written):
+class MemberView(InputModel):
     """A member's resources, load and claims. What is null is unknown, which affects only the score."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -80,7 +79,7 @@ class MemberView(Written):
     replicas: Count = 0
 
 
-class Pick(Wire):
+class Pick(WireModel):
     """The scheduler's verdict on one member for one job: its score, or the reason it is not eligible."""
 
     member: str

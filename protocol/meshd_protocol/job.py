@@ -16,13 +16,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from meshd_protocol import codec, limits
-from meshd_protocol.command_text import Argv, Environment, FunctionName, OsText
 from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import CodeFolder, Collect, Send, Sha256
-from meshd_protocol.indexes import Indexes
-from meshd_protocol.models import Name, Token, Written, validate
-from meshd_protocol.needs import Needs
+from meshd_protocol.models import Argv, Environment, FunctionName, InputModel, Name, OsText, Token, validate
 from meshd_protocol.placement import ModelSpec
+from meshd_protocol.ranges import Indexes
+from meshd_protocol.resources import Needs
 from meshd_protocol.tpu import SliceType
 from meshd_protocol.units import Duration, check_memory_size, format_size
 
@@ -63,7 +62,7 @@ Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
 JobIds = Annotated[list[Annotated[StrictInt, Field(ge=1, lt=2**62)]], Field(max_length=limits.DEPENDENCIES)]
 
 
-class JobDocument(Written):
+class JobDocument(InputModel):
     """A job as a user submits it: what to run, on which inputs, where, and within what limits."""
 
     program: Name | None = None
@@ -253,14 +252,14 @@ class JobDocument(Written):
         return codec.pack(self.model_dump(include={*_non_default_fields(self)}, exclude_defaults=True))
 
 
-def _non_default_fields(model: Written) -> list[str]:
+def _non_default_fields(model: InputModel) -> list[str]:
     """List the fields that differ from their defaults. It is far quicker than a dump."""
     defaults = _defaults(type(model))
     return [name for name in model.model_fields_set if getattr(model, name) != defaults[name]]
 
 
 @cache
-def _defaults(model: type[Written]) -> dict[str, Any]:
+def _defaults(model: type[InputModel]) -> dict[str, Any]:
     return {name: field.get_default(call_default_factory=True) for name, field in model.model_fields.items()}
 
 

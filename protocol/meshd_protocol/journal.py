@@ -10,14 +10,14 @@ from pydantic import Field
 
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Epoch, Holding, Incarnation
-from meshd_protocol.models import Count, Token, Wire
+from meshd_protocol.models import Count, Token, WireModel
 from meshd_protocol.ranges import Ranges
 
 # Raise it for any change that an older daemon would replay differently: that daemon then does not lead.
 STORE_VERSION = 2
 
 
-class Elected(Wire):
+class Elected(WireModel):
     """A leader opens an epoch. A cursor below the replayed one means that its stream was rolled back."""
 
     kind: Literal["elected"] = "elected"
@@ -25,7 +25,7 @@ class Elected(Wire):
     submissions_seq: Count
 
 
-class Admitted(Wire):
+class Admitted(WireModel):
     """A job was submitted. `spec` is its packed document; with `rejected`, it was refused for that reason."""
 
     kind: Literal["admitted"] = "admitted"
@@ -46,7 +46,7 @@ class Admitted(Wire):
     lineage: list[Token] = Field(default_factory=list)
 
 
-class Aliased(Wire):
+class Aliased(WireModel):
     """A submission repeated the idempotency key of `job`, so its id, `alias`, names that job too."""
 
     kind: Literal["aliased"] = "aliased"
@@ -54,7 +54,7 @@ class Aliased(Wire):
     job: Count
 
 
-class Stopped(Wire):
+class Stopped(WireModel):
     """The job takes no more leases, and ends in `state` once its items have stopped."""
 
     kind: Literal["stopped"] = "stopped"
@@ -63,7 +63,7 @@ class Stopped(Wire):
     reason: str | None = None
 
 
-class Ended(Wire):
+class Ended(WireModel):
     """The job's one final state. Results after this record's `at` are ignored."""
 
     kind: Literal["ended"] = "ended"
@@ -72,7 +72,7 @@ class Ended(Wire):
     reason: str | None = None
 
 
-class Attendance(Wire):
+class Attendance(WireModel):
     """The client of an attached job has fallen silent, or is back. No item starts while it is away."""
 
     kind: Literal["attendance"] = "attendance"
@@ -80,31 +80,31 @@ class Attendance(Wire):
     present: bool
 
 
-class Forgotten(Wire):
+class Forgotten(WireModel):
     kind: Literal["forgotten"] = "forgotten"
     job: Count
 
 
-class Fetched(Wire):
+class Fetched(WireModel):
     """These jobs' results have been read to their end, so they need not last for the whole retention."""
 
     kind: Literal["fetched"] = "fetched"
     jobs: list[Count]
 
 
-class Emptied(Wire):
+class Emptied(WireModel):
     """All that a job has stored is deleted. Its status stays."""
 
     kind: Literal["emptied"] = "emptied"
     job: Count
 
 
-class Joined(Wire):
+class Joined(WireModel):
     kind: Literal["joined"] = "joined"
     member: Incarnation
 
 
-class Lost(Wire):
+class Lost(WireModel):
     """A member left or fell silent. `running` names, by job, the items that may have taken it down."""
 
     kind: Literal["lost"] = "lost"
@@ -116,7 +116,7 @@ class Lost(Wire):
     start: str = ""
 
 
-class Evicted(Wire):
+class Evicted(WireModel):
     """These items were stopped after they had started. It costs them no attempt."""
 
     kind: Literal["evicted"] = "evicted"
@@ -125,7 +125,7 @@ class Evicted(Wire):
     items: Ranges
 
 
-class Judged(Wire):
+class Judged(WireModel):
     """A gang broke. It is `charged` an attempt, unless its parts failed only because a peer had gone."""
 
     kind: Literal["judged"] = "judged"
@@ -135,7 +135,7 @@ class Judged(Wire):
     charged: bool
 
 
-class Hosting(Wire):
+class Hosting(WireModel):
     """The leases of the leader's own member changed. That member usually dies with it, and cannot report."""
 
     kind: Literal["hosting"] = "hosting"
@@ -145,14 +145,14 @@ class Hosting(Wire):
     ended: list[str] = Field(default_factory=list)
 
 
-class Cordoned(Wire):
+class Cordoned(WireModel):
     kind: Literal["cordoned"] = "cordoned"
     member: str
     cordoned: bool
     evict_at: float | None = None
 
 
-class Marked(Wire):
+class Marked(WireModel):
     """A program is marked as failing on a member. The attempts that it used up there are given back."""
 
     kind: Literal["marked"] = "marked"
@@ -162,20 +162,20 @@ class Marked(Wire):
     until: float
 
 
-class Unmarked(Wire):
+class Unmarked(WireModel):
     kind: Literal["unmarked"] = "unmarked"
     member: str
     program: str
 
 
-class SnapshotPart(Wire):
+class SnapshotPart(WireModel):
     """A blob of ended jobs. Snapshots share a part for as long as none of its jobs changes."""
 
     name: Token
     chunks: Count
 
 
-class Snapshotted(Wire):
+class Snapshotted(WireModel):
     """A snapshot was stored. It holds the durable state as it was after the entry at `journal_seq`."""
 
     kind: Literal["snapshotted"] = "snapshotted"
@@ -187,43 +187,25 @@ class Snapshotted(Wire):
     parts: list[SnapshotPart] = []
 
 
-class Pulse(Wire):
+class Pulse(WireModel):
     """A no-op record. Its append proves that the writer still leads, and saves the fleet clock."""
 
     kind: Literal["pulse"] = "pulse"
 
 
-Change = (
-    Elected
-    | Admitted
-    | Aliased
-    | Stopped
-    | Ended
-    | Attendance
-    | Forgotten
-    | Fetched
-    | Emptied
-    | Joined
-    | Lost
-    | Evicted
-    | Judged
-    | Hosting
-    | Cordoned
-    | Marked
-    | Unmarked
-    | Snapshotted
-    | Pulse
-)
+_OfJobs = Admitted | Aliased | Stopped | Ended | Attendance | Evicted | Judged | Forgotten | Fetched | Emptied
+_OfMembers = Joined | Lost | Hosting | Cordoned | Marked | Unmarked
+Change = Elected | _OfJobs | _OfMembers | Snapshotted | Pulse
 
 
-class Record(Wire):
+class Record(WireModel):
     at: Count
     # Seconds that the fleet has had a leader. Deadlines use it, since wall clocks step and differ.
     clock: float
     change: Annotated[Change, Field(discriminator="kind")]
 
 
-class Entry(Wire):
+class Entry(WireModel):
     """One message in the journal: a batch of records, appended behind the fence."""
 
     v: int = STORE_VERSION

@@ -11,17 +11,16 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from meshd_protocol import codec
-from meshd_protocol.claims import Claim, Part, Peer, Port
 from meshd_protocol.fleet import Device, Pick
-from meshd_protocol.limits import GIB
-from meshd_protocol.models import Count, Message, Name, Share, Token, Wire
-from meshd_protocol.needs import Arch
+from meshd_protocol.limits import GIB, KIB
+from meshd_protocol.models import Count, Message, Name, Share, Token, WireModel
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.resources import Arch, Claim, Part, Peer, Port
 from meshd_protocol.units import format_size
 
 
-class _FastCompared(Wire):
+class _FastCompared(WireModel):
     """A model with quick `==` and `hash`. These are compared for every message, and pydantic's are slow."""
 
     def __eq__(self, other: object) -> bool:
@@ -50,7 +49,7 @@ class Incarnation(_FastCompared):
         return f"{self.id}.{self.start}"
 
 
-class DeviceLoad(Wire):
+class DeviceLoad(WireModel):
     """A device's changing figures. They stay out of the `Offer`, whose digest would change with them."""
 
     share: Share | None = None
@@ -59,7 +58,7 @@ class DeviceLoad(Wire):
     others_memory: Count | None = None
 
 
-class Load(Wire):
+class Load(WireModel):
     memory_available: Count | None = None
     others_cpu: Share | None = None
     cpu_pressure: Share | None = None
@@ -67,7 +66,7 @@ class Load(Wire):
     unknown_sensors: list[str] = Field(default_factory=list)
 
 
-class Availability(Wire):
+class Availability(WireModel):
     """Whether a member takes work. If busy, only work that no idle member can; if unavailable, none."""
 
     busy: str | None = None
@@ -76,7 +75,7 @@ class Availability(Wire):
     devices: dict[str, str] = Field(default_factory=dict)
 
 
-class Offer(Wire):
+class Offer(WireModel):
     """A member's inventory: the resources, programs and job fields that it offers to the fleet."""
 
     version: str
@@ -101,7 +100,7 @@ class Offer(Wire):
         return hashlib.sha256(codec.encode(self)).hexdigest()[:16]
 
 
-class Holding(Wire):
+class Holding(WireModel):
     """A lease as its member holds it. `items` are those that have no acknowledged result yet."""
 
     epoch: Epoch
@@ -128,7 +127,7 @@ class Holding(Wire):
         return self.epoch.number, self.number
 
 
-class Refusal(Wire):
+class Refusal(WireModel):
     """Why a member cannot run a job: it lacks a path, or the program does not start."""
 
     job: Count
@@ -139,7 +138,7 @@ class Refusal(Wire):
     number: Count = 0
 
 
-class Eviction(Wire):
+class Eviction(WireModel):
     """Items that had started when their lease was stopped. Their next run is a restart."""
 
     job: Count
@@ -153,7 +152,7 @@ class Eviction(Wire):
 Doing = Literal["fetching", "storing", "saving"]
 
 
-class Transfer(Wire):
+class Transfer(WireModel):
     """The progress of one job's bytes in transit: its inputs and files, its results, or its checkpoints."""
 
     job: Count
@@ -239,7 +238,7 @@ class Beacon(Message):
     resigned: bool = False
 
 
-class Grant(Wire):
+class Grant(WireModel):
     """A new lease, with all that its member needs to run it but the job's document."""
 
     lease: Holding
@@ -289,3 +288,60 @@ class Picks(Message):
     job: Count
     epoch: Epoch
     picks: list[Pick]
+
+
+TAIL_BYTES = 512 * KIB
+TAIL_RUNS = 256
+
+
+class Offsets(WireModel):
+    """How many bytes of one run's output a reader has already. `item` is a position.
+
+    A live tail and the stored batch count alike, so a reader passes between them without repeating a byte.
+    """
+
+    lease: Token
+    item: Count
+    stdout: Count = 0
+    stderr: Count = 0
+
+
+class TailRequest(Message):
+    """Asks a member, on its `tail` subject, for the output of running items. It replies with a `Tail`."""
+
+    token: Token
+    # None asks for every running item of the job.
+    item: Count | None = None
+    # A run that is not listed is read from 0.
+    offsets: list[Offsets] = []
+    # The limit on output, over all the runs in the reply.
+    most_bytes: int = Field(TAIL_BYTES, ge=0, le=TAIL_BYTES)
+
+
+class Output(WireModel):
+    """A piece of a stream. It begins `at` the offset asked for, or later if the member has dropped bytes."""
+
+    at: Count = 0
+    data: bytes = b""
+    # Where the stream ends for now.
+    end: Count = 0
+
+
+class LiveRun(WireModel):
+    lease: Token
+    item: Count
+    attempt: Count
+    rank: Count | None = None
+    seconds: float = Field(0, ge=0)
+    arguments: list[str] | None = None
+    directory: str | None = None
+    devices: list[str] = []
+    peak_memory: Count | None = None
+    stdout: Output = Field(default_factory=Output)
+    stderr: Output = Field(default_factory=Output)
+
+
+class Tail(Message):
+    """The answer to a `TailRequest`: items that are running now, and at most `TAIL_RUNS` of them."""
+
+    runs: list[LiveRun] = []

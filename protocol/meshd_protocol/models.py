@@ -4,7 +4,15 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from meshd_protocol import limits
@@ -21,17 +29,17 @@ Count = Annotated[int, Field(ge=0, lt=2**62)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Wire(BaseModel):
+class WireModel(BaseModel):
     """The base for what daemons write. Unknown fields are ignored, so machines can upgrade one at a time."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
 
-class Message(Wire):
+class Message(WireModel):
     v: int = WIRE_VERSION
 
 
-class Written(Wire):
+class InputModel(WireModel):
     """The base for what people write. An unknown field is refused, with the nearest known name."""
 
     @model_validator(mode="before")
@@ -67,3 +75,34 @@ def _sentence(detail: ErrorDetails) -> str:
         message = "should be an object of named fields"
     where = ".".join(str(part)[:60] for part in detail["loc"])
     return f"{where}: {message}" if where else message
+
+
+def _check_os_text(text: str) -> str:
+    if b"\0" in text.encode(errors="surrogateescape"):
+        raise ValueError("cannot hold a NUL character")
+    return text
+
+
+def _check_variable_name(name: str) -> str:
+    if not name or "=" in name:
+        raise ValueError(f"{name[:40]!r} is not the name of an environment variable")
+    return name
+
+
+def _check_function_name(name: str) -> str:
+    module, _, attribute = name.partition(":")
+    if not all(module.split(".")) or not all(part.isidentifier() for part in attribute.split(".")):
+        raise ValueError(f"{name[:80]!r} is not of the form module:callable")
+    return name
+
+
+def _check_argument_list(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError('should be a list of arguments, such as ["sh", "-c", "..."], not one string')
+    return value
+
+
+OsText = Annotated[str, AfterValidator(_check_os_text)]
+Argv = Annotated[list[OsText], Field(min_length=1), BeforeValidator(_check_argument_list)]
+Environment = dict[Annotated[OsText, AfterValidator(_check_variable_name)], OsText]
+FunctionName = Annotated[OsText, AfterValidator(_check_function_name)]

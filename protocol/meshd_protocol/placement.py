@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, model_validator
 
-from meshd_protocol.models import Count, Wire, Written
+from meshd_protocol.models import Count, InputModel, WireModel
 from meshd_protocol.units import Size
 
 LAYERS = 1024
@@ -45,7 +45,7 @@ def _check_path(text: str) -> str:
     return text
 
 
-class ModelSpec(Written):
+class ModelSpec(InputModel):
     engine: Engine
     path: Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_check_path)] | None = None
     context: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
@@ -102,7 +102,7 @@ class ModelSpec(Written):
                 raise ValueError(f"args: meshd sets {flag} itself, from the model, needs and the placement")
 
 
-class Candidate(Wire):
+class Candidate(WireModel):
     """One way to place a model. `vram` and `ram` are what this member alone would claim."""
 
     member: str

@@ -11,18 +11,17 @@ from typing import Any
 from pydantic import Field
 
 from meshd_protocol import codec
-from meshd_protocol.claims import Part
-from meshd_protocol.indexes import Indexes
 from meshd_protocol.limits import KIB
-from meshd_protocol.models import Count, Message, Name, Token, Wire, validate
-from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.models import Count, Message, Name, Token, WireModel, validate
+from meshd_protocol.ranges import NOTHING, Indexes, Ranges
+from meshd_protocol.resources import Part
 
 # Details that `logs` and an item's status show, and that are no part of its record.
 _DEBUG_DETAILS = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry"))
 CHUNK_BYTES = 512 * KIB
 
 
-class StoredObject(Wire):
+class StoredObject(WireModel):
     """Bytes too large for one message, kept in numbered chunks under the job's token."""
 
     name: Token

@@ -6,47 +6,15 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from meshd_protocol import answers, api, messages, runs
+from meshd_protocol import answers, api, messages
 from meshd_protocol.errors import ERROR_DESCRIPTIONS
-from meshd_protocol.files import FileProgress, FileUpload
-from meshd_protocol.fleet import MemberView
+from meshd_protocol.files import FileUpload
 from meshd_protocol.job import JobDocument
-from meshd_protocol.models import WIRE_VERSION, Written
+from meshd_protocol.models import WIRE_VERSION, InputModel
 from meshd_protocol.results import ResultBatch
 
 Models = tuple[type[BaseModel], ...]
 
-_REQUESTS: dict[str, Models] = {
-    "submit": (JobDocument,),
-    **{verb: (model,) for verb, model in api.REQUESTS.items()},
-    "upload": (api.UploadRequest, FileUpload),
-}
-_ANSWERS: dict[str, Models] = {
-    "submit": (answers.Accepted,),
-    "status": (answers.JobStatus, answers.ItemStatus),
-    "wait": (answers.JobStatus,),
-    "results": (answers.RecordPage, answers.BatchPage),
-    "record": (answers.RecordPiece,),
-    "logs": (answers.LogPage,),
-    "endpoints": (answers.Endpoints,),
-    "retry": (answers.Retried,),
-    "attend": (answers.Attended,),
-    "checkpoints": (answers.Checkpoints,),
-    "code": (answers.JobCode,),
-    "explain": (answers.Explanation,),
-    "cancel": (answers.JobStatus,),
-    "forget": (answers.Forgot,),
-    "download": (answers.Downloaded,),
-    "upload": (answers.Uploaded, FileProgress),
-    "jobs": (answers.JobPage,),
-    "events": (answers.FleetEvents,),
-    "store": (answers.StoreUse,),
-    "size": (answers.SizedModel,),
-    "members": (answers.MemberPage,),
-    "cordon": (MemberView,),
-    "uncordon": (MemberView,),
-    "drain": (MemberView,),
-}
 _SUBJECTS: dict[str, Models] = {
     "submit": (JobDocument,),
     "events.<job>": (answers.JobEvent,),
@@ -59,7 +27,7 @@ _SUBJECTS: dict[str, Models] = {
     "picks.<job>": (messages.Picks,),
     "lease.<member>": (messages.Orders,),
     "size.<member>": (messages.SizeRequest,),
-    "tail.<member>": (runs.TailRequest, runs.Tail),
+    "tail.<member>": (messages.TailRequest, messages.Tail),
     "store.results.<token>": (ResultBatch,),
 }
 
@@ -75,7 +43,9 @@ class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         described = super().model_schema(schema)
         return (
-            described | {"additionalProperties": False} if issubclass(schema["cls"], Written) else described
+            described | {"additionalProperties": False}
+            if issubclass(schema["cls"], InputModel)
+            else described
         )
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
@@ -99,8 +69,10 @@ class _Generator(GenerateJsonSchema):
 
 def schema() -> dict[str, Any]:
     """Build the schema. Its root validates a job document. Subjects are given without the fleet's name."""
-    every = [model for table in (_REQUESTS, _ANSWERS, _SUBJECTS) for each in table.values() for model in each]
-    every.append(answers.Failure)
+    requests: dict[str, Models] = {name: (verb.request,) for name, verb in api.VERBS.items()}
+    requests["upload"] += (FileUpload,)
+    replies: dict[str, Models] = {name: (*verb.answers, answers.Failure) for name, verb in api.VERBS.items()}
+    every = [model for table in (requests, replies, _SUBJECTS) for each in table.values() for model in each]
     references, definitions = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(every)],
         schema_generator=_Generator,
@@ -116,8 +88,8 @@ def schema() -> dict[str, Any]:
         **one_of(JobDocument),
         "version": WIRE_VERSION,
         "requests": {
-            f"api.{verb}": {"request": one_of(*models), "answer": one_of(*_ANSWERS[verb], answers.Failure)}
-            for verb, models in _REQUESTS.items()
+            f"api.{verb}": {"request": one_of(*models), "answer": one_of(*replies[verb])}
+            for verb, models in requests.items()
         },
         "messages": {subject: one_of(*models) for subject, models in _SUBJECTS.items()},
         "errors": {code.value: meaning for code, meaning in ERROR_DESCRIPTIONS.items()},

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from meshd.member.owner.control import SOCKET_NAME, ControlRequest, ask
+from meshd.member.owner.control import SOCKET_NAME, ControlRequest, send_request
 from tests.benchmarks.measuring import Figures, running_fleet, spread
 from tests.fleet.harness import Fleet, is_running, wait_until
 from tests.fleet.owner.watching import CHURN, messages
@@ -76,7 +76,7 @@ def pause(rounds: int) -> Figures:
         socket = daemon.state_dir / SOCKET_NAME
         ways = {
             "`meshd pause` starting": lambda: fleet.start_cli("pause", "--config", daemon.config_file),
-            "the request on the socket": lambda: ask(socket, ControlRequest(verb="pause")),
+            "the request on the socket": lambda: send_request(socket, ControlRequest(verb="pause")),
         }
         for name, send in ways.items():
             samples = []
@@ -88,7 +88,7 @@ def pause(rounds: int) -> Figures:
                 samples.append(time.perf_counter() - start)
                 if isinstance(sent, subprocess.Popen):
                     sent.wait()
-                ask(socket, ControlRequest(verb="resume"))
+                send_request(socket, ControlRequest(verb="resume"))
             yield f"{name}, to every item dead, s", spread(samples, ".3f")
 
 

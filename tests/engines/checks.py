@@ -11,7 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 import pytest
 
-from meshd.serving.engines import launch
+from meshd.serving.engines import EngineParams, build_command
 from meshd.serving.sizing import sized
 from meshd_protocol.limits import MIB
 from meshd_protocol.placement import ModelSpec
@@ -79,7 +79,8 @@ def test_a_model_is_served_and_moves_when_its_member_is_killed(
 def start(sandbox: Sandbox, server: str, model: ModelSpec, placed: Json, *devices: float) -> str:
     """Starts the engine as a member with these devices would, and gives its log once it is serving."""
     best = place(placed, member("a", *devices))[0]
-    command = launch(model, best, 0, [], sandbox.reserve_port(), None, ["--verbose"], {"llama.cpp": [server]})
+    params = EngineParams(model, best, 0, [], sandbox.reserve_port(), "127.0.0.1", ["--verbose"], 1)
+    command = build_command(params, {"llama.cpp": [server]})
     engine = Service(sandbox, "engine", *command.argv)
     engine.env = command.env
     engine.start()

@@ -5,10 +5,9 @@ import asyncio
 import pytest
 
 from meshd.bus.link import Link
-from meshd.bus.reader import Reader
+from meshd.bus.stream import Reader
 from meshd.config.bus import BusSettings
-from meshd.store.erasing import erase
-from meshd.store.streams import Store
+from meshd.store.streams import Store, erase
 from meshd_protocol.subjects import Subjects
 
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from meshd.member.core.eviction import FAULT_GRACE
-from meshd_protocol.claims import WHOLE, Claim
+from meshd.member.core.machine import FAULT_GRACE
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Holding
+from meshd_protocol.resources import WHOLE, Claim
 from tests.simulation.hardware import VRAM
 from tests.simulation.violation import require
 

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from meshd.leader.events import Asked, Reply, StoreSubmission, Submit
-from meshd.leader.plans import PagePlan
+from meshd.leader.events import Asked, PagePlan, Reply, StoreSubmission, Submit
 from meshd_protocol import api
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges

@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
-from meshd.base import journald
+from meshd.base import systemd
 from meshd.base.effects import Log
 
 Logger = FilteringBoundLogger
@@ -21,9 +21,9 @@ Logger = FilteringBoundLogger
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]{1,512}@")
 
 
-def make_logger(level: str, form: str, journal: journald.JournaldWriter | None = None) -> Logger:
-    if journal is None and form != "json" and journald.stderr_is_journald():
-        journal = journald.JournaldWriter()
+def make_logger(level: str, form: str, journal: systemd.JournaldWriter | None = None) -> Logger:
+    if journal is None and form != "json" and systemd.stderr_is_journald():
+        journal = systemd.JournaldWriter()
     render: Processor = structlog.processors.JSONRenderer() if form == "json" else _render_line
     logger: Logger = structlog.wrap_logger(
         structlog.WriteLogger(sys.stderr),
@@ -53,7 +53,7 @@ def _redact_logins(_logger: Any, _method: str, fields: EventDict) -> EventDict:
     }
 
 
-def _journald_processor(journal: journald.JournaldWriter) -> Processor:
+def _journald_processor(journal: systemd.JournaldWriter) -> Processor:
     def send(_logger: Any, _method: str, fields: EventDict) -> str:
         level = fields.pop("level")
         values = {

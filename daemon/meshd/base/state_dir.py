@@ -6,18 +6,18 @@ import secrets
 import time
 from pathlib import Path
 
-from meshd.base.small_files import private_opener
+from meshd.base.system_files import private_opener
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.messages import Incarnation
-from meshd_protocol.models import Count, Token, Wire, validate
+from meshd_protocol.models import Count, Token, WireModel, validate
 
 STATE_VERSION = 1
 # The guard of a daemon that was just killed holds the lock until the old items are dead.
 _LOCK_SECONDS = 3.0
 
 
-class _MemberFile(Wire):
+class _MemberFile(WireModel):
     v: int = STATE_VERSION
     id: Token
     start: Count

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from meshd.base.kernel_files import file_system_of, nearest_existing
+from meshd.base.system_files import file_system_of, nearest_existing
 from meshd_protocol.limits import GIB, MIB
 
 _GRANT_FACTOR = 2

@@ -15,8 +15,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from meshd.base.kernel_files import file_system_of
-from meshd.base.small_files import private_opener
+from meshd.base.system_files import file_system_of, private_opener
 from meshd.bus import disk
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import MIB

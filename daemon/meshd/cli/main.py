@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 import click
 from click.shell_completion import shell_complete
 
-from meshd.base import startup
-from meshd.cli.exits import ExitCode
+from meshd.base import tuning
 from meshd.cli.options import COMPLETION_VARIABLE, fleet_options
-from meshd.cli.terminal import say
+from meshd.cli.terminal import ExitCode, say
 from meshd_protocol.errors import ErrorCode, MeshdError
 
 # The commands, by the module in `commands/` that defines them.
@@ -67,7 +66,7 @@ def meshd() -> None:
 
 
 def main() -> NoReturn:
-    startup.as_command()
+    tuning.as_command()
     _prepare_streams()
     try:
         code = _dispatch(sys.argv[1:])

@@ -1,9 +1,37 @@
-"""Prints messages and tables. Names and errors come from other users, so control sequences are escaped."""
+"""What a command shows its caller: messages, tables and the exit code.
 
+Names and errors come from other users, so control sequences are escaped.
+"""
+
+import signal
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import BinaryIO
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    JOB_FAILED = 1
+    BAD_INPUT = 2
+    OUT_OF_REACH = 3
+    TIMED_OUT = 124
+    INTERRUPTED = 130
+    # What a shell reports for a program that SIGPIPE ended.
+    BROKEN_PIPE = 141
+
+
+def unwind_on_signals() -> None:
+    """Makes SIGTERM and SIGHUP end the command as Ctrl-C does, so that it can undo what it has started."""
+
+    def leave(number: int, _frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        # `nohup` asks for a signal to be ignored.
+        if signal.getsignal(each) is not signal.SIG_IGN:
+            signal.signal(each, leave)
 
 
 def printable(text: str) -> str:
@@ -41,3 +69,9 @@ def width_of(text: str) -> int:
     return sum(
         1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char)
     )
+
+
+def print_json(value: object) -> None:
+    from meshd_protocol.codec import to_json
+
+    print(to_json(value), flush=True)

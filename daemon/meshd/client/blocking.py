@@ -5,23 +5,33 @@ Iterators cross between the threads once a page, not once a value.
 
 import atexit
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from functools import partial, wraps
 from itertools import chain
-from typing import Any, Self, cast
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from meshd.client.async_client import AsyncClient, warn
 from meshd.client.async_job import AsyncJob
 from meshd.client.builder import Function, JobBuilder
 from meshd.client.connection import JobProxy, Notify, Patience
-from meshd.client.download import Folder
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.loop_thread import LoopThread
-from meshd.client.results import ResultPage, value_lists
+from meshd.client.results import value_lists
 from meshd.client.session import ClientSession, InputUpload, Server
-from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry, StoreUse
-from meshd_protocol.fleet import MemberView
+from meshd_protocol.answers import LogEntry
 from meshd_protocol.results import with_text, without_stored
+
+Inner = TypeVar("Inner")
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Values(chain[Any]):
@@ -42,55 +52,52 @@ class Values(chain[Any]):
         deque(self, maxlen=0)
 
 
-class Job:
-    """A handle on one job. `Client` makes it."""
-
-    def __init__(self, job: AsyncJob, thread: LoopThread) -> None:
-        self.id = job.id
-        self._job = job
+class _Wrapper(Generic[Inner]):
+    def __init__(self, inner: Inner, thread: LoopThread) -> None:
+        self._inner = inner
         self._thread = thread
 
-    def __repr__(self) -> str:
-        return repr(self._job)
 
-    @property
-    def reason(self) -> str | None:
-        """Why the job could not run when last heard of, or why it ended early."""
-        return self._job.reason
+def _waiting(
+    method: Callable[Concatenate[Inner, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[_Wrapper[Inner], P], T]:
+    """Makes a blocking method of a coroutine method, with its signature and docstring."""
 
-    def status(self) -> JobStatus:
-        return self._thread.run(self._job.status())
+    def call(self: _Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._thread.run(method(self._inner, *args, **kwargs))
 
-    def wait(self, timeout: float | None = None) -> JobStatus:
-        """Returns the final status, whichever it is. Raises `TimeoutError` if the job is still open."""
-        return self._thread.run(self._job.wait(timeout))
+    return wraps(method)(call)
 
-    def cancel(self) -> JobStatus:
-        """Returns at once; `wait` tells when its items have stopped. A job that has ended stays as it is."""
-        return self._thread.run(self._job.cancel())
 
-    def forget(self) -> None:
-        """Deletes a job that has ended, with its results."""
-        self._thread.run(self._job.forget())
+def _iterating(
+    method: Callable[Concatenate[Inner, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate[_Wrapper[Inner], P], Iterator[T]]:
+    def call(self: _Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        return self._thread.iterate(method(self._inner, *args, **kwargs))
 
-    def explain(self) -> dict[str, Any]:
-        """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
-        return self._thread.run(self._job.explain())
+    return wraps(method)(call)
 
-    def item(self, index: int) -> ItemStatus:
-        """One item's state, and each of its runs: where, how it was started, and how it ended."""
-        return self._thread.run(self._job.item(index))
 
-    def retry(self, **changes: Any) -> "Job":
-        """Submits the unsuccessful items again, with `changes` to the document, as a new job.
+class Job(_Wrapper[AsyncJob]):
+    """A handle on one job. `Client` makes it."""
 
-        Its results include the earlier successes. When every item has succeeded, it is this job.
-        """
-        return Job(self._thread.run(self._job.retry(**changes)), self._thread)
+    status = _waiting(AsyncJob.status)
+    wait = _waiting(AsyncJob.wait)
+    cancel = _waiting(AsyncJob.cancel)
+    forget = _waiting(AsyncJob.forget)
+    explain = _waiting(AsyncJob.explain)
+    item = _waiting(AsyncJob.item)
+    endpoints = _waiting(AsyncJob.endpoints)
+    fetch = _waiting(AsyncJob.fetch)
+    fetch_page = _waiting(AsyncJob.fetch_page)
+    log_pages = _iterating(AsyncJob.log_pages)
+    pages = _iterating(AsyncJob.pages)
+    output = _iterating(AsyncJob.output)
+    record_json = _iterating(AsyncJob.record_json)
 
-    def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
-        """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
-        return self._thread.run(self._job.endpoints(wait=wait, timeout=timeout))
+    def __init__(self, job: AsyncJob, thread: LoopThread) -> None:
+        super().__init__(job, thread)
+        self.id = job.id
 
     def logs(
         self,
@@ -103,16 +110,20 @@ class Job:
         """What the items, or one of them, have printed so far. With `follow`, until they end."""
         return chain.from_iterable(self.log_pages(index, attempt=attempt, rank=rank, follow=follow))
 
-    def log_pages(
-        self,
-        index: int | None = None,
-        *,
-        attempt: int | None = None,
-        rank: int | None = None,
-        follow: bool = False,
-    ) -> Iterator[list[LogEntry]]:
-        """`logs`, a list at a time. With `follow` one comes every second, even if it is empty."""
-        return self._thread.iterate(self._job.log_pages(index, attempt=attempt, rank=rank, follow=follow))
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def reason(self) -> str | None:
+        """Why the job could not run when last heard of, or why it ended early."""
+        return self._inner.reason
+
+    def retry(self, **changes: Any) -> "Job":
+        """Submits the unsuccessful items again, with `changes` to the document, as a new job.
+
+        Its results include the earlier successes. When every item has succeeded, it is this job.
+        """
+        return Job(self._thread.run(self._inner.retry(**changes)), self._thread)
 
     def results(self, *, failed: bool = False, follow: bool = True) -> Iterator[dict[str, Any]]:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
@@ -123,38 +134,22 @@ class Job:
                     record = without_stored(record) | outputs
                 yield with_text(record)
 
-    def pages(self, *, failed: bool = False, follow: bool = True) -> Iterator[ResultPage]:
-        """`results`, a page at a time. With `follow` one comes every second, even if it is empty."""
-        return self._thread.iterate(self._job.pages(failed=failed, follow=follow))
 
-    def output(self, record: dict[str, Any], stream: str) -> Iterator[bytes]:
-        """The whole "stdout" or "stderr" of a page's record, in pieces."""
-        return self._thread.iterate(self._job.output(record, stream))
-
-    def record_json(self, index: int) -> Iterator[str]:
-        """One item's whole record as JSON text, in pieces."""
-        return self._thread.iterate(self._job.record_json(index))
-
-    def fetch(
-        self, folder: Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
-    ) -> int:
-        """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
-
-        They are those of the items that succeeded, or with `failed` those of the others' last attempts.
-        With `checkpoint`, they are the latest checkpoints.
-        """
-        return self._thread.run(self._job.fetch(folder, failed=failed, follow=follow, checkpoint=checkpoint))
-
-    def fetch_page(self, page: ResultPage, folder: Folder, *, failed: bool = False) -> int:
-        """`fetch`, for the items of one page."""
-        return self._thread.run(self._job.fetch_page(page, folder, failed=failed))
-
-
-class Client:
+class Client(_Wrapper[AsyncClient]):
     """A connection to a fleet. With no `server`, it finds one as the commands do. Threads may share it.
 
     `notify` is told, in a sentence, when a job cannot run or the fleet has stopped answering.
     """
+
+    jobs = _waiting(AsyncClient.jobs)
+    members = _waiting(AsyncClient.members)
+    current_jobs = _waiting(AsyncClient.current_jobs)
+    events = _waiting(AsyncClient.events)
+    store_use = _waiting(AsyncClient.store_use)
+    size_model = _waiting(AsyncClient.size_model)
+    cordon = _waiting(AsyncClient.cordon)
+    uncordon = _waiting(AsyncClient.uncordon)
+    drain = _waiting(AsyncClient.drain)
 
     def __init__(
         self,
@@ -165,8 +160,7 @@ class Client:
         notify: Notify = warn,
     ) -> None:
         self._session = ClientSession(server, fleet, patience, notify)
-        self._client = AsyncClient(self._session)
-        self._thread = LoopThread()
+        super().__init__(AsyncClient(self._session), LoopThread())
         atexit.register(self.close)
 
     @classmethod
@@ -176,7 +170,7 @@ class Client:
 
     def __enter__(self) -> Self:
         try:
-            self._thread.run(self._client.__aenter__())
+            self._thread.run(self._inner.__aenter__())
         except BaseException:
             self.close()
             raise
@@ -190,7 +184,7 @@ class Client:
         atexit.unregister(self.close)
         if not self._thread.stopped:
             try:
-                self._thread.run(self._client.close())
+                self._thread.run(self._inner.close())
             finally:
                 self._thread.stop()
 
@@ -210,39 +204,7 @@ class Client:
         return Values(self._lists(job), partial(self._release, job))
 
     def job(self, job_id: int) -> Job:
-        return Job(self._client.job(job_id), self._thread)
-
-    def jobs(self) -> list[JobStatus]:
-        return self._thread.run(self._client.jobs())
-
-    def members(self) -> list[MemberView]:
-        return self._thread.run(self._client.members())
-
-    def current_jobs(self) -> JobPage:
-        """One page of jobs, however many there are: running ones, then waiting ones, then the last to end."""
-        return self._thread.run(self._client.current_jobs())
-
-    def events(self) -> list[FleetEvent]:
-        """The latest events under this leader, oldest first."""
-        return self._thread.run(self._client.events())
-
-    def store_use(self) -> StoreUse:
-        return self._thread.run(self._client.store_use())
-
-    def size_model(self, model: Mapping[str, Any], members: Sequence[str]) -> dict[str, Any]:
-        """A job's `model` field with its figures added, by one of `members` that has its files."""
-        return self._thread.run(self._client.size_model(model, members))
-
-    def cordon(self, member: str) -> None:
-        """The member finishes what it runs and is given nothing new."""
-        self._thread.run(self._client.cordon(member))
-
-    def uncordon(self, member: str) -> None:
-        self._thread.run(self._client.uncordon(member))
-
-    def drain(self, member: str, timeout: float | None = None) -> None:
-        """Cordons the member and waits until it is empty. Its items are evicted after `timeout` seconds."""
-        self._thread.run(self._client.drain(member, timeout))
+        return Job(self._inner.job(job_id), self._thread)
 
     def _submit(self, builder: JobBuilder) -> JobProxy:
         # Inputs are read on the caller's thread: a database cursor is tied to it, and so is Ctrl-C.

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 from uuid import uuid4
 
-from meshd.base.kernel_files import current_umask
+from meshd.base.system_files import current_umask
 from meshd.client.code import SCRIPT_SUFFIXES, code_of
 from meshd.client.upload import FileBundle
 from meshd_protocol import chunks, codec, limits

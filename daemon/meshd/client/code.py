@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 from meshd.runner.code_copies import fingerprint
 from meshd_protocol import limits
 from meshd_protocol.answers import JobCode
-from meshd_protocol.command_text import Argv, FunctionName
 from meshd_protocol.job import JobDocument
-from meshd_protocol.models import Wire, validate
+from meshd_protocol.models import Argv, FunctionName, WireModel, validate
 
 SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".pl", ".rb")
 # What is installed differs between machines, and rightly so.
@@ -72,7 +71,7 @@ def code_of_retry(earlier: JobCode, changes: dict[str, Any], sent: Sequence[str]
     return search.folders() or ([] if sent else [folder.model_dump() for folder in earlier.code])
 
 
-class _ProgramChanges(Wire):
+class _ProgramChanges(WireModel):
     function: FunctionName | None = None
     command: Argv | None = None
     cwd: str | None = None

@@ -10,13 +10,13 @@ from pydantic import Field
 from meshd.base.paths import client_files, served_bus_file
 from meshd.config.bus import BusSettings, loopback_bus
 from meshd_protocol.errors import MeshdError, invalid
-from meshd_protocol.models import Written, validate
+from meshd_protocol.models import InputModel, validate
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 
 _CREDENTIALS = {"user": "NATS_USER", "password": "NATS_PASSWORD", "creds": "NATS_CREDS", "ca": "NATS_CA"}
 
 
-class Address(Written):
+class Address(InputModel):
     """Where a fleet is. It is also the form of `client.toml`."""
 
     fleet: FleetName = DEFAULT_FLEET

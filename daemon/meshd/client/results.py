@@ -8,19 +8,45 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshd.client.connection import POLL_SECONDS, JobProxy, abandon, start_request
-from meshd.client.errors import ItemFailedError, JobFailedError
 from meshd_protocol.answers import BatchPage, JobStatus, cursor_text
-from meshd_protocol.indexes import Indexes
+from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobState
 from meshd_protocol.limits import KIB
 from meshd_protocol.models import validate
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import Indexes, Ranges
 from meshd_protocol.results import (
     Body,
     ResultBatch,
     records_at,
     with_text,
 )
+
+
+class ItemFailedError(MeshdError):
+    """An item used all of its attempts. `record` is its result record."""
+
+    def __init__(self, job: int, record: dict[str, Any]) -> None:
+        where = f"item {record['index']} of job {job} failed on {record['member']}"
+        traceback = record.get("stderr", "")[-8000:]
+        super().__init__("item_failed", f"{where}: {record.get('error')}\n{traceback}".rstrip())
+        self.job = job
+        self.record = record
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.job, self.record)
+
+
+class JobFailedError(MeshdError):
+    """The job ended before all of its items had run. `status` says how."""
+
+    def __init__(self, status: JobStatus) -> None:
+        because = f": {status.reason}" if status.reason else ""
+        super().__init__("job_failed", f"job {status.id} ended {status.state}{because}")
+        self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status,)
+
 
 # A smaller map keeps its values and logs, like any other job.
 _MAX_KEPT_BYTES = 16 * KIB

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, SecretStr
 
 from meshd_protocol.limits import MIB
-from meshd_protocol.models import Written
+from meshd_protocol.models import InputModel
 from meshd_protocol.units import Size
 
 
@@ -25,7 +25,7 @@ def shown(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
-class BusSettings(Written):
+class BusSettings(InputModel):
     servers: list[Annotated[str, AfterValidator(_server_url)]] = Field(default_factory=list)
     user: str | None = None
     password: SecretStr | None = None

@@ -11,15 +11,23 @@ import platformdirs
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from meshd.base.small_files import read_limited
+from meshd.base.system_files import read_limited
 from meshd.config.bus import BusSettings
 from meshd.config.fleet import Quotas, Timings
 from meshd.config.member import DeviceSettings, EngineSettings, FileSettings, MetricsSettings
 from meshd.config.owner import OwnerSettings
-from meshd_protocol.claims import Port
-from meshd_protocol.command_text import Argv, Environment, FunctionName, OsText
 from meshd_protocol.errors import invalid
-from meshd_protocol.models import Name, Written, explained, refuse_unknown
+from meshd_protocol.models import (
+    Argv,
+    Environment,
+    FunctionName,
+    InputModel,
+    Name,
+    OsText,
+    explained,
+    refuse_unknown,
+)
+from meshd_protocol.resources import Port
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 from meshd_protocol.units import Size, check_memory_size
 
@@ -42,7 +50,7 @@ def _port_range(ports: list[int]) -> list[int]:
     return ports
 
 
-class ProgramSettings(Written):
+class ProgramSettings(InputModel):
     command: Argv | None = None
     function: FunctionName | None = None
     resident: Argv | None = None
@@ -59,11 +67,11 @@ class ProgramSettings(Written):
         return self
 
 
-class ElectionSettings(Written):
+class ElectionSettings(InputModel):
     eligible: bool = True
 
 
-class RunSettings(Written):
+class RunSettings(InputModel):
     user: Name | None = None
     # False keeps to signals and polling, even where the daemon could make cgroups.
     cgroups: bool = True

@@ -4,13 +4,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from meshd_protocol.models import Written
+from meshd_protocol.models import InputModel
 from meshd_protocol.units import Duration, Size
 
 Period = Annotated[Duration, Field(gt=0)]
 
 
-class Timings(Written):
+class Timings(InputModel):
     heartbeat: Period = 1
     lost_after: Period = 4
     beacon: Period = 0.5
@@ -47,7 +47,7 @@ class Timings(Written):
         return 2.5 * self.beacon
 
 
-class Quotas(Written):
+class Quotas(InputModel):
     open_jobs: int = Field(50_000, ge=1)
     # Unset, it is the size of the store's larger stream.
     job_bytes: Size | None = None

@@ -7,12 +7,10 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator
 
-from meshd_protocol.claims import Port, device_key
-from meshd_protocol.command_text import Argv
 from meshd_protocol.limits import GIB
-from meshd_protocol.models import Count, Name, Written, refuse_unknown
-from meshd_protocol.needs import BACKENDS, Backend
+from meshd_protocol.models import Argv, Count, InputModel, Name, refuse_unknown
 from meshd_protocol.placement import Engine
+from meshd_protocol.resources import BACKENDS, Backend, Port, device_key
 from meshd_protocol.units import Duration, Size
 
 _ALL_DEVICES = "*"
@@ -46,7 +44,7 @@ def _web_address(url: str) -> str:
     return url
 
 
-class DeviceSettings(Written):
+class DeviceSettings(InputModel):
     backends: list[Annotated[Backend, AfterValidator(_accelerator)]] = list(BACKENDS)
     # One size for every device, or a table by backend or by device.
     reserve: dict[Annotated[str, AfterValidator(_device_selector)], Size] = {}
@@ -94,7 +92,7 @@ def serves_rpc(engines: Commands) -> bool:
     return RPC in engines
 
 
-class FileSettings(Written):
+class FileSettings(InputModel):
     # Where scratch folders are made. The items' account has to be able to write there.
     scratch: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     cache_bytes: Size = 10 * GIB
@@ -102,7 +100,7 @@ class FileSettings(Written):
     checkpoint_bytes: Size | None = None
 
 
-class MetricsSettings(Written):
+class MetricsSettings(InputModel):
     # Without a port there is no endpoint.
     port: Port | None = None
     # The endpoint has no authentication, and names the members.

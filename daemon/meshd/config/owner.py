@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from meshd_protocol.models import Share, Written
+from meshd_protocol.models import InputModel, Share
 from meshd_protocol.units import Duration, Size
 
 DAY = 24 * 60
@@ -73,7 +73,7 @@ _SERVER_PRESET = {
 _DESKTOP_VRAM = 3 << 30
 
 
-class OwnerSettings(Written):
+class OwnerSettings(InputModel):
     policy: Literal["workstation", "server", "off"] = "workstation"
     on_busy: Literal["share", "freeze", "evict"] = "share"
 

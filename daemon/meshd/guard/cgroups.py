@@ -8,7 +8,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from meshd.base.kernel_files import head
+from meshd.base.system_files import head
 from meshd.guard import tree
 
 _CONTROLLERS = ("cpu", "memory", "io")

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from meshd.base.kernel_files import head
+from meshd.base.system_files import head
 from meshd.guard import tree
 from meshd.guard.account import acting_as, switch_user
 from meshd.guard.cgroups import Cgroup

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from meshd.base.kernel_files import file_system_of
+from meshd.base.system_files import file_system_of
 from meshd.runner.memory import peak_of
 
 _SET_CHILD_SUBREAPER = 36

@@ -6,17 +6,87 @@ on the store, which the host answers exactly once, with its result or with a `Me
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from meshd.base.effects import Log, Publish, Tick
+from meshd.leader.log.indexes import Trace
 from meshd.leader.log.writer import Append, Inspect, StepDown
-from meshd.leader.plans import Plan
+from meshd_protocol.answers import JobStatus
 from meshd_protocol.api import Request
 from meshd_protocol.chunks import Chunk
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.journal import Snapshotted
+from meshd_protocol.job import JobDocument
+from meshd_protocol.journal import Admitted, Snapshotted
 from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
+from meshd_protocol.ranges import Indexes, Ranges
 from meshd_protocol.results import ResultBatch
+
+
+@dataclass(frozen=True)
+class PageSource:
+    """Where some items' records are: at a results sequence, or in a batch that no member wrote."""
+
+    items: Ranges
+    place: int | ResultBatch
+
+
+@dataclass(frozen=True)
+class PagePlan:
+    """A page of results. The runtime may send fewer items than are named here."""
+
+    token: str
+    lineage: list[str]
+    array: str | None
+    indexes: Indexes
+    sources: list[PageSource]
+    delivered: Ranges
+    # Whether these are the last records that the job will ever have.
+    final: bool
+    status: JobStatus
+
+
+@dataclass(frozen=True)
+class ItemPlan:
+    """One item's state, and the traces of its runs."""
+
+    position: int
+    index: int
+    state: Literal["queued", "succeeded", "failed", "unfinished"]
+    traces: list[Trace]
+    # The attempt that runs, or will. Every earlier one is over.
+    attempt: int
+
+
+@dataclass(frozen=True)
+class RunsPlan:
+    """Where the runs of a job, or of one `item` of it, are to be found."""
+
+    admitted: Admitted
+    document: JobDocument
+    item: ItemPlan | None
+    first_seq: int
+    last_seq: int
+    # Members that may be running them now.
+    holders: list[str]
+    # The leases whose batches may still come. None while a new leader does not know.
+    leases: frozenset[str] | None
+    # Whether there will never be another run.
+    final: bool
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        return self.admitted.token, *self.admitted.lineage
+
+
+@dataclass(frozen=True)
+class ObjectsPlan:
+    """The tokens that a job's files and checkpoints are under: its own, then those of the jobs it retries."""
+
+    tokens: tuple[str, ...]
+
+
+Plan = PagePlan | RunsPlan | ObjectsPlan
+
 
 # Operations of a campaign.
 
@@ -127,25 +197,10 @@ class Purge:
     objects: frozenset[str]
 
 
-Operation = (
-    Append
-    | Inspect
-    | ReadJournal
-    | ReadSnapshot
-    | ReadResults
-    | CountSubmissions
-    | SizeStore
-    | CatchUpResults
-    | CatchUpSubmissions
-    | StoreSubmission
-    | StoreInputs
-    | FindUploads
-    | SaveSnapshot
-    | Compact
-    | Trim
-    | ListStore
-    | Purge
-)
+_Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | SizeStore
+_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | FindUploads
+_Tidying = SaveSnapshot | Compact | Trim | ListStore | Purge
+Operation = Append | Inspect | CatchUpResults | _Campaigning | _Admitting | _Tidying
 
 # Outputs.
 
@@ -269,16 +324,5 @@ class Resign:
 
 
 Report = Beacon | Heartbeat | Busy | Inventory | Perf | Sized
-Event = (
-    Tick
-    | Report
-    | Completed
-    | SubmissionRead
-    | ResultRead
-    | Asked
-    | UploadEnded
-    | Delivered
-    | StoreSized
-    | SnapshotsLost
-    | Resign
-)
+_FromStore = Completed | SubmissionRead | ResultRead | StoreSized | SnapshotsLost
+Event = Tick | Report | _FromStore | Asked | UploadEnded | Delivered | Resign

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from meshd.base.effects import Log, Tick
-from meshd.base.garbage import building
+from meshd.base.tuning import building
 from meshd.leader import events
 from meshd.leader.events import Completed, Event, Operation, Output
 from meshd.leader.handlers.procedures import advance

@@ -10,17 +10,15 @@ from meshd.leader.events import Effect, Event
 from meshd.leader.handlers.admission import Admission
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
-from meshd.leader.handlers.objects import ObjectLifetime
+from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until
 from meshd.leader.handlers.requests import RequestHandler
-from meshd.leader.handlers.retention import Retention
 from meshd.leader.handlers.sizing import ModelSizer
 from meshd.leader.handlers.snapshots import Snapshots
 from meshd.leader.handlers.status import Announcer, StatusReader
 from meshd.leader.log.writer import Append, Inspect, JournalTail, StepDown
-from meshd.leader.scheduler.dispatch import Scheduler
+from meshd.leader.scheduler.dispatch import Scheduler, review_reservations
 from meshd.leader.scheduler.picks import PickPublisher
-from meshd.leader.scheduler.reservations import review_reservations
 from meshd.leader.state.agenda import Timer
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.registry import Workloads

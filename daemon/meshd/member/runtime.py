@@ -34,9 +34,8 @@ from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.job import KNOWN_FIELDS
-from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders, Transfer
+from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders, TailRequest, Transfer
 from meshd_protocol.results import ResultBatch
-from meshd_protocol.runs import TailRequest
 from meshd_protocol.subjects import is_inbox
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Refusal
-from meshd_protocol.needs import Needs, capability
+from meshd_protocol.resources import Needs, capability
 from meshd_protocol.tpu import CHIP_REQUESTS, TYPE_LABEL
 from meshd_protocol.units import format_size
 

@@ -7,15 +7,14 @@ import resource
 import signal
 from collections.abc import Callable
 
-from meshd.base import garbage
+from meshd.base import tuning
 from meshd.base.logs import Logger, make_logger
-from meshd.base.notify import Notifier
 from meshd.base.state_dir import claim
+from meshd.base.systemd import Notifier
 from meshd.base.waking import next_multiple_of
-from meshd.bus.bulk import BulkLink
 from meshd.bus.driver import Scope, open_scope
 from meshd.bus.embedded import EmbeddedBus
-from meshd.bus.link import BusError, Link
+from meshd.bus.link import BulkLink, BusError, Link
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config
 from meshd.leader.runtime.candidate import LeaderCandidate
@@ -38,7 +37,7 @@ def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None =
 
     Returns whether every runner that was no longer needed exited by itself.
     """
-    garbage.started()
+    tuning.started()
     log = make_logger(config.log_level, config.log_format)
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from meshd.base import startup
+from meshd.base import tuning
 from meshd_protocol.errors import MeshdError
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def _stop_with_parent() -> None:
 def _main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    startup.as_command()
-    startup.as_daemon()
+    tuning.as_command()
+    tuning.as_daemon()
     from meshd.config.daemon import Config
     from meshd.config.owner import OwnerSettings
     from meshd.serve.daemon import serve

@@ -15,19 +15,21 @@ from typing import Literal
 from meshd.bus import disk
 from meshd.bus.embedded import store_in
 from meshd.bus.server import durability_gap, find_server, server_version
-from meshd.client.discovery import NoFleetError, find_fleet, served_bus
+from meshd.client.blocking import Client
+from meshd.client.connection import Patience
+from meshd.client.discovery import Address, NoFleetError, find_fleet, served_bus
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config, load_config
 from meshd.member.devices.watch import survey_once
-from meshd.setup import reach, units
-from meshd.setup.certificates import days_left
+from meshd.setup import layout
+from meshd.setup.fleet_files import days_left
 from meshd.setup.installer import has_systemd, is_active
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
 from meshd_protocol.limits import MIB
 from meshd_protocol.units import format_size
 
-_TIMEOUT_SECONDS = 4
+_PATIENCE = Patience(4, 4)
 _MIN_SERVER, _ADVISED_SERVER = (2, 9, 10), (2, 10, 27)
 _MIN_FREE_BYTES = 64 * MIB
 _CERTIFICATE_NOTICE_DAYS = 90
@@ -68,13 +70,13 @@ class Finding:
 
 def examine(path: Path | None, server: str | None = None, fleet: str | None = None) -> Iterator[Finding]:
     """Run the checks. With no `path`, check the installed member if its file is readable, else the client."""
-    if path is None and units.MEMBER_FILE.exists():
+    if path is None and layout.MEMBER_FILE.exists():
         if has_systemd():
             yield from _check_services()
-        if os.access(units.MEMBER_FILE, os.R_OK):
-            path = units.MEMBER_FILE
+        if os.access(layout.MEMBER_FILE, os.R_OK):
+            path = layout.MEMBER_FILE
         else:
-            yield Finding("configuration", "warning", f"cannot read {units.MEMBER_FILE}", "use sudo")
+            yield Finding("configuration", "warning", f"cannot read {layout.MEMBER_FILE}", "use sudo")
     if path is None:
         yield from _check_client(server, fleet)
         return
@@ -91,9 +93,9 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
     yield from _check_programs(config)
     yield from _check_devices(config)
     yield _check_cgroups()
-    installed_bus = path == units.MEMBER_FILE and units.BUS_FILE.exists()
+    installed_bus = path == layout.MEMBER_FILE and layout.BUS_FILE.exists()
     if installed_bus or not config.bus.servers:
-        store = units.BUS_STORE if installed_bus else store_in(config.state_dir)
+        store = layout.BUS_STORE if installed_bus else store_in(config.state_dir)
         yield from (_check_server(store), _check_disk(store))
     if config.bus.servers:
         yield from _check_fleet(config.fleet, config.bus, config.name)
@@ -102,7 +104,7 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
 
 
 def _check_services() -> Iterator[Finding]:
-    for unit in ("meshd", "meshd-bus") if units.BUS_FILE.parent.exists() else ("meshd",):
+    for unit in ("meshd", "meshd-bus") if layout.BUS_FILE.parent.exists() else ("meshd",):
         if is_active(unit):
             yield Finding(unit + ".service", "ok", "running")
         else:
@@ -198,7 +200,8 @@ def _check_disk(store: Path) -> Finding:
 
 def _check_store(fleet: str, bus: BusSettings) -> Iterator[Finding]:
     try:
-        use = reach.store_use(fleet, bus, _TIMEOUT_SECONDS)
+        with Client(Address(fleet=fleet, bus=bus), patience=_PATIENCE) as client:
+            use = client.store_use()
     except MeshdError as error:
         yield Finding("store", "warning", f"its use is not known: {error.message}", "run this again")
         return
@@ -214,13 +217,14 @@ def _check_fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[F
     if bus.ca:
         yield _check_certificate(bus.ca)
     try:
-        members = reach.members(fleet, bus, _TIMEOUT_SECONDS)
+        with Client(Address(fleet=fleet, bus=bus), patience=_PATIENCE) as client:
+            members = client.members()
     except MeshdError as error:
         fixes = (fix for cause, fix in _BUS_FIXES.items() if cause in error.message.lower())
         otherwise = "check that the bus and a member are running, and that no firewall blocks the bus's port"
         yield Finding("fleet", "failed", error.message, next(fixes, otherwise))
         return
-    up = [name for name, each in members.items() if each["up"]]
+    up = [each.name for each in members if each.up]
     yield Finding(
         "fleet", "ok", f"{len(up)} of {len(members)} members up on {', '.join(map(shown, bus.servers))}"
     )

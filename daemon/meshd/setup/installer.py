@@ -7,9 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from meshd.base.small_files import private_opener
-from meshd.setup import units
-from meshd.setup.layout import SYSUSERS_FILE, File, Layout
+from meshd.base.system_files import private_opener
+from meshd.setup.layout import BUS_FILE, ITEMS_HOME, SYSUSERS_FILE, File, Layout, state_dir
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 # Succeeds for an account that can run this installation of meshd.
@@ -43,14 +42,12 @@ def install(layout: Layout) -> None:
     run_user = layout.config.run.user or "meshd"
     for user in ("meshd", run_user, *(["meshd-bus"] if layout.bus else [])):
         _require_usable_python(user)
-    _make_folder(units.state_dir(layout.config), "meshd", 0o700)
-    _make_folder(units.ITEMS_HOME, run_user, 0o711)
+    _make_folder(state_dir(layout.config), "meshd", 0o700)
+    _make_folder(ITEMS_HOME, run_user, 0o711)
     changed = [path for path, file in layout.files.items() if _write(path, file)]
     _run("systemctl", "daemon-reload")
     if layout.bus:
-        bus_changed = any(
-            path.parent == units.BUS_FILE.parent or "meshd-bus" in str(path) for path in changed
-        )
+        bus_changed = any(path.parent == BUS_FILE.parent or "meshd-bus" in str(path) for path in changed)
         _start("meshd-bus", "restart" if bus_changed else "start")
     _start("meshd", "restart")
 
@@ -83,7 +80,7 @@ def _require_usable_python(user: str) -> None:
 
 def _make_folder(path: Path, user: str, mode: int) -> None:
     # A folder that somebody else made is never given away.
-    if path == units.ITEMS_HOME or not path.exists():
+    if path == ITEMS_HOME or not path.exists():
         path.mkdir(parents=True, exist_ok=True)
         path.chmod(mode)
         shutil.chown(path, user, pwd.getpwnam(user).pw_gid)

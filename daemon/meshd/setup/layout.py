@@ -1,18 +1,78 @@
 """What `meshd install` will write on this machine, worked out in full before anything is written."""
 
 import os
+import re
+import shutil
 import sys
 import tomllib
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
-from meshd.base.small_files import read_limited
+from meshd.base.system_files import read_limited
 from meshd.bus.server import check_store, durability_gap, find_server, server_version
 from meshd.config.bus import BusSettings
 from meshd.config.daemon import Config, load_config
-from meshd.setup import bus_config, units
+from meshd.setup import bus_config
 from meshd.setup.hosts import BusHost
 from meshd_protocol.errors import invalid
+
+MEMBER_FILE = Path("/etc/meshd/member.toml")
+CLIENT_FILE = Path("/etc/meshd/client.toml")
+BUS_FILE = Path("/etc/meshd/bus/bus.conf")
+BUS_STORE = Path("/var/lib/meshd-bus")
+STATE_DIR = Path("/var/lib/meshd")
+ITEMS_HOME = Path("/var/lib/meshd-job")
+
+_HEAD = "# `meshd install` rewrites this file. Put your own changes in `systemctl edit`.\n[Service]\n"
+
+
+def read_shipped(name: str) -> str:
+    checkout = Path(__file__).parents[3]
+    if (checkout / "systemd" / name).is_file():
+        return (checkout / "systemd" / name).read_text()
+    for file in metadata.files("meshd") or ():
+        if file.parts[-2:] == ("systemd", name):
+            return file.read_text()
+    raise invalid(f"this installation of meshd lacks {name}; install meshd again")
+
+
+def state_dir(config: Config) -> Path:
+    """Return the service's state directory. The usual default is in the caller's home, not the service's."""
+    return config.state_dir if "state_dir" in config.model_fields_set else STATE_DIR
+
+
+def member_drop_in(config: Config, python: str) -> str:
+    lines = [
+        "ExecStart=",
+        f"ExecStart={_quoted(python)} -I -m meshd serve --config {MEMBER_FILE}",
+        f"Environment={_quoted(f'MESHD_CONFIG_STATE_DIR={state_dir(config)}')}",
+    ]
+    for path in (state_dir(config), *config.run.writable):
+        if not path.is_absolute() or ".." in path.parts:
+            raise invalid(f"{path}: a service needs absolute paths in state_dir and [run] writable")
+        # The service has its own /tmp, so a folder of the real one has to be brought in.
+        private = path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")
+        # With the dash, a share that is not mounted does not keep the member from starting.
+        lines.append(f"{'BindPaths' if private else 'ReadWritePaths'}=-{_quoted(str(path))}")
+    if modprobe := shutil.which("nvidia-modprobe"):
+        # CUDA runs this setuid program to load its module, which no item can do. The plus runs it as root.
+        lines.append(f"ExecStartPre={_quoted(f'-+{modprobe}')} -u -c 0")
+    if config.owner.policy == "off":
+        lines.append("Slice=system.slice")
+    return _HEAD + "".join(f"{line}\n" for line in lines)
+
+
+def bus_drop_in(binary: str, python: str) -> str:
+    arguments = f"{_quoted(binary)} {BUS_FILE} {BUS_STORE} /run/meshd-bus"
+    return f"{_HEAD}ExecStart=\nExecStart={_quoted(python)} -I -m meshd.bus.server {arguments}\n"
+
+
+def _quoted(text: str) -> str:
+    if not text.isprintable() or re.search(r'["\\$]', text):
+        raise invalid(f"{text!r} has a character that a systemd unit cannot hold")
+    return f'"{text.replace("%", "%%")}"'
+
 
 _UNITS = Path("/etc/systemd/system")
 SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
@@ -46,18 +106,18 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
     if config.bus != config.bus.model_copy(update=_paths_once_installed(source)):
         raise invalid(f"{source}: install copies this file alone, so [bus] ca and creds need absolute paths")
     layout = Layout(config)
-    settings = {units.MEMBER_FILE: File(_read(source), 0o640, "meshd")}
+    settings = {MEMBER_FILE: File(_read(source), 0o640, "meshd")}
     if (client := source.with_name("client.toml")).exists():
         # Whoever installs can submit at once, with no new login for the group.
         user = os.environ.get("SUDO_USER", "root")
-        settings[units.CLIENT_FILE] = File(_read(client), 0o640, "meshd-submit", user)
+        settings[CLIENT_FILE] = File(_read(client), 0o640, "meshd-submit", user)
     for path, file in settings.items():
         _refuse_to_replace(_under(root, path), file.text)
     layout.files = settings | {
-        SYSUSERS_FILE: File(units.read_shipped("meshd.sysusers")),
-        _UNITS / "meshd.slice": File(units.read_shipped("meshd.slice")),
-        _UNITS / "meshd.service": File(units.read_shipped("meshd.service")),
-        _UNITS / "meshd.service.d/install.conf": File(units.member_drop_in(config, sys.executable)),
+        SYSUSERS_FILE: File(read_shipped("meshd.sysusers")),
+        _UNITS / "meshd.slice": File(read_shipped("meshd.slice")),
+        _UNITS / "meshd.service": File(read_shipped("meshd.service")),
+        _UNITS / "meshd.service.d/install.conf": File(member_drop_in(config, sys.executable)),
     }
     _add_bus(layout, source.parent, bus_host, root)
     return layout
@@ -65,7 +125,7 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
 
 def _paths_once_installed(source: Path) -> dict[str, str | None]:
     written = tomllib.loads(_read(source).removeprefix("\ufeff")).get("bus", {})
-    bus = BusSettings(**written).located_in(units.MEMBER_FILE.parent)
+    bus = BusSettings(**written).located_in(MEMBER_FILE.parent)
     return {"ca": bus.ca, "creds": bus.creds}
 
 
@@ -76,7 +136,7 @@ def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> Non
         raise invalid(f"--bus-host: choose from {', '.join(host.name for host in hosts)}")
     if not here:
         return
-    installed = _under(root, units.BUS_FILE)
+    installed = _under(root, BUS_FILE)
     source = folder / bus_config.config_name(hosts.index(here[0]) + 1)
     if not source.exists():
         if not installed.exists():
@@ -91,29 +151,27 @@ def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> Non
     elif len(here) > 1:
         raise invalid("several of the bus hosts are this machine; choose one with --bus-host")
     binary = os.path.realpath(find_server())
-    place = (units.BUS_FILE.parent, units.BUS_STORE, version := server_version(binary))
+    place = (BUS_FILE.parent, BUS_STORE, version := server_version(binary))
     text = bus_config.localize(_read(source), *place)
-    check_store(text, _under(root, units.BUS_STORE))
-    layout.durability_gap = durability_gap(version, _under(root, units.BUS_STORE))
+    check_store(text, _under(root, BUS_STORE))
+    layout.durability_gap = durability_gap(version, _under(root, BUS_STORE))
     if installed.exists() and bus_config.localize(_read(installed), *place) != text:
         _refuse_to_replace(installed, text)
     layout.bus = here[0]
-    layout.files[units.BUS_FILE] = File(text, 0o640, "meshd-bus")
+    layout.files[BUS_FILE] = File(text, 0o640, "meshd-bus")
     for name in bus_config.TLS_FILES.values():
-        path, file = units.BUS_FILE.with_name(name), File(_read(source.with_name(name)), 0o640, "meshd-bus")
+        path, file = BUS_FILE.with_name(name), File(_read(source.with_name(name)), 0o640, "meshd-bus")
         _refuse_to_replace(_under(root, path), file.text)
         layout.files[path] = file
-    layout.files[_UNITS / "meshd-bus.service"] = File(units.read_shipped("meshd-bus.service"))
-    layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(
-        units.bus_drop_in(binary, sys.executable)
-    )
+    layout.files[_UNITS / "meshd-bus.service"] = File(read_shipped("meshd-bus.service"))
+    layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(bus_drop_in(binary, sys.executable))
 
 
 def _refuse_to_replace(path: Path, text: str) -> None:
     if path.exists() and _read(path) != text:
         raise invalid(
             f"{path} exists and differs, and install never overwrites settings; "
-            f"remove it, or keep it with `meshd install {units.MEMBER_FILE}`"
+            f"remove it, or keep it with `meshd install {MEMBER_FILE}`"
         )
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from meshd import Client
-from meshd.client.earlier_files import EarlierFiles
+from meshd.client.download import EarlierFiles
 from tests.fleet.files.trees import contents, plant
 from tests.fleet.harness import wait_until
 from tests.fleet.slots.reading import owner

@@ -14,7 +14,7 @@ SUBJECTS = [
     "meshd.store.results.x",
     "meshd.store.object.x.x",
     "meshd.store.snapshot.x.0",
-    *(f"meshd.api.{verb}" for verb in (*api.REQUESTS, "submit", "unknown")),
+    *(f"meshd.api.{verb}" for verb in (*api.VERBS, "unknown")),
     *(f"meshd.{topic}.{n}" for topic in ("heartbeat", "busy", "inventory", "perf", "lease") for n in "abx"),
 ]
 

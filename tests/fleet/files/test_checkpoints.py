@@ -10,8 +10,7 @@ from meshd.config.bus import BusSettings
 from meshd.member.scratch.checkpoints import Checkpoint
 from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import JobTransfers, TransferTracker
-from meshd.store.erasing import erase
-from meshd.store.streams import Store
+from meshd.store.streams import Store, erase
 from meshd_protocol.messages import Epoch, Holding
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.subjects import Subjects

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from meshd.bus.link import BusError, Link
-from meshd.setup.certificates import issue
+from meshd.setup.fleet_files import issue
 from meshd.setup.hosts import BusHost
 from tests.fleet.harness import PATIENCE, wait_until
 from tests.fleet.secured.secured import SecuredFleet, overhear

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from meshd.base.journald import JournaldWriter
 from meshd.base.logs import make_logger
-from meshd.base.notify import Notifier
+from meshd.base.systemd import JournaldWriter, Notifier
 
 
 @pytest.fixture

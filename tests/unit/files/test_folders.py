@@ -5,8 +5,7 @@ import tarfile
 import pytest
 
 from meshd.files.archive import ArchiveFile, pack, unpack
-from meshd.files.globs import Globs
-from meshd.files.listing import listing_of
+from meshd.files.listing import Globs, listing_of
 from meshd.files.tree import Tree
 from meshd.member.scratch.sent_files import SentFolder
 from meshd_protocol.errors import MeshdError

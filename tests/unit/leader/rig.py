@@ -140,7 +140,7 @@ class Rig:
 
     def request(self, verb, **fields):
         """Returns the ticket that `replies` will hold the answer under."""
-        return self.ask_for(validate(api.REQUESTS[verb], fields))
+        return self.ask_for(validate(api.VERBS[verb].request, fields))
 
     def ask_for(self, request, message_id=None):
         self.send(None, events.Asked(ticket := next(self._tickets), request, message_id))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from meshd.base.garbage import uncollected
+from meshd.base.tuning import uncollected
 from meshd.member.core import events as slot
 from meshd_protocol.limits import GIB
 from tests.unit.leader.rig import Rig

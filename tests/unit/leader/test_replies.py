@@ -5,7 +5,7 @@ import json
 import pytest
 
 from meshd.leader.runtime.api import fitted
-from meshd.leader.runtime.paging import json_parts
+from meshd.leader.runtime.results import json_parts
 from meshd_protocol import codec, limits
 
 

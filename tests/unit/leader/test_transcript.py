@@ -3,14 +3,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.leader.plans import RunsPlan
+from meshd.leader.events import RunsPlan
 from meshd.leader.runtime.transcript import Cursor, Transcript, cursor_of
 from meshd_protocol.api import LogsRequest
 from meshd_protocol.job import parse_job
 from meshd_protocol.journal import Admitted
+from meshd_protocol.messages import LiveRun, Output
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch
-from meshd_protocol.runs import LiveRun, Output
 from tests.unit.protocol.seeded import seeded
 
 PLAN = RunsPlan(

@@ -5,10 +5,10 @@ from meshd.config.fleet import Timings
 from meshd.member.core.events import Addressed, Freeze, Probed, Progress, Sensed, Stop, Vacate
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import Survey
-from meshd_protocol.claims import WHOLE, Claim, DeviceClaim
 from meshd_protocol.fleet import Device
 from meshd_protocol.limits import GIB
 from meshd_protocol.messages import Availability, Beacon, DeviceLoad, Load
+from meshd_protocol.resources import WHOLE, Claim, DeviceClaim
 from meshd_protocol.subjects import Subjects
 from tests.unit.leader.rig import offer
 from tests.unit.member.talk import BATCH, EPOCH, ME, actions, granting, listed, sent, started

@@ -2,9 +2,9 @@ import pytest
 
 from meshd.base.effects import Tick
 from meshd.member.core.events import Leave, Progress, Sensed, Stop
-from meshd_protocol.claims import Claim, Part
 from meshd_protocol.messages import Availability, Beacon, Epoch, Load
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.resources import Claim, Part
 from tests.unit.member.talk import BATCH, ME, actions, granting, listed, orders, sent, started
 
 CLAIM = Claim(millicpus=2000, port=20000)

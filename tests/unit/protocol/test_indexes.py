@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd_protocol.indexes import Indexes
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import Indexes, Ranges
 from tests.unit.protocol.seeded import seeded
 
 parts = st.tuples(st.integers(0, 60), st.integers(0, 20), st.integers(1, 5))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobDocument, parse_job
-from meshd_protocol.needs import Needs
+from meshd_protocol.resources import Needs
 from tests.unit.protocol.seeded import seeded
 
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshd_protocol import codec
+from meshd_protocol.codec import Rereader
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Heartbeat
-from meshd_protocol.rereading import Rereader
 from tests.unit.protocol.seeded import seeded
 
 EPOCH = {"number": 1, "token": "e"}

@@ -1,5 +1,4 @@
-from meshd_protocol.indexes import Indexes
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import Indexes, Ranges
 from meshd_protocol.results import Body, ResultBatch, records, with_text
 
 

@@ -5,7 +5,6 @@ import sys
 
 import click
 
-from meshd.cli.exits import ExitCode
 from meshd.cli.options import (
     command_line,
     connect,
@@ -17,7 +16,7 @@ from meshd.cli.options import (
 )
 from meshd.cli.render.jobs import outcome_line, print_item, print_job, print_jobs
 from meshd.cli.render.progress import ProgressBar, counted
-from meshd.cli.terminal import printable, say
+from meshd.cli.terminal import ExitCode, print_json, printable, say
 from meshd_protocol.errors import invalid
 
 
@@ -29,12 +28,11 @@ from meshd_protocol.errors import invalid
 def status(job: int, index: int | None, as_json: bool) -> None:
     """Show where a job stands, or each run of one item."""
     from meshd_protocol.answers import JobStatus
-    from meshd_protocol.codec import to_json
 
     with connect() as client:
         now = client.job(job).status() if index is None else client.job(job).item(index)
     if as_json:
-        print(to_json(now.model_dump()))
+        print_json(now.model_dump())
     elif isinstance(now, JobStatus):
         print_job(now)
     else:
@@ -54,7 +52,6 @@ def logs(
 ) -> None:
     """Print what a job's items, or one of them, wrote to stdout and stderr."""
     from meshd.cli.render.outputs import LogPrinter
-    from meshd_protocol.codec import to_json
     from meshd_protocol.results import with_text
 
     with connect() as client:
@@ -65,7 +62,7 @@ def logs(
         for entry in handle.logs(index, attempt=attempt, rank=rank, follow=follow):
             first = first or entry
             if as_json:
-                print(to_json(with_text(entry.model_dump())), flush=True)
+                print_json(with_text(entry.model_dump()))
             else:
                 printer.print(entry)
     if first is None:
@@ -83,7 +80,7 @@ def jobs(as_json: bool) -> None:
     with connect() as client:
         every = client.jobs()
     if as_json:
-        print(json.dumps([each.model_dump() for each in every]))
+        print_json([each.model_dump() for each in every])
     else:
         print_jobs(every)
 
@@ -97,7 +94,7 @@ def explain(job: int, as_json: bool) -> None:
     with connect() as client:
         answer = client.job(job).explain()
     if as_json:
-        print(json.dumps(answer))
+        print_json(answer)
         return
     for pick in answer["picks"]:
         print(printable(pick["line"]))
@@ -120,7 +117,7 @@ def wait(job: int, timeout: float | None, as_json: bool) -> ExitCode:
             say(f"timed out: {error}" + (f": {handle.reason}" if handle.reason else ""))
             return ExitCode.TIMED_OUT
     if as_json:
-        print(json.dumps(final.model_dump()))
+        print_json(final.model_dump())
     if final.state != "done":
         say(outcome_line(final))
     if final.failed and not final.service:
@@ -186,8 +183,6 @@ def forget(job: int) -> None:
 @fleet_options
 def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, as_json: bool) -> None:
     """Write a job's collected files to DIR/INDEX/."""
-    from meshd_protocol.codec import to_json
-
     if checkpoint:
         if failed or follow:
             raise invalid("--checkpoint cannot be combined with --failed or --follow")
@@ -200,7 +195,7 @@ def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, a
             count += handle.fetch_page(page, folder, failed=failed)
             bar.show(page.status)
     if as_json:
-        print(to_json({"job": page.status.id, "state": page.status.state, "files": count}))
+        print_json({"job": page.status.id, "state": page.status.state, "files": count})
     elif count:
         bar.say(f"wrote {counted(count, 'file')} to {folder}")
     else:
@@ -211,12 +206,10 @@ def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, a
 
 
 def _fetch_checkpoints(job: int, folder: str, *, as_json: bool) -> None:
-    from meshd_protocol.codec import to_json
-
     with connect() as client:
         count, status = client.job(job).fetch(folder, checkpoint=True), client.job(job).status()
     if as_json:
-        print(to_json({"job": status.id, "state": status.state, "files": count}))
+        print_json({"job": status.id, "state": status.state, "files": count})
     elif count:
         say(f"wrote the latest checkpoints to {folder}")
     else:

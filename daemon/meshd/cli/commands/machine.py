@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from meshd.base import startup
+from meshd.base import tuning
 from meshd.cli.options import duration, json_option
 from meshd.cli.terminal import say
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 
 if TYPE_CHECKING:
-    from meshd.member.owner.control import Answer
+    from meshd.member.owner.control import ControlReply
 
 _SERVICE_SOCKET = "/run/meshd/control.sock"
 # The fields of a device that only a daemon or a leader knows.
@@ -28,7 +28,7 @@ def serve(config: Path | None) -> None:
 
     With no bus configured it starts its own on loopback, where this user's clients find it.
     """
-    startup.as_daemon()
+    tuning.as_daemon()
     from meshd.config.daemon import load_config
     from meshd.serve import daemon
 
@@ -79,7 +79,7 @@ def resume(devices: tuple[str, ...], config: Path | None) -> None:
             say(f"{name} is no longer paused, but {why}" if why else f"{name} is resumed")
 
 
-def _reasons(answer: "Answer") -> dict[str, str | None]:
+def _reasons(answer: "ControlReply") -> dict[str, str | None]:
     """The member or the devices that the request was about, and why each still takes no work."""
     member, why = str(answer.member), answer.unavailable
     if not answer.devices:
@@ -90,16 +90,16 @@ def _reasons(answer: "Answer") -> dict[str, str | None]:
     }
 
 
-def _ask_daemons(config: Path | None, **fields: object) -> list["Answer"]:
+def _ask_daemons(config: Path | None, **fields: object) -> list["ControlReply"]:
     """Sends a control request to this machine's daemons, over their local sockets."""
-    from meshd.member.owner.control import ControlRequest, ask
+    from meshd.member.owner.control import ControlRequest, send_request
     from meshd_protocol.models import validate
 
     request = validate(ControlRequest, fields)
     answers, silent = [], []
     for path in _sockets(config):
         try:
-            answers.append(ask(path, request))
+            answers.append(send_request(path, request))
         except OSError as error:
             silent.append(f"{path} ({error.strerror or error})")
     if not answers:
@@ -165,7 +165,7 @@ def devices(host_root: Path | None, config_file: Path | None, as_json: bool) -> 
     from meshd.cli.render.members import print_local_devices
     from meshd.config.daemon import load_config
     from meshd.member.devices.watch import survey_once
-    from meshd.setup.units import MEMBER_FILE
+    from meshd.setup.layout import MEMBER_FILE
 
     config = load_config(config_file or (MEMBER_FILE if os.access(MEMBER_FILE, os.R_OK) else None))
     survey = asyncio.run(survey_once(config.devices, host_root or config.host_root))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @fleet_options
 def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
     """Show which members and devices a job would get, and why, without running it."""
-    from meshd.cli.inputs.fleet import read_fleet
+    from meshd.cli.inputs.files import read_fleet
     from meshd.cli.render.plan import print_plan, print_plan_json
     from meshd.client.builder import JobBuilder
     from meshd.scheduling.picks import pick

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from meshd.cli.exits import ExitCode
 from meshd.cli.options import chosen_fleet, chosen_server, fleet_options, json_option
-from meshd.cli.terminal import print_table, say
+from meshd.cli.terminal import ExitCode, print_table, say
 from meshd_protocol.errors import MeshdError
 
 if TYPE_CHECKING:
@@ -79,13 +78,17 @@ def install(file: Path, bus_host: str | None) -> ExitCode:
 
 def _wait_to_join(config: "Config") -> str | None:
     """Waits until the leader lists this member as up. Returns None then, or else why it has not joined."""
-    from meshd.setup import installer, reach
+    from meshd.client.blocking import Client
+    from meshd.client.connection import Patience
+    from meshd.client.discovery import Address
+    from meshd.setup import installer
 
     give_up, why = time.monotonic() + _JOIN_SECONDS, None
     while time.monotonic() < give_up:
         time.sleep(0.25)
         try:
-            up = reach.members(config.fleet, config.bus, patience=1).get(config.name, {}).get("up")
+            with Client(Address(fleet=config.fleet, bus=config.bus), patience=Patience(1, 1)) as client:
+                up = any(each.up and each.name == config.name for each in client.members())
         except MeshdError as error:
             why = error.message
             continue

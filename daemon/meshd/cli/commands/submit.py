@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meshd.base.paths import may_name_a_fleet
-from meshd.cli.exits import ExitCode, unwind_on_signals
 from meshd.cli.inputs import stdin
 from meshd.cli.inputs.job import document_from, fields_from, job_options, retry_options
 from meshd.cli.options import (
@@ -20,6 +19,7 @@ from meshd.cli.options import (
 )
 from meshd.cli.render.jobs import outcome_line
 from meshd.cli.render.progress import ProgressBar
+from meshd.cli.terminal import ExitCode, print_json, unwind_on_signals
 from meshd.client.local_fleet import LocalFleet
 from meshd_protocol.errors import invalid
 
@@ -102,13 +102,10 @@ def submit(as_json: bool, **options: Any) -> None:
 
     In COMMAND, {} is the item's input and {index} its index.
     """
-    from meshd_protocol.codec import to_json
-
     stdin.resolve_option(options)
     document, _ = _checked_job(options)
     with connect() as client:
-        job = client.submit(document)
-        print(to_json({"job": job.id, "reason": job.reason}) if as_json else job.id)
+        _print_id(client.submit(document), as_json=as_json)
 
 
 @click.command()
@@ -121,14 +118,15 @@ def retry(job: int, as_json: bool, **options: Any) -> None:
 
     Options and COMMAND change the job's own. Its results include the earlier successes.
     """
-    from meshd_protocol.codec import to_json
-
     options["stdin"] = bool(options["stdin"])
     stdin.resolve_option(options)
     changes = fields_from(options)
     with connect() as client:
-        again = client.job(job).retry(**changes)
-        print(to_json({"job": again.id, "reason": again.reason}) if as_json else again.id)
+        _print_id(client.job(job).retry(**changes), as_json=as_json)
+
+
+def _print_id(job: "Job", *, as_json: bool) -> None:
+    print_json({"job": job.id, "reason": job.reason} if as_json else job.id)
 
 
 def _checked_job(options: dict[str, Any]) -> tuple[dict[str, Any], "JobBuilder"]:

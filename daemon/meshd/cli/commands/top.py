@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from meshd.cli.exits import unwind_on_signals
 from meshd.cli.options import connect, fleet_options
 from meshd.cli.render.progress import RateEstimator
+from meshd.cli.terminal import unwind_on_signals
 from meshd_protocol.errors import ErrorCode, MeshdError
 
 if TYPE_CHECKING:

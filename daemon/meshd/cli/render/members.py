@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from meshd.cli.terminal import print_table
-from meshd_protocol.claims import WHOLE
 from meshd_protocol.fleet import Device, MemberView
+from meshd_protocol.resources import WHOLE
 from meshd_protocol.units import format_size
 
 

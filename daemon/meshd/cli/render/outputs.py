@@ -11,8 +11,7 @@ from meshd.cli.options import command_line
 from meshd.cli.render.progress import ProgressBar, counted
 from meshd.cli.terminal import printable, say, write_all
 from meshd.client.blocking import Job
-from meshd.client.download import make_writable_folder
-from meshd.client.earlier_files import new_folder
+from meshd.client.download import make_writable_folder, new_folder
 from meshd.client.results import ResultPage
 from meshd_protocol import codec
 from meshd_protocol.answers import JobStatus, LogEntry

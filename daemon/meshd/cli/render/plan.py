@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshd.cli.terminal import print_table, printable, width_of
+from meshd.serving.placement.planner import UNKNOWN, card_of, free_ram
 from meshd.serving.placement.preview import Preview
-from meshd.serving.placement.supply import UNKNOWN, card_of, free_ram
-from meshd.serving.placement.vllm import need_of
+from meshd.serving.placement.vllm import required_vram
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobDocument
 from meshd_protocol.placement import Candidate, ModelSpec
@@ -52,7 +52,7 @@ def print_plan(job: JobDocument, members: list[MemberView], picks: list[Pick], f
 
 def _model_line(job: JobDocument, model: ModelSpec) -> str:
     if model.engine == "vllm":
-        weights, need = format_size(model.weight_bytes or 0), format_size(need_of(job, model))
+        weights, need = format_size(model.weight_bytes or 0), format_size(required_vram(job, model))
         return f"model: {weights} of weights, which need {need} of VRAM"
     blocks = model.layers or 0
     weights = format_size(blocks * (model.layer_bytes or 0) + (model.output_bytes or 0))

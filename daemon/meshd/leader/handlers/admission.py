@@ -2,6 +2,7 @@
 
 A job's id is its sequence in the submissions stream, to which any client may append. `submit` and `retry`
 only check a job and append it. Every message of the stream is then admitted or rejected, in order.
+A retry is a new job with the same items, which begins with the old job's successes.
 """
 
 from collections import deque
@@ -9,12 +10,12 @@ from functools import lru_cache
 from typing import Any
 
 from meshd.leader.events import ReadyForSubmission, StoreInputs, StoreSubmission, SubmissionRead
-from meshd.leader.handlers import retrying
 from meshd.leader.handlers.jobs import JobHandler
-from meshd.leader.handlers.objects import ObjectLifetime
+from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until, catch_up_with_submissions
-from meshd.leader.handlers.retention import Retention
 from meshd.leader.handlers.status import Announcer, StatusReader
+from meshd.leader.log.job_record import JobRecord
+from meshd.leader.log.ledger import Ledger
 from meshd.leader.state.leader_state import LeaderState
 from meshd_protocol import api, chunks, codec
 from meshd_protocol.answers import Accepted, Retried
@@ -64,12 +65,12 @@ class Admission:
         try:
             yield from catch_up_with_submissions(self._state)
             record = ledger.known_job(request.job)
-            retrying.check_retriable(record)
+            check_retriable(record)
             items = record.admitted.total - len(record.settled) + len(record.failed)
-            document = retrying.document_for(ledger, record, request.options)
-            job = retrying.under_way(ledger, record, document) if items else record.admitted.job
+            document = retry_document(ledger, record, request.options)
+            job = retry_under_way(ledger, record, document) if items else record.admitted.job
             if job is None:
-                submission = StoreSubmission(document.packed(), message_id, retrying.reference(record))
+                submission = StoreSubmission(document.packed(), message_id, retry_reference(record))
                 job = yield from self._store(document, submission)
                 made = ledger.job(job)
                 if made and not made.admitted.rejected and record.admitted.token not in made.admitted.lineage:
@@ -146,7 +147,7 @@ class Admission:
         }
         admitted = bare.model_copy(update=fields)
         return (
-            retrying.linked(self._state.ledger, admitted, submission.retry_of)
+            linked_to_retried(self._state.ledger, admitted, submission.retry_of)
             if submission.retry_of
             else admitted
         )
@@ -205,3 +206,143 @@ class Admission:
 def _parse(data: bytes) -> JobDocument:
     """Remembers one job: what `submit` has just checked is the next thing to come from the stream."""
     return parse_job(codec.load(data))
+
+
+# Every grant names the whole lineage.
+LONGEST_CHAIN = 100
+_ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas")
+_PROGRAM_FIELDS = {
+    "program": {"args"},
+    "command": {"stdin"},
+    "function": {"python", "batch"},
+    "model": {"args"},
+}
+_MERGED_BY_KEY = ("needs", "env", "model")
+_SIZED_FROM = {"engine", "path", "context"}
+_MODEL_OPTIONS = {*_SIZED_FROM, "cpu_offload", "distributed", "utilization"}
+
+
+def check_retriable(record: JobRecord) -> None:
+    job = record.admitted.job
+    if not record.final:
+        raise MeshdError(ErrorCode.NOT_FINAL, f"job {job} has not ended; wait for it, or cancel it first")
+    if record.admitted.rejected:
+        raise invalid(f"job {job} was rejected, so it has no items to retry: {record.admitted.rejected}")
+    if record.emptied and record.outcome is not JobState.DONE:
+        raise invalid(f"the inputs and results of job {job} have been deleted; submit it anew")
+    if len(record.admitted.lineage) >= LONGEST_CHAIN:
+        raise over_limit(f"job {job} ends a chain of retries at the limit of {LONGEST_CHAIN}; submit it anew")
+
+
+def retry_document(ledger: Ledger, record: JobRecord, options: dict[str, Any]) -> JobDocument:
+    """The old job's document with the options applied. None puts a field back to its default."""
+    fields = codec.unpack(record.admitted.spec)
+    for name in _ITEM_FIELDS:
+        if options.get(name, fields.get(name)) != fields.get(name):
+            raise invalid(f"{name} would change the items, and a retry keeps them; submit a new job")
+    for name in ("idempotency_key", "runner_key", "attached", "after", "after_any"):
+        fields.pop(name, None)
+    if "after" not in options and "after_any" not in options:
+        fields |= _dependencies(ledger, record)
+    document = parse_job(_changed(fields, options))
+    if document.service != record.document.service:
+        raise invalid("model would change the items, and a retry keeps them; submit a new job")
+    return document
+
+
+def retry_under_way(ledger: Ledger, record: JobRecord, document: JobDocument) -> int | None:
+    """The open job that an earlier copy of this request made."""
+    retry = ledger.open.get(record.retried_as or 0)
+    if retry and record.admitted.token in retry.admitted.lineage and retry.document == document:
+        return retry.admitted.job
+    return None
+
+
+def retry_reference(record: JobRecord) -> str:
+    return f"{record.admitted.job}.{record.admitted.token}"
+
+
+def linked_to_retried(ledger: Ledger, admitted: Admitted, earlier: str) -> Admitted:
+    """Ties a submission to the job that `earlier` names. Anybody can store one, so it is checked."""
+    if admitted.rejected:
+        return admitted
+    job = earlier.partition(".")[0]
+    record = ledger.finished.get(int(job)) if job.isdecimal() and len(job) < 20 else None
+    if (
+        record is None
+        or record.emptied
+        or retry_reference(record) != earlier
+        or record.admitted.job == admitted.job
+    ):
+        why = "the job that it retries was forgotten"
+    elif len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
+        why = f"it is not a retry that job {job} can have"
+    else:
+        return admitted.model_copy(update={"retry_of": record.admitted.job, "lineage": list(record.tokens)})
+    return Admitted(job=admitted.job, token=admitted.token, submitted_at=admitted.submitted_at, rejected=why)
+
+
+def _same_items(record: JobRecord, admitted: Admitted) -> bool:
+    old, new = codec.unpack(record.admitted.spec), codec.unpack(admitted.spec)
+    # Packed, since NaN is not equal to itself.
+    return admitted.total == record.admitted.total and all(
+        codec.pack(old.get(name)) == codec.pack(new.get(name)) for name in _ITEM_FIELDS
+    )
+
+
+def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    options = dict(options)
+    old = next(name for name in _PROGRAM_FIELDS if name in fields)
+    new = [name for name in _PROGRAM_FIELDS if options.get(name) is not None]
+    if new == ["command"] and "args" in _PROGRAM_FIELDS[old] and "args" not in options:
+        # What follows `--` on a command line.
+        options["args"] = options.pop("command")
+    elif new and old not in new:
+        fields = {name: value for name, value in fields.items() if name not in {old, *_PROGRAM_FIELDS[old]}}
+    if new:
+        fields = {name: value for name, value in fields.items() if name != "code"}
+    model = options.get("model")
+    if isinstance(model, dict) and model.keys() & _SIZED_FROM and "path" in fields.get("model", ()):
+        # The old figures were read for another model, so a member has to read them anew.
+        fields = fields | {
+            "model": {name: each for name, each in fields["model"].items() if name in _MODEL_OPTIONS}
+        }
+    for name in _MERGED_BY_KEY:
+        if isinstance(options.get(name), dict):
+            options[name] = _without_none(fields.get(name, {}) | options[name])
+    if isinstance(sent := options.get("send"), list):
+        paths = [each.get("path") for each in sent if isinstance(each, dict) and not each.get("archive")]
+        options["send"] = [each for each in fields.get("send", []) if each["path"] not in paths] + sent
+    return _without_none(fields | options)
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _dependencies(ledger: Ledger, record: JobRecord) -> dict[str, list[int]]:
+    """A later stage waits for the retries of the stages before it."""
+    after, after_any = (
+        [latest for job in jobs if (latest := _latest(ledger, job))]
+        for jobs in (record.document.after, record.document.after_any)
+    )
+    for each in after:
+        if each.final and each.outcome is not JobState.DONE:
+            job = each.admitted.job
+            raise invalid(
+                f"job {record.admitted.job} comes after job {job}, which ended {each.outcome}; "
+                f"retry job {job} first, or give after_any to run all the same"
+            )
+    return {
+        name: [each.admitted.job for each in records if not each.final]
+        for name, records in (("after", after), ("after_any", after_any))
+    }
+
+
+def _latest(ledger: Ledger, job: int) -> JobRecord | None:
+    """None when it was forgotten, and with it how the stage ended."""
+    record = ledger.job(job)
+    while record and record.retried_as:
+        retry = ledger.job(record.retried_as)
+        record = retry if retry and record.admitted.token in retry.admitted.lineage else None
+    return record

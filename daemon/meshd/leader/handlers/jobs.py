@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from meshd.leader.handlers.retention import Retention
+from meshd.leader.handlers.objects import Retention
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.scheduler.dispatch import Scheduler
 from meshd.leader.state.agenda import Timer

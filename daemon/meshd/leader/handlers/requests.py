@@ -4,19 +4,16 @@ import contextlib
 from functools import partial
 from typing import Any
 
-from meshd.leader.events import Answer, Asked, BeginUpload, Reply, Submit
-from meshd.leader.handlers import retrying
-from meshd.leader.handlers.admission import Admission
+from meshd.leader.events import Answer, Asked, BeginUpload, ObjectsPlan, Reply, Submit
+from meshd.leader.handlers.admission import Admission, check_retriable
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
-from meshd.leader.handlers.objects import ObjectLifetime
+from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.procedures import Procedure, Procedures, catch_up_with_submissions
 from meshd.leader.handlers.results import plan_page, plan_record, plan_runs, undelivered
-from meshd.leader.handlers.retention import Retention
 from meshd.leader.handlers.sizing import ModelSizer
 from meshd.leader.handlers.status import StatusReader, describe
 from meshd.leader.log.job_record import JobRecord
-from meshd.leader.plans import ObjectsPlan
 from meshd.leader.state.agenda import Timer
 from meshd.leader.state.leader_state import LeaderState
 from meshd_protocol import api
@@ -231,7 +228,7 @@ class RequestHandler:
             case api.ExplainRequest():
                 return self._reader.explain(record).model_dump()
             case api.CodeRequest():
-                retrying.check_retriable(record)
+                check_retriable(record)
                 job = record.document
                 return JobCode(
                     cwd=job.cwd, in_scratch=bool(job.send or job.collect), code=job.code

@@ -3,17 +3,15 @@
 from bisect import bisect_left
 from itertools import islice
 
+from meshd.leader.events import ItemPlan, PagePlan, PageSource, RunsPlan
 from meshd.leader.log.indexes import Trace
-from meshd.leader.log.job_record import JobRecord
-from meshd.leader.log.retries import RetryState
-from meshd.leader.plans import ItemPlan, PagePlan, PageSource, RunsPlan
+from meshd.leader.log.job_record import JobRecord, RetryState
 from meshd.leader.state.jobs import JobTable
 from meshd_protocol.answers import JobStatus
 from meshd_protocol.api import ResultsRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
-from meshd_protocol.indexes import Indexes
 from meshd_protocol.limits import MIB
-from meshd_protocol.ranges import Ranges
+from meshd_protocol.ranges import Indexes, Ranges
 from meshd_protocol.results import Body, ResultBatch
 
 _MAX_SEGMENTS = 256

@@ -14,7 +14,7 @@ from meshd.leader.log.job_record import JobRecord
 from meshd_protocol import codec
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import SnapshotPart
-from meshd_protocol.models import Wire
+from meshd_protocol.models import WireModel
 from meshd_protocol.results import CHUNK_BYTES
 
 # More than a page of `jobs`, which `top` asks for again and again.
@@ -36,7 +36,7 @@ class ArchivedJob(NamedTuple):
     spare: bool = False
 
 
-class PartContent(Wire):
+class PartContent(WireModel):
     ended: list[ArchivedJob]
 
 

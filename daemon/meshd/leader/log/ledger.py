@@ -11,8 +11,7 @@ from pydantic import BaseModel, Field
 
 from meshd.config.fleet import Quotas
 from meshd.leader.log.archive import Archive, ArchivedJob
-from meshd.leader.log.job_record import Folded, JobRecord
-from meshd.leader.log.retries import PastRun
+from meshd.leader.log.job_record import Folded, JobRecord, PastRun
 from meshd_protocol import codec, journal
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState

@@ -7,13 +7,11 @@ from typing import Any
 from meshd.bus.driver import Scope
 from meshd.bus.link import BusMessage
 from meshd.bus.stream import MESSAGE_ID
-from meshd.leader.events import Delivered, Submit
-from meshd.leader.plans import ObjectsPlan, PagePlan, RunsPlan
+from meshd.leader.events import Delivered, ObjectsPlan, PagePlan, RunsPlan, Submit
 from meshd.leader.runtime.inspection import Inspector
-from meshd.leader.runtime.paging import Pager
-from meshd.leader.runtime.results import ResultCache
+from meshd.leader.runtime.results import Pager, ResultCache
 from meshd.leader.runtime.uploads import Uploads
-from meshd.store.checkpoints import best_first, saves_on
+from meshd.store.objects import best_first, saves_on
 from meshd.store.streams import Store
 from meshd_protocol import api, codec, limits
 from meshd_protocol.answers import Checkpoints, SavedCheckpoint, StoreUse
@@ -89,10 +87,10 @@ class ApiServer:
             request = Submit(message.data)
         elif verb == "upload":
             return await self._uploads.receive(codec.load(message.data or b"{}"), message_id)
-        elif verb in api.REQUESTS:
-            request = validate(api.REQUESTS[verb], codec.load(message.data or b"{}"))
+        elif verb in api.VERBS and issubclass(model := api.VERBS[verb].request, api.Request):
+            request = validate(model, codec.load(message.data or b"{}"))
         else:
-            raise invalid(f"unknown request {verb[:40]!r}; choose from submit, {', '.join(api.REQUESTS)}")
+            raise invalid(f"unknown request {verb[:40]!r}; choose from {', '.join(api.VERBS)}")
         return await self._complete(
             request, await self._ask(request, message_id), codec.format_of(message.data)
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from meshd.base.clock import now
-from meshd.base.garbage import building
+from meshd.base.tuning import building
 from meshd.bus.driver import Scope, open_scope
 from meshd.bus.link import BusError
 from meshd.config.bus import BusSettings

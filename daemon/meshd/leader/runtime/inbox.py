@@ -13,8 +13,8 @@ from meshd.base.clock import now
 from meshd.bus.driver import Scope
 from meshd.bus.link import BusMessage
 from meshd_protocol import codec
+from meshd_protocol.codec import Rereader
 from meshd_protocol.models import M
-from meshd_protocol.rereading import Rereader
 
 _SLICE_SECONDS = 0.01
 # A report that has waited this long is replaced by the next on its subject, which bounds the queue.

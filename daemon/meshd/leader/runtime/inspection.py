@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from meshd.base.clock import now
+from meshd.leader.events import ItemPlan, RunsPlan
 from meshd.leader.log.indexes import Trace, TraceKind
-from meshd.leader.plans import ItemPlan, RunsPlan
 from meshd.leader.runtime.results import ResultCache
 from meshd.leader.runtime.transcript import Cursor, Transcript, clipped, cursor_of, offset_of
 from meshd.runner import template
@@ -17,8 +17,8 @@ from meshd_protocol.answers import Ending, ItemRun, ItemStatus, LogPage
 from meshd_protocol.api import LONGEST_WAIT, LogsRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import KIB, MIB
+from meshd_protocol.messages import TAIL_BYTES, LiveRun, Output, Tail, TailRequest
 from meshd_protocol.results import Body, ResultBatch, with_text
-from meshd_protocol.runs import TAIL_BYTES, LiveRun, Output, Tail, TailRequest
 
 _POLL_SECONDS = 0.2
 _TAIL_SECONDS = 0.75

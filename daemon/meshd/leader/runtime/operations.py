@@ -7,15 +7,13 @@ from collections.abc import Callable
 
 from meshd.base.logs import Logger
 from meshd.bus.link import BusError
-from meshd.bus.reader import Reader
-from meshd.bus.stream import FENCE, MESSAGE_ID, StoredMessage, Stream, StreamFullError
+from meshd.bus.stream import FENCE, MESSAGE_ID, Reader, StoredMessage, Stream, StreamFullError
 from meshd.leader import events
 from meshd.leader.log.replay import JournalMessage
 from meshd.leader.log.writer import Append, Inspect, JournalTail
 from meshd.leader.runtime.results import batch_in
-from meshd.store import content
-from meshd.store.erasing import erase
-from meshd.store.streams import Store
+from meshd.store import objects
+from meshd.store.streams import Store, erase
 from meshd_protocol.errors import ErrorCode, MeshdError, over_limit
 from meshd_protocol.limits import MIB
 
@@ -100,7 +98,7 @@ async def _store_inputs(store: Store, operation: events.StoreInputs) -> str:
 async def _find_uploads(store: Store, operation: events.FindUploads) -> tuple[dict[str, int], list[str]]:
     sizes = {}
     for sha256 in operation.contents:
-        if (size := await content.size_of(store, sha256)) is not None:
+        if (size := await objects.size_of(store, sha256)) is not None:
             sizes[sha256] = size
     if not operation.upload:
         return sizes, []

@@ -9,16 +9,16 @@ import codecs
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from meshd.leader.events import RunsPlan
 from meshd.leader.log.indexes import TraceKind
-from meshd.leader.plans import RunsPlan
 from meshd_protocol import codec
 from meshd_protocol.answers import LogEntry, LogPage
 from meshd_protocol.api import LogsRequest
 from meshd_protocol.errors import MeshdError, invalid
-from meshd_protocol.models import Count, Wire
+from meshd_protocol.messages import LiveRun, Offsets, Output, TailRequest
+from meshd_protocol.models import Count, WireModel
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch, StoredOutput, stored_outputs
-from meshd_protocol.runs import LiveRun, Offsets, Output, TailRequest
 
 # Other running items are passed over, and their output comes when they end.
 _MAX_FOLLOWED = 1024
@@ -41,7 +41,7 @@ class LongOutput(NamedTuple):
     sent: int
 
 
-class Cursor(Wire):
+class Cursor(WireModel):
     token: str
     # Every batch up to this one has been sent, and of the next the items before `item`.
     seq: Count = 0

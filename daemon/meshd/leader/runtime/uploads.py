@@ -13,9 +13,8 @@ from cachetools import LRUCache
 from meshd.base.clock import now
 from meshd.bus.stream import StreamFullError
 from meshd.leader.events import BeginUpload, UploadEnded
-from meshd.store import content
-from meshd.store.erasing import erase
-from meshd.store.streams import Store
+from meshd.store import objects
+from meshd.store.streams import Store, erase
 from meshd_protocol import chunks
 from meshd_protocol.api import UploadRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
@@ -67,7 +66,7 @@ class Uploads:
         self._partial.pop(token, None)
         if len(token) == _SHA256_LENGTH:
             # First, so that a deletion that is cut short leaves nothing that looks whole.
-            await content.unseal(self._store, token)
+            await objects.unseal(self._store, token)
         await erase(self._store.objects, self._store.subjects.object(token, ">"))
 
     async def _receive_inputs(self, request: UploadRequest) -> dict[str, Any]:
@@ -90,7 +89,7 @@ class Uploads:
         await self._ask(BeginUpload(sha256, size), None)
         try:
             async with self._locks.setdefault(sha256, asyncio.Lock()):
-                stored = None if sha256 in self._partial else await content.size_of(self._store, sha256)
+                stored = None if sha256 in self._partial else await objects.size_of(self._store, sha256)
                 if stored is None and data is not None:
                     stored = await self._add_piece(sha256, size, request.offset, data)
         finally:
@@ -110,13 +109,13 @@ class Uploads:
         try:
             await self._resume(sha256, file)
             if not file.resuming and offset == file.offset and data:
-                await self._store.blobs.put(content.piece_subject(self._store, sha256, offset), data)
+                await self._store.blobs.put(objects.piece_subject(self._store, sha256, offset), data)
                 file.take(data)
             if file.offset < size:
                 return None
             if file.offset > size or file.digest.hexdigest() != sha256:
                 raise invalid(f"the content has the SHA-256 {file.digest.hexdigest()}, not {sha256}")
-            await content.seal(self._store, sha256, size)
+            await objects.seal(self._store, sha256, size)
             return size
         except MeshdError as error:
             # The piece may have been stored although its answer was lost.
@@ -133,7 +132,7 @@ class Uploads:
         """Hashes the pieces that are stored already, for a moment. The next request goes on from there."""
         until = now() + _RESUMING_SECONDS
         while file.resuming and now() < until:
-            if piece := await self._store.blobs.find(content.piece_subject(self._store, sha256, file.offset)):
+            if piece := await self._store.blobs.find(objects.piece_subject(self._store, sha256, file.offset)):
                 file.take(piece)
             else:
                 file.resuming = False

@@ -15,11 +15,11 @@ from meshd.leader.log.ledger import MemberRecord
 from meshd.leader.state.lease_states import GangState, LeaseState
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.classes import SchedulingClass
-from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Availability, Heartbeat, Holding, Incarnation, Inventory, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.resources import Claim
 
 
 @dataclass(eq=False)

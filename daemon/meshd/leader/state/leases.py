@@ -23,10 +23,10 @@ from meshd.leader.state.members import MemberTable
 from meshd.leader.state.orders import OrderBook
 from meshd.leader.state.queue import JobQueue
 from meshd.scheduling.capacity import claim_of
-from meshd_protocol.claims import Claim, Part
 from meshd_protocol.journal import Hosting
 from meshd_protocol.messages import Epoch, Heartbeat, Holding
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.resources import Claim, Part
 
 
 class LeaseTable:

@@ -9,7 +9,7 @@ from meshd.leader.state.journal import Journal
 from meshd.scheduling.backlog import Backlog, QueueKey
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.classes import SchedulingClass
-from meshd_protocol.claims import WHOLE, Claim
+from meshd_protocol.resources import WHOLE, Claim
 
 # A review of reservations visits every class. Beyond these, a new one waits for the next that is due.
 _FEW_CLASSES = 16

@@ -14,16 +14,15 @@ from meshd.leader.state.entities import Lease, Member, OpenJob, Slot
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.state.lease_states import LeaseState
 from meshd.leader.state.leases import uncontested
-from meshd.leader.workloads.drain import Target, target_on
-from meshd.leader.workloads.placer import Placer
-from meshd.scheduling.claims import others_hold
+from meshd.leader.workloads.placer import Placer, Target, target_on
+from meshd.scheduling.capacity import others_hold
 from meshd.scheduling.lease_size import Pace, overrun_seconds, target_seconds, within_chunks
 from meshd_protocol.answers import Endpoint
-from meshd_protocol.claims import Claim, Part
 from meshd_protocol.journal import Evicted
 from meshd_protocol.messages import Eviction, Grant, Sized
 from meshd_protocol.placement import Candidate
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.resources import Claim, Part
 from meshd_protocol.results import ResultBatch
 
 # How many members are compared for a reservation, beyond those needed.

@@ -7,18 +7,17 @@ them. A member whose failed items then succeed elsewhere is marked.
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from meshd.leader.log.job_record import Folded
-from meshd.leader.log.retries import CRASH_LIMIT, RetryState
+from meshd.leader.log.job_record import CRASH_LIMIT, Folded, RetryState
 from meshd.leader.state.entities import Lease, Member, OpenJob, Slot
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.base import Work, Workload
 from meshd.leader.workloads.placer import Placer
 from meshd.scheduling import lease_size
-from meshd.scheduling.claims import claim_for
+from meshd.scheduling.capacity import claim_for
 from meshd.scheduling.lease_size import TARGET_SECONDS, Pace
-from meshd_protocol.claims import Claim
 from meshd_protocol.limits import ITEMS
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.resources import Claim
 from meshd_protocol.results import ResultBatch
 
 # It keeps heartbeats, which list every lease, small.

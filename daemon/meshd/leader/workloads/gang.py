@@ -8,17 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import chain, groupby
 from zlib import crc32
 
-from meshd.leader.log.retries import RetryState
+from meshd.leader.log.job_record import RetryState
 from meshd.leader.state.entities import Gang, Lease, Member
 from meshd.leader.state.lease_states import BREAKING_UP, GangState, LeaseState
 from meshd.leader.workloads.base import CHOICE, Work, Workload
-from meshd.leader.workloads.drain import Target
-from meshd.leader.workloads.placer import Placement, Placer
-from meshd.scheduling.gangs import gang_shortfall, pick_gang
-from meshd_protocol.claims import Part, Peer
+from meshd.leader.workloads.placer import Placement, Placer, Target
+from meshd.scheduling.picks import gang_shortfall, pick_gang
 from meshd_protocol.journal import Evicted, Judged
 from meshd_protocol.messages import Eviction
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.resources import Part, Peer
 
 
 class GangWorkload(Workload):

@@ -10,20 +10,19 @@ from meshd.base.effects import Publish
 from meshd.leader.state.agenda import Timer
 from meshd.leader.state.entities import Member, OpenJob
 from meshd.leader.state.leader_state import LeaderState
-from meshd.leader.workloads.drain import Target, passing_slots
 from meshd.leader.workloads.gang import has_free_port, has_passing_port
-from meshd.leader.workloads.placer import Placement, Placer
+from meshd.leader.workloads.placer import Placement, Placer, Target, passing_slots
 from meshd.leader.workloads.service import ServiceWorkload
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.filter import PASSING, has_engine, rejections
 from meshd.scheduling.picks import grouped, shortfall_of
 from meshd.scheduling.score import natural
 from meshd.serving import placement
-from meshd_protocol.claims import Claim, DeviceClaim
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.messages import Sized, SizeRequest
 from meshd_protocol.placement import Candidate
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.resources import Claim, DeviceClaim
 
 _SIZING_SECONDS = 10.0
 _WAITING_SECONDS = 1.0

@@ -82,20 +82,8 @@ class Leave:
     """The daemon is stopping."""
 
 
-Event = (
-    Tick
-    | Beacon
-    | Orders
-    | Sensed
-    | Probed
-    | Addressed
-    | Progress
-    | Stored
-    | NotStored
-    | Transferring
-    | Shed
-    | Leave
-)
+_FromMachine = Sensed | Probed | Addressed | Shed | Leave
+Event = Tick | Beacon | Orders | _FromMachine | Progress | Stored | NotStored | Transferring
 
 
 @dataclass(frozen=True)

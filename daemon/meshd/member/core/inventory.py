@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from meshd.member.core.workloads import rules_for
 from meshd.member.devices.survey import Survey
 from meshd.scheduling.filter import RejectionCause, rejections
-from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import DeviceLoad, Offer
+from meshd_protocol.resources import Claim
 
 _LOAD_FIELDS = tuple(DeviceLoad.model_fields)
 # A model's placement says what each of its members gives, and its claim is checked in place of these.

@@ -18,11 +18,11 @@ from meshd.member.core.events import Discard, Effect, Extend, Freeze, Progress, 
 from meshd.member.core.inventory import LocalInventory
 from meshd.member.core.workloads import WorkloadRules, rules_for
 from meshd.scheduling.capacity import Capacity, claim_of
-from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Grant, Holding
 from meshd_protocol.ranges import NOTHING, Ranges
+from meshd_protocol.resources import Claim
 from meshd_protocol.results import ResultBatch
 
 # A lease that is about to expire gets this long between TERM and the guard's KILL.

@@ -6,8 +6,8 @@ in `rules_for`. If it needs variables, a command or a readiness probe, those go 
 
 from typing import NamedTuple
 
-from meshd_protocol.claims import Part
 from meshd_protocol.job import JobDocument
+from meshd_protocol.resources import Part
 
 
 class WorkloadRules(NamedTuple):

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 
 from meshd.config.member import DeviceSettings
 from meshd.member.devices.probes.reading import ProbeReading, Process, Sample
-from meshd_protocol.claims import device_key
 from meshd_protocol.fleet import Device
+from meshd_protocol.resources import device_key
 
 # Utilisation is an average over the last moments, so an item's lingers after it has gone.
 _LINGER_SECONDS = 3

@@ -24,10 +24,9 @@ from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP, S
 from meshd.runner.programs import describe_exit
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.limits import KIB
-from meshd_protocol.messages import Holding, Refusal
+from meshd_protocol.messages import TAIL_RUNS, Holding, LiveRun, Offsets, Refusal, Tail, TailRequest
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import StoredOutput
-from meshd_protocol.runs import TAIL_RUNS, LiveRun, Offsets, Tail, TailRequest
 from meshd_protocol.units import format_size
 
 # Of the memory limit. If earlier calls grew a runner by more, its death is not the last call's fault.

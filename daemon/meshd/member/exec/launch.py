@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
-from meshd.base.kernel_files import current_umask
+from meshd.base.system_files import current_umask
 from meshd.config.daemon import Config, ProgramSettings
 from meshd.member.core.events import Run
 from meshd.member.devices import visibility
@@ -21,9 +21,9 @@ from meshd.runner import template
 from meshd.scheduling.capacity import claim_of
 from meshd.serving import engines
 from meshd_protocol import codec, limits
-from meshd_protocol.claims import Claim
 from meshd_protocol.errors import invalid
 from meshd_protocol.job import JobDocument
+from meshd_protocol.resources import Claim
 
 Kind = Literal["command", "engine", "function", "resident"]
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ", "TMPDIR")
@@ -179,7 +179,7 @@ class Launcher:
             return self._umask
         return job.umask | self._umask if job.program else job.umask
 
-    def _program(self, run: Run, engine: engines.Command | None) -> ProgramSettings:
+    def _program(self, run: Run, engine: engines.EngineCommand | None) -> ProgramSettings:
         job = run.job
         if job.program:
             return self._config.programs[job.program]
@@ -205,7 +205,7 @@ def _job_settings(run: Run, kind: Kind, scratch: Scratch | None) -> dict[str, An
     }
 
 
-def _kind(program: ProgramSettings, engine: engines.Command | None) -> Kind:
+def _kind(program: ProgramSettings, engine: engines.EngineCommand | None) -> Kind:
     if engine:
         return "engine"
     return "command" if program.command else "function" if program.function else "resident"

@@ -33,7 +33,7 @@ from meshd.runner.channel import (
 )
 from meshd_protocol import results
 from meshd_protocol.limits import GIB, KIB, MIB
-from meshd_protocol.runs import Output
+from meshd_protocol.messages import Output
 
 # Over the items that have not been reported. Beyond it, the earliest lose their log.
 _MAX_CAPTURED_BYTES = 16 * MIB

@@ -25,9 +25,9 @@ from meshd.member.exec.output import CommandOutput, OutputCapture
 from meshd.member.scratch.scratch import Scratch
 from meshd.runner import channel
 from meshd.scheduling.capacity import Capacity
-from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import Device
 from meshd_protocol.limits import KIB, MIB
+from meshd_protocol.resources import Claim
 
 _START = str(Path(channel.__file__).with_name("start.py"))
 _MAX_REPORT_BYTES = 512 * MIB

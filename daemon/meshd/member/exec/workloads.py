@@ -10,8 +10,8 @@ import socket
 from meshd.config.daemon import Config
 from meshd.member.core.events import Run
 from meshd.serving import engines
-from meshd_protocol.claims import Claim
 from meshd_protocol.errors import invalid
+from meshd_protocol.resources import Claim
 
 _LOOPBACK = "127.0.0.1"
 _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
@@ -50,24 +50,20 @@ def _hosts(run: Run) -> list[str]:
     return [peer.address or peer.member for peer in run.grant.peers]
 
 
-def engine_command(run: Run, claim: Claim, address: str | None, config: Config) -> engines.Command | None:
+def engine_command(
+    run: Run, claim: Claim, address: str | None, config: Config
+) -> engines.EngineCommand | None:
     """The command that serves the job's model. None for any other job."""
     grant, part = run.grant, run.grant.lease.part
     if run.job.model is None:
         return None
     if grant.model is None or grant.placement is None or claim.port is None:
         raise invalid("the leader gave the model no placement; upgrade the leader")
-    return engines.launch(
-        grant.model,
-        grant.placement,
-        part.rank if part else 0,
-        grant.peers,
-        claim.port,
-        address,
-        run.job.args,
-        config.engines,
-        claim.millicpus / 1000,
+    rank, host, cpus = part.rank if part else 0, address or _LOOPBACK, claim.millicpus / 1000
+    params = engines.EngineParams(
+        grant.model, grant.placement, rank, grant.peers, claim.port, host, run.job.args, cpus
     )
+    return engines.build_command(params, config.engines)
 
 
 async def wait_until_ready(run: Run, hosts: list[str], port: int) -> str:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from meshd.base.kernel_files import head
+from meshd.base.system_files import head
 from meshd.config.owner import DAY, OwnerSettings
 from meshd.member.owner.policy import SensorReadings
 

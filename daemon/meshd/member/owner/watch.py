@@ -13,8 +13,14 @@ from meshd.base.clock import now
 from meshd.base.logs import Logger
 from meshd.base.waking import next_multiple_of
 from meshd.config.daemon import Config
-from meshd.member.owner.control import SOCKET_NAME, Answer, ControlRequest, listening
-from meshd.member.owner.pause import PauseFile, resolve_device
+from meshd.member.owner.control import (
+    SOCKET_NAME,
+    ControlReply,
+    ControlRequest,
+    PauseFile,
+    listening,
+    resolve_device,
+)
 from meshd.member.owner.policy import OwnerPolicy, SensorReadings, Verdict
 from meshd.member.owner.sensors import IDLE_PERIOD, PERIOD, OwnCpu, Sensors
 from meshd_protocol.errors import MeshdError
@@ -112,13 +118,15 @@ class OwnerWatch:
         except OSError as error:
             self._log.error("`meshd pause` cannot reach this daemon", socket=folder / SOCKET_NAME, why=error)
 
-    async def _handle_request(self, request: ControlRequest, uid: int) -> Answer:
+    async def _handle_request(self, request: ControlRequest, uid: int) -> ControlReply:
         if uid == self._items_uid:
-            return Answer(error=f"items run as {self._config.run.user}, so that user cannot pause or resume")
+            return ControlReply(
+                error=f"items run as {self._config.run.user}, so that user cannot pause or resume"
+            )
         try:
             keys = await self._resolve_devices(request.devices)
         except MeshdError as error:
-            return Answer(error=error.message)
+            return ControlReply(error=error.message)
         self._log.info(
             f"the owner {request.verb}d", uid=uid, seconds=request.seconds, devices=",".join(keys) or None
         )
@@ -129,14 +137,14 @@ class OwnerWatch:
             self._policy.resume(keys)
         availability = self._report_verdict().availability
         devices = {key: availability.devices.get(key) for key in keys}
-        answer = Answer(member=self._config.name, unavailable=availability.unavailable, devices=devices)
+        answer = ControlReply(member=self._config.name, unavailable=availability.unavailable, devices=devices)
         try:
             async with self._saving:
                 policy, at = self._policy, now()
                 left = {key: until - at for key, until in policy.devices_paused_until.items()}
                 await asyncio.to_thread(self._pause.save, policy.paused_until - at, left)
         except OSError as error:
-            return Answer(error=f"the {request.verb} holds, but a restart will undo it: {error}")
+            return ControlReply(error=f"the {request.verb} holds, but a restart will undo it: {error}")
         return answer
 
     async def _resolve_devices(self, names: Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Saves, restores and drops an item's checkpoint, and copies its folder while the item runs.
 
-`store/checkpoints.py` has the stored format, and `exec/checkpointing.py` decides when to save.
+`store/objects.py` has the stored format, and `exec/item_files.py` decides when to save.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from meshd.files.listing import Listing
 from meshd.guard.tree import file_open_for_writing
 from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import JobTransfers
-from meshd.store.checkpoints import Save, best_first, saves_on
-from meshd.store.erasing import erase
+from meshd.store.objects import Save, best_first, saves_on
+from meshd.store.streams import erase
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Holding

@@ -14,8 +14,7 @@ from typing import Any
 
 from meshd.files import archive
 from meshd.files.archive import ArchiveFile
-from meshd.files.globs import Globs
-from meshd.files.listing import FileKind, Listing, listing_of
+from meshd.files.listing import FileKind, Globs, Listing, listing_of
 from meshd.files.tree import Tree, explained
 from meshd.member.core.events import Run
 from meshd.member.scratch.checkpoints import Checkpoint, FolderCopy, Signatures, consistent_copy

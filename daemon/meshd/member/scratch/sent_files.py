@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 from meshd.files.archive import ArchiveFile, unpack
 from meshd.files.tree import Parts, Tree
 from meshd.member.scratch.transfers import JobTransfers
-from meshd.store import content
+from meshd.store import objects
 from meshd_protocol.errors import invalid
 from meshd_protocol.files import SentFile, parts_of
 from meshd_protocol.limits import KIB
@@ -106,7 +106,7 @@ class ContentCache:
         size = await _size_of(sha256, transfers)
 
         def subject(_: int, offset: int) -> str | None:
-            return content.piece_subject(transfers.store, sha256, offset) if offset < size else None
+            return objects.piece_subject(transfers.store, sha256, offset) if offset < size else None
 
         pieces = transfers.get(subject, size)
         if size > self._limit:
@@ -138,7 +138,7 @@ class ContentCache:
 
 
 async def _size_of(sha256: str, transfers: JobTransfers) -> int:
-    size = await transfers.repeated(partial(content.size_of, transfers.store, sha256))
+    size = await transfers.repeated(partial(objects.size_of, transfers.store, sha256))
     if size is None:
         raise invalid("the store no longer holds it")
     return size

@@ -7,8 +7,7 @@ from typing import TypeVar
 
 from meshd.bus.link import BusError
 from meshd.store.blobs import Progress, WrittenBlob
-from meshd.store.erasing import erase
-from meshd.store.streams import Store
+from meshd.store.streams import Store, erase
 from meshd_protocol.messages import Doing, Transfer
 
 T = TypeVar("T")

@@ -2,38 +2,24 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
 
 from meshd.config.member import RPC, Commands
 from meshd.serving.engines import llama, vllm
-from meshd.serving.engines.command import LOOPBACK, Command, EngineParams
-from meshd_protocol.claims import Peer
+from meshd.serving.engines.command import EngineCommand, EngineParams
 from meshd_protocol.errors import invalid
-from meshd_protocol.placement import Candidate, ModelSpec
 
-__all__ = ["Command", "launch", "ready"]
+__all__ = ["EngineCommand", "EngineParams", "build_command", "ready"]
 
 _HEALTH_TIMEOUT_SECONDS = 2
 _COMMANDS = {"llama.cpp": llama.command, "vllm": vllm.command}
 
 
-def launch(
-    model: ModelSpec,
-    placement: Candidate,
-    rank: int,
-    peers: Sequence[Peer],
-    port: int,
-    address: str | None,
-    args: Sequence[str],
-    engines: Commands,
-    cpus: float = 1,
-) -> Command:
+def build_command(params: EngineParams, engines: Commands) -> EngineCommand:
     """The command of one part of a model. It expects to see only its claimed devices, in index order."""
-    needed = RPC if rank and model.engine == "llama.cpp" else model.engine
-    if needed not in engines:
+    engine = params.model.engine
+    if (needed := RPC if params.rank and engine == "llama.cpp" else engine) not in engines:
         raise invalid(f'this member has no "{needed}" in [engines]')
-    params = EngineParams(model, placement, rank, peers, port, address or LOOPBACK, args, cpus)
-    return _COMMANDS[model.engine](params, engines)
+    return _COMMANDS[engine](params, engines)
 
 
 async def ready(address: str, port: int) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshd_protocol.claims import Peer
 from meshd_protocol.placement import Candidate, ModelSpec
+from meshd_protocol.resources import Peer
 
 LOOPBACK = "127.0.0.1"
 
@@ -25,7 +25,7 @@ class EngineParams:
 
 
 @dataclass(frozen=True)
-class Command:
+class EngineCommand:
     argv: list[str]
     # Defaults: the job's own `env` goes over them.
     env: dict[str, str]

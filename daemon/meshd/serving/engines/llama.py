@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from meshd.config.member import RPC, Commands
-from meshd.serving.engines.command import LOOPBACK, Command, EngineParams, local_paths
+from meshd.serving.engines.command import LOOPBACK, EngineCommand, EngineParams, local_paths
 from meshd_protocol.placement import DEFAULT_CONTEXT
 
 _DEVICE_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "npu": "CANN", "musa": "MUSA", "mps": "MTL"}
@@ -14,10 +14,10 @@ _DEVICE_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "npu": "CANN", "musa": "MUSA", 
 _ENV = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_FIT": "off"}
 
 
-def command(params: EngineParams, engines: Commands) -> Command:
+def command(params: EngineParams, engines: Commands) -> EngineCommand:
     common = ["--host", params.address, "--port", str(params.port), "--threads", str(math.ceil(params.cpus))]
     if params.rank:
-        return Command([*engines[RPC], *common], {}, [])
+        return EngineCommand([*engines[RPC], *common], {}, [])
     model = params.model
     argv = [*engines["llama.cpp"], *(["--model", model.path] if model.path else []), *common]
     argv += ["--ctx-size", str(model.context or DEFAULT_CONTEXT)]
@@ -25,7 +25,7 @@ def command(params: EngineParams, engines: Commands) -> Command:
         # llama-server connects while it reads its arguments, and gives up if one is not listening yet.
         waiter = [sys.executable, "-I", "-S", str(Path(__file__).with_name("after_peers.py"))]
         argv = [*waiter, ",".join(servers), *argv, "--rpc", ",".join(servers)]
-    return Command([*argv, *_offload_flags(params), *params.args], dict(_ENV), local_paths(model))
+    return EngineCommand([*argv, *_offload_flags(params), *params.args], dict(_ENV), local_paths(model))
 
 
 def _offload_flags(params: EngineParams) -> list[str]:

@@ -3,13 +3,13 @@
 from pathlib import PurePath
 
 from meshd.config.member import Commands
-from meshd.serving.engines.command import LOOPBACK, Command, EngineParams, local_paths
+from meshd.serving.engines.command import LOOPBACK, EngineCommand, EngineParams, local_paths
 
 _RENDEZVOUS_OFFSET = 10_000
 _FIRST_UNPRIVILEGED_PORT = 1024
 
 
-def command(params: EngineParams, engines: Commands) -> Command:
+def command(params: EngineParams, engines: Commands) -> EngineCommand:
     model, parts = params.model, params.placement.parts
     argv = list(engines["vllm"])
     if PurePath(argv[-1]).name == "vllm":
@@ -27,7 +27,7 @@ def command(params: EngineParams, engines: Commands) -> Command:
         argv += ["--pipeline-parallel-size", str(len(parts)), "--distributed-executor-backend", "mp"]
         argv += ["--nnodes", str(len(parts)), "--node-rank", str(params.rank)]
         argv += ["--master-addr", main.address or LOOPBACK, "--master-port", str(_rendezvous_port(main.port))]
-    return Command([*argv, *params.args], {"VLLM_HOST_IP": params.address}, local_paths(model))
+    return EngineCommand([*argv, *params.args], {"VLLM_HOST_IP": params.address}, local_paths(model))
 
 
 def _rendezvous_port(port: int) -> int:

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from operator import sub
 
-from meshd.serving.placement.planner import Planner, format_usable
-from meshd.serving.placement.supply import (
+from meshd.serving.placement.planner import (
     Card,
     Layout,
     MemberResources,
     MemberShare,
+    Planner,
     base_ram,
+    format_usable,
     usable,
     within_ram,
 )

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from meshd.scheduling import picks
-from meshd.scheduling.capacity import Capacity
-from meshd.scheduling.claims import claim_for
+from meshd.scheduling.capacity import Capacity, claim_for
 from meshd.scheduling.filter import rejections
-from meshd.scheduling.gangs import gang_shortfall, pick_gang
+from meshd.scheduling.picks import gang_shortfall, pick_gang
 from meshd.scheduling.score import natural
 from meshd.serving.placement.ranking import MAX_CANDIDATES, candidates, shortfall
-from meshd_protocol.claims import Claim
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobDocument
 from meshd_protocol.placement import Candidate, ModelSpec
+from meshd_protocol.resources import Claim
 
 
 @dataclass(frozen=True)

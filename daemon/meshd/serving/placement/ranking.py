@@ -3,10 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from meshd.base.garbage import uncollected
+from meshd.base.tuning import uncollected
 from meshd.serving.placement.llama import LlamaPlanner
-from meshd.serving.placement.planner import Planner
-from meshd.serving.placement.supply import Layout, MemberResources, MemberShare, free_resources, has_cpus
+from meshd.serving.placement.planner import (
+    Layout,
+    MemberResources,
+    MemberShare,
+    Planner,
+    free_resources,
+    has_cpus,
+)
 from meshd.serving.placement.vllm import VllmPlanner
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument

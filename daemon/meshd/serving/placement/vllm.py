@@ -4,15 +4,23 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from meshd.serving.placement.planner import Planner, format_devices, format_usable
-from meshd.serving.placement.supply import UNKNOWN, Card, Layout, MemberResources, MemberShare
+from meshd.serving.placement.planner import (
+    UNKNOWN,
+    Card,
+    Layout,
+    MemberResources,
+    MemberShare,
+    Planner,
+    format_devices,
+    format_usable,
+)
 from meshd_protocol.job import JobDocument
 from meshd_protocol.limits import GIB
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.units import format_size
 
 
-def need_of(job: JobDocument, model: ModelSpec) -> int:
+def required_vram(job: JobDocument, model: ModelSpec) -> int:
     """The bytes of VRAM that the whole model needs."""
     return job.needs.vram or int(1.2 * (model.weight_bytes or 0)) + 2 * GIB
 
@@ -22,7 +30,7 @@ class VllmPlanner(Planner):
 
     def __init__(self, job: JobDocument, model: ModelSpec, hosts: Sequence[MemberResources]) -> None:
         super().__init__(job, model, hosts)
-        self._need = need_of(job, model)
+        self._need = required_vram(job, model)
         self._pools = [
             (host, able)
             for host in hosts

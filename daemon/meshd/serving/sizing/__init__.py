@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from meshd_protocol.errors import MeshdError, invalid
-from meshd_protocol.models import Wire, validate
+from meshd_protocol.models import WireModel, validate
 from meshd_protocol.placement import ModelSpec
 
 
-class SizingResult(Wire):
+class SizingResult(WireModel):
     """What the sizing process tells its member: the sized model, or why there is none."""
 
     model: ModelSpec | None = None

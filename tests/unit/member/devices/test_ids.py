@@ -4,7 +4,7 @@ from meshd.scheduling.filter import usable_devices
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.models import validate
-from meshd_protocol.needs import Needs, capability
+from meshd_protocol.resources import Needs, capability
 
 INVALID = [None, "", "8", "8.", ".0", "8.0.1", "-1.0"]
 

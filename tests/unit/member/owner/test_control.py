@@ -16,8 +16,7 @@ import pytest
 
 from meshd.base.logs import make_logger
 from meshd.config.daemon import Config
-from meshd.member.owner.control import Answer, ControlRequest, ask
-from meshd.member.owner.pause import PauseFile
+from meshd.member.owner.control import ControlReply, ControlRequest, PauseFile
 from meshd.member.owner.watch import OwnerWatch
 from meshd_protocol.fleet import Device
 
@@ -54,12 +53,12 @@ def first_action(state_dir: Path) -> str:
     return asyncio.run(start())
 
 
-def ask_once(state_dir: Path, request: ControlRequest) -> tuple[Answer, str]:
+def ask_once(state_dir: Path, request: ControlRequest) -> tuple[ControlReply, str]:
     """The answer, and the last action told by the time that it came."""
 
-    async def converse() -> tuple[Answer, str]:
+    async def converse() -> tuple[ControlReply, str]:
         async with watching(state_dir) as actions:
-            return await asyncio.to_thread(ask, state_dir / "control.sock", request), actions[-1]
+            return await asyncio.to_thread(send_request, state_dir / "control.sock", request), actions[-1]
 
     return asyncio.run(converse())
 
@@ -67,9 +66,12 @@ def ask_once(state_dir: Path, request: ControlRequest) -> tuple[Answer, str]:
 @pytest.mark.parametrize("folder", ["short", "long" * 50])
 def test_pause_and_resume_act_before_they_answer_and_outlast_a_restart(tmp_path, folder):
     (state_dir := tmp_path / folder).mkdir()
-    assert ask_once(state_dir, PAUSE) == (Answer(member="ws", unavailable="paused by its owner"), "evict")
+    assert ask_once(state_dir, PAUSE) == (
+        ControlReply(member="ws", unavailable="paused by its owner"),
+        "evict",
+    )
     assert first_action(state_dir) == "evict"
-    assert ask_once(state_dir, RESUME) == (Answer(member="ws"), "run")
+    assert ask_once(state_dir, RESUME) == (ControlReply(member="ws"), "run")
     assert first_action(state_dir) == "run"
 
 
@@ -137,7 +139,7 @@ def test_any_local_user_can_pause_but_not_the_one_that_items_run_as(tmp_path, mo
     # By a relative name, since pytest's folders above this one are closed to other users.
     monkeypatch.chdir(shared)
 
-    async def pause_as(uid: int) -> Answer:
+    async def pause_as(uid: int) -> ControlReply:
         connection = socket.socket(socket.AF_UNIX)
         os.seteuid(uid)
         try:
@@ -147,7 +149,7 @@ def test_any_local_user_can_pause_but_not_the_one_that_items_run_as(tmp_path, mo
         reader, writer = await asyncio.open_unix_connection(sock=connection)
         with contextlib.closing(writer):
             writer.write(b'{"verb": "pause"}\n')
-            return Answer.model_validate_json(await reader.readline())
+            return ControlReply.model_validate_json(await reader.readline())
 
     async def converse() -> None:
         async with watching(tmp_path, shared / "control.sock", run={"user": "nobody"}) as actions:

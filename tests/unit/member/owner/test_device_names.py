@@ -1,6 +1,6 @@
 import pytest
 
-from meshd.member.owner.pause import resolve_device
+from meshd.member.owner.control import resolve_device
 from meshd_protocol.errors import MeshdError
 
 KEYS = ["cuda:0", "cuda:1", "cuda:10", "npu:1"]

@@ -6,12 +6,12 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from meshd.config.member import EngineSettings, offered, serves_rpc
-from meshd.serving.engines import launch
-from meshd_protocol.claims import Peer
+from meshd.serving.engines import EngineParams, build_command
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.limits import GIB
 from meshd_protocol.placement import ModelSpec
+from meshd_protocol.resources import Peer
 from tests.unit.serving.placement.fleets import Json, gpu, llama, member, place, vllm
 
 ENGINES = {"llama.cpp": ["llama-server"], "llama.cpp-rpc": ["rpc-server"], "vllm": ["vllm"]}
@@ -27,7 +27,10 @@ def commands(model: Json, *members: MemberView, engines: Json = ENGINES) -> list
     ]
     gang = peers if best.subordinates else []
     return [
-        launch(ModelSpec(**model), best, rank, gang, me.port, me.address, ["--seed", "1"], engines, 1.5).argv
+        build_command(
+            EngineParams(ModelSpec(**model), best, rank, gang, me.port, me.address, ["--seed", "1"], 1.5),
+            engines,
+        ).argv
         for rank, me in enumerate(peers)
     ]
 

@@ -1,4 +1,4 @@
-"""The probe of each backend in `meshd_protocol.needs.BACKENDS`."""
+"""The probe of each backend in `meshd_protocol.resources.BACKENDS`."""
 
 from meshd.member.devices.probes.amd import AmdProbe
 from meshd.member.devices.probes.apple import AppleProbe

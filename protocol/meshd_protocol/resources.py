@@ -1,12 +1,11 @@
-"""What an item needs of a member, and the names of backends and devices."""
+"""What an item needs of a member, what a slot claims there, and the names of backends and devices."""
 
 import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from meshd_protocol.command_text import OsText
-from meshd_protocol.models import Name, Written
+from meshd_protocol.models import Count, InputModel, Name, OsText, Token, WireModel
 from meshd_protocol.tpu import CHIP_REQUESTS
 from meshd_protocol.units import Size
 
@@ -45,7 +44,7 @@ Backend = Annotated[str, AfterValidator(_canonical_backend)]
 Arch = Annotated[Name, AfterValidator(lambda name: _ARCH_ALIASES.get(name.lower(), name.lower()))]
 
 
-class Needs(Written):
+class Needs(InputModel):
     """What one item needs of a member."""
 
     cpus: float = Field(1, ge=0.1, le=100_000, strict=True)
@@ -78,3 +77,49 @@ class Needs(Written):
     def device_count(self) -> float:
         accelerated = bool(self.backends) and "cpu" not in self.backends
         return self.gpus or float(any((accelerated, self.vram, self.compute_capability, self.devices)))
+
+
+# A device is claimed in thousandths.
+WHOLE = 1000
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+def device_key(backend: str, index: int) -> str:
+    """Name a device within its member, such as `cuda:0`."""
+    return f"{backend}:{index}"
+
+
+class DeviceClaim(WireModel):
+    """A share of one device. Claims may add up to 1000 `millis` and to its `memory`; 1000 is exclusive."""
+
+    backend: Backend
+    index: Count
+    millis: int = Field(0, ge=0, le=WHOLE)
+    memory: Count = 0
+
+    @property
+    def key(self) -> str:
+        return device_key(self.backend, self.index)
+
+
+class Claim(WireModel):
+    """The CPUs, memory, devices and port that one slot holds on its member."""
+
+    millicpus: Count
+    memory: Count = 0
+    devices: list[DeviceClaim] = Field(default_factory=list)
+    port: Port | None = None
+
+
+class Part(WireModel):
+    """One member's share of a gang's item. `gang` names one start of that item."""
+
+    gang: Token
+    rank: Count
+    size: int = Field(ge=1)
+
+
+class Peer(WireModel):
+    member: Name
+    address: str | None = None
+    port: Port
