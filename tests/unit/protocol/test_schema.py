@@ -15,7 +15,7 @@ PAGE = (Path(__file__).parents[3] / "docs/protocol.md").read_text()
 def test_every_verb_and_error_code_is_in_the_schema_and_on_the_protocol_page():
     assert SCHEMA["requests"].keys() == {f"api.{verb}" for verb in api.VERBS}
     assert SCHEMA["errors"].keys() == set(ErrorCode)
-    assert [name for name in (*api.VERBS, *ErrorCode) if f"`{name}`" not in PAGE] == []
+    assert [name for name in (*api.VERBS, *ErrorCode) if not re.search(rf"[`.]{name}`", PAGE)] == []
     assert [subject for subject in SCHEMA["messages"] if f"`meshd.{subject}`" not in PAGE] == []
 
 

@@ -16,7 +16,7 @@ import pytest
 
 from meshd.base.logs import make_logger
 from meshd.config.daemon import Config
-from meshd.member.owner.control import ControlReply, ControlRequest, PauseFile
+from meshd.member.owner.control import ControlReply, ControlRequest, PauseFile, send_request
 from meshd.member.owner.watch import OwnerWatch
 from meshd_protocol.fleet import Device
 
