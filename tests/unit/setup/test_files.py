@@ -8,11 +8,11 @@ import pytest
 
 from meshd.bus.server import server_version
 from meshd.config.daemon import load_config
-from meshd.setup import bus_config, layout
+from meshd.setup import bus_config
 from meshd.setup.fleet_files import create
 from meshd.setup.hosts import BusHost, parse_hosts
 from meshd.setup.installer import IMPORT_CHECK
-from meshd.setup.layout import Layout, lay_out
+from meshd.setup.layout import BUS_FILE, BUS_STORE, MEMBER_FILE, Layout, lay_out
 from meshd_protocol.errors import MeshdError
 from tests.fleet.harness import Sandbox, find_server
 
@@ -93,13 +93,13 @@ def test_a_later_machine_gets_the_member_and_no_bus(tmp_path: Path):
     alone = init(tmp_path / "fleet", ELSEWHERE).rename(tmp_path / "member.toml")
     layout = lay_out(alone, root=tmp_path)
     assert layout.bus is None
-    assert [path for path in layout.files if path.is_relative_to("/etc/meshd")] == [layout.MEMBER_FILE]
+    assert [path for path in layout.files if path.is_relative_to("/etc/meshd")] == [MEMBER_FILE]
 
 
 def test_a_bus_host_gets_its_own_server_and_no_secret_is_open_to_all(tmp_path: Path):
     layout = lay_out(init(tmp_path / "fleet", f"{ELSEWHERE}:1,127.0.0.1,{ELSEWHERE}:2"), root=tmp_path)
-    assert "server_name: bus-2" in layout.files[layout.BUS_FILE].text
-    assert str(tmp_path) not in layout.files[layout.BUS_FILE].text
+    assert "server_name: bus-2" in layout.files[BUS_FILE].text
+    assert str(tmp_path) not in layout.files[BUS_FILE].text
     secrets = [file for file in layout.files.values() if "password" in file.text or "PRIVATE" in file.text]
     assert [file.mode for file in secrets] == [0o640] * 4
 
@@ -125,7 +125,7 @@ def test_install_refuses_a_store_of_the_other_kind(
     tmp_path: Path, folders: list[str], hosts: str, cause: str
 ):
     for folder in ("MESHD/streams/meshd_JOURNAL", *folders):
-        (tmp_path / layout.BUS_STORE.relative_to("/") / "jetstream" / folder).mkdir(parents=True)
+        (tmp_path / BUS_STORE.relative_to("/") / "jetstream" / folder).mkdir(parents=True)
     with pytest.raises(MeshdError, match=cause):
         lay_out(init(tmp_path / "fleet", hosts), root=tmp_path)
 
