@@ -1,1 +1,1 @@
-"""The leader: a pure state machine, its election, and in `shell/` the I/O that runs them."""
+"""The leader: a pure state machine, its election, and in `runtime/` the I/O that runs them."""

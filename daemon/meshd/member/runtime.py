@@ -18,7 +18,7 @@ from meshd.config.daemon import Config
 from meshd.config.member import offered, serves_rpc
 from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
-from meshd.member.devices.survey import Survey
+from meshd.member.devices.survey import OwnUse, Survey
 from meshd.member.devices.watch import DeviceWatch
 from meshd.member.exec.execution import ExecutionContext, InputCache, LeaseExecution, MemoryEvictor
 from meshd.member.exec.guard_link import GuardLink
@@ -72,14 +72,7 @@ class MemberRuntime:
 
     async def run(self) -> None:
         scope, config, subjects = self._scope, self._config, self._store.subjects
-        devices = DeviceWatch(
-            config.devices,
-            config.host_root,
-            scope.log,
-            self._guard.items_pids,
-            self._pool.devices,
-            self._probed,
-        )
+        devices = DeviceWatch(config.devices, config.host_root, scope.log, self._own_use, self._probed)
         scope.start(devices.run())
         scope.start(self._owner.run())
         # The member keeps quiet until then, so that nobody takes it for a machine without devices.
@@ -118,6 +111,9 @@ class MemberRuntime:
         if address := self._config.address or self._scope.link.local_address:
             self._launcher.address = address
             self._observe(events.Addressed(address))
+
+    def _own_use(self) -> OwnUse:
+        return OwnUse(set(self._guard.items_pids()), self._pool.devices())
 
     def _probed(self, survey: Survey) -> None:
         self._feed(events.Probed(survey))

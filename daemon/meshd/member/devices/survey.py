@@ -7,7 +7,7 @@ unknown, and the device stays until its probe has been silent for `lost_after`.
 
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from meshd.config.member import DeviceSettings
@@ -36,11 +36,8 @@ class Survey:
 class OwnUse:
     """The processes of items and runners, and the keys of the devices that they were given."""
 
-    pids: frozenset[int] = frozenset()
-    devices: frozenset[str] = frozenset()
-
-    def __or__(self, other: "OwnUse") -> "OwnUse":
-        return OwnUse(self.pids | other.pids, self.devices | other.devices)
+    pids: Set[int] = frozenset()
+    devices: Set[str] = frozenset()
 
 
 @dataclass(frozen=True)

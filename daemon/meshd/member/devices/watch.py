@@ -1,4 +1,4 @@
-"""Keeps probing this machine's devices, and tells the member what it finds."""
+"""Keeps probing this machine's devices and NPUs' network adapters, and tells the member what it finds."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshd.base.clock import now
@@ -149,7 +149,7 @@ class _Backend:
         earlier = self._ours
         self._ours = own_use() if any(each.processes != [] for each in reading.samples) else OwnUse()
         # An item may have ended since the vendor listed it.
-        ours = earlier | self._ours
+        ours = OwnUse(earlier.pids | self._ours.pids, earlier.devices | self._ours.devices)
         self.tracker.observe(self._without_foreign_pids(reading, ours.pids), ours, now())
         await self.read_adapters()
 
@@ -159,10 +159,11 @@ class _Backend:
                 check_adapters, self._host, self._settings.adapters, self.tracker.samples
             )
 
-    def survey(self) -> Survey:
-        note = "; ".join(filter(None, (self.tracker.note, self._adapters_note)))
-        errors = {self.name: note} if note else {}
-        return Survey(self.tracker.devices(self._adapter_faults, now()), self.tracker.labels, errors)
+    def add_to(self, survey: Survey) -> None:
+        survey.devices.extend(self.tracker.devices(self._adapter_faults, now()))
+        survey.labels.update(self.tracker.labels)
+        if note := "; ".join(filter(None, (self.tracker.note, self._adapters_note))):
+            survey.errors[self.name] = note
 
     def _without_foreign_pids(self, reading: ProbeReading, own: Collection[int]) -> ProbeReading:
         """Drop the lists of processes that seem to come from another PID namespace.
@@ -172,12 +173,10 @@ class _Backend:
         listed = (each.pid for sample in reading.samples for each in sample.processes or ())
         if not own or any(pid in own for pid in listed) or not self._host.in_container():
             return reading
-        samples = [
-            sample
-            if all(self._host.exists(f"proc/{each.pid}") for each in sample.processes or ())
-            else replace(sample, processes=None)
-            for sample in reading.samples
-        ]
+        samples = []
+        for sample in reading.samples:
+            local = all(self._host.exists(f"proc/{each.pid}") for each in sample.processes or ())
+            samples.append(sample if local else replace(sample, processes=None))
         return replace(reading, samples=samples)
 
 
@@ -186,12 +185,10 @@ def _backends(settings: DeviceSettings, host_root: Path) -> list[_Backend]:
 
 
 def _merged_survey(backends: list[_Backend]) -> Survey:
-    surveys = [backend.survey() for backend in backends]
-    return Survey(
-        [device for survey in surveys for device in survey.devices],
-        {name: value for survey in surveys for name, value in survey.labels.items()},
-        {name: why for survey in surveys for name, why in survey.errors.items()},
-    )
+    survey = Survey()
+    for backend in backends:
+        backend.add_to(survey)
+    return survey
 
 
 async def survey_once(settings: DeviceSettings, host_root: Path) -> Survey:
@@ -209,27 +206,18 @@ async def survey_once(settings: DeviceSettings, host_root: Path) -> Survey:
     return _merged_survey(backends)
 
 
+@dataclass
 class DeviceWatch:
-    """Polls every backend, and calls `on_survey` with a first survey soon, and then with each change.
+    """Polls every backend, and calls `on_survey` with a first survey soon, and then with each change."""
 
-    `own_pids` gives every process of every item and runner, and `own_devices` the keys of their devices.
-    """
+    settings: DeviceSettings
+    host_root: Path
+    log: Logger
+    own_use: Callable[[], OwnUse]
+    on_survey: Callable[[Survey], None]
 
-    def __init__(
-        self,
-        settings: DeviceSettings,
-        host_root: Path,
-        log: Logger,
-        own_pids: Callable[[], Collection[int]],
-        own_devices: Callable[[], Collection[str]],
-        on_survey: Callable[[Survey], None],
-    ) -> None:
-        self._settings = settings
-        self._log = log
-        self._own_pids = own_pids
-        self._own_devices = own_devices
-        self._on_survey = on_survey
-        self._backends = _backends(settings, host_root)
+    def __post_init__(self) -> None:
+        self._backends = _backends(self.settings, self.host_root)
         self._unanswered = {backend.name for backend in self._backends}
         self._answered = asyncio.Event()
         self._last_survey: Survey | None = None
@@ -253,10 +241,10 @@ class DeviceWatch:
         if backend.name == "npu":
             tasks.create_task(self._poll_adapters(backend))
         backend.tracker.note = "its probe has not answered yet"
-        period = self._settings.period
+        period = self.settings.period
         try:
             while True:
-                await backend.read(self._ours)
+                await backend.read(self.own_use)
                 self._on_answer(backend)
                 await asyncio.sleep(period if backend.tracker.samples else period * _IDLE_PERIODS)
         finally:
@@ -264,12 +252,9 @@ class DeviceWatch:
 
     async def _poll_adapters(self, backend: _Backend) -> None:
         while True:
-            await asyncio.sleep(self._settings.period)
+            await asyncio.sleep(self.settings.period)
             await backend.read_adapters()
             self._report_changes()
-
-    def _ours(self) -> OwnUse:
-        return OwnUse(frozenset(self._own_pids()), frozenset(self._own_devices()))
 
     def _on_answer(self, backend: _Backend) -> None:
         self._unanswered.discard(backend.name)
@@ -281,21 +266,21 @@ class DeviceWatch:
         if self._answered.is_set() and (survey := _merged_survey(self._backends)) != self._last_survey:
             self._log_changes(self._last_survey or Survey(), survey)
             self._last_survey = survey
-            self._on_survey(survey)
+            self.on_survey(survey)
 
     def _log_changes(self, old: Survey, new: Survey) -> None:
         for backend in new.errors.keys() - old.errors.keys():
-            self._log.warning("a device probe has a problem", backend=backend, why=new.errors[backend])
+            self.log.warning("a device probe has a problem", backend=backend, why=new.errors[backend])
         for backend in old.errors.keys() - new.errors.keys():
-            self._log.info("a device probe works again", backend=backend)
+            self.log.info("a device probe works again", backend=backend)
         before = {device.key: device for device in old.devices}
         for device in new.devices:
             if not (was := before.get(device.key)):
-                self._log.info("found a device", device=device.key, name=device.name, memory=device.memory)
+                self.log.info("found a device", device=device.key, name=device.name, memory=device.memory)
             healthy, problem = (was.healthy, was.problem) if was else (True, None)
             if healthy and not device.healthy:
-                self._log.warning("a device has left the pool", device=device.key, why=device.problem)
+                self.log.warning("a device has left the pool", device=device.key, why=device.problem)
             elif device.healthy and not healthy:
-                self._log.info("a device is back in the pool", device=device.key)
+                self.log.info("a device is back in the pool", device=device.key)
             elif device.healthy and device.problem and device.problem != problem:
-                self._log.warning("a device is degraded", device=device.key, why=device.problem)
+                self.log.warning("a device is degraded", device=device.key, why=device.problem)

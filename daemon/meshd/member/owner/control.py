@@ -1,4 +1,4 @@
-"""`meshd pause` and `resume`: the local socket, one line of JSON each way, and the file that keeps pauses."""
+"""`meshd pause` and `resume`: their socket (a line of JSON each way), device names, and the pause file."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,8 @@ _REQUEST_SECONDS = 2
 _ANSWER_SECONDS = 15
 # Any local user can connect, and must not be able to use up the daemon's descriptors.
 _MAX_CALLERS = 64
+_DEVICE_NAME = re.compile(r"(?:(?:(?P<member>.+):)?(?P<backend>[^:]+):)?(?P<index>[0-9]{1,9})")
+_VERSION = 1
 
 
 class ControlRequest(InputModel):
@@ -135,10 +137,6 @@ def _peer_uid(connection: socket.socket) -> int:
         credentials = connection.getsockopt(0, socket.LOCAL_PEERCRED, 76)
     # It is the second field of both `struct ucred` and `struct xucred`.
     return int(struct.unpack_from("II", credentials)[1])
-
-
-_DEVICE_NAME = re.compile(r"(?:(?:(?P<member>.+):)?(?P<backend>[^:]+):)?(?P<index>[0-9]{1,9})")
-_VERSION = 1
 
 
 def resolve_device(name: str, member: str, keys: Collection[str]) -> str:

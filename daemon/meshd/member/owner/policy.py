@@ -115,8 +115,8 @@ class OwnerPolicy:
         self._cpu.observe(self._cpu_reason(readings), now)
         self._stalls.observe(self._stalls_reason(readings), now)
         self._observe_devices(readings.devices, now)
-        self._shortage.observe(short := self._shortage_reason(readings), now)
         floor = settings.memory_floor(readings.memory_total)
+        self._shortage.observe(short := self._shortage_reason(readings.memory_available, floor), now)
         self._memory_floor = int(floor * _MEMORY_MARGIN) if short else None
         unplugged = readings.on_battery and not settings.run_on_battery
         self._battery.observe("on battery" if unplugged else None, now)
@@ -162,9 +162,8 @@ class OwnerPolicy:
             return Verdict(Availability(busy=busy, unavailable=barred, devices=devices), "evict", grace)
         if short := self._shortage.reason:
             action: Action = "evict" if busy and settings.on_busy != "share" else "run"
-            return Verdict(
-                Availability(busy=busy, unavailable=short, devices=devices), action, grace, self._memory_floor
-            )
+            availability = Availability(busy=busy, unavailable=short, devices=devices)
+            return Verdict(availability, action, grace, self._memory_floor)
         if not busy or settings.on_busy == "share":
             return Verdict(Availability(busy=busy, devices=devices), "run", grace)
         frozen = settings.on_busy == "freeze" and self._freeze_ends is not None and now < self._freeze_ends
@@ -178,8 +177,7 @@ class OwnerPolicy:
     def _observe_devices(self, devices: Sequence[Device], now: float) -> None:
         found = {each.key: each for each in devices}
         for key in found:
-            if key not in self._devices:
-                self._devices[key] = Debouncer(self._settings.busy_after, self._settings.calm_after)
+            self._devices.setdefault(key, Debouncer(self._settings.busy_after, self._settings.calm_after))
         for key, debouncer in self._devices.items():
             reason = None
             if device := found.get(key):
@@ -216,9 +214,7 @@ class OwnerPolicy:
         limit = self._settings.memory_pressure
         return self._excess(self._stalls, "memory pressure", readings.memory_pressure, limit)
 
-    def _shortage_reason(self, readings: SensorReadings) -> str | None:
-        floor = self._settings.memory_floor(readings.memory_total)
-        available = readings.memory_available
+    def _shortage_reason(self, available: int | None, floor: int) -> str | None:
         if available is None or available >= floor * (_MEMORY_MARGIN if self._shortage.reason else 1):
             return None
         return f"short of memory ({format_size(available)} available)"

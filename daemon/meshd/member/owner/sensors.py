@@ -14,8 +14,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -29,8 +29,6 @@ _TICKS_PER_SECOND = 100
 # Pseudo-terminals and consoles on Linux, then pseudo-terminals on macOS.
 _TERMINALS = {"dev/pts": re.compile(r"[0-9]+"), "dev": re.compile(r"tty[1-9][0-9]*|ttys[0-9]{3}")}
 _LOGINCTL_SECONDS = 3
-_SLOW_PERIOD = 2.0
-_STALE_AFTER = 10.0
 PERIOD = 0.5
 IDLE_PERIOD = 2 * PERIOD
 # Shares span about a second, which evens out bursts of short processes and the kernel's 10 ms ticks.
@@ -39,18 +37,11 @@ _MAX_SPAN = 2.5 * PERIOD
 _FIRST_ANSWER_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class CpuSeconds:
+class CpuSeconds(NamedTuple):
     """Busy and total time, summed over the CPUs. Time that a hypervisor took is in neither figure."""
 
     busy: float
     total: float
-
-
-@dataclass(frozen=True)
-class HostMemory:
-    available: int
-    total: int
 
 
 class KernelCounters:
@@ -73,15 +64,16 @@ class KernelCounters:
             return CpuSeconds(busy / _TICKS_PER_SECOND, (busy + idle + iowait) / _TICKS_PER_SECOND)
         return None
 
-    def memory(self) -> HostMemory | None:
+    def memory(self) -> tuple[int | None, int]:
+        """The bytes that are available, and the total."""
         if self._proc is None:
             memory = psutil.virtual_memory()
-            return HostMemory(memory.available, memory.total)
+            return memory.available, memory.total
         with contextlib.suppress(*_UNREADABLE):
             words = head(f"{self._proc}/meminfo").split()
             available, total = (int(words[words.index(key) + 1]) for key in (b"MemAvailable:", b"MemTotal:"))
-            return HostMemory(max(0, available) * 1024, total * 1024)
-        return None
+            return max(0, available) * 1024, total * 1024
+        return None, 0
 
     def stalled(self, resource: str) -> float | None:
         """Total seconds in which some task waited for a resource (PSI). The averages take 10 s to move."""
@@ -127,12 +119,9 @@ def on_battery(host_root: Path) -> bool | None:
         battery = psutil.sensors_battery()
         return bool(battery) and battery.power_plugged is False
     try:
+        folder = host_root / "sys/class/power_supply"
         # The battery of a mouse or a headset has the scope `Device`.
-        supplies = [
-            supply
-            for supply in (host_root / "sys/class/power_supply").iterdir()
-            if _attribute(supply, "scope") != "Device"
-        ]
+        supplies = [supply for supply in folder.iterdir() if _attribute(supply, "scope") != "Device"]
         batteries = [supply for supply in supplies if _attribute(supply, "type") in ("Battery", "UPS")]
         if any(_attribute(supply, "online") == "1" for supply in supplies if supply not in batteries):
             return False
@@ -155,9 +144,8 @@ def terminal_idle(host_root: Path, items_uid: int | None) -> float | None:
     for folder, names in _TERMINALS.items():
         with contextlib.suppress(OSError):
             path = os.path.join(host_root, folder)
-            inputs += [
-                _last_input(path, name, items_uid) for name in filter(names.fullmatch, os.listdir(path))
-            ]
+            for name in filter(names.fullmatch, os.listdir(path)):
+                inputs.append(_last_input(path, name, items_uid))
             seen = True
     # A time far in the future is from before the clock was set back, and is no sign of input.
     return min((abs(time.time() - each) for each in inputs), default=math.inf) if seen else None
@@ -207,12 +195,7 @@ class SlowSensor:
     It has a thread of its own, not an executor's: one that hangs in the kernel must not hold up the exit.
     """
 
-    def __init__(
-        self,
-        read: Callable[[], float | None],
-        period: float = _SLOW_PERIOD,
-        stale_after: float = _STALE_AFTER,
-    ) -> None:
+    def __init__(self, read: Callable[[], float | None], period: float = 2, stale_after: float = 10) -> None:
         self.answered = threading.Event()
         self._stale_after = stale_after
         self._latest: tuple[float | None, float] = (None, 0)
@@ -234,8 +217,7 @@ class SlowSensor:
             self._closed.wait(period)
 
 
-@dataclass(frozen=True)
-class _CounterSample:
+class _CounterSample(NamedTuple):
     at: float
     host: CpuSeconds | None
     ours: float
@@ -263,27 +245,27 @@ class Sensors:
 
     def read(self, now: float) -> SensorReadings:
         counters = self._counters
-        new = _CounterSample(
-            now, counters.cpu(), self._our_cpu(), counters.stalled("cpu"), counters.stalled("memory")
-        )
+        stalled = counters.stalled
+        new = _CounterSample(now, counters.cpu(), self._our_cpu(), stalled("cpu"), stalled("memory"))
         self._samples.append(new)
         while len(self._samples) > 2 and now - self._samples[0].at > _MAX_SPAN:
             self._samples.popleft()
-        old, memory, local = self._samples[0], counters.memory(), time.localtime()
+        old, local = self._samples[0], time.localtime()
+        available, total = counters.memory()
         slow = {name: sensor.value for name, sensor in self._slow.items()}
         idle = [seconds for name in ("desktop", "terminals") if (seconds := slow.get(name)) is not None]
         quick = {
             "cpu": new.host,
             "cpu_pressure": new.cpu_stalled,
-            "memory": memory,
+            "memory": available,
             "memory_pressure": new.memory_stalled,
         }
         return SensorReadings(
             others_cpu=_others_cpu(old, new),
             cpu_pressure=_share(old.cpu_stalled, new.cpu_stalled, new.at - old.at),
             memory_pressure=_share(old.memory_stalled, new.memory_stalled, new.at - old.at),
-            memory_available=memory.available if memory else None,
-            memory_total=memory.total if memory else 0,
+            memory_available=available,
+            memory_total=total,
             login_idle=min(idle, default=None),
             on_battery=None if slow.get("battery") is None else bool(slow["battery"]),
             minute=local.tm_wday * DAY + local.tm_hour * 60 + local.tm_min,

@@ -6,21 +6,15 @@ import math
 import os
 import pwd
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshd.base.clock import now
 from meshd.base.logs import Logger
 from meshd.base.waking import next_multiple_of
 from meshd.config.daemon import Config
-from meshd.member.owner.control import (
-    SOCKET_NAME,
-    ControlReply,
-    ControlRequest,
-    PauseFile,
-    listening,
-    resolve_device,
-)
+from meshd.member.owner import control
+from meshd.member.owner.control import ControlReply, ControlRequest
 from meshd.member.owner.policy import OwnerPolicy, SensorReadings, Verdict
 from meshd.member.owner.sensors import IDLE_PERIOD, PERIOD, OwnCpu, Sensors
 from meshd_protocol.errors import MeshdError
@@ -31,29 +25,22 @@ from meshd_protocol.messages import Load
 _FIRST_SURVEY_SECONDS = 10
 
 
+@dataclass
 class OwnerWatch:
-    """Reads the sensors and serves the control socket, and gives `on_verdict` each verdict. It needs no bus.
+    """Reads the sensors, serves the control socket, and gives `on_verdict` each verdict. It needs no bus."""
 
-    `items_cpu` gives the CPU seconds that all items and runners have used so far. `occupied` says whether
-    the member holds anything that the owner could want stopped.
-    """
+    config: Config
+    log: Logger
+    # The CPU seconds that all items and runners have used so far.
+    items_cpu: Callable[[], float]
+    # Whether the member holds anything that the owner could want stopped.
+    occupied: Callable[[], bool]
+    on_verdict: Callable[[Verdict, Load], None]
 
-    def __init__(
-        self,
-        config: Config,
-        log: Logger,
-        items_cpu: Callable[[], float],
-        occupied: Callable[[], bool],
-        on_verdict: Callable[[Verdict, Load], None],
-    ) -> None:
-        self._config = config
-        self._log = log
-        self._items_cpu = items_cpu
-        self._occupied = occupied
-        self._on_verdict = on_verdict
-        self._items_uid = _other_uid(config.run.user)
-        self._policy = OwnerPolicy(config.owner)
-        self._pause = PauseFile(config.state_dir)
+    def __post_init__(self) -> None:
+        self._items_uid = _other_uid(self.config.run.user)
+        self._policy = OwnerPolicy(self.config.owner)
+        self._pause = control.PauseFile(self.config.state_dir)
         self._saving = asyncio.Lock()
         self._readings = SensorReadings()
         self._devices: tuple[Device, ...] = ()
@@ -65,11 +52,11 @@ class OwnerWatch:
         self._surveyed.set()
 
     async def run(self) -> None:
-        config = self._config
+        config = self.config
         self._restore_pause()
         own = OwnCpu(None if config.bus.servers else config.state_dir / "bus")
         sensors = Sensors(
-            config.owner, config.host_root, lambda: own.seconds() + self._items_cpu(), self._items_uid
+            config.owner, config.host_root, lambda: own.seconds() + self.items_cpu(), self._items_uid
         )
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(sensors.close)
@@ -82,10 +69,10 @@ class OwnerWatch:
                 self._read_sensors(sensors)
 
     async def _next_reading(self) -> None:
-        if self._config.owner.policy == "off":
+        if self.config.owner.policy == "off":
             # Readings then only go into heartbeats.
-            await next_multiple_of(max(PERIOD, self._config.timings.heartbeat))
-        elif self._occupied() or self._policy.may_become_busy(self._readings):
+            await next_multiple_of(max(PERIOD, self.config.timings.heartbeat))
+        elif self.occupied() or self._policy.may_become_busy(self._readings):
             # Not aligned: three periods could then fall just short of `busy_after`.
             await asyncio.sleep(PERIOD)
         else:
@@ -94,42 +81,41 @@ class OwnerWatch:
     def _read_sensors(self, sensors: Sensors) -> None:
         earlier, self._readings = self._readings, replace(sensors.read(now()), devices=self._devices)
         if lost := sorted(set(self._readings.unknown) - set(earlier.unknown)):
-            self._log.info("some sensors cannot be read, and count as calm", sensors=",".join(lost))
+            self.log.info("some sensors cannot be read, and count as calm", sensors=",".join(lost))
         self._policy.observe(self._readings, now())
         self._report_verdict()
 
     def _report_verdict(self) -> Verdict:
         verdict = self._policy.verdict(now())
-        self._on_verdict(verdict, self._readings.load)
+        self.on_verdict(verdict, self._readings.load)
         return verdict
 
     def _restore_pause(self) -> None:
         try:
             seconds, devices = self._pause.remaining()
         except MeshdError as error:
-            self._log.warning("a pause cannot be read, so it holds until `meshd resume`", why=error.message)
+            self.log.warning("a pause cannot be read, so it holds until `meshd resume`", why=error.message)
             seconds, devices = math.inf, {}
         self._policy.paused_until = now() + seconds
         self._policy.devices_paused_until = {key: now() + left for key, left in devices.items() if left}
 
     async def _listen(self, stack: contextlib.AsyncExitStack, folder: Path, mode: int) -> None:
+        path = folder / control.SOCKET_NAME
         try:
-            await stack.enter_async_context(listening(folder / SOCKET_NAME, mode, self._handle_request))
+            await stack.enter_async_context(control.listening(path, mode, self._handle_request))
         except OSError as error:
-            self._log.error("`meshd pause` cannot reach this daemon", socket=folder / SOCKET_NAME, why=error)
+            self.log.error("`meshd pause` cannot reach this daemon", socket=path, why=error)
 
     async def _handle_request(self, request: ControlRequest, uid: int) -> ControlReply:
         if uid == self._items_uid:
-            return ControlReply(
-                error=f"items run as {self._config.run.user}, so that user cannot pause or resume"
-            )
+            user = self.config.run.user
+            return ControlReply(error=f"items run as {user}, so that user cannot pause or resume")
         try:
             keys = await self._resolve_devices(request.devices)
         except MeshdError as error:
             return ControlReply(error=error.message)
-        self._log.info(
-            f"the owner {request.verb}d", uid=uid, seconds=request.seconds, devices=",".join(keys) or None
-        )
+        named = ",".join(keys) or None
+        self.log.info(f"the owner {request.verb}d", uid=uid, seconds=request.seconds, devices=named)
         # Items stop first: the disk may be slow just when the owner wants the machine back.
         if request.verb == "pause":
             self._policy.pause(keys, math.inf if request.seconds is None else now() + request.seconds)
@@ -137,7 +123,7 @@ class OwnerWatch:
             self._policy.resume(keys)
         availability = self._report_verdict().availability
         devices = {key: availability.devices.get(key) for key in keys}
-        answer = ControlReply(member=self._config.name, unavailable=availability.unavailable, devices=devices)
+        answer = ControlReply(member=self.config.name, unavailable=availability.unavailable, devices=devices)
         try:
             async with self._saving:
                 policy, at = self._policy, now()
@@ -154,7 +140,7 @@ class OwnerWatch:
                     await self._surveyed.wait()
         # A paused device can be resumed after it has gone.
         known = {each.key for each in self._devices} | self._policy.devices_paused_until.keys()
-        return list(dict.fromkeys(resolve_device(name, self._config.name, known) for name in names))
+        return list(dict.fromkeys(control.resolve_device(name, self.config.name, known) for name in names))
 
 
 def _other_uid(user: str | None) -> int | None:

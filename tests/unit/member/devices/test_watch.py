@@ -6,7 +6,7 @@ import pytest
 import structlog
 
 from meshd.config.member import DeviceSettings
-from meshd.member.devices.survey import Survey
+from meshd.member.devices.survey import OwnUse, Survey
 from meshd.member.devices.watch import DeviceWatch
 from tests.hardware.machine import GIB, KFD, Machine
 
@@ -16,7 +16,7 @@ def first_survey(machine: Machine, wanted: Callable[[Survey], object], *backends
         told = asyncio.Queue[Survey]()
         settings = DeviceSettings(backends=backends, timeout=60)
         log = structlog.wrap_logger(structlog.ReturnLogger())
-        devices = DeviceWatch(settings, machine.root, log, lambda: {7}, lambda: {"rocm:0"}, told.put_nowait)
+        devices = DeviceWatch(settings, machine.root, log, lambda: OwnUse({7}, {"rocm:0"}), told.put_nowait)
         running = asyncio.create_task(devices.run())
         while not wanted(survey := await told.get()):
             pass

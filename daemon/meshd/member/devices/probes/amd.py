@@ -22,13 +22,11 @@ class AmdProbe(Probe):
         nodes, note = self._gpu_nodes()
         # The partitions of one card share its id.
         parts = Counter(properties.get("unique_id") for properties in nodes.values())
-        samples, faults = [], {}
+        samples = []
         for ordinal, (node, properties) in enumerate(nodes.items()):
             card = properties.get("unique_id")
-            sample = self._sample(node, ordinal, properties, partition=bool(card) and parts[card] > 1)
-            samples.append(sample)
-            if sample.parent and sample.fault:
-                faults[sample.parent] = sample.fault
+            samples.append(self._sample(node, ordinal, properties, partition=bool(card) and parts[card] > 1))
+        faults = {each.parent: each.fault for each in samples if each.parent and each.fault}
         samples = [replace(each, fault=faults.get(each.parent or "", each.fault)) for each in samples]
         return ProbeReading(samples, note=note, partial=bool(note))
 
@@ -48,28 +46,22 @@ class AmdProbe(Probe):
         return nodes, None
 
     def _sample(self, node: int, ordinal: int, properties: dict[str, int], *, partition: bool) -> Sample:
-        host = self._host
-        render = (
-            f"renderD{properties['drm_render_minor']}" if "drm_render_minor" in properties else f"node{node}"
-        )
+        host, minor = self._host, properties.get("drm_render_minor")
+        render = f"node{node}" if minor is None else f"renderD{minor}"
         drm = f"sys/class/drm/{render}/device"
         uuid = f"GPU-{properties['unique_id']:016x}" if properties.get("unique_id") else None
         bank = _properties(host.read_text(f"{_NODES}/{node}/mem_banks/0/properties") or "")
         sizes = (bank.get("size_in_bytes"), host.read_number(f"{drm}/mem_info_vram_total"))
         # The figures in drm/ are those of the whole card, which says nothing of one partition.
-        used_text, busy_text = (
-            None if partition else host.read_text(f"{drm}/{name}")
-            for name in ("mem_info_vram_used", "gpu_busy_percent")
-        )
-        used, total = checked_memory(
-            whole_number(used_text), next(filter(None, sizes), properties.get("local_mem_size"))
-        )
+        used_text = None if partition else host.read_text(f"{drm}/mem_info_vram_used")
+        busy_text = None if partition else host.read_text(f"{drm}/gpu_busy_percent")
+        size = next(filter(None, sizes), properties.get("local_mem_size"))
+        used, total = checked_memory(whole_number(used_text), size)
         busy = fraction(whole_number(busy_text))
         # A file that is missing is a figure that this card does not have.
-        figures = {
-            "memory": total if used_text is None else used,
-            "utilisation": 0 if busy_text is None else busy,
-        }
+        warning = unreadable(
+            "sysfs", memory=total if used_text is None else used, utilisation=0 if busy_text is None else busy
+        )
         # With neither figures nor a list, an empty list would pass for an idle card.
         listed = used is not None or busy is not None or host.exists(_PROCESSES)
         errors = re.search(r"^ue: *([0-9]{1,18})$", host.read_text(f"{drm}/ras/umc_err_count") or "", re.M)
@@ -88,7 +80,7 @@ class AmdProbe(Probe):
             utilization=busy,
             processes=self._processes(host.read_number(f"{_NODES}/{node}/gpu_id")) if listed else None,
             fault=f"uncorrected ECC errors: {errors[1]}" if errors and int(errors[1]) else None,
-            warning=unreadable("sysfs", **figures),
+            warning=warning,
         )
 
     def _processes(self, gpu: int | None) -> list[Process] | None:

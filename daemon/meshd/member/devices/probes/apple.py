@@ -1,8 +1,9 @@
 """The GPU of an Apple silicon Mac, which shares the machine's memory."""
 
 import json
+from functools import cached_property
 
-from meshd.member.devices.probes.base import Probe, ProbeError, ProbeHost, excerpt, whole_number
+from meshd.member.devices.probes.base import Probe, ProbeError, excerpt, whole_number
 from meshd.member.devices.probes.reading import MIB, ProbeReading, Sample, checked_memory
 
 _SMALL_MACHINE = 32 * 1024 * MIB
@@ -11,23 +12,19 @@ _SMALL_MACHINE = 32 * 1024 * MIB
 class AppleProbe(Probe):
     source = "system_profiler"
 
-    def __init__(self, host: ProbeHost) -> None:
-        super().__init__(host)
-        self._names: list[str] | None = None
-
     def detect(self) -> bool:
         return bool(self._host.find("system_profiler", "usr/sbin"))
 
     def read(self) -> ProbeReading:
-        if self._names is None:
-            # It takes about a second, and its answer cannot change.
-            tool = self._host.find("system_profiler", "usr/sbin") or "system_profiler"
-            self._names = _names(self._host.run(tool, "SPDisplaysDataType", "-json"))
-        if not self._names:
+        if not self._gpus:
             return ProbeReading()
-        return ProbeReading(
-            [Sample("gpu", 0, 0, name=self._names[0], unified=True, memory=self._usable_memory())]
-        )
+        return ProbeReading([Sample("gpu", 0, 0, self._gpus[0], unified=True, memory=self._usable_memory())])
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        # It takes about a second, and its answer cannot change.
+        tool = self._host.find("system_profiler", "usr/sbin") or "system_profiler"
+        return _names(self._host.run(tool, "SPDisplaysDataType", "-json"))
 
     def _usable_memory(self) -> int:
         total = checked_memory(None, self._sysctl("hw.memsize"))[1] or self._host.total_memory()

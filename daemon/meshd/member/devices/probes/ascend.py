@@ -23,19 +23,10 @@ _MAX_ROW_CHARS = 400
 ChipKey = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class NpuChip:
-    name: str
-    health: str
-    physical: int | None
-    utilization: float | None
-    memory_used: int | None
-    memory: int | None
-
-
 @dataclass
 class NpuInfo:
-    chips: dict[ChipKey, NpuChip] = field(default_factory=dict)
+    # These samples still lack their logic ids and their processes.
+    chips: dict[ChipKey, Sample] = field(default_factory=dict)
     # Only for the chips whose processes were listed in full. Older versions list none.
     processes: dict[ChipKey, list[Process]] = field(default_factory=dict)
     damaged: bool = False
@@ -75,18 +66,16 @@ class AscendProbe(Probe):
         ids = self._mapping
         if not info.chips.keys() <= ids.keys():
             ids = self._ids_by_order(info)
-            note = (
-                note or "`npu-smi info -m` does not give every logic id, so the chips are numbered in order"
-            )
-        samples = [_sample(key, chip, ids[key], info) for key, chip in info.chips.items() if key in ids]
+            unmapped = "`npu-smi info -m` does not give every logic id, so the chips are numbered in order"
+            note = note or unmapped
+        samples = [_numbered(key, ids[key], info) for key in info.chips if key in ids]
         return ProbeReading(self._with_ports(samples), note=note, partial=partial)
 
     def _ids_by_order(self, info: NpuInfo) -> dict[ChipKey, NpuIds]:
         """Number the chips in order from 0, as logic ids do. That is right only if no chip was missed."""
         counted = {key: NpuIds(logic) for logic, key in enumerate(sorted(info.chips))}
-        if info.damaged or any(
-            counted.get(at, NpuIds(-1)).logic != ids.logic for at, ids in self._mapping.items()
-        ):
+        agrees = all(key in counted and counted[key].logic == ids.logic for key, ids in self._mapping.items())
+        if info.damaged or not agrees:
             raise ProbeError("the output of `npu-smi` is garbled or cut short, so the chips' ids are unknown")
         return counted | self._mapping
 
@@ -133,25 +122,13 @@ class _RocePort:
             self.warning = "its RoCE link is down" if down else None
 
 
-def _sample(key: ChipKey, chip: NpuChip, ids: NpuIds, info: NpuInfo) -> Sample:
+def _numbered(key: ChipKey, ids: NpuIds, info: NpuInfo) -> Sample:
+    """A chip's sample, with its ids and its processes."""
+    chip, processes = info.chips[key], info.processes.get(key)
     alone = all(other == key or other[0] != key[0] for other in info.chips)
-    physical = (ids.physical, chip.physical, key[0] if alone else ids.logic)
-    health = f"npu-smi gives its health as {chip.health[:40]!r}" if chip.health.lower() != "ok" else None
-    unusable = chip.health.lower() in _UNUSABLE
-    return Sample(
-        "{}/{}".format(*key),
-        ids.logic,
-        ids.logic,
-        name=chip.name,
-        physical=next(number for number in physical if number is not None),
-        memory=chip.memory,
-        memory_used=chip.memory_used,
-        driver_holds_memory=True,
-        utilization=chip.utilization,
-        processes=info.processes.get(key),
-        fault=health if unusable else None,
-        warning=health or unreadable("npu-smi", memory=chip.memory, utilisation=chip.utilization),
-    )
+    candidates = (ids.physical, chip.physical, key[0] if alone else ids.logic)
+    physical = next(number for number in candidates if number is not None)
+    return replace(chip, index=ids.logic, ordinal=ids.logic, physical=physical, processes=processes)
 
 
 def parse_info(text: str) -> NpuInfo:
@@ -191,7 +168,7 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in line[1:-1].split("|")] if line[0] == line[-1] == "|" else []
 
 
-def _chip(rows: list[list[str]], *, has_hbm: bool) -> tuple[ChipKey, NpuChip] | None:
+def _chip(rows: list[list[str]], *, has_hbm: bool) -> tuple[ChipKey, Sample] | None:
     if [len(row) for row in rows] != [3, 3]:
         return None
     (title, health, _), (numbers, bus, figures) = rows
@@ -208,7 +185,20 @@ def _chip(rows: list[list[str]], *, has_hbm: bool) -> tuple[ChipKey, NpuChip] | 
     used, total = checked_memory(int(sizes[1]) * MIB, int(sizes[2]) * MIB) if sizes else (None, None)
     busy = fraction(whole_number(columns[0]))
     key = int(card[1]), int(chip[1])
-    return key, NpuChip(card[2][:100], health, whole_number(chip[2]), busy, used, total)
+    unwell = f"npu-smi gives its health as {health[:40]!r}" if health.lower() != "ok" else None
+    return key, Sample(
+        "{}/{}".format(*key),
+        index=0,
+        ordinal=0,
+        name=card[2][:100],
+        physical=whole_number(chip[2]),
+        memory=total,
+        memory_used=used,
+        driver_holds_memory=True,
+        utilization=busy,
+        fault=unwell if health.lower() in _UNUSABLE else None,
+        warning=unwell or unreadable("npu-smi", memory=total, utilisation=busy),
+    )
 
 
 def _processes(lines: list[str], keys: list[ChipKey]) -> dict[ChipKey, list[Process]]:

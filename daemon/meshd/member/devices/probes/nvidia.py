@@ -10,14 +10,8 @@ from typing import Any
 from meshd.member.devices.probes.base import Probe, ProbeError, ProbeHost, excerpt, fraction
 from meshd.member.devices.probes.reading import ProbeReading, Process, Sample, checked_memory, unreadable
 
-# The driver's own files, then those of WSL and of Jetson.
-_DRIVER_FILES = (
-    "proc/driver/nvidia",
-    "dev/nvidiactl",
-    "dev/nvidia0",
-    "usr/lib/wsl/lib/nvidia-smi",
-    "dev/nvmap",
-)
+_DRIVER_FILES = ("proc/driver/nvidia", "dev/nvidiactl", "dev/nvidia0")
+_WSL_AND_JETSON_FILES = ("usr/lib/wsl/lib/nvidia-smi", "dev/nvmap")
 # A site may bring an NVML of its own, for cards that are forwarded from elsewhere.
 _OWN_NVML = {"LD_LIBRARY_PATH": ("libnvidia-ml.so.1",), "PYTHONPATH": ("pynvml.py", "pynvml")}
 
@@ -64,7 +58,7 @@ class NvidiaProbe(Probe):
         self._started = False
         self._events: Any = None
         self._watched: set[str] = set()
-        # By UUID: the latest Xid that is neither fatal nor a program's own, and when it came.
+        # By UUID: the latest Xid that is neither fatal nor a program's own, and until when it is shown.
         self._other_xids: dict[str, tuple[int, float]] = {}
         # By NVML's index. A card that is lost cannot even say what it was.
         self._last_seen: dict[int, list[Sample]] = {}
@@ -77,7 +71,8 @@ class NvidiaProbe(Probe):
             for folder in filter(None, host.env.get(variable, "").split(os.pathsep))
             for name in names
         )
-        return any(map(host.exists, _DRIVER_FILES)) or bool(host.find("nvidia-smi")) or any(own_nvml)
+        has_driver = any(map(host.exists, _DRIVER_FILES + _WSL_AND_JETSON_FILES))
+        return has_driver or bool(host.find("nvidia-smi")) or any(own_nvml)
 
     def read(self) -> ProbeReading:
         if not self._started:
@@ -102,30 +97,21 @@ class NvidiaProbe(Probe):
     def _card(self, number: int) -> list[Sample]:
         """A sample of the whole card, or of each of its slices if it is in MIG mode."""
         handle = self._call("DeviceGetHandleByIndex", number)
-        capability = self._call_or_none("DeviceGetCudaComputeCapability", handle)
-        card = replace(
-            self._device(handle, number),
-            compute_capability=capability and "{}.{}".format(*capability),
-            fault=self._fault(handle),
-        )
+        version = self._call_or_none("DeviceGetCudaComputeCapability", handle)
+        capability = version and "{}.{}".format(*version)
+        card = replace(self._device(handle, number), compute_capability=capability, fault=self._fault(handle))
         if self._events is not None and card.identity not in self._watched:
             self._watched.add(card.identity)
             self._call_or_none("DeviceRegisterEvents", handle, _XID_EVENTS, self._events)
         mode = self._call_unless_absent("DeviceGetMigMode", handle)
         if not (mode and mode[0]):
             return [card]
-        slots = range(self._call("DeviceGetMaxMigDeviceCount", handle))
-        handles = (
-            self._call_unless_absent("DeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots
-        )
-        slices = (self._device(each, number, parent=card.uuid) for each in handles if each is not None)
+        slices = []
+        for slot in range(self._call("DeviceGetMaxMigDeviceCount", handle)):
+            if (mig := self._call_unless_absent("DeviceGetMigDeviceHandleByIndex", handle, slot)) is not None:
+                slices.append(self._device(mig, number, parent=card.uuid))
         return [
-            replace(
-                each,
-                name=each.name or card.name,
-                compute_capability=card.compute_capability,
-                fault=card.fault,
-            )
+            replace(each, name=each.name or card.name, compute_capability=capability, fault=card.fault)
             for each in slices
         ]
 
@@ -188,19 +174,12 @@ class NvidiaProbe(Probe):
             if xid in _FATAL_XIDS:
                 fatal[uuid] = f"Xid {xid}: {_FATAL_XIDS[xid]}"
             elif xid not in _APPLICATION_XIDS:
-                self._other_xids[uuid] = (xid, now)
-        other = {
-            uuid: f"Xid {xid}"
-            for uuid, (xid, at) in self._other_xids.items()
-            if now - at < _OTHER_XID_SECONDS
-        }
+                self._other_xids[uuid] = (xid, now + _OTHER_XID_SECONDS)
+        other = {uuid: f"Xid {xid}" for uuid, (xid, until) in self._other_xids.items() if now < until}
+        cards = [each.parent or each.identity for each in samples]
         return [
-            replace(
-                each,
-                fault=fatal.get(each.parent or each.identity, each.fault),
-                warning=other.get(each.parent or each.identity, each.warning),
-            )
-            for each in samples
+            replace(each, fault=fatal.get(card, each.fault), warning=other.get(card, each.warning))
+            for each, card in zip(samples, cards, strict=True)
         ]
 
     def _call(self, function: str, *arguments: Any) -> Any:

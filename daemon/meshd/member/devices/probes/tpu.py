@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from meshd.member.devices.probes.base import Probe, ProbeHost, whole_number
 from meshd.member.devices.probes.reading import ProbeReading, Sample
@@ -24,8 +24,7 @@ _RETRY_SECONDS = 30
 _MAX_VALUE_BYTES = 200
 
 
-@dataclass(frozen=True)
-class _Chip:
+class _Chip(NamedTuple):
     identity: str
     number: int
     pci_device: str
@@ -54,10 +53,8 @@ class TpuProbe(Probe):
         try:
             slice_type = tpu.SliceType.parse(kind)
         except ValueError as error:
-            why = (
-                str(error) if kind else "neither TPU_ACCELERATOR_TYPE nor [devices] tpu_metadata_url gives it"
-            )
-            note = f"the slice's type is unknown: {why}"
+            unset = "neither TPU_ACCELERATOR_TYPE nor [devices] tpu_metadata_url gives it"
+            note = f"the slice's type is unknown: {error if kind else unset}"
         else:
             labels[tpu.TYPE_LABEL] = str(slice_type)
             if number == 0:
@@ -69,10 +66,9 @@ class TpuProbe(Probe):
 
     def _accel_chips(self) -> list[_Chip]:
         host = self._host
+        entries = (name for name in host.listdir("dev") if name.startswith("accel"))
         # NVIDIA's driver makes a folder of this name.
-        names = [
-            n for n in host.listdir("dev") if n.startswith("accel") and not (host.root / "dev" / n).is_dir()
-        ]
+        names = [name for name in entries if not (host.root / "dev" / name).is_dir()]
         names.sort(key=lambda name: (len(name), name))
         chips = []
         for position, name in enumerate(names):
@@ -86,10 +82,8 @@ class TpuProbe(Probe):
         found: dict[str, str] = {}
         for group in host.list_numbers("dev/vfio"):
             folder = f"sys/kernel/iommu_groups/{group}/devices"
-            vendors = {
-                address: host.read_value(f"{folder}/{address}/vendor").lower()
-                for address in host.listdir(folder)
-            }
+            addresses = host.listdir(folder)
+            vendors = {each: host.read_value(f"{folder}/{each}/vendor").lower() for each in addresses}
             ours = [address for address, vendor in vendors.items() if vendor == _GOOGLE]
             if ours:
                 # A v7x chip has several functions, which differ after the dot.
@@ -104,10 +98,9 @@ class TpuProbe(Probe):
     def _pci_device(self) -> str:
         """The id of any TPU on the bus, for a chip whose own entry is not to be found."""
         host, folder = self._host, "sys/bus/pci/devices"
-        googles = (
-            name for name in host.listdir(folder) if host.read_value(f"{folder}/{name}/vendor") == _GOOGLE
-        )
-        ids = (host.read_value(f"{folder}/{name}/device") for name in googles)
+        paths = (f"{folder}/{name}" for name in host.listdir(folder))
+        googles = (path for path in paths if host.read_value(f"{path}/vendor") == _GOOGLE)
+        ids = (host.read_value(f"{path}/device") for path in googles)
         return next((each for each in ids if each in _GENERATIONS), "")
 
     def _query_metadata(self) -> None:
