@@ -37,26 +37,19 @@ __all__ = [
     "StoreUse",
 ]
 
-_HOMES = {
-    "AsyncClient": "meshd.client.async_client",
-    "AsyncJob": "meshd.client.async_job",
-    "Client": "meshd.client.blocking",
-    "FleetEvent": "meshd_protocol.answers",
-    "ItemFailedError": "meshd.client.results",
-    "ItemStatus": "meshd_protocol.answers",
-    "Job": "meshd.client.blocking",
-    "JobFailedError": "meshd.client.results",
-    "JobPage": "meshd_protocol.answers",
-    "JobState": "meshd_protocol.job",
-    "JobStatus": "meshd_protocol.answers",
-    "LocalFleet": "meshd.client.local_fleet",
-    "LogEntry": "meshd_protocol.answers",
-    "MemberView": "meshd_protocol.fleet",
-    "MeshdError": "meshd_protocol.errors",
-    "Patience": "meshd.client.connection",
-    "ResultPage": "meshd.client.results",
-    "StoreUse": "meshd_protocol.answers",
+_MODULES = {
+    "meshd.client.async_client": ("AsyncClient",),
+    "meshd.client.async_job": ("AsyncJob",),
+    "meshd.client.blocking": ("Client", "Job"),
+    "meshd.client.connection": ("Patience",),
+    "meshd.client.local_fleet": ("LocalFleet",),
+    "meshd.client.results": ("ItemFailedError", "JobFailedError", "ResultPage"),
+    "meshd_protocol.answers": ("FleetEvent", "ItemStatus", "JobPage", "JobStatus", "LogEntry", "StoreUse"),
+    "meshd_protocol.errors": ("MeshdError",),
+    "meshd_protocol.fleet": ("MemberView",),
+    "meshd_protocol.job": ("JobState",),
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> object:

@@ -42,9 +42,8 @@ def fitted(values: list[Any], start: int) -> Iterator[Chunk]:
     if len(data) <= limits.INPUT_BYTES:
         yield Chunk(start, start + len(values), data)
     elif len(values) == 1:
-        raise over_limit(
-            f"input {start} is {format_size(len(data))}, over the limit of {format_size(limits.INPUT_BYTES)}"
-        )
+        size, limit = format_size(len(data)), format_size(limits.INPUT_BYTES)
+        raise over_limit(f"input {start} is {size}, over the limit of {limit}")
     else:
         half = len(values) // 2
         yield from fitted(values[:half], start)

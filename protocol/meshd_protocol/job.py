@@ -237,9 +237,8 @@ class JobDocument(InputModel):
         if self.program:
             return self.program
         extra = [self.model and self.model.path, self.args, [each.model_dump() for each in self.send]]
-        identity = codec.pack(
-            [self.command, self.function, self.python, self.cwd, self.env, *filter(None, extra)]
-        )
+        parts = [self.command, self.function, self.python, self.cwd, self.env, *filter(None, extra)]
+        identity = codec.pack(parts)
         return f"{self.label} #{hashlib.sha256(identity).hexdigest()[:8]}"
 
     @cached_property
@@ -280,10 +279,8 @@ def parse_job(data: object) -> JobDocument:
     assert isinstance(data, dict)
     size = len(codec.pack({name: value for name, value in data.items() if name != "inputs"}))
     if size > limits.SPEC_BYTES:
-        raise over_limit(
-            f"the job without its inputs is {format_size(size)}, "
-            f"over the limit of {format_size(limits.SPEC_BYTES)}"
-        )
+        limit = format_size(limits.SPEC_BYTES)
+        raise over_limit(f"the job without its inputs is {format_size(size)}, over the limit of {limit}")
     return document
 
 

@@ -109,9 +109,8 @@ class Body:
         else:
             packed = codec.packed_fields(data)
             columns = {name: codec.unpack(each) for name, each in packed.items() if name != "inputs"}
-        return cls(
-            columns.get("inputs"), columns.get("values"), columns.get("details") or {}, columns.get("run")
-        )
+        details = columns.get("details") or {}
+        return cls(columns.get("inputs"), columns.get("values"), details, columns.get("run"))
 
 
 def records(batch: ResultBatch, body: Body, items: Ranges, indexes: Indexes) -> Iterator[dict[str, Any]]:

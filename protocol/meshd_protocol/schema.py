@@ -42,11 +42,8 @@ class _Generator(GenerateJsonSchema):
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         described = super().model_schema(schema)
-        return (
-            described | {"additionalProperties": False}
-            if issubclass(schema["cls"], InputModel)
-            else described
-        )
+        closed = {"additionalProperties": False} if issubclass(schema["cls"], InputModel) else {}
+        return described | closed
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
         described = super().function_before_schema(schema)
@@ -74,8 +71,7 @@ def schema() -> dict[str, Any]:
     replies: dict[str, Models] = {name: (*verb.answers, answers.Failure) for name, verb in api.VERBS.items()}
     every = [model for table in (requests, replies, _SUBJECTS) for each in table.values() for model in each]
     references, definitions = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys(every)],
-        schema_generator=_Generator,
+        [(model, "validation") for model in dict.fromkeys(every)], schema_generator=_Generator
     )
 
     def one_of(*models: type[BaseModel]) -> JsonSchemaValue:

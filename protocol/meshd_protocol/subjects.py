@@ -18,11 +18,8 @@ def escape(name: str) -> str:
 def is_inbox(subject: str) -> bool:
     """Whether a reply may go there. The caller chooses the subject, and could name one of ours."""
     tokens = subject.split(".")
-    return (
-        subject.startswith(("_INBOX", "_R_."))
-        and len(subject) <= 256
-        and not {"", "*", ">"}.intersection(tokens)
-    )
+    literal = {"", "*", ">"}.isdisjoint(tokens)
+    return literal and subject.startswith(("_INBOX", "_R_.")) and len(subject) <= 256
 
 
 @dataclass(frozen=True)

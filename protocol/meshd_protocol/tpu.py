@@ -29,9 +29,8 @@ class SliceType:
         if not match or not int(match[2]):
             raise ValueError(f"{text[:40]!r} is not a TPU slice's type such as v4-16")
         if (generation := f"v{match[1]}") not in _CORES_PER_CHIP:
-            raise ValueError(
-                f"unknown TPU generation {generation[:40]!r}; known: {', '.join(_CORES_PER_CHIP)}"
-            )
+            known = ", ".join(_CORES_PER_CHIP)
+            raise ValueError(f"unknown TPU generation {generation[:40]!r}; known: {known}")
         return cls(generation, int(match[2]))
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import structlog
+from structlog import processors
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
 from meshd.base import systemd
@@ -24,21 +25,11 @@ _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]{1,512}@")
 def make_logger(level: str, form: str, journal: systemd.JournaldWriter | None = None) -> Logger:
     if journal is None and form != "json" and systemd.stderr_is_journald():
         journal = systemd.JournaldWriter()
-    render: Processor = structlog.processors.JSONRenderer() if form == "json" else _render_line
-    logger: Logger = structlog.wrap_logger(
-        structlog.WriteLogger(sys.stderr),
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.format_exc_info,
-            _redact_logins,
-            *(
-                [_journald_processor(journal)]
-                if journal
-                else [structlog.processors.TimeStamper(fmt="iso"), render]
-            ),
-        ],
-    ).bind()
+    steps: list[Processor] = [processors.add_log_level, processors.format_exc_info, _redact_logins]
+    render: Processor = processors.JSONRenderer() if form == "json" else _render_line
+    steps += [_journald_processor(journal)] if journal else [processors.TimeStamper(fmt="iso"), render]
+    filtering = structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()])
+    logger: Logger = structlog.wrap_logger(structlog.WriteLogger(sys.stderr), steps, filtering).bind()
     return logger
 
 
@@ -47,20 +38,14 @@ def write(logger: Logger, entry: Log) -> None:
 
 
 def _redact_logins(_logger: Any, _method: str, fields: EventDict) -> EventDict:
-    return {
-        key: _LOGIN_IN_URL.sub("", value) if isinstance(value, str) else value
-        for key, value in fields.items()
-    }
+    texts = {key: _LOGIN_IN_URL.sub("", value) for key, value in fields.items() if isinstance(value, str)}
+    return {**fields, **texts}
 
 
 def _journald_processor(journal: systemd.JournaldWriter) -> Processor:
     def send(_logger: Any, _method: str, fields: EventDict) -> str:
         level = fields.pop("level")
-        values = {
-            key: _escaped(str(value))
-            for key, value in fields.items()
-            if value is not None and key != "exception"
-        }
+        values = {key: _escaped(text) for key, text in _texts(fields).items()}
         journal.write(level, _render_message(fields), values)
         raise structlog.DropEvent
 
@@ -71,12 +56,12 @@ def _render_line(_logger: Any, _method: str, fields: EventDict) -> str:
     return f"{fields.pop('timestamp')} {fields.pop('level'):7} {_render_message(fields)}"
 
 
+def _texts(fields: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(value) for key, value in fields.items() if value is not None and key != "exception"}
+
+
 def _render_message(fields: Mapping[str, Any]) -> str:
-    pairs = (
-        f"{key}={_quoted(str(value))}"
-        for key, value in fields.items()
-        if value is not None and key not in ("event", "exception")
-    )
+    pairs = (f"{key}={_quoted(text)}" for key, text in _texts(fields).items() if key != "event")
     trace = fields.get("exception", "").splitlines()
     return "\n    ".join([" ".join((_escaped(fields["event"]), *pairs)), *map(_escaped, trace)])
 

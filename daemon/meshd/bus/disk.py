@@ -38,10 +38,8 @@ _SYNCHRONOUS_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs")
 def stream_sizes(grant: int) -> dict[str, int]:
     """Divide a server's grant among the streams. Return each one's `max_bytes`, by role."""
     capacity = grant // _GRANT_FACTOR
-    own = {
-        role: int(min(max(low, capacity * share), high))
-        for role, (share, low, high) in _LEADER_STREAMS.items()
-    }
+    rules = _LEADER_STREAMS.items()
+    own = {role: int(min(max(low, capacity * share), high)) for role, (share, low, high) in rules}
     data = max(_MIN_DATA, min(capacity - sum(own.values()) // 2, grant - sum(own.values())))
     return own | {"results": data // 3, "objects": data - data // 3}
 

@@ -158,9 +158,8 @@ class Link:
         return message
 
     def _start_timer(self, reply: str, subject: str, timeout: float) -> None:
-        self._timers[reply] = asyncio.get_running_loop().call_later(
-            timeout, self._on_timeout, reply, subject, timeout
-        )
+        loop = asyncio.get_running_loop()
+        self._timers[reply] = loop.call_later(timeout, self._on_timeout, reply, subject, timeout)
 
     def _on_timeout(self, reply: str, subject: str, timeout: float) -> None:
         # The answer may be the large message that is arriving, or wait behind it.

@@ -35,13 +35,10 @@ def find_server() -> str:
     path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", str(Path(sys.executable).parent)])
     if found := shutil.which(named or "nats-server", path=path):
         return found
-    missing = (
-        f"NATS_SERVER_BIN names {named}, which is not a program" if named else "nats-server is not installed"
-    )
-    raise MeshdError(
-        ErrorCode.UNAVAILABLE,
-        f"{missing}; install it with `sudo apt install nats-server` or `brew install nats-server`",
-    )
+    missing = f"NATS_SERVER_BIN names {named}, which is not a program"
+    why = missing if named else "nats-server is not installed"
+    fix = "install it with `sudo apt install nats-server` or `brew install nats-server`"
+    raise MeshdError(ErrorCode.UNAVAILABLE, f"{why}; {fix}")
 
 
 def server_version(binary: str) -> tuple[int, ...]:
@@ -181,9 +178,8 @@ def _with_defaults(configuration: str, added: dict[str, str]) -> str:
         for key, value in added.items()
         if not re.search(rf"(?m)^[^#]*?\b{key}\b", configuration)
     ]
-    text = re.sub(
-        r"(?m)^jetstream\s*:?\s*\{", lambda opening: opening[0] + "".join(lines) + "\n", configuration
-    )
+    opening = r"(?m)^jetstream\s*:?\s*\{"
+    text = re.sub(opening, lambda found: found[0] + "".join(lines) + "\n", configuration)
     # A chunk can take a slow link longer than the usual ten seconds.
     return text if "write_deadline" in text else f'{text}\nwrite_deadline: "2m"\n'
 

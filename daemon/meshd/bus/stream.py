@@ -65,9 +65,8 @@ class Stream:
 
     async def call(self, verb: str, body: object = None, *, suffix: str = "", timeout: float = 2) -> Any:
         data = b"" if body is None else json.dumps(body).encode()
-        return _parse_reply(
-            await self.link.request(f"$JS.API.{verb}.{self.name}{suffix}", data, timeout=timeout)
-        )
+        reply = await self.link.request(f"$JS.API.{verb}.{self.name}{suffix}", data, timeout=timeout)
+        return _parse_reply(reply)
 
     async def append(
         self,
@@ -79,9 +78,8 @@ class Stream:
         headers: dict[str, str] | None = None,
     ) -> Ack:
         """Store a message. `id` deduplicates it; with `after`, that must be the last sequence (a fence)."""
-        headers = (headers or {}) | {
-            name: str(value) for name, value in ((MESSAGE_ID, id), (FENCE, after)) if value is not None
-        }
+        own = {name: str(value) for name, value in ((MESSAGE_ID, id), (FENCE, after)) if value is not None}
+        headers = (headers or {}) | own
         try:
             ack = _parse_reply(await self.link.request(subject, data, headers=headers))
         except JetStreamError as error:
@@ -149,9 +147,8 @@ class Stream:
         """Get a message without headers, by direct get if allowed. That skips slow base64 and JSON."""
         if time.monotonic() >= self._retry_direct_at:
             try:
-                got = await self.link.exchange(
-                    f"$JS.API.DIRECT.GET.{self.name}", json.dumps(request).encode()
-                )
+                subject = f"$JS.API.DIRECT.GET.{self.name}"
+                got = await self.link.exchange(subject, json.dumps(request).encode())
                 if got.data:
                     return StoredMessage(int(got.headers.get("Nats-Sequence", 0)), got.data, {})
             except BusError:

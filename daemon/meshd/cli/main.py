@@ -17,25 +17,14 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 
 # The commands, by the module in `commands/` that defines them.
 _COMMANDS = {
-    "jobs": (
-        "status",
-        "logs",
-        "jobs",
-        "explain",
-        "wait",
-        "results",
-        "fetch",
-        "endpoints",
-        "cancel",
-        "forget",
-    ),
-    "machine": ("serve", "pause", "resume", "devices"),
-    "members": ("members", "cordon", "uncordon", "drain"),
-    "meta": ("completion", "schema"),
-    "plan": ("plan",),
-    "setup": ("init", "install", "doctor"),
-    "submit": ("run", "submit", "retry"),
-    "top": ("top",),
+    "jobs": "status logs jobs explain wait results fetch endpoints cancel forget",
+    "machine": "serve pause resume devices",
+    "members": "members cordon uncordon drain",
+    "meta": "completion schema",
+    "plan": "plan",
+    "setup": "init install doctor",
+    "submit": "run submit retry",
+    "top": "top",
 }
 _EXIT_CODES: dict[str, ExitCode] = {
     ErrorCode.UNAVAILABLE: ExitCode.OUT_OF_REACH,
@@ -52,7 +41,7 @@ class _LazyCommands(UserDict[str, Any]):
 
 
 @click.group(
-    commands=_LazyCommands({name: module for module, names in _COMMANDS.items() for name in names}),
+    commands=_LazyCommands({name: module for module, names in _COMMANDS.items() for name in names.split()}),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="meshd", message="meshd %(version)s")

@@ -66,9 +66,8 @@ def width_of(text: str) -> int:
     """The number of terminal columns that the text takes."""
     if text.isascii():
         return len(text)
-    return sum(
-        1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char)
-    )
+    spacing = (char for char in text if not unicodedata.combining(char))
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in spacing)
 
 
 def print_json(value: object) -> None:

@@ -119,9 +119,8 @@ class AsyncClient:
     async def drain(self, member: str, timeout: float | None = None) -> None:
         """Cordons the member and waits until it is empty. Its items are evicted after `timeout` seconds."""
         # Sent once: the fleet keeps the time of eviction, and a repeat would put it off.
-        row: dict[str, Any] | None = await self._connection.call(
-            "drain", {"member": member, "timeout": timeout}
-        )
+        request = {"member": member, "timeout": timeout}
+        row: dict[str, Any] | None = await self._connection.call("drain", request)
         while row and row["slots"] != 0:
             if not row["cordoned"]:
                 raise invalid(f"{member} was uncordoned before it was empty")
@@ -143,9 +142,8 @@ class AsyncClient:
         """Collects every page of a listing. `key` is the field that the leader orders it by."""
         rows: list[dict[str, Any]] = []
         while True:
-            page = await self._connection.call(
-                verb, {"after": rows[-1][key]} if rows else {}, following=following
-            )
+            request = {"after": rows[-1][key]} if rows else {}
+            page = await self._connection.call(verb, request, following=following)
             rows += page[verb]
             if not page["more"]:
                 return rows

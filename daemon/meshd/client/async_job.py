@@ -13,17 +13,7 @@ from meshd.client.connection import POLL_SECONDS, JobProxy
 from meshd.client.download import FileDownloader, Folder
 from meshd.client.results import ResultPage, read_pages
 from meshd.client.upload import FileBundle
-from meshd_protocol import codec
-from meshd_protocol.answers import (
-    Endpoints,
-    ItemStatus,
-    JobCode,
-    JobStatus,
-    LogEntry,
-    LogPage,
-    RecordPiece,
-    Retried,
-)
+from meshd_protocol import answers, codec
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
 from meshd_protocol.results import stored_outputs, with_text, without_stored
@@ -48,10 +38,10 @@ class AsyncJob:
         """Why the job could not run when last heard of, or why it ended early."""
         return self._proxy.reason
 
-    async def status(self) -> JobStatus:
+    async def status(self) -> answers.JobStatus:
         return await self._proxy.status()
 
-    async def wait(self, timeout: float | None = None) -> JobStatus:
+    async def wait(self, timeout: float | None = None) -> answers.JobStatus:
         """Returns the final status, whichever it is. Raises `TimeoutError` if the job is still open."""
         # First, so that a fleet out of reach is not taken for a slow job, and a timeout of 0 still looks.
         status = await self.status()
@@ -59,12 +49,12 @@ class AsyncJob:
             async with asyncio.timeout(timeout):
                 while not status.state.final:
                     answer = await self._proxy.call("wait", following=True, timeout=POLL_SECONDS)
-                    status = self._proxy.observe(validate(JobStatus, answer), following=True)
+                    status = self._proxy.observe(validate(answers.JobStatus, answer), following=True)
         except TimeoutError:
             raise TimeoutError(f"job {self.id} is still {status.state}") from None
         return status
 
-    async def cancel(self) -> JobStatus:
+    async def cancel(self) -> answers.JobStatus:
         """Returns at once; `wait` tells when its items have stopped. A job that has ended stays as it is."""
         return await self._proxy.cancel()
 
@@ -82,9 +72,9 @@ class AsyncJob:
         """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
         return await self._proxy.call("explain")
 
-    async def item(self, index: int) -> ItemStatus:
+    async def item(self, index: int) -> answers.ItemStatus:
         """One item's state, and each of its runs: where, how it was started, and how it ended."""
-        return validate(ItemStatus, await self._proxy.call("status", index=index))
+        return validate(answers.ItemStatus, await self._proxy.call("status", index=index))
 
     async def retry(self, **changes: Any) -> "AsyncJob":
         """Submits the unsuccessful items again, with `changes` to the document, as a new job.
@@ -96,23 +86,22 @@ class AsyncJob:
         options = with_environment(options)
         files = FileBundle(options.pop("send", ()), options.pop("stdin", None))
         if "code" not in options:
-            earlier = validate(JobCode, await self._proxy.call("code"))
+            earlier = validate(answers.JobCode, await self._proxy.call("code"))
             options["code"] = code_of_retry(earlier, codec.unpack(codec.pack(options)), files.paths)
 
         def request(delivered: dict[str, Any]) -> Awaitable[dict[str, Any]]:
             return self._proxy.call("retry", options=options | delivered)
 
-        answer = validate(Retried, await files.deliver(self._proxy.connection, request))
+        answer = validate(answers.Retried, await files.deliver(self._proxy.connection, request))
         if answer.job == self.id:
-            self._proxy.connection.notify(
-                f"every item of job {self.id} succeeded, so there is nothing to retry"
-            )
+            notice = f"every item of job {self.id} succeeded, so there is nothing to retry"
+            self._proxy.connection.notify(notice)
             return self
         return AsyncJob(JobProxy.accepted(self._proxy.connection, answer))
 
     async def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
         """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
-        now = validate(Endpoints, await self._proxy.call("endpoints"))
+        now = validate(answers.Endpoints, await self._proxy.call("endpoints"))
         none_ready_at = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
@@ -123,7 +112,7 @@ class AsyncJob:
                     elif all_ready or time.monotonic() > none_ready_at + _STRAGGLER_SECONDS:
                         break
                     answer = await self._proxy.call("endpoints", following=True, wait=POLL_SECONDS)
-                    now = validate(Endpoints, answer)
+                    now = validate(answers.Endpoints, answer)
                     self._proxy.notify_state(now.state, now.reason)
         except TimeoutError:
             if not now.urls:
@@ -138,7 +127,7 @@ class AsyncJob:
         attempt: int | None = None,
         rank: int | None = None,
         follow: bool = False,
-    ) -> AsyncGenerator[LogEntry, None]:
+    ) -> AsyncGenerator[answers.LogEntry, None]:
         """What the items, or one of them, have printed so far. With `follow`, until they end."""
         async for entries in self.log_pages(index, attempt=attempt, rank=rank, follow=follow):
             for entry in entries:
@@ -151,12 +140,12 @@ class AsyncJob:
         attempt: int | None = None,
         rank: int | None = None,
         follow: bool = False,
-    ) -> AsyncGenerator[list[LogEntry], None]:
+    ) -> AsyncGenerator[list[answers.LogEntry], None]:
         """`logs`, a list at a time. With `follow` one comes every second, even if it is empty."""
         wait = POLL_SECONDS if follow else 0.0
         request: dict[str, Any] = {"index": index, "attempt": attempt, "rank": rank, "wait": wait}
         while True:
-            page = validate(LogPage, await self._proxy.call("logs", following=follow, **request))
+            page = validate(answers.LogPage, await self._proxy.call("logs", following=follow, **request))
             yield page.entries
             if page.final or not (follow or page.more):
                 return
@@ -193,7 +182,7 @@ class AsyncJob:
         offset: int | None = 0
         while offset is not None:
             answer = await self._proxy.call("record", following=True, index=index, offset=offset)
-            piece = validate(RecordPiece, answer)
+            piece = validate(answers.RecordPiece, answer)
             offset = piece.next
             yield piece.text
 

@@ -5,15 +5,7 @@ Iterators cross between the threads once a page, not once a value.
 
 import atexit
 from collections import deque
-from collections.abc import (
-    AsyncGenerator,
-    Callable,
-    Coroutine,
-    Generator,
-    Iterable,
-    Iterator,
-    Mapping,
-)
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from functools import partial, wraps
 from itertools import chain
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast

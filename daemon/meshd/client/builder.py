@@ -118,14 +118,9 @@ def _scripts_to_send(document: JobDocument) -> list[str]:
         return []
     program, *arguments = document.command
     words = [program] if "/" in program and not os.path.isabs(program) else arguments[:1]
-    return [
-        word
-        for word in words
-        if not os.path.isabs(word)
-        and ".." not in word.split("/")
-        and os.path.isfile(word)
-        and (word == program or word.endswith(SCRIPT_SUFFIXES))
-    ]
+    inside = (word for word in words if not os.path.isabs(word) and ".." not in word.split("/"))
+    scripts = (word for word in inside if word == program or word.endswith(SCRIPT_SUFFIXES))
+    return list(filter(os.path.isfile, scripts))
 
 
 @cache
@@ -149,10 +144,8 @@ def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:
         fields["function"], root = _import_name(fields["function"])
         if root and str(root) != fields.get("cwd"):
             env = fields.get("env", {})
-            fields["env"] = {
-                **env,
-                "PYTHONPATH": os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(root)))),
-            }
+            path = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(root))))
+            fields["env"] = {**env, "PYTHONPATH": path}
     return fields
 
 

@@ -21,18 +21,7 @@ from meshd_protocol.models import Argv, FunctionName, WireModel, validate
 
 SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".pl", ".rb")
 # What is installed differs between machines, and rightly so.
-_SYSTEM = (
-    "/usr/",
-    "/bin/",
-    "/sbin/",
-    "/lib/",
-    "/lib64/",
-    "/etc/",
-    "/nix/",
-    "/snap/",
-    "/System/",
-    "/Library/",
-)
+_SYSTEM = re.compile(r"/(usr|s?bin|lib|lib64|etc|nix|snap|System|Library)/")
 _PACKAGES = ("/site-packages/", "/dist-packages/", "/node_modules/")
 _WORD = re.compile(r"""[^\s"'`;|&<>()=]+""")
 _MODULE_OPTION = re.compile(r"(?:^|\s)-[a-zA-Z]*m\s+([\w.]+)")
@@ -59,9 +48,8 @@ def code_of_retry(earlier: JobCode, changes: dict[str, Any], sent: Sequence[str]
     On a machine that does not have them, the earlier fingerprints are kept.
     """
     program = validate(_ProgramChanges, changes)
-    search = _CodeSearch(
-        program.cwd or earlier.cwd, program.env, sent, in_scratch=bool(sent) or earlier.in_scratch
-    )
+    cwd, in_scratch = program.cwd or earlier.cwd, bool(sent) or earlier.in_scratch
+    search = _CodeSearch(cwd, program.env, sent, in_scratch=in_scratch)
     if program.function or program.command:
         search.add_program(program.function, program.command)
         return search.folders()
@@ -118,11 +106,8 @@ class _CodeSearch:
                 return
 
     def add_file(self, path: str, roots: list[str]) -> None:
-        if (
-            path not in self._seen
-            and not path.startswith(_SYSTEM)
-            and not any(each in path for each in _PACKAGES)
-        ):
+        installed = _SYSTEM.match(path) or any(each in path for each in _PACKAGES)
+        if path not in self._seen and not installed:
             self._seen.add(path)
             self._pending.append((path, roots))
 

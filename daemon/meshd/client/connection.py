@@ -235,9 +235,8 @@ class JobProxy:
         except MeshdError as error:
             if following and error.code == ErrorCode.UNKNOWN_JOB and self._submitted_at is not None:
                 self.ended = True
-                raise MeshdError(
-                    ErrorCode.RESULTS_LOST, f"the job is gone from the fleet ({error})"
-                ) from None
+                why = f"the job is gone from the fleet ({error})"
+                raise MeshdError(ErrorCode.RESULTS_LOST, why) from None
             raise
 
     def observe(self, status: JobStatus, *, following: bool = False) -> JobStatus:
@@ -259,10 +258,8 @@ class JobProxy:
 
     def id_reused(self) -> MeshdError:
         self.ended = True
-        return MeshdError(
-            ErrorCode.RESULTS_LOST,
-            f"job {self.id} is gone: the store was wiped or rolled back, and reused its id",
-        )
+        why = f"job {self.id} is gone: the store was wiped or rolled back, and reused its id"
+        return MeshdError(ErrorCode.RESULTS_LOST, why)
 
 
 async def start_request(request: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

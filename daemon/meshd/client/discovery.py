@@ -32,22 +32,18 @@ def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:
         raise invalid("the server's address is empty")
     found = _from_urls(server or os.environ.get("NATS_URL")) or _from_client_file() or served_bus()
     if found is None:
-        raise NoFleetError(
-            "unavailable",
-            "no fleet is configured: give --server, set NATS_URL, write client.toml, or start `meshd serve`",
-        )
-    return validate(
-        Address, {"fleet": fleet or os.environ.get("MESHD_FLEET") or found.fleet, "bus": found.bus}
-    )
+        fix = "give --server, set NATS_URL, write client.toml, or start `meshd serve`"
+        raise NoFleetError("unavailable", f"no fleet is configured: {fix}")
+    name = fleet or os.environ.get("MESHD_FLEET") or found.fleet
+    return validate(Address, {"fleet": name, "bus": found.bus})
 
 
 def _from_urls(urls: str | None) -> Address | None:
     if not urls:
         return None
     credentials = {key: os.environ[name] for key, name in _CREDENTIALS.items() if os.environ.get(name)}
-    return Address(
-        bus=validate(BusSettings, {"servers": [url.strip() for url in urls.split(",")], **credentials})
-    )
+    servers = [url.strip() for url in urls.split(",")]
+    return Address(bus=validate(BusSettings, {"servers": servers, **credentials}))
 
 
 def _from_client_file() -> Address | None:

@@ -103,9 +103,8 @@ class FileDownloader:
     def _notify_of_moves(self) -> None:
         if (moved_to := self._earlier.moved_to) and not self._notified:
             self._notified = True
-            self._job.connection.notify(
-                f"{self._folder} held an earlier run's files; they are now in {moved_to}"
-            )
+            notice = f"{self._folder} held an earlier run's files; they are now in {moved_to}"
+            self._job.connection.notify(notice)
 
     async def _save_item(self, index: int, files: Collected) -> int:
         await self._write(files.object, files.chunks, (str(index),), links=False)
@@ -166,11 +165,8 @@ class EarlierFiles:
     def clear_failed(self, index: int, tokens: Collection[str]) -> None:
         """Moves aside the folder of a failed item with no files, unless it is known to be from this job."""
         path = os.path.join(self._folder, str(index))
-        if (
-            os.path.isdir(path)
-            and os.listdir(path)
-            and self._label(str(index)).partition(" ")[0] not in tokens
-        ):
+        has_files = os.path.isdir(path) and os.listdir(path)
+        if has_files and self._label(str(index)).partition(" ")[0] not in tokens:
             self._move(str(index))
 
     def claim(self, index: int, token: str, run: str) -> None:

@@ -30,9 +30,8 @@ class LocalFleet:
     def login(self) -> dict[str, Any]:
         """Waits until the bus is up, and returns its settings. The client calls it, once."""
         assert self._process.stdout is not None
-        answer: dict[str, Any] = json.loads(
-            self._process.stdout.readline() or b'{"error": "it ended without a word"}'
-        )
+        line = self._process.stdout.readline() or b'{"error": "it ended without a word"}'
+        answer: dict[str, Any] = json.loads(line)
         if "error" in answer:
             raise MeshdError(ErrorCode.UNAVAILABLE, f"the local fleet did not start: {answer['error']}")
         return answer

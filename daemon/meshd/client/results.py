@@ -14,12 +14,7 @@ from meshd_protocol.job import JobState
 from meshd_protocol.limits import KIB
 from meshd_protocol.models import validate
 from meshd_protocol.ranges import Indexes, Ranges
-from meshd_protocol.results import (
-    Body,
-    ResultBatch,
-    records_at,
-    with_text,
-)
+from meshd_protocol.results import Body, ResultBatch, records_at, with_text
 
 
 class ItemFailedError(MeshdError):

@@ -156,9 +156,8 @@ class ClientSession:
             await asyncio.wait_for(job.cancel(), _CANCEL_SECONDS)
         except (TimeoutError, MeshdError) as error:
             if isinstance(error, TimeoutError) or error.code == ErrorCode.UNAVAILABLE:
-                self.connection.notify(
-                    f"job {job.id} may still be running; stop it with `meshd cancel {job.id}`"
-                )
+                notice = f"job {job.id} may still be running; stop it with `meshd cancel {job.id}`"
+                self.connection.notify(notice)
         finally:
             self._attached.pop(job, None)
 

@@ -126,9 +126,7 @@ class FileBundle:
             if destination and entries[0].kind is FileKind.FILE:
                 separate[destination] = entries[0]
             else:
-                rest = [
-                    entry for entry in entries if entry.parts != destination and entry.parts not in separate
-                ]
+                rest = [each for each in entries if each.parts != destination and each.parts not in separate]
                 contents.append(_archive(destination, rest))
         return [*contents, *map(_file, separate.values())]
 
@@ -184,12 +182,10 @@ def _open(path: str) -> BinaryIO:
 
 
 def _archive(destination: Parts, entries: list[FileEntry]) -> _Content:
-    inner = [
-        replace(e, parts=e.parts[len(destination) :], target=e.target[len(destination) :]) for e in entries
-    ]
-    return _Content(
-        {"path": "/".join(destination) or ".", "archive": True}, partial(archive.pack, inner, _open)
-    )
+    depth = len(destination)
+    inner = [replace(each, parts=each.parts[depth:], target=each.target[depth:]) for each in entries]
+    entry = {"path": "/".join(destination) or ".", "archive": True}
+    return _Content(entry, partial(archive.pack, inner, _open))
 
 
 def _file(entry: FileEntry) -> _Content:
@@ -222,9 +218,8 @@ async def _upload(connection: Connection, content: _Content, sha256: str, size: 
 
     async def offer(**piece: object) -> FileProgress:
         try:
-            answer = await connection.call(
-                "upload", {"sha256": sha256, "size": size, **piece}, following=bool(piece)
-            )
+            request = {"sha256": sha256, "size": size, **piece}
+            answer = await connection.call("upload", request, following=bool(piece))
         except MeshdError as error:
             cause = "it changed while it was being sent; " if error.code == ErrorCode.INVALID else ""
             raise MeshdError(error.code, f"send: {name}: {cause}{error}") from None

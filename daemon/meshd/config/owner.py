@@ -40,10 +40,8 @@ def _parse_entry(entry: str) -> list[WeeklyWindow]:
         raise ValueError(f"{entry[:40]!r} is not like 'Mon-Fri 18:00-08:00', 'Sat,Sun' or '22:00-06:00'")
     start, end = _parse_time(match[2] or "0:00"), _parse_time(match[3] or "0:00")
     # An end that is not after the start is on the next day.
-    return [
-        WeeklyWindow(day * DAY + start, (end - start) % DAY or DAY)
-        for day in _parse_days(match[1] or "mon-sun")
-    ]
+    days = _parse_days(match[1] or "mon-sun")
+    return [WeeklyWindow(day * DAY + start, (end - start) % DAY or DAY) for day in days]
 
 
 def _parse_days(text: str) -> Iterable[int]:

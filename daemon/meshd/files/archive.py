@@ -90,12 +90,8 @@ def _extract(
             raise ValueError(f"{member.name[:200]!r} is a link that leads outside its folder")
         tree.link(parts, (*links_under, *parts_of(target)))
     elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
-        tree.write(
-            parts,
-            content,
-            executable=bool(member.mode & stat.S_IXUSR),
-            private=not member.mode & _GROUP_AND_OTHERS,
-        )
+        executable, private = bool(member.mode & stat.S_IXUSR), not member.mode & _GROUP_AND_OTHERS
+        tree.write(parts, content, executable=executable, private=private)
     else:
         raise ValueError(f"{member.name[:200]!r} is not a plain file or a folder")
 
@@ -108,11 +104,8 @@ def _tar_bytes(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO
         with open_file(entry.source) as file:
             status = os.fstat(file.fileno())
             mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
-            yield _header(
-                entry,
-                status.st_size,
-                mode if status.st_mode & _GROUP_AND_OTHERS else mode & ~_GROUP_AND_OTHERS,
-            )
+            private = not status.st_mode & _GROUP_AND_OTHERS
+            yield _header(entry, status.st_size, mode & ~_GROUP_AND_OTHERS if private else mode)
             left = status.st_size
             while left:
                 if not (data := file.read(min(left, PIECE_BYTES))):

@@ -62,9 +62,8 @@ class Globs:
             return self
         # As in a shell, a leading dot has to be spelled out.
         candidates = (rest for rest in self.remaining if rest[0].startswith(".") or not name.startswith("."))
-        return self._of(
-            rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in candidates if _matches(name, rest[0])
-        )
+        matching = (rest for rest in candidates if _matches(name, rest[0]))
+        return self._of(rest if rest[0] == _ANY_DEPTH else rest[1:] for rest in matching)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -148,9 +147,8 @@ def _entry(root: str, parts: Parts, *, keep_links: bool) -> FileEntry | str:
         if os.path.commonpath((root, path)) != root:
             return "is a link that leads outside the folder"
         if keep_links:
-            return FileEntry(
-                parts, FileKind.LINK, target=tuple(filter(None, path.removeprefix(root).split("/")))
-            )
+            inside = tuple(filter(None, path.removeprefix(root).split("/")))
+            return FileEntry(parts, FileKind.LINK, target=inside)
         if not os.path.isfile(path):
             return "is a link to something other than a file"
         status = os.lstat(path)

@@ -123,10 +123,8 @@ class Guard:
             if (group.process.poll() is not None and not group.has_leftovers()) or self._is_stuck(group):
                 self._ending[key] = self._groups.pop(key)
                 group.kill_remains()
-        orphans = tree.kill_orphans(
-            {group.process.pid for group in self._groups.values()},
-            {group.process.pid for group in self._groups.values() if group.exiting},
-        )
+        exiting = {group.process.pid for group in self._groups.values() if group.exiting}
+        orphans = tree.kill_orphans({group.process.pid for group in self._groups.values()}, exiting)
         self._stuck &= orphans
         if dying := orphans - self._stuck:
             if not any(map(self._is_stuck, self._ending.values())):
@@ -164,9 +162,8 @@ class Guard:
         living = self._alive()
         if self._dying() or any(group.watched_memory or group.deadline < math.inf for group in living):
             return _ROUND_SECONDS
-        return (
-            max(0, self._last_heard + self._settings["hang_seconds"] - time.monotonic()) if living else None
-        )
+        hangs_at = self._last_heard + self._settings["hang_seconds"]
+        return max(0, hangs_at - time.monotonic()) if living else None
 
     def _alive(self) -> list[ProcessGroup]:
         return [group for group in self._groups.values() if not group.verdict]

@@ -24,10 +24,7 @@ def switch_user(user: pwd.struct_passwd) -> None:
 
 @contextlib.contextmanager
 def acting_as(user: str | None) -> Iterator[None]:
-    """Makes and opens files with that user's identity and rights.
-
-    It holds for the calling thread alone, so never `await` inside it.
-    """
+    """Makes and opens files as that user, on the calling thread alone. Never `await` inside it."""
     account = pwd.getpwnam(user) if user else None
     if account is None or account.pw_uid == os.geteuid():
         yield

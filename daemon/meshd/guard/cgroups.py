@@ -83,9 +83,8 @@ def open_items_cgroup(member_id: str, daemon: int, *, idle: bool) -> Cgroup | No
 
 def _own_cgroup() -> Cgroup | None:
     with contextlib.suppress(OSError, StopIteration, ValueError):
-        own = next(
-            line[3:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line[:3] == "0::"
-        )
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        own = next(line[3:] for line in lines if line[:3] == "0::")
         mounts = (line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines())
         for fields in (fields for fields in mounts if fields[fields.index("-") + 1] == "cgroup2"):
             path = Path(fields[4]) / Path(own).relative_to(fields[3])

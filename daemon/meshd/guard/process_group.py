@@ -150,9 +150,7 @@ class ProcessGroup:
             os.killpg(self.process.pid, signal.SIGKILL)
         if self._cgroup:
             self._cgroup.set("cgroup.kill", 1)
-            if self._cgroup.counter("memory.events", "oom") and self._cgroup.counter(
-                "memory.events", "oom_kill"
-            ):
+            if all(self._cgroup.counter("memory.events", name) for name in ("oom", "oom_kill")):
                 self.verdict = self.verdict or "memory"
 
     def remove(self) -> None:

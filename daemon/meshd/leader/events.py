@@ -21,6 +21,8 @@ from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Si
 from meshd_protocol.ranges import Indexes, Ranges
 from meshd_protocol.results import ResultBatch
 
+ItemState = Literal["queued", "succeeded", "failed", "unfinished"]
+
 
 @dataclass(frozen=True)
 class PageSource:
@@ -51,7 +53,7 @@ class ItemPlan:
 
     position: int
     index: int
-    state: Literal["queued", "succeeded", "failed", "unfinished"]
+    state: ItemState
     traces: list[Trace]
     # The attempt that runs, or will. Every earlier one is over.
     attempt: int

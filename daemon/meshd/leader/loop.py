@@ -139,11 +139,8 @@ class LeaderLoop:
         replayed = yield from replay_store(bid.earlier)
         replay, ledger = replayed.replay, replayed.replay.ledger
         if replay.skipped:
-            host.send(
-                Log(
-                    "warning", "skipped journal messages that no leader wrote", {"count": len(replay.skipped)}
-                )
-            )
+            count = len(replay.skipped)
+            host.send(Log("warning", "skipped journal messages that no leader wrote", {"count": count}))
         submissions = yield events.CountSubmissions()
         if bid.rival_heard():
             return
@@ -157,9 +154,8 @@ class LeaderLoop:
         room = yield events.SizeStore()
         with building():
             writer = JournalWriter[events.Effect](epoch, entry.tail, settings.timings, host.now())
-            state = LeaderState(
-                settings, epoch, Journal(ledger, writer, host.now(), replay.cost), bid.silent_for
-            )
+            journal = Journal(ledger, writer, host.now(), replay.cost)
+            state = LeaderState(settings, epoch, journal, bid.silent_for)
             if room:
                 state.set_store_room(room)
             self.leader = Leader(state)

@@ -166,15 +166,10 @@ class Leader:
 
     def _beacon(self, *, resigned: bool = False) -> Publish:
         state, me = self.state, self.state.settings.me
-        electable = (
-            name
-            for name, member in state.members.up.items()
-            if name != me.name and member.inventory and member.inventory.offer.electable
-        )
-        successors = sorted(electable, key=natural)[:_MAX_SUCCESSORS]
-        beacon = Beacon(
-            epoch=state.epoch, leader=me, sent=state.now, successors=successors, resigned=resigned
-        )
+        others = (member for name, member in state.members.up.items() if name != me.name)
+        electable = (each.name for each in others if each.inventory and each.inventory.offer.electable)
+        order = sorted(electable, key=natural)[:_MAX_SUCCESSORS]
+        beacon = Beacon(epoch=state.epoch, leader=me, sent=state.now, successors=order, resigned=resigned)
         return Publish(state.settings.subjects.leader, beacon)
 
     def _await_adoption(self) -> Procedure[None]:

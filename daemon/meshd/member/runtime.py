@@ -50,20 +50,16 @@ class MemberRuntime:
         self._guard = guard
         self._driver = Driver(scope, lambda: self.machine.wake_at, lambda: self._feed(Tick()))
         self._launcher = Launcher(config)
-        self._pool = RunnerPool(
-            scope, guard, self._launcher.environment, math.ceil(config.cpus), offer.memory
-        )
+        slots = math.ceil(config.cpus)
+        self._pool = RunnerPool(scope, guard, self._launcher.environment, slots, offer.memory)
         self._tracker = TransferTracker(store)
         self._transfers: list[Transfer] = []
         self._memory_evictor = MemoryEvictor(self._feed)
         self._memory_available: int | None = None
         self._workspace = Workspace(config, self._tracker, scope.log, me.id)
-        self._context = ExecutionContext(
-            self._launcher, self._pool, InputCache(self._tracker), self._workspace, self._feed
-        )
-        self._owner = OwnerWatch(
-            config, scope.log, guard.items_cpu, lambda: self._pool.occupied, self._sensed
-        )
+        log, inputs = scope.log, InputCache(self._tracker)
+        self._context = ExecutionContext(self._launcher, self._pool, inputs, self._workspace, self._feed)
+        self._owner = OwnerWatch(config, log, guard.items_cpu, lambda: self._pool.occupied, self._sensed)
         self._surveyed = asyncio.Event()
         # The latest of each kind of event that came before the first survey.
         self._early_events: dict[type, events.Event] = {}
@@ -127,9 +123,8 @@ class MemberRuntime:
         if verdict.action == "evict" or verdict.memory_floor:
             # The owner may want the memory that a loaded program holds.
             self._pool.vacate()
-        self._observe(
-            events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
-        )
+        sensed = events.Sensed(verdict.availability, load, self._pool.warm, verdict.action, verdict.grace)
+        self._observe(sensed)
         if verdict.memory_floor:
             self._memory_evictor.relieve(self._executions.values(), verdict.memory_floor, verdict.grace)
 

@@ -94,9 +94,8 @@ class SourceTracker:
 
     @property
     def changed(self) -> bool:
-        return self._unsure or any(
-            _version(path) != version for path, version in self._versions.copy().items()
-        )
+        versions = self._versions.copy()
+        return self._unsure or any(_version(path) != version for path, version in versions.items())
 
 
 def _file_of(module: object) -> str | None:

@@ -136,9 +136,8 @@ class FunctionProgram(Program):
         self.cursor[EXTRA_ITEMS] = count - 1
         self.cursor[OFFSET] = first
         # The call may change what it is given, and then raise.
-        given = (
-            inputs.copy() if IMMUTABLE.issuperset(map(type, inputs)) else marshal.loads(marshal.dumps(inputs))
-        )
+        immutable = IMMUTABLE.issuperset(map(type, inputs))
+        given = inputs.copy() if immutable else marshal.loads(marshal.dumps(inputs))
         values, details = [None] * count, {}
         try:
             answer = self._function(given)

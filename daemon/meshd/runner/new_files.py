@@ -106,10 +106,8 @@ class NewFiles:
             for entry in list(os.scandir(os.path.join(self._folder, above))):
                 with suppress(FileNotFoundError):
                     if entry.name != "__pycache__":
-                        name, signature = (
-                            os.path.join(above, entry.name),
-                            _signature(entry.stat(follow_symlinks=False)),
-                        )
+                        name = os.path.join(above, entry.name)
+                        signature = _signature(entry.stat(follow_symlinks=False))
                         yield name, signature
                         if signature == _FOLDER:
                             yield from self._walk(name)

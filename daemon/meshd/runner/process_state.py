@@ -31,12 +31,8 @@ _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _FILES = frozenset((io.TextIOWrapper, *_BUFFERS))
 _STREAMS = ("stdin", "stdout", "stderr")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-_MAY_MAKE_FILES = frozenset(
-    (
-        *("os.mkdir", "os.rename", "os.link", "os.symlink", "sqlite3.connect"),
-        *("os.system", "os.fork", "os.posix_spawn", "subprocess.Popen"),
-    )
-)
+_MAY_MAKE_FILES = {"os.mkdir", "os.rename", "os.link", "os.symlink", "sqlite3.connect"}
+_MAY_MAKE_FILES |= {"os.system", "os.fork", "os.posix_spawn", "subprocess.Popen"}
 _AUDITED = _MAY_MAKE_FILES | {"open", "os.chdir", "os.putenv", "os.unsetenv", "os.listdir", "os.scandir"}
 _UNAUDITED = {os: ("close", "closerange", "dup2", "umask"), signal: ("alarm", "setitimer")}
 

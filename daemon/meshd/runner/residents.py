@@ -58,9 +58,8 @@ class ResidentProgram(ChildProgram):
             answer = self._answer(index)
             batch.retire = answer is None or "truncated" in answer or self.stopping
             if answer is None:
-                answer = {
-                    "error": f"{self._name} ended: {describe_exit(exit_code(os.waitpid(self.pid, 0)[1]))}"
-                }
+                ending = describe_exit(exit_code(os.waitpid(self.pid, 0)[1]))
+                answer = {"error": f"{self._name} ended: {ending}"}
             if self.stopping:
                 batch.interrupted = offset
             details = self.take_new_files(offset) if self.new_files and self.new_files.due else {}

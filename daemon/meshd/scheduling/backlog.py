@@ -36,7 +36,7 @@ class Backlog(Generic[Kind]):
     def __init__(self) -> None:
         self.kinds: Counter[Kind] = Counter()
         self._priorities: list[int] = []
-        # By priority, account, and kind with likeness. The overdue jobs are the account None.
+        # By priority, account, and kind with group. The overdue jobs are the account None.
         self._lanes: dict[int, dict[str | None, dict[tuple[Kind, Hashable], list[int]]]] = {}
         self._places: dict[int, tuple[int, str | None, tuple[Kind, Hashable]]] = {}
         self._use: dict[str, _Use] = {}
@@ -58,19 +58,18 @@ class Backlog(Generic[Kind]):
         kind: Kind,
         *,
         overdue: bool = False,
-        likeness: Hashable = None,
+        group: Hashable = None,
     ) -> None:
-        """Adds a job, or moves it. Jobs of one kind and `likeness` can start in the same places."""
-        place = priority, None if overdue else user, (kind, likeness)
+        """Adds a job, or moves it. Jobs of one kind and `group` can start in the same places."""
+        place = priority, None if overdue else user, (kind, group)
         if self._places.get(job) != place:
             self.discard(job)
             self._places[job] = place
             self.kinds[kind] += 1
             if priority not in self._lanes:
                 insort(self._priorities, priority)
-            insort(
-                self._lanes.setdefault(priority, {}).setdefault(place[1], {}).setdefault(place[2], []), job
-            )
+            lane = self._lanes.setdefault(priority, {}).setdefault(place[1], {}).setdefault(place[2], [])
+            insort(lane, job)
 
     def discard(self, job: int) -> None:
         if not (place := self._places.pop(job, None)):
@@ -128,10 +127,10 @@ def _oldest_first(
 ) -> Iterator[int]:
     heapify(heads)
     while heads:
-        job, at, lane, (kind, likeness) = heads[0]
+        job, at, lane, (kind, group) = heads[0]
         if goes_on := wanted(kind):
             yield job
-        if goes_on and likeness is None and at + 1 < len(lane):
-            heapreplace(heads, (lane[at + 1], at + 1, lane, (kind, likeness)))
+        if goes_on and group is None and at + 1 < len(lane):
+            heapreplace(heads, (lane[at + 1], at + 1, lane, (kind, group)))
         else:
             heappop(heads)

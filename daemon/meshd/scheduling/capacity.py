@@ -36,13 +36,10 @@ class Capacity:
     @classmethod
     def of(cls, member: MemberView) -> "Capacity":
         """Reads it from a member of a fleet file, in which what is unknown is no limit."""
-        capacity = cls(
-            _PLENTY if member.cpus is None else member.cpus, 2**62 if member.memory is None else member.memory
-        )
-        capacity.used_millicpus, capacity.used_memory = (
-            round(member.cpus_claimed * 1000),
-            member.memory_claimed,
-        )
+        cpus = _PLENTY if member.cpus is None else member.cpus
+        capacity = cls(cpus, 2**62 if member.memory is None else member.memory)
+        capacity.used_millicpus = round(member.cpus_claimed * 1000)
+        capacity.used_memory = member.memory_claimed
         capacity.millis.update({each.key: each.claimed_millis for each in member.devices})
         capacity.vram.update({each.key: each.claimed for each in member.devices})
         return capacity
@@ -81,9 +78,8 @@ class Capacity:
         millis, vram = self.millis[claim.key], self.vram[claim.key]
         if millis >= WHOLE or (claim.millis == WHOLE and vram):
             return False
-        return millis + claim.millis <= WHOLE and (
-            device.memory is None or vram + claim.memory <= max(0, device.memory - device.reserved)
-        )
+        vram_fits = device.memory is None or vram + claim.memory <= max(0, device.memory - device.reserved)
+        return vram_fits and millis + claim.millis <= WHOLE
 
     def setting_aside(self, claim: Claim, devices: Sequence[Device]) -> "Capacity":
         """What is left for others while `claim` waits.
@@ -95,13 +91,8 @@ class Capacity:
         has_devices = all(each.key in by_key and self.holds(each, by_key[each.key]) for each in claim.devices)
         has_memory = has_devices and self.has(self.free_millicpus, claim.memory)
         left = self.copy()
-        left.add(
-            Claim(
-                millicpus=claim.millicpus * has_memory,
-                memory=claim.memory * has_devices,
-                devices=claim.devices,
-            )
-        )
+        millicpus, memory = claim.millicpus * has_memory, claim.memory * has_devices
+        left.add(Claim(millicpus=millicpus, memory=memory, devices=claim.devices))
         return left
 
     def copy(self) -> "Capacity":
@@ -184,9 +175,8 @@ def _has_room(device: Device, needs: Needs, capacity: Capacity) -> bool:
 
 
 def _fullness(device: Device, capacity: Capacity) -> float:
-    return max(
-        capacity.millis[device.key] / WHOLE, capacity.vram[device.key] / device.memory if device.memory else 0
-    )
+    of_memory = capacity.vram[device.key] / device.memory if device.memory else 0
+    return max(capacity.millis[device.key] / WHOLE, of_memory)
 
 
 def _share(device: Device) -> float:

@@ -24,9 +24,7 @@ def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *,
     """
     given, needs = job.model_fields_set, job.needs
     placing = [getattr(job, name) for name in _PLACING if name in given]
-    wanted = [
-        getattr(needs, name) for name in sorted(needs.model_fields_set) if name not in ("paths", "memory")
-    ]
+    wanted = [getattr(needs, name) for name in sorted(needs.model_fields_set - {"paths", "memory"})]
     refused = frozenset((name, each.kind) for name, each in refusals.items()) if refusals else None
     program = job.program_key if marked or job.program else None
     fields = frozenset(given), frozenset(needs.model_fields_set)
@@ -75,11 +73,8 @@ class SchedulingClass:
         name, served = member.name, self.eligible
         before = self.rejected.get(name), name in self.able, name in self.idle
         rejection = next(rejections(self.document, member, self.refusals.get(name)), None)
-        if (
-            rejection
-            and rejection.cause is RejectionCause.FAILED
-            and not (self.marked or name in self.refusals)
-        ):
+        failed = rejection and rejection.cause is RejectionCause.FAILED
+        if failed and not (self.marked or name in self.refusals):
             rejection = None
         if name in self.able:
             for names in (self.able, self.idle, self.may_fit):
@@ -101,9 +96,8 @@ class SchedulingClass:
     def shortfall(self, job: JobDocument, refusals: Mapping[str, Refusal]) -> str:
         """Why no member is able. The groups are kept, since every job of the class may be asked about."""
         if self._groups is None or refusals:
-            self._groups = grouped(
-                {name: _worded(why, refusals.get(name)) for name, why in self.rejected.items()}
-            )
+            worded = {name: _worded(why, refusals.get(name)) for name, why in self.rejected.items()}
+            self._groups = grouped(worded)
         own = {
             RejectionCause.NOT_OFFERED: job.label,
             RejectionCause.FAILED: job.label,

@@ -42,7 +42,7 @@ class RejectionCause(Enum):
 
 
 # These end without a change to the job or to what the member offers.
-PASSING = frozenset(
+TEMPORARY = frozenset(
     {RejectionCause.CORDONED, RejectionCause.UNAVAILABLE, RejectionCause.DEVICES_OUT, RejectionCause.FAILED}
 )
 
@@ -88,7 +88,7 @@ def rejections(job: JobDocument, member: MemberView, refusal: Refusal | None = N
 
 def outlook(job: JobDocument, member: MemberView, refusal: Refusal | None) -> Outlook:
     causes = {rejection.cause for rejection in rejections(job, member, refusal)}
-    if refusal or causes - PASSING:
+    if refusal or causes - TEMPORARY:
         return Outlook.NEVER
     return Outlook.WHEN_UNMARKED if causes == {RejectionCause.FAILED} else Outlook.WHEN_FREED
 
@@ -103,9 +103,8 @@ def devices_wanted(needs: Needs, member: str) -> int:
 
 
 def loader_variable(job: JobDocument) -> str | None:
-    return next(
-        (name for name in job.env if name in _LOADER_NAMES or name.startswith(_LOADER_PREFIXES)), None
-    )
+    loaders = (name for name in job.env if name in _LOADER_NAMES or name.startswith(_LOADER_PREFIXES))
+    return next(loaders, None)
 
 
 def has_engine(job: JobDocument, member: MemberView) -> bool:
@@ -115,9 +114,8 @@ def has_engine(job: JobDocument, member: MemberView) -> bool:
 def _may_assist(job: JobDocument, member: MemberView) -> bool:
     """A subordinate of llama.cpp needs neither the server nor the model's file."""
     model = job.model
-    return bool(
-        model and model.engine == "llama.cpp" and member.rpc and (model.distributed or job.needs.devices)
-    )
+    may_span = model and model.engine == "llama.cpp" and (model.distributed or job.needs.devices)
+    return bool(may_span and member.rpc)
 
 
 def _not_offered(job: JobDocument, member: MemberView) -> str | None:

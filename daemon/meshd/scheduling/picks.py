@@ -54,14 +54,11 @@ def pick(
         else:
             able.append(member)
     if pick_gang(job, idle := [member for member in able if not member.busy]):
-        rejected |= {
-            member.name: Rejection(RejectionCause.BUSY, actual=member.busy) for member in able if member.busy
-        }
+        busy = {member.name: member.busy for member in able if member.busy}
+        rejected |= {name: Rejection(RejectionCause.BUSY, actual=why) for name, why in busy.items()}
         able = idle
-    return [
-        *map(_eligible, ranked(job, able)),
-        *(_rejected(name, rejected[name]) for name in sorted(rejected, key=natural)),
-    ]
+    others = [_rejected(name, rejected[name]) for name in sorted(rejected, key=natural)]
+    return [*map(_eligible, ranked(job, able)), *others]
 
 
 def shortfall(picks: Sequence[Pick]) -> str:
@@ -73,9 +70,8 @@ def grouped(reasons: Mapping[str, Reason]) -> list[tuple[Reason, str, int]]:
     """The first few reasons, each with its first member and how many have it. `down` comes last."""
     counts = Counter(reasons.values())
     first = {reasons[name]: name for name in sorted(reasons, key=natural, reverse=True)}
-    order = sorted(
-        first, key=lambda reason: (str(reason) == RejectionCause.DOWN.value, natural(first[reason]))
-    )
+    down = RejectionCause.DOWN.value
+    order = sorted(first, key=lambda reason: (str(reason) == down, natural(first[reason])))
     return [(reason, first[reason], counts[reason]) for reason in order[:5]]
 
 

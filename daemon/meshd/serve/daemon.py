@@ -103,9 +103,8 @@ class _Daemon:
         store = Store(scope.link, Subjects(config.fleet), bulk)
         self._member = MemberRuntime(scope, store, config, me, guard)
         settings = LeaderSettings(me, store.subjects, config.timings, config.limits)
-        self._candidate = LeaderCandidate(
-            scope, store, bus, settings, self._followed, alone=embedded is not None
-        )
+        alone = embedded is not None
+        self._candidate = LeaderCandidate(scope, store, bus, settings, self._followed, alone=alone)
 
     async def run(self) -> None:
         scope, stop = self._scope, asyncio.Event()
@@ -153,9 +152,8 @@ class _Daemon:
         from meshd.serve.metrics import DaemonFigures, serve_metrics
 
         def figures() -> DaemonFigures:
-            return DaemonFigures(
-                self._scope.link.connected, self._member.slots_in_use, self._candidate.figures()
-            )
+            connected = self._scope.link.connected
+            return DaemonFigures(connected, self._member.slots_in_use, self._candidate.figures())
 
         await serve_metrics(self._config.metrics.address, port, figures)
 

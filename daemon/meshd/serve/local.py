@@ -38,9 +38,8 @@ def _main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="meshd-") as folder:
         # Not validated, so that `MESHD_CONFIG_*` variables meant for a real daemon do not apply.
-        config = Config.model_construct(
-            state_dir=Path(folder), owner=OwnerSettings(policy="off"), log_level="error"
-        )
+        owner = OwnerSettings(policy="off")
+        config = Config.model_construct(state_dir=Path(folder), owner=owner, log_level="error")
         try:
             if not serve(config, _announce):
                 print(json.dumps({"cut_short": True}), flush=True)

@@ -206,9 +206,8 @@ def _check_store(fleet: str, bus: BusSettings) -> Iterator[Finding]:
         yield Finding("store", "warning", f"its use is not known: {error.message}", "run this again")
         return
     if use.nearly_full:
-        yield Finding(
-            "store", "warning", f"nearly full: {use}", "`meshd forget` jobs that are no longer needed"
-        )
+        fix = "`meshd forget` jobs that are no longer needed"
+        yield Finding("store", "warning", f"nearly full: {use}", fix)
     else:
         yield Finding("store", "ok", str(use))
 
@@ -225,16 +224,14 @@ def _check_fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[F
         yield Finding("fleet", "failed", error.message, next(fixes, otherwise))
         return
     up = [each.name for each in members if each.up]
-    yield Finding(
-        "fleet", "ok", f"{len(up)} of {len(members)} members up on {', '.join(map(shown, bus.servers))}"
-    )
+    servers = ", ".join(map(shown, bus.servers))
+    yield Finding("fleet", "ok", f"{len(up)} of {len(members)} members up on {servers}")
     yield from _check_store(fleet, bus)
     if member in up:
         yield Finding("member", "ok", f"{member} has joined")
     elif member:
-        yield Finding(
-            "member", "failed", f"{member} has not joined", "start it, and see `journalctl -u meshd`"
-        )
+        fix = "start it, and see `journalctl -u meshd`"
+        yield Finding("member", "failed", f"{member} has not joined", fix)
 
 
 def _check_certificate(authority: str) -> Finding:

@@ -55,9 +55,8 @@ def issue(hosts: Sequence[BusHost]) -> Certificates:
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(authority_key, hashes.SHA256()).public_bytes(Encoding.PEM).decode()
 
-    names = x509.SubjectAlternativeName(
-        x509.IPAddress(host.ip) if host.ip else x509.DNSName(host.name) for host in hosts
-    )
+    addresses = (x509.IPAddress(host.ip) if host.ip else x509.DNSName(host.name) for host in hosts)
+    names = x509.SubjectAlternativeName(addresses)
     both_ends = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
     return Certificates(
         authority=signed(issuer, authority_key),
@@ -91,9 +90,8 @@ def _usage(is_authority: bool) -> x509.KeyUsage:
 
 def create(folder: Path, hosts: Sequence[BusHost], *, allow_adhoc: bool) -> list[Path]:
     """Write all of the files or none, and never over one that exists."""
-    files = {
-        folder / name: text for name, text in _render_files(folder.absolute(), hosts, allow_adhoc).items()
-    }
+    rendered = _render_files(folder.absolute(), hosts, allow_adhoc)
+    files = {folder / name: text for name, text in rendered.items()}
     if taken := [path for path in files if os.path.lexists(path)]:
         raise invalid(f"{taken[0]} exists, and init never overwrites; name another folder")
     written: list[Path] = []
@@ -154,14 +152,8 @@ policy = "workstation"
         )
         for number in range(1, len(hosts) + 1)
     }
-    return {
-        "member.toml": member,
-        "client.toml": client,
-        **buses,
-        "ca.pem": certificates.authority,
-        "bus.pem": certificates.bus,
-        "bus.key": certificates.bus_key,
-    }
+    keys = {"ca.pem": certificates.authority, "bus.pem": certificates.bus, "bus.key": certificates.bus_key}
+    return {"member.toml": member, "client.toml": client, **buses, **keys}
 
 
 def _local_version() -> tuple[int, ...]:

@@ -163,10 +163,7 @@ _LISTING_SECONDS = 5
 async def erase(
     stream: Stream, pattern: str | None = None, *, below: int | None = None, in_order: bool = False
 ) -> None:
-    """Delete the messages whose subject matches `pattern` and whose sequence is under `below`.
-
-    If it fails, some are gone: with `in_order`, the oldest.
-    """
+    """Deletes the messages that match `pattern` and come before `below`. `in_order`, the oldest go first."""
     # To the server, a purge below 1 is a purge of everything.
     if below is not None and below <= 1:
         return

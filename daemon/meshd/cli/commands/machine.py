@@ -170,10 +170,8 @@ def devices(host_root: Path | None, config_file: Path | None, as_json: bool) -> 
     config = load_config(config_file or (MEMBER_FILE if os.access(MEMBER_FILE, os.R_OK) else None))
     survey = asyncio.run(survey_once(config.devices, host_root or config.host_root))
     if as_json:
-        rows = [
-            {"id": f"{config.name}:{device.key}", **device.model_dump(exclude=_FLEET_FIELDS)}
-            for device in survey.devices
-        ]
+        own = {device.key: device.model_dump(exclude=_FLEET_FIELDS) for device in survey.devices}
+        rows = [{"id": f"{config.name}:{key}", **fields} for key, fields in own.items()]
         print(json.dumps(rows))
     elif survey.devices:
         print_local_devices(config.name, survey.devices)

@@ -9,14 +9,7 @@ import click
 from meshd.base.paths import may_name_a_fleet
 from meshd.cli.inputs import stdin
 from meshd.cli.inputs.job import document_from, fields_from, job_options, retry_options
-from meshd.cli.options import (
-    chosen_server,
-    command_line,
-    connect,
-    fleet_options,
-    job_argument,
-    json_option,
-)
+from meshd.cli.options import chosen_server, command_line, connect, fleet_options, job_argument, json_option
 from meshd.cli.render.jobs import outcome_line
 from meshd.cli.render.progress import ProgressBar
 from meshd.cli.terminal import ExitCode, print_json, unwind_on_signals

@@ -69,9 +69,8 @@ def _split(path: str, file: io.TextIOWrapper, end: str | None) -> Iterator[str]:
 
 
 def _too_long(path: str, line: int) -> MeshdError:
-    return over_limit(
-        f"{path}: line {line} is over the limit of {limits.INPUT_BYTES // limits.KIB} KiB an input"
-    )
+    limit = f"{limits.INPUT_BYTES // limits.KIB} KiB"
+    return over_limit(f"{path}: line {line} is over the limit of {limit} an input")
 
 
 def read_csv_rows(path: str) -> Iterator[dict[str, str]]:
@@ -243,9 +242,8 @@ class _JsonReader:
         return not self._text[end:].strip()
 
     def error_at(self, why: str, at: int | None = None) -> MeshdError:
-        return invalid(
-            f"{self.path}: line {self._line(self._at if at is None else at)}: not valid JSON: {why}"
-        )
+        line = self._line(self._at if at is None else at)
+        return invalid(f"{self.path}: line {line}: not valid JSON: {why}")
 
     def _line(self, at: int) -> int:
         return self._lines_passed + self._text.count("\n", 0, at) + 1

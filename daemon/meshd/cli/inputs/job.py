@@ -19,20 +19,8 @@ from meshd.cli.terminal import say
 from meshd.runner import template
 from meshd_protocol.errors import invalid
 
-_NEEDS = (
-    "cpus",
-    "memory",
-    "gpus",
-    "vram",
-    "backends",
-    "compute_capability",
-    "arch",
-    "labels",
-    "paths",
-    "devices",
-)
-# Options that go inside another field.
-_NESTED = {"needs": _NEEDS, "model": ("engine", "context", "cpu_offload", "distributed", "utilization")}
+# Options that go inside `model`. Those of `needs` are its fields.
+_MODEL_OPTIONS = ("engine", "context", "cpu_offload", "distributed", "utilization")
 _COMMA_LISTS = ("backends", "devices", "members")
 _MAPPINGS = ("env", "labels", "prefer", "avoid")
 # The fields that give a job its items. A job has at most one.
@@ -215,7 +203,9 @@ def fields_from(options: dict[str, Any]) -> dict[str, Any]:
         given["inputs"] = inputs
     if given.keys() & _ITEM_SOURCES:
         document = {key: value for key, value in document.items() if key not in _ITEM_SOURCES}
-    for field, keys in _NESTED.items():
+    from meshd_protocol.resources import Needs
+
+    for field, keys in (("needs", Needs.model_fields), ("model", _MODEL_OPTIONS)):
         if inner := {key: given.pop(key) for key in keys if key in given}:
             given[field] = given.get(field, {}) | inner
     if "command" in given and {"program", "model"} & {*given, *document}:
@@ -257,7 +247,7 @@ def _field_value(key: str, value: Any) -> Any:
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     merged = base | over
-    for key in over.keys() & {*_NESTED, *_MAPPINGS}:
+    for key in over.keys() & {"needs", "model", *_MAPPINGS}:
         if isinstance(base.get(key), dict) and isinstance(over[key], dict):
             merged[key] = _merged(base[key], over[key])
     return merged

@@ -19,9 +19,8 @@ def outcome_line(status: "JobStatus", *, suggest_follow: bool = False) -> str:
     reason = f"; {status.reason}" if status.reason else ""
     if suggest_follow and not status.state.final:
         reason += "; --follow waits for the rest"
-    return (
-        f"job {status.id} {status.state}: {status.succeeded:,} of {status.total:,} succeeded{failed}{reason}"
-    )
+    counts = f"{status.succeeded:,} of {status.total:,} succeeded{failed}"
+    return f"job {status.id} {status.state}: {counts}{reason}"
 
 
 def print_jobs(every: list["JobStatus"]) -> None:

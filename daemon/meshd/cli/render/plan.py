@@ -78,11 +78,8 @@ def _print_candidates(candidates: Sequence[Candidate], members: Mapping[str, Mem
     marks = "▒█·" if (sys.stdout.encoding or "").lower().startswith("utf") else "=#."
     bars = ["MEMORY", *(_bar(memory, width, marks) for memory in memories)]
     print_table([*row, bar] for row, bar in zip(table, bars, strict=True))
-    more = (
-        f"; --json lists {len(candidates) - _MAX_CANDIDATES:,} more"
-        if len(candidates) > _MAX_CANDIDATES
-        else ""
-    )
+    hidden = len(candidates) - _MAX_CANDIDATES
+    more = f"; --json lists {hidden:,} more" if hidden > 0 else ""
     print(f"{marks[0]} in use  {marks[1]} this job  {marks[2]} free{more}")
 
 
@@ -90,9 +87,8 @@ def _memories(part: Candidate, member: MemberView) -> Iterator[_MemoryRow]:
     for device in member.devices:
         if device.backend == part.backend and device.index in part.vram:
             card = card_of(device, member)
-            yield _MemoryRow(
-                device.key, part.layers.get(device.index), part.vram[device.index], card.free, card.total
-            )
+            layers, claim = part.layers.get(device.index), part.vram[device.index]
+            yield _MemoryRow(device.key, layers, claim, card.free, card.total)
     if part.ram or not part.vram:
         yield _MemoryRow("RAM", None, part.ram, free_ram(member), member.memory or UNKNOWN)
 

@@ -104,10 +104,8 @@ class ProgressBar:
                 return
             if not self._bar.task_ids:
                 self._bar.add_task("", total=status.total)
-            settled, words = (
-                status.succeeded + status.failed,
-                _description(status, rate, self._bar.console.width),
-            )
+            settled = status.succeeded + status.failed
+            words = _description(status, rate, self._bar.console.width)
             self._bar.update(self._bar.task_ids[0], completed=settled, description=words)
             self._bar.columns = _columns(self._bar.console.width)
             self._bar.start()

@@ -6,6 +6,7 @@ A retry is a new job with the same items, which begins with the old job's succes
 """
 
 from collections import deque
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -31,24 +32,17 @@ _MAX_UNFETCHED = 200_000
 _RETRY_SECONDS = 0.1
 
 
+@dataclass(eq=False)
 class Admission:
-    def __init__(
-        self,
-        state: LeaderState,
-        procedures: Procedures,
-        jobs: JobHandler,
-        objects: ObjectLifetime,
-        retention: Retention,
-        reader: StatusReader,
-        announcer: Announcer,
-    ) -> None:
-        self._state = state
-        self._procedures = procedures
-        self._jobs = jobs
-        self._objects = objects
-        self._retention = retention
-        self._reader = reader
-        self._announcer = announcer
+    _state: LeaderState
+    _procedures: Procedures
+    _jobs: JobHandler
+    _objects: ObjectLifetime
+    _retention: Retention
+    _reader: StatusReader
+    _announcer: Announcer
+
+    def __post_init__(self) -> None:
         # The first is being admitted.
         self._submissions: deque[SubmissionRead] = deque()
         # Retries go one at a time, so that a repeated request finds the job that its first copy made.
@@ -146,18 +140,15 @@ class Admission:
             "key": document.idempotency_key,
         }
         admitted = bare.model_copy(update=fields)
-        return (
-            linked_to_retried(self._state.ledger, admitted, submission.retry_of)
-            if submission.retry_of
-            else admitted
-        )
+        if submission.retry_of:
+            return linked_to_retried(self._state.ledger, admitted, submission.retry_of)
+        return admitted
 
     def _admit(self, admitted: Admitted, bare: Admitted) -> None:
         state = self._state
         if displaced := state.jobs.find(admitted.job):
-            self._jobs.end(
-                displaced, JobState.FAILED, "the store was rolled back, and gave its id to another job"
-            )
+            why = "the store was rolled back, and gave its id to another job"
+            self._jobs.end(displaced, JobState.FAILED, why)
         first = state.ledger.keys.get(admitted.key or "")
         if first is not None and first != admitted.job:
             state.journal.record(Aliased(alias=admitted.job, job=first))
@@ -175,22 +166,17 @@ class Admission:
             self._retention.expire()
         else:
             job = self._jobs.open(state.ledger.open[admitted.job], inherited=False)
-            state.journal.log(
-                "info", "job admitted", job=job.id, program=job.document.label, items=admitted.total
-            )
+            program = job.document.label
+            state.journal.log("info", "job admitted", job=job.id, program=program, items=admitted.total)
 
     def _check_room(self) -> None:
         quotas, finished = self._state.settings.quotas, self._state.ledger.finished
         if len(finished) - len(finished.spare) >= (limit := max(_MAX_UNFETCHED, quotas.finished_jobs)):
-            raise over_limit(
-                f"the fleet keeps {limit:,} ended jobs that nobody has fetched; "
-                "read their results, or forget some"
-            )
+            fix = "read their results, or forget some"
+            raise over_limit(f"the fleet keeps {limit:,} ended jobs that nobody has fetched; {fix}")
         if len(self._state.jobs) >= quotas.open_jobs:
-            raise over_limit(
-                f"the fleet has reached its limit of {quotas.open_jobs:,} open jobs; "
-                "wait for some, or cancel them"
-            )
+            fix = "wait for some, or cancel them"
+            raise over_limit(f"the fleet has reached its limit of {quotas.open_jobs:,} open jobs; {fix}")
 
     def _check_dependencies(self, document: JobDocument, own_id: int) -> None:
         for field, ids in (("after", document.after), ("after_any", document.after_any)):
@@ -268,12 +254,8 @@ def linked_to_retried(ledger: Ledger, admitted: Admitted, earlier: str) -> Admit
         return admitted
     job = earlier.partition(".")[0]
     record = ledger.finished.get(int(job)) if job.isdecimal() and len(job) < 20 else None
-    if (
-        record is None
-        or record.emptied
-        or retry_reference(record) != earlier
-        or record.admitted.job == admitted.job
-    ):
+    same = record and retry_reference(record) == earlier and record.admitted.job != admitted.job
+    if record is None or record.emptied or not same:
         why = "the job that it retries was forgotten"
     elif len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
         why = f"it is not a retry that job {job} can have"
@@ -285,9 +267,8 @@ def linked_to_retried(ledger: Ledger, admitted: Admitted, earlier: str) -> Admit
 def _same_items(record: JobRecord, admitted: Admitted) -> bool:
     old, new = codec.unpack(record.admitted.spec), codec.unpack(admitted.spec)
     # Packed, since NaN is not equal to itself.
-    return admitted.total == record.admitted.total and all(
-        codec.pack(old.get(name)) == codec.pack(new.get(name)) for name in _ITEM_FIELDS
-    )
+    same = (codec.pack(old.get(name)) == codec.pack(new.get(name)) for name in _ITEM_FIELDS)
+    return admitted.total == record.admitted.total and all(same)
 
 
 def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -304,9 +285,8 @@ def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     model = options.get("model")
     if isinstance(model, dict) and model.keys() & _SIZED_FROM and "path" in fields.get("model", ()):
         # The old figures were read for another model, so a member has to read them anew.
-        fields = fields | {
-            "model": {name: each for name, each in fields["model"].items() if name in _MODEL_OPTIONS}
-        }
+        kept = {name: each for name, each in fields["model"].items() if name in _MODEL_OPTIONS}
+        fields = fields | {"model": kept}
     for name in _MERGED_BY_KEY:
         if isinstance(options.get(name), dict):
             options[name] = _without_none(fields.get(name, {}) | options[name])
@@ -322,10 +302,8 @@ def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _dependencies(ledger: Ledger, record: JobRecord) -> dict[str, list[int]]:
     """A later stage waits for the retries of the stages before it."""
-    after, after_any = (
-        [latest for job in jobs if (latest := _latest(ledger, job))]
-        for jobs in (record.document.after, record.document.after_any)
-    )
+    after = [latest for job in record.document.after if (latest := _latest(ledger, job))]
+    after_any = [latest for job in record.document.after_any if (latest := _latest(ledger, job))]
     for each in after:
         if each.final and each.outcome is not JobState.DONE:
             job = each.admitted.job
@@ -333,10 +311,8 @@ def _dependencies(ledger: Ledger, record: JobRecord) -> dict[str, list[int]]:
                 f"job {record.admitted.job} comes after job {job}, which ended {each.outcome}; "
                 f"retry job {job} first, or give after_any to run all the same"
             )
-    return {
-        name: [each.admitted.job for each in records if not each.final]
-        for name, records in (("after", after), ("after_any", after_any))
-    }
+    stages = {"after": after, "after_any": after_any}
+    return {name: [each.admitted.job for each in jobs if not each.final] for name, jobs in stages.items()}
 
 
 def _latest(ledger: Ledger, job: int) -> JobRecord | None:

@@ -1,5 +1,6 @@
 """An open job's course: from its admission, through its results, to its one final state."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from meshd.leader.handlers.objects import Retention
@@ -22,14 +23,12 @@ from meshd_protocol.units import format_size
 _CLIENT_REPORTS = 10
 
 
+@dataclass(eq=False)
 class JobHandler:
-    def __init__(
-        self, state: LeaderState, workloads: Workloads, scheduler: Scheduler, retention: Retention
-    ) -> None:
-        self._state = state
-        self._workloads = workloads
-        self._scheduler = scheduler
-        self._retention = retention
+    _state: LeaderState
+    _workloads: Workloads
+    _scheduler: Scheduler
+    _retention: Retention
 
     def open_inherited(self) -> None:
         """Takes up the jobs that earlier leaders left open."""
@@ -49,9 +48,8 @@ class JobHandler:
         self._workloads.add(job)
         if document.deadline is not None:
             due = state.journal.local_time(record.admitted_clock + document.deadline)
-            expire = partial(
-                self.stop, job, JobState.EXPIRED, f"its deadline of {document.deadline:g} s passed"
-            )
+            why = f"its deadline of {document.deadline:g} s passed"
+            expire = partial(self.stop, job, JobState.EXPIRED, why)
             state.timers.set(due, expire, Timer.DEADLINE, job.id)
         if document.attached:
             self._watch_client(job)
@@ -77,9 +75,8 @@ class JobHandler:
         where = {"job": job.id, "member": batch.member}
         if failed := folded.settled & batch.failed:
             index = next(job.document.indexes.of(failed))
-            state.journal.log(
-                "warning", "items failed", **where, index=index, count=len(failed), error=batch.error
-            )
+            which = {"index": index, "count": len(failed)}
+            state.journal.log("warning", "items failed", **where, **which, error=batch.error)
         if batch.saving and batch.error:
             state.journal.log("warning", "a checkpoint was not saved", **where, why=batch.error)
         if batch.member in state.members:
@@ -168,9 +165,8 @@ class JobHandler:
 
     def _cancel_unless_done(self, job: OpenJob, earlier_id: int, earlier: JobRecord) -> None:
         if earlier.outcome is not JobState.DONE:
-            self.stop(
-                job, JobState.CANCELLED, f"it comes after job {earlier_id}, which ended {earlier.outcome}"
-            )
+            why = f"it comes after job {earlier_id}, which ended {earlier.outcome}"
+            self.stop(job, JobState.CANCELLED, why)
 
     def _is_stopping(self, job: OpenJob) -> bool:
         # An expiring lease cannot be stopped from here, and its items will never be moved.
@@ -180,13 +176,11 @@ class JobHandler:
     def _reason_to_fail(self, job: OpenJob) -> str | None:
         state, record = self._state, job.record
         if _too_many_failures(job):
-            return (
-                f"{len(record.failed):,} items failed, more than max_failures ({job.document.max_failures:,})"
-            )
+            limit = job.document.max_failures
+            return f"{len(record.failed):,} items failed, more than max_failures ({limit:,})"
         if record.size > state.job_quota:
-            return (
-                f"its results are over the quota of {format_size(state.job_quota)} a job ([limits] job_bytes)"
-            )
+            quota = format_size(state.job_quota)
+            return f"its results are over the quota of {quota} a job ([limits] job_bytes)"
         if reason := self._workloads[job].failure():
             return reason
         if job.scheduling_class.viable or not job.pending or not state.members.all_reported:
@@ -196,10 +190,8 @@ class JobHandler:
 
     def _reason_if_stranded(self, job: OpenJob) -> str | None:
         """Decides about a job that refusals or marks have left with no member: wait, try again, or fail."""
-        up = self._state.members.up
-        outlooks = {
-            each: outlook(job.document, each.profile, job.refusals.get(each.name)) for each in up.values()
-        }
+        up, document, refusals = self._state.members.up, job.document, job.refusals
+        outlooks = {each: outlook(document, each.profile, refusals.get(name)) for name, each in up.items()}
         if sum(each is Outlook.WHEN_FREED for each in outlooks.values()) >= job.document.gang_size:
             return None
         # A member that has run its items is down. It may come back, where a marked one would burn attempts.

@@ -91,9 +91,8 @@ class MemberHandler:
 
     def renew_no_overlap_leases(self) -> None:
         jobs = self._state.jobs.no_overlap.values()
-        self._state.orders.renew(
-            [each for job in jobs for each in job.leases.values() if each.state in ACTIVE]
-        )
+        leases = [each for job in jobs for each in job.leases.values() if each.state in ACTIVE]
+        self._state.orders.renew(leases)
 
     def _evict_when_due(self, member: Member) -> None:
         state = self._state
@@ -113,9 +112,8 @@ class MemberHandler:
             job = state.jobs.find(refusal.job, refusal.token)
             if job is None or member.name in job.refusals:
                 continue
-            state.journal.log(
-                "warning", "member cannot run the job", job=job.id, member=member.name, why=refusal.why
-            )
+            where = {"job": job.id, "member": member.name}
+            state.journal.log("warning", "member cannot run the job", **where, why=refusal.why)
             state.eligibility.refuse(job, member.name, refusal)
             if refusal.kind == "start":
                 forget = partial(state.eligibility.forget_refusal, job, member.name)
@@ -143,10 +141,7 @@ class MemberHandler:
             self._state.orders.greet(heartbeat.member)
 
     def _sender(self, heartbeat: Heartbeat) -> Member | None:
-        """Finds the member that this heartbeat speaks for, joining it if need be.
-
-        None if it is to be ignored.
-        """
+        """The member that this heartbeat speaks for, joined if need be. None if it is to be ignored."""
         sender = heartbeat.member
         member = self._state.members.get(sender.name)
         if member and member.record.incarnation == sender:
@@ -208,10 +203,8 @@ class MemberHandler:
             self._workloads[lease.job].on_member_lost(lease)
             if lease.job.document.no_overlap and not clean:
                 state.leases.let_expire(lease)
-                due = answered + timings.lease + timings.margin
-                state.timers.set(
-                    due, partial(self._expire, lease), Timer.LEASE_EXPIRY, lease.job.id, lease.id
-                )
+                due, expire = answered + timings.lease + timings.margin, partial(self._expire, lease)
+                state.timers.set(due, expire, Timer.LEASE_EXPIRY, lease.job.id, lease.id)
             else:
                 state.leases.release(lease)
         for job in map(state.jobs.__getitem__, lost.running):
@@ -255,10 +248,7 @@ def _others_freed_vram(before: Heartbeat, now: Heartbeat) -> bool:
 
 
 class DeferredHeartbeats:
-    """Holds a heartbeat back until the results that it names are folded.
-
-    Before that, it would requeue them.
-    """
+    """Holds a heartbeat back until the results that it names are folded, or it would requeue their items."""
 
     def __init__(self, state: LeaderState, reconcile: Callable[[Member, Heartbeat], None]) -> None:
         self._state = state

@@ -89,9 +89,8 @@ class ObjectLifetime:
             self._pins -= Counter(named)
         for sha256, place in document.contents.items():
             if sha256 not in sizes:
-                why = (
-                    f"{place} ({sha256[:12]}) was not uploaded, or it has expired; upload it with api.upload"
-                )
+                fix = "upload it with api.upload"
+                why = f"{place} ({sha256[:12]}) was not uploaded, or it has expired; {fix}"
                 raise MeshdError(ErrorCode.UNKNOWN_UPLOAD, why)
         self._check_size("send: the files are", sum(sizes.values()))
         return chunks.bounds_of(chunk_names) if document.upload else []
@@ -148,9 +147,8 @@ class ObjectLifetime:
             state.journal.writer.confirm()
         yield from wait_for_journal(state)
         if shared and state.now - began > state.settings.timings.takeover:
-            raise MeshdError(
-                ErrorCode.UNAVAILABLE, "the journal answered so late that another may lead by now"
-            )
+            why = "the journal answered so late that another may lead by now"
+            raise MeshdError(ErrorCode.UNAVAILABLE, why)
         self._deleting = frozenset(filterfalse(self._is_needed, objects))
         try:
             if results or self._deleting:

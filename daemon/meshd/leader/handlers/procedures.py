@@ -96,10 +96,7 @@ def wait_for_journal(state: LeaderState) -> Procedure[None]:
 
 
 def with_retries(state: LeaderState, chore: Callable[[], Procedure[None]]) -> Procedure[None]:
-    """Runs a chore on the store, and gives it up after about a minute.
-
-    What it leaves is found again later.
-    """
+    """Runs a chore on the store, and gives it up after about a minute. What it leaves is found later."""
     for tries in range(_TRIES):
         try:
             return (yield from chore())

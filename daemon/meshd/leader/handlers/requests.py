@@ -1,6 +1,7 @@
 """Answers the API. A request that waits is parked until its job changes or its time is up."""
 
 import contextlib
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,28 +23,19 @@ from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.job import JobState
 
 
+@dataclass(eq=False)
 class RequestHandler:
-    def __init__(
-        self,
-        state: LeaderState,
-        procedures: Procedures,
-        jobs: JobHandler,
-        members: MemberHandler,
-        admission: Admission,
-        objects: ObjectLifetime,
-        retention: Retention,
-        sizer: ModelSizer,
-        reader: StatusReader,
-    ) -> None:
-        self._state = state
-        self._procedures = procedures
-        self._jobs = jobs
-        self._members = members
-        self._admission = admission
-        self._objects = objects
-        self._retention = retention
-        self._sizer = sizer
-        self._reader = reader
+    _state: LeaderState
+    _procedures: Procedures
+    _jobs: JobHandler
+    _members: MemberHandler
+    _admission: Admission
+    _objects: ObjectLifetime
+    _retention: Retention
+    _sizer: ModelSizer
+    _reader: StatusReader
+
+    def __post_init__(self) -> None:
         # By job and ticket.
         self._parked: dict[int, dict[int, api.JobRequest]] = {}
         self._due: dict[int, api.Request] = {}
@@ -141,10 +133,7 @@ class RequestHandler:
         self._state.journal.emit(Reply(ticket, answer))
 
     def _holds_under_any_leader(self, request: api.Request) -> bool:
-        """Whether the answer needs no proof that this leader still leads.
-
-        A final record fixes a job's results.
-        """
+        """Whether the answer needs no proof that this leader still leads, as with an ended job's results."""
         if isinstance(request, api.ResultsRequest | api.WaitRequest):
             return self._state.ledger.known_job(request.job).final
         return isinstance(request, api.AttendRequest | api.CheckpointsRequest)
@@ -186,9 +175,8 @@ class RequestHandler:
                 self._jobs.on_client(request.jobs)
             case api.MemberRequest():
                 if request.member not in state.members:
-                    raise MeshdError(
-                        ErrorCode.UNKNOWN_MEMBER, f"the fleet has no member named {request.member!r}"
-                    )
+                    why = f"the fleet has no member named {request.member!r}"
+                    raise MeshdError(ErrorCode.UNKNOWN_MEMBER, why)
                 self._members.cordon(state.members[request.member], request)
 
     def _answer(self, request: api.Request) -> Answer:
@@ -230,9 +218,8 @@ class RequestHandler:
             case api.CodeRequest():
                 check_retriable(record)
                 job = record.document
-                return JobCode(
-                    cwd=job.cwd, in_scratch=bool(job.send or job.collect), code=job.code
-                ).model_dump()
+                in_scratch = bool(job.send or job.collect)
+                return JobCode(cwd=job.cwd, in_scratch=in_scratch, code=job.code).model_dump()
             case api.DownloadRequest() | api.CheckpointsRequest():
                 return ObjectsPlan(record.tokens)
             case api.EndpointsRequest():

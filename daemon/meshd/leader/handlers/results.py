@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from itertools import islice
 
-from meshd.leader.events import ItemPlan, PagePlan, PageSource, RunsPlan
+from meshd.leader.events import ItemPlan, ItemState, PagePlan, PageSource, RunsPlan
 from meshd.leader.log.indexes import Trace
 from meshd.leader.log.job_record import JobRecord, RetryState
 from meshd.leader.state.jobs import JobTable
@@ -38,11 +38,8 @@ def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> 
     for start, stop, seq in rows:
         spans.setdefault(seq, []).append(Ranges.span(start, stop))
     sources = [PageSource(Ranges.union(parts), seq) for seq, parts in spans.items()]
-    sources += [
-        PageSource(items, _crash_batch(record, retry))
-        for retry in record.crashed
-        if (items := retry.items & planned)
-    ]
+    crashed = ((retry.items & planned, retry) for retry in record.crashed)
+    sources += [PageSource(items, _crash_batch(record, retry)) for items, retry in crashed if items]
     sources.sort(key=lambda source: source.items.first)
     # What can never be delivered counts as delivered, which closes the cursor's gaps.
     possible = Ranges.span(0, record.admitted.total) if record.final else record.settled
@@ -90,11 +87,8 @@ def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:
     item = None if index is None else _plan_item(record, index)
     job = jobs.find(record.admitted.job)
     # A gang's other parts still run for a moment after one has settled its item.
-    leases = [
-        lease
-        for lease in (job.leases.values() if job else ())
-        if item is None or item.position in lease.items
-    ]
+    every = job.leases.values() if job else ()
+    leases = [lease for lease in every if item is None or item.position in lease.items]
     return RunsPlan(
         admitted=record.admitted,
         document=_not_rejected(record).document,
@@ -129,15 +123,9 @@ def _not_rejected(record: JobRecord) -> JobRecord:
 def _plan_item(record: JobRecord, index: int) -> ItemPlan:
     position = position_of(record, index)
     recorded = [Trace(seq) for _, _, seq in record.segments.find(Ranges.span(position, position + 1))]
-    traces = record.history.of(position)
-    return ItemPlan(
-        position=position,
-        index=index,
-        state=(
-            ("failed" if position in record.failed else "succeeded")
-            if position in record.settled
-            else ("unfinished" if record.final else "queued")
-        ),
-        traces=sorted([*traces, *(each for each in recorded if each not in traces)]),
-        attempt=record.next_attempt(position),
-    )
+    others = record.history.of(position)
+    traces = sorted([*others, *(each for each in recorded if each not in others)])
+    state: ItemState = "unfinished" if record.final else "queued"
+    if position in record.settled:
+        state = "failed" if position in record.failed else "succeeded"
+    return ItemPlan(position, index, state, traces, record.next_attempt(position))

@@ -33,9 +33,8 @@ class ModelSizer:
     def size(self, request: SizeModelRequest) -> Procedure[dict[str, Any]]:
         """Asks all the members at once, since a person waits, and takes the first that has the model."""
         state = self._state
-        names = sorted(
-            name for name in state.members.up if request.members is None or name in request.members
-        )
+        allowed = state.members if request.members is None else request.members
+        names = sorted(name for name in state.members.up if name in allowed)
         answers: dict[str, Sized | None] = dict.fromkeys(names)
         # By the model, so that a repeated request joins the work that a member has begun.
         token = hashlib.sha256(codec.encode(request.model)).hexdigest()[:16]
@@ -43,10 +42,8 @@ class ModelSizer:
             message = SizeRequest(token=token, job=0, model=request.model)
             state.journal.emit_now(Publish(state.settings.subjects.member("size", name), message))
         self._asking[key := object()] = token, answers
-        yield Until(
-            lambda: all(answers.values()) or any(each and each.model for each in answers.values()),
-            _PATIENCE_SECONDS,
-        )
+        replies = answers.values()
+        yield Until(lambda: all(replies) or any(each and each.model for each in replies), _PATIENCE_SECONDS)
         del self._asking[key]
         # Members that agree are named together.
         causes: dict[str, list[str]] = {}

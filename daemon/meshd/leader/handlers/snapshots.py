@@ -23,10 +23,7 @@ class Snapshots:
         self._owed_at: float | None = None
 
     def on_lost(self) -> None:
-        """Has a snapshot taken at once.
-
-        The journal was purged below the lost one, so nobody else could lead.
-        """
+        """Has a snapshot taken at once. Nobody else can lead until then, since the journal was purged."""
         self._owed_at = self._state.now
         self._keep_parts(frozenset())
 

@@ -14,16 +14,7 @@ from meshd.leader.state.entities import Member, OpenJob
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.score import natural
-from meshd_protocol.answers import (
-    Endpoint,
-    Endpoints,
-    Explanation,
-    FleetEvent,
-    FleetEvents,
-    JobPage,
-    JobStatus,
-    MemberPage,
-)
+from meshd_protocol import answers
 from meshd_protocol.api import JobsRequest, MembersRequest
 from meshd_protocol.errors import invalid
 from meshd_protocol.fleet import MemberView
@@ -57,8 +48,8 @@ class StatusReader:
         self._state = state
         self._workloads = workloads
 
-    def status(self, record: JobRecord) -> JobStatus:
-        return JobStatus(**self.status_fields(record))
+    def status(self, record: JobRecord) -> answers.JobStatus:
+        return answers.JobStatus(**self.status_fields(record))
 
     def status_fields(self, record: JobRecord) -> dict[str, Any]:
         """A `JobStatus` as it is sent, without the cost of a model."""
@@ -94,22 +85,21 @@ class StatusReader:
             "seconds": until - record.admitted_clock,
         }
 
-    def explain(self, record: JobRecord) -> Explanation:
+    def explain(self, record: JobRecord) -> answers.Explanation:
         status = self.status(record)
         job = self._state.jobs.find(status.id)
-        return Explanation(
+        refusals = job.refusals if job else {}
+        return answers.Explanation(
             job=status.id,
             state=status.state,
             reason=(self._why_waiting(job) if job else None) or status.reason,
-            picks=picks_for(self._state, record.document, job.refusals if job else {})
-            if record.admitted.spec
-            else [],
+            picks=picks_for(self._state, record.document, refusals) if record.admitted.spec else [],
             candidates=self._workloads[job].candidates() if job else [],
         )
 
-    def endpoints(self, record: JobRecord) -> Endpoints:
+    def endpoints(self, record: JobRecord) -> answers.Endpoints:
         status, placed = self.status(record), self.placed_replicas(record)
-        return Endpoints(
+        return answers.Endpoints(
             job=status.id,
             state=status.state,
             reason=status.reason,
@@ -118,59 +108,50 @@ class StatusReader:
             endpoints=placed,
         )
 
-    def placed_replicas(self, record: JobRecord) -> list[Endpoint]:
+    def placed_replicas(self, record: JobRecord) -> list[answers.Endpoint]:
         if record.admitted.spec and not record.document.service:
             raise invalid(f"job {record.admitted.job} is no service: it has neither replicas nor a model")
         job = self._state.jobs.find(record.admitted.job)
         return self._workloads[job].endpoints() if job else []
 
-    def jobs(self, request: JobsRequest) -> JobPage:
+    def jobs(self, request: JobsRequest) -> answers.JobPage:
         ledger, jobs = self._state.ledger, self._state.jobs.values()
         if rows := request.current:
-            running, waiting = (
-                (job.id for job in jobs if job.leases),
-                (job.id for job in jobs if not job.leases),
-            )
+            running = (job.id for job in jobs if job.leases)
+            waiting = (job.id for job in jobs if not job.leases)
             ids = list(islice(chain(running, waiting, reversed(ledger.finished.entries)), rows + 1))
         else:
             rows, start = PAGE_ROWS, bisect_right(ledger.ids, request.after)
             ids = ledger.ids[start : start + rows + 1]
-        return JobPage(
+        return answers.JobPage(
             jobs=[self.status(record) for each in ids[:rows] if (record := ledger.job(each))],
             more=len(ids) > rows,
             open=len(ledger.open),
             finished=len(ledger.ids) - len(ledger.open),
         )
 
-    def members(self, request: MembersRequest) -> MemberPage:
+    def members(self, request: MembersRequest) -> answers.MemberPage:
         members, after = self._state.members, natural(request.after)
         names = nsmallest(PAGE_ROWS + 1, (name for name in members if natural(name) > after), key=natural)
-        return MemberPage(
-            members=[describe(members[name]) for name in names[:PAGE_ROWS]], more=len(names) > PAGE_ROWS
-        )
+        page = [describe(members[name]) for name in names[:PAGE_ROWS]]
+        return answers.MemberPage(members=page, more=len(names) > PAGE_ROWS)
 
-    def events(self) -> FleetEvents:
+    def events(self) -> answers.FleetEvents:
         events = []
         for at, log in self._state.journal.recent:
-            fields = {
-                name: value[:_MAX_FIELD_LENGTH] if isinstance(value, str) else value
-                for name, value in log.fields.items()
-                if value is not None
-            }
-            events.append(
-                FleetEvent(age=self._state.now - at, level=log.level, event=log.event, fields=fields)
-            )
-        return FleetEvents(events=events)
+            given = {name: value for name, value in log.fields.items() if value is not None}
+            cut = {name: text[:_MAX_FIELD_LENGTH] for name, text in given.items() if isinstance(text, str)}
+            age = self._state.now - at
+            events.append(answers.FleetEvent(age=age, level=log.level, event=log.event, fields=given | cut))
+        return answers.FleetEvents(events=events)
 
     def figures(self) -> FleetFigures:
         state = self._state
         jobs = Counter(state_of(job.record, job) for job in state.jobs.values())
         jobs.update(each.state for each in state.ledger.ended())
         records = state.ledger.open.values()
-        settled, failed = (
-            sum(len(each.settled) for each in records),
-            sum(len(each.failed) for each in records),
-        )
+        settled = sum(len(each.settled) for each in records)
+        failed = sum(len(each.failed) for each in records)
         unfinished = sum(each.admitted.total for each in records) - settled
         items = {"unfinished": unfinished, "succeeded": settled - failed, "failed": failed}
         return FleetFigures(state.epoch.number, jobs, items, list(map(describe, state.members.values())))
@@ -257,11 +238,8 @@ class Announcer:
     def on_job_changed(self, job_id: int) -> None:
         record = self._state.ledger.job(job_id)
         # A lease that outlives its job can change it again, and its ending is announced once.
-        if (
-            record
-            and record.admitted.job == job_id
-            and record.ended_clock in (None, self._state.journal.clock)
-        ):
+        clock = self._state.journal.clock
+        if record and record.admitted.job == job_id and record.ended_clock in (None, clock):
             self._changed[job_id] = record
 
     def announce_states(self) -> None:

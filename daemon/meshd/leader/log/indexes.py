@@ -119,9 +119,8 @@ class RunHistory:
 
     def of(self, item: int) -> list[Trace]:
         """Oldest first."""
-        near = self._rows[
-            self._after(item - self._longest) * _TRACE_ROW.size : self._after(item) * _TRACE_ROW.size
-        ]
+        first, stop = self._after(item - self._longest), self._after(item)
+        near = self._rows[first * _TRACE_ROW.size : stop * _TRACE_ROW.size]
         names = list(self._members)
         return sorted(
             Trace(seq, TraceKind(kind), attempt, names[member])

@@ -24,10 +24,7 @@ _WEAK_LOSSES_FOR_ONE = 4
 
 
 class PastRun(WireModel):
-    """A run that gave no result. Only a `failed` one costs an attempt.
-
-    A `forgiven` one failed on a member that was then marked.
-    """
+    """A run that gave no result. A `failed` one costs an attempt, `forgiven` if its member is then marked."""
 
     member: str
     # For a loss, the `Incarnation.label` of the daemon that was lost.
@@ -87,10 +84,8 @@ class RetryState(WireModel):
         return RetryState(items=self.items, tries=tries, evictions=self.starts - len(tries))
 
     def with_death_of(self, start: str) -> "RetryState":
-        tries = (
-            each.model_copy(update={"doubtful": False}) if each.lease == start else each
-            for each in self.tries
-        )
+        sure = {"doubtful": False}
+        tries = (each.model_copy(update=sure) if each.lease == start else each for each in self.tries)
         return RetryState(items=self.items, tries=tuple(tries), evictions=self.evictions)
 
     def ran_under(self, lease: str) -> bool:
@@ -198,9 +193,8 @@ class JobRecord(BaseModel):
         """The tokens of all that it needs in the store. Other jobs may need the same."""
         if self.emptied:
             return ()
-        return tuple(
-            dict.fromkeys([*self.tokens, *self.admitted.sent, *filter(None, [self.admitted.upload])])
-        )
+        uploads = [*self.admitted.sent, *filter(None, [self.admitted.upload])]
+        return tuple(dict.fromkeys([*self.tokens, *uploads]))
 
     @property
     def credits(self) -> dict[str, int]:
@@ -270,9 +264,8 @@ class JobRecord(BaseModel):
 
     def rejoined(self, start: str, *, died: bool) -> None:
         """Revises the losses of a daemon that is back. Unless it `died`, no item took it down."""
-        self.retries = [
-            each.with_death_of(start) if died else each.without_losses(start) for each in self.retries
-        ]
+        revised = RetryState.with_death_of if died else RetryState.without_losses
+        self.retries = [revised(each, start) for each in self.retries]
 
     def forgive(self, member: str) -> None:
         self.retries = [each.forgiven_on(member) for each in self.retries]

@@ -6,6 +6,7 @@ A live leader and a replay call the same two methods in the same order, `apply` 
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 
 from pydantic import BaseModel, Field
 
@@ -89,11 +90,10 @@ class Ledger:
 
     def snapshot(self) -> bytes:
         """Packs all but the ended jobs, which each archive packs in parts."""
-        self._packed = {
-            job_id: self._packed.get(job_id)
-            or codec.pack(job.model_dump(exclude_defaults=True, by_alias=True))
-            for job_id, job in self.open.items()
-        }
+        for job_id in self.open.keys() - self._packed.keys():
+            record = self.open[job_id]
+            self._packed[job_id] = codec.pack(record.model_dump(exclude_defaults=True, by_alias=True))
+        self._packed = {job_id: self._packed[job_id] for job_id in self.open}
         snapshot = Snapshot(
             v=STORE_VERSION,
             clock=self.clock,
@@ -291,13 +291,11 @@ class Ledger:
         match change:
             case journal.Lost():
                 member.up, member.hosting = False, None
+                loss = partial(PastRun, member=change.member, lease=change.start, ending="lost")
                 for job_id, items in change.running.items():
-                    long = change.long_running.get(job_id, NOTHING)
-                    for struck, doubtful in ((items - long, False), (items & long, True)):
-                        loss = PastRun(
-                            member=change.member, lease=change.start, ending="lost", doubtful=doubtful
-                        )
-                        self._changing(job_id).note_loss(loss, struck, results_seq)
+                    job, long = self._changing(job_id), change.long_running.get(job_id, NOTHING)
+                    job.note_loss(loss(doubtful=False), items - long, results_seq)
+                    job.note_loss(loss(doubtful=True), items & long, results_seq)
             case journal.Hosting(leases=list(changed)):
                 leases = {each.id: each for each in (*(member.hosting or ()), *changed)}
                 for ended in change.ended:

@@ -78,11 +78,8 @@ class Replay:
         """The append that wins the next epoch. The three sequences are where the streams end."""
         self._apply_before(2**63)
         epoch = Epoch(number=max(above, self.epoch.number if self.epoch else 0) + 1, token=token)
-        record = Record(
-            at=min(self.ledger.results_seq, results),
-            clock=self.ledger.clock,
-            change=Elected(leader=leader, submissions_seq=min(self.ledger.submissions_seq, submissions)),
-        )
+        elected = Elected(leader=leader, submissions_seq=min(self.ledger.submissions_seq, submissions))
+        record = Record(at=min(self.ledger.results_seq, results), clock=self.ledger.clock, change=elected)
         self.ledger.apply(record)
         data = codec.encode(Entry(epoch=epoch, records=[record]))
         return epoch, Append(journal_seq, entry_id(epoch, journal_seq + 1), data)

@@ -34,10 +34,7 @@ class JournalTail:
 
 @dataclass(frozen=True)
 class Append:
-    """Appends an entry behind the fence. Gives True only for a clean acknowledgement.
-
-    A refusal, a duplicate or a time-out proves nothing.
-    """
+    """Appends an entry behind the fence. Gives True for a clean acknowledgement; all else proves nothing."""
 
     after: int
     id: str

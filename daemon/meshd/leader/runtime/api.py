@@ -21,6 +21,7 @@ from meshd_protocol.models import validate
 from meshd_protocol.subjects import is_inbox
 
 _MAX_OPEN_REQUESTS = 10_000
+_LISTS = ("jobs", "members", "picks", "endpoints", "runs")
 
 
 class ApiServer:
@@ -45,9 +46,8 @@ class ApiServer:
 
     def receive(self, message: BusMessage) -> None:
         if message.reply and not is_inbox(message.reply):
-            self._scope.log.warning(
-                "ignored a request whose reply subject is no inbox", reply=message.reply[:80]
-            )
+            reply = message.reply[:80]
+            self._scope.log.warning("ignored a request whose reply subject is no inbox", reply=reply)
         elif self._open >= _MAX_OPEN_REQUESTS:
             self._refuse(message, ErrorCode.UNAVAILABLE, "the leader has too many requests open; try again")
         else:
@@ -91,9 +91,8 @@ class ApiServer:
             request = validate(model, codec.load(message.data or b"{}"))
         else:
             raise invalid(f"unknown request {verb[:40]!r}; choose from {', '.join(api.VERBS)}")
-        return await self._complete(
-            request, await self._ask(request, message_id), codec.format_of(message.data)
-        )
+        answer = await self._ask(request, message_id)
+        return await self._complete(request, answer, codec.format_of(message.data))
 
     async def _complete(
         self, request: api.Request | Submit, answer: Any, form: codec.Format
@@ -103,9 +102,8 @@ class ApiServer:
             case api.RecordRequest(offset=offset), PagePlan() as page:
                 return (await self._pager.piece(page, offset)).model_dump()
             case api.ResultsRequest() as results, PagePlan() as page:
-                sent = await (
-                    self._pager.batches(page) if results.batches else self._pager.records(page, form)
-                )
+                filling = self._pager.batches(page) if results.batches else self._pager.records(page, form)
+                sent = await filling
                 if sent["final"] and not results.failed:
                     self._feed(Delivered(page.status.id))
                 return sent
@@ -144,9 +142,7 @@ async def _list_checkpoints(store: Store, tokens: tuple[str, ...], after: int) -
 def fitted(answer: dict[str, Any], form: codec.Format) -> bytes:
     """Encodes an answer. Rows have no fixed size, so a list of them is halved until it fits a message."""
     while len(data := codec.dump(answer, form)) > limits.MESSAGE_BYTES:
-        name = next(
-            (name for name in ("jobs", "members", "picks", "endpoints", "runs") if name in answer), ""
-        )
+        name = next((name for name in _LISTS if name in answer), "")
         if not (half := len(answer.get(name, ())) // 2):
             break
         if name == "runs":

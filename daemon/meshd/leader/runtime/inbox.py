@@ -72,9 +72,7 @@ class Inbox:
         """
         decode = _rereading(model) if repetitive else lambda message: codec.decode(model, message.data)
         handle = self._scope.decoding(decode, handler)
-        self._scope.subscribe(
-            subject, lambda message: self._receive(_Report(message, handle, now()), replaceable)
-        )
+        self._scope.subscribe(subject, lambda each: self._receive(_Report(each, handle, now()), replaceable))
 
     def _receive(self, report: _Report, replaceable: bool) -> None:
         subject = report.message.subject

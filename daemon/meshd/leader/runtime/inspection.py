@@ -72,9 +72,8 @@ class Inspector:
         replan: Callable[[], Awaitable[RunsPlan]],
     ) -> dict[str, Any]:
         deadline = now() + min(request.wait, LONGEST_WAIT)
-        cursor = (
-            cursor_of(request.cursor, plan) if request.cursor else await self._first_cursor(plan, request)
-        )
+        given = request.cursor
+        cursor = cursor_of(given, plan) if given else await self._first_cursor(plan, request)
         while True:
             page = await self._page(plan, Transcript(plan, request, cursor, _ROOM[form]))
             if page.entries or page.more or page.final or now() >= deadline:
@@ -83,11 +82,9 @@ class Inspector:
             plan = await replan()
             cursor = cursor_of(page.cursor, plan)
         answer = page.model_dump()
-        return (
-            answer | {"entries": list(map(with_text, answer["entries"]))}
-            if form is codec.Format.JSON
-            else answer
-        )
+        if form is codec.Format.JSON:
+            answer["entries"] = list(map(with_text, answer["entries"]))
+        return answer
 
     async def _first_cursor(self, plan: RunsPlan, request: LogsRequest) -> Cursor:
         if (item := plan.item) is None:
@@ -100,9 +97,8 @@ class Inspector:
             return Cursor(token=plan.admitted.token, least_attempt=latest)
         if request.attempt > max(latest, item.attempt - 1) and (plan.final or not request.wait):
             had = f"its latest is {latest}" if latest else "it has not run"
-            raise invalid(
-                f"item {item.index} of job {request.job} has had no attempt {request.attempt}; {had}"
-            )
+            which = f"item {item.index} of job {request.job}"
+            raise invalid(f"{which} has had no attempt {request.attempt}; {had}")
         return Cursor(token=plan.admitted.token)
 
     async def _page(self, plan: RunsPlan, transcript: Transcript) -> LogPage:
@@ -156,9 +152,8 @@ class Inspector:
         async def ask(member: str) -> list[tuple[str, LiveRun]]:
             subject = self._store.subjects.member("tail", member)
             try:
-                tail = codec.decode(
-                    Tail, await self._store.link.request(subject, data, timeout=_TAIL_SECONDS)
-                )
+                reply = await self._store.link.request(subject, data, timeout=_TAIL_SECONDS)
+                tail = codec.decode(Tail, reply)
             except MeshdError:
                 return []
             return [(member, run) for run in tail.runs]

@@ -30,9 +30,8 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
             return await _inspect(store)
         case events.StoreSubmission(data, message_id, retry_of):
             headers = {RETRIES: retry_of} if retry_of else {}
-            return (
-                await store.submissions.append(store.subjects.submit, data, id=message_id, headers=headers)
-            ).seq
+            ack = await store.submissions.append(store.subjects.submit, data, id=message_id, headers=headers)
+            return ack.seq
         case events.StoreInputs():
             return await _store_inputs(store, operation)
         case events.FindUploads():
@@ -46,9 +45,7 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
         case events.ReadSnapshot():
             return await _read_snapshot(store, operation)
         case events.ReadResults(after, fold):
-            return await _read(
-                store.results, after, lambda message: fold(message.seq, batch_in(message.data))
-            )
+            return await _read(store.results, after, lambda each: fold(each.seq, batch_in(each.data)))
         case events.CountSubmissions():
             return await store.submissions.last_seq()
     raise AssertionError(operation)
@@ -123,29 +120,23 @@ async def _save_snapshot(
 
 
 async def _tokens_in(stream: Stream) -> frozenset[str]:
-    """Lists the tokens after `<fleet>.store.<kind>`.
-
-    A stored wildcard is left out: it would purge everyone's.
-    """
+    """Lists the tokens after `<fleet>.store.<kind>`, less any wildcard, which would purge everyone's."""
     return frozenset(subject.split(".")[3] for subject in await stream.subjects(stream.subject)) - {"*", ">"}
 
 
 async def _read_journal(store: Store) -> tuple[list[JournalMessage], int]:
     stored: list[StoredMessage] = []
     last = await _read(store.journal, 0, stored.append)
-    return [
-        JournalMessage(m.seq, m.headers.get(MESSAGE_ID, ""), FENCE in m.headers, m.data) for m in stored
-    ], last
+    read = [JournalMessage(m.seq, m.headers.get(MESSAGE_ID, ""), FENCE in m.headers, m.data) for m in stored]
+    return read, last
 
 
 async def _read_snapshot(store: Store, operation: events.ReadSnapshot) -> list[bytes]:
     snapshot = operation.snapshot
     named = [(snapshot.name, snapshot.chunks), *((part.name, part.chunks) for part in snapshot.parts)]
     try:
-        return [
-            await store.snapshot_blobs.get_whole(store.subjects.snapshot(name), chunks)
-            for name, chunks in named
-        ]
+        read, subject = store.snapshot_blobs.get_whole, store.subjects.snapshot
+        return [await read(subject(name), chunks) for name, chunks in named]
     except MeshdError as error:
         # If the journal has moved, a leader has replaced the snapshot meanwhile.
         if error.code != ErrorCode.RESULTS_LOST or await store.journal.last_seq() != operation.journal_seq:

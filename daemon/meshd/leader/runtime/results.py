@@ -174,11 +174,8 @@ class Pager:
                 break
             page.append(shown)
         sent = wanted.slice(0, len(page))
-        return {
-            "records": page,
-            "cursor": cursor_text(plan.delivered | sent),
-            "final": plan.final and sent == planned,
-        }
+        cursor = cursor_text(plan.delivered | sent)
+        return {"records": page, "cursor": cursor, "final": plan.final and sent == planned}
 
     async def piece(self, plan: PagePlan, offset: int) -> RecordPiece:
         """Sends part of one record as JSON. Offsets count the other fields' text, then each stored output."""
@@ -197,9 +194,8 @@ class Pager:
         if "stored" in record and offset >= len(text):
             return await self._output_piece(batch, record, offset, len(text))
         stop = min(offset + _PIECE_CHARACTERS, len(text))
-        return RecordPiece(
-            text=text[offset:stop], next=stop if stop < len(text) or "stored" in record else None
-        )
+        more = stop < len(text) or "stored" in record
+        return RecordPiece(text=text[offset:stop], next=stop if more else None)
 
     async def _output_piece(
         self, batch: ResultBatch, record: dict[str, Any], offset: int, begins: int
@@ -243,9 +239,8 @@ class Pager:
             return source.place
         batch = await self._cache.batch(source.place, (plan.token, *plan.lineage))
         if batch is None or source.items - batch.items:
-            raise MeshdError(
-                ErrorCode.RESULTS_LOST, f"the store no longer holds the results of job {plan.status.id}"
-            )
+            why = f"the store no longer holds the results of job {plan.status.id}"
+            raise MeshdError(ErrorCode.RESULTS_LOST, why)
         return batch
 
 
@@ -266,7 +261,5 @@ def json_parts(record: dict[str, Any]) -> Iterator[str]:
 
 def _may_fit(record: dict[str, Any]) -> bool:
     """False for a record that is plainly too large, which saves encoding megabytes to learn so."""
-    return "stored" not in record and (
-        sum(len(each) for each in record.values() if isinstance(each, str | bytes | list | dict))
-        <= _PAGE_BYTES
-    )
+    sizes = (len(each) for each in record.values() if isinstance(each, str | bytes | list | dict))
+    return "stored" not in record and sum(sizes) <= _PAGE_BYTES

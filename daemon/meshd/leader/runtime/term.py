@@ -227,10 +227,7 @@ class StreamKeeper:
         self._growing = asyncio.Lock()
 
     def watch_for_deletion(self) -> None:
-        """Watches the objects and the snapshots.
-
-        The others are being read or fenced, and their loss ends the term.
-        """
+        """Watches the objects and the snapshots. The loss of any other stream ends the term by itself."""
         for stream in (self._store.objects, self._store.snapshots):
             self._watch(stream)
 
@@ -262,9 +259,8 @@ class StreamKeeper:
         self._scope.subscribe(f"$JS.EVENT.ADVISORY.STREAM.DELETED.{stream.name}", deleted)
 
     async def _remake(self, stream: Stream) -> None:
-        self._scope.log.error(
-            "a stream was deleted, with all that it held; making it anew", stream=stream.role
-        )
+        event = "a stream was deleted, with all that it held; making it anew"
+        self._scope.log.error(event, stream=stream.role)
         await asyncio.sleep(_REMOVAL_SECONDS)
         while True:
             try:

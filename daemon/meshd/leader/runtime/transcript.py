@@ -80,28 +80,16 @@ class Transcript:
 
     def wants(self, attempt: int, rank: int | None) -> bool:
         request = self._request
-        return (
-            attempt >= self._least_attempt
-            and request.attempt in (None, attempt)
-            and request.rank in (None, rank or 0)
-        )
+        asked_for = request.attempt in (None, attempt) and request.rank in (None, rank or 0)
+        return asked_for and attempt >= self._least_attempt
 
-    def stored(self, seq: int, batch: ResultBatch, body: Body, windows: Windows | None = None) -> bool:
+    def stored(self, seq: int, batch: ResultBatch, body: Body, windows: Windows) -> bool:
         """Returns whether all of it fitted. `windows` has what comes next of its `long_outputs`."""
         for position, details in self._details(batch, body):
             self._item = position
-            outputs = [
-                (windows or {}).get((position, stream)) or _stored_output(details, stream)
-                for stream in _STREAMS
-            ]
-            run = LiveRun(
-                lease=batch.lease,
-                item=position,
-                attempt=batch.attempt,
-                rank=batch.part.rank if batch.part else None,
-                stdout=outputs[0],
-                stderr=outputs[1],
-            )
+            ends = {each: windows.get((position, each)) or _stored_output(details, each) for each in _STREAMS}
+            which = {"lease": batch.lease, "item": position, "attempt": batch.attempt}
+            run = LiveRun.model_validate(which | ends | {"rank": batch.part.rank if batch.part else None})
             if self.room <= 0 or not self._add(batch.member, run, ending=details):
                 return False
         ended = batch.items | batch.stopped

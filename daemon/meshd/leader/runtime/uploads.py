@@ -39,16 +39,13 @@ class _PartialFile:
         self.offset += len(piece)
 
 
+@dataclass(eq=False)
 class Uploads:
-    def __init__(
-        self,
-        store: Store,
-        ask: Callable[[BeginUpload, None], Awaitable[object]],
-        feed: Callable[[UploadEnded], None],
-    ) -> None:
-        self._store = store
-        self._ask = ask
-        self._feed = feed
+    _store: Store
+    _ask: Callable[[BeginUpload, None], Awaitable[object]]
+    _feed: Callable[[UploadEnded], None]
+
+    def __post_init__(self) -> None:
         self._partial = LRUCache[str, _PartialFile](_MAX_PARTIAL_FILES)
         # Two clients can send the same file at once.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

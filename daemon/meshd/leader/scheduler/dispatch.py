@@ -37,7 +37,7 @@ class Scheduler:
         workload = self._workloads[job]
         startable = job.scheduling_class.viable and not (job.blockers or job.at_cap or self._is_held(job))
         if startable and workload.leasable:
-            self._state.queue.add(job, workload.likeness())
+            self._state.queue.add(job, workload.retry_group())
         else:
             self._state.queue.remove(job)
             workload.on_unqueued()
@@ -46,8 +46,8 @@ class Scheduler:
         state = self._state
         freed = sorted(filter(state.members.up.__contains__, state.agenda.take_freed_members()))
         if roomy := {name for name in freed if state.members[name].capacity.free_millicpus > 0}:
-            for kind in state.eligibility.classes.values():
-                kind.may_fit |= roomy & kind.eligible
+            for scheduling_class in state.eligibility.classes.values():
+                scheduling_class.may_fit |= roomy & scheduling_class.eligible
         self._placer.begin_dispatch()
         filled = dict.fromkeys(freed)
         for _ in range(_MAX_SLOTS_AN_EVENT):
@@ -56,8 +56,8 @@ class Scheduler:
             for member in members:
                 filled[member.name] = None
                 if member.capacity.free_millicpus <= 0:
-                    for kind in state.queue.classes:
-                        kind.may_fit.discard(member.name)
+                    for scheduling_class in state.queue.classes:
+                        scheduling_class.may_fit.discard(member.name)
         else:
             state.timers.set(state.now, state.agenda.ask_for_dispatch, Timer.DISPATCH)
             return
@@ -67,7 +67,7 @@ class Scheduler:
     def _grant_next_slot(self) -> list[Member]:
         """Gives a slot to the first waiting job that fits somewhere, and returns the slot's members."""
         queue, full = self._state.queue, self._placer.full
-        wanted = {kind for kind in queue.classes if kind.may_fit} - full
+        wanted = {each for each in queue.classes if each.may_fit} - full
         for job in queue.in_order(wanted.__contains__) if wanted else ():
             workload = self._workloads[job]
             if members := workload.grant_slot(self._placer):
@@ -76,7 +76,7 @@ class Scheduler:
                 else:
                     queue.served(job, members)
                     if job.entry and job.entry.overdue:
-                        queue.set_overdue(job, workload.likeness(), overdue=False)
+                        queue.set_overdue(job, workload.retry_group(), overdue=False)
                 return members
             if job.scheduling_class in full:
                 wanted.remove(job.scheduling_class)
@@ -103,22 +103,19 @@ class Scheduler:
         return bool(job.record.outcome or job.held_back or job.unattended or self._state.jobs.adopting(job))
 
     def _may_keep(self, member: Member, slot: Slot) -> bool:
-        """Whether the slot may go on.
-
-        It is left to drain if a job that goes first could use what it holds.
-        """
+        """Whether the slot may go on. It is left to drain if a job that goes first could use its claim."""
         queue, freed = self._state.queue, member.capacity_without([slot])
         if not queue.capacity_for(slot.job, member, freed).admits(slot.claim, member.profile.devices):
             return False
         own_key, passed = queue.key(slot.job), set[SchedulingClass]()
-        for other in queue.in_order(lambda kind: member.name in kind.eligible and kind not in passed):
+        for other in queue.in_order(lambda each: member.name in each.eligible and each not in passed):
             if queue.key(other) >= own_key:
                 break
             # A job that needs more than this member says so with a reservation.
-            kind = other.scheduling_class
-            if self._workloads[other].fits_one_member and claim_for(kind.document, member.view, freed):
+            document = other.scheduling_class.document
+            if self._workloads[other].fits_one_member and claim_for(document, member.view, freed):
                 return False
-            passed.add(kind)
+            passed.add(other.scheduling_class)
         return True
 
 
@@ -137,7 +134,7 @@ def review_reservations(state: LeaderState, workloads: Workloads) -> None:
     nothing, and a job that goes earlier can take it over. So no two jobs can wait for each other.
     """
     firsts: dict[SchedulingClass, Workload] = {}
-    for job in state.queue.in_order(lambda kind: kind not in firsts):
+    for job in state.queue.in_order(lambda each: each not in firsts):
         firsts[job.scheduling_class] = workloads[job]
     for workload in firsts.values():
         if workload.job.entry:
@@ -149,20 +146,19 @@ def review_reservations(state: LeaderState, workloads: Workloads) -> None:
 
 
 def _review(state: LeaderState, workload: Workload, entry: QueueEntry) -> None:
-    job, kind, queue = workload.job, workload.job.scheduling_class, state.queue
+    job, scheduling_class, queue = workload.job, workload.job.scheduling_class, state.queue
     if not all(member.name in job.eligible for member in entry.reserved):
         queue.unreserve(entry)
-    if state.now >= kind.reserve_at and (not entry.reserved or state.now >= entry.review_at):
+    if state.now >= scheduling_class.reserve_at and (not entry.reserved or state.now >= entry.review_at):
         pause = _SECONDS_A_MEMBER * len(job.eligible) + _SECONDS_A_CLASS * len(queue.classes)
-        kind.reserve_at = state.now + pause
+        scheduling_class.reserve_at = state.now + pause
         members = [state.members[name] for name in job.eligible]
         members.sort(key=lambda each: (-each.capacity.free_millicpus, each.name))
-        targets = workload.reservation_targets(
-            each for each in members if not queue.binding_reservation(job, each)
-        )
+        unbound = (each for each in members if not queue.binding_reservation(job, each))
+        targets = workload.reservation_targets(unbound)
         outsized = not all(target.one_suffices for target in targets)
         queue.reserve(job, entry, {target.member: target.claim for target in targets}, outsized=outsized)
         if not targets:
-            queue.set_overdue(job, workload.likeness(), overdue=False)
+            queue.set_overdue(job, workload.retry_group(), overdue=False)
     if entry.outsized and workload.starving and state.now >= entry.since + OVERDUE_SECONDS:
-        queue.set_overdue(job, workload.likeness(), overdue=True)
+        queue.set_overdue(job, workload.retry_group(), overdue=True)

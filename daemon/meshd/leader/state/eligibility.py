@@ -109,9 +109,8 @@ class EligibilityTable:
         program, until = job.document.program_key, self._journal.clock + MARK_SECONDS
         if program not in member.record.marks:
             self._journal.record(mark := Marked(member=member.name, program=program, why=why, until=until))
-            self._journal.log(
-                "warning", "member marked", job=job.id, member=member.name, program=program, why=why
-            )
+            where = {"job": job.id, "member": member.name}
+            self._journal.log("warning", "member marked", **where, program=program, why=why)
             self._unmark_later(member, mark)
             self.refresh(member)
 
@@ -147,9 +146,8 @@ class EligibilityTable:
         marked = self._is_marked(document)
         key = class_key(document, memory, refusals, marked=marked)
         if key not in self.classes:
-            self.classes[key] = new = SchedulingClass(
-                key, with_memory(document, memory), marked, dict(refusals)
-            )
+            new = SchedulingClass(key, with_memory(document, memory), marked, dict(refusals))
+            self.classes[key] = new
             # One that is joining is considered when it has joined.
             for member in self._members.values():
                 if member.name not in self._members.joining:
@@ -159,9 +157,8 @@ class EligibilityTable:
     def _round_down_to(self, size: int) -> None:
         """Moves the jobs that fit a member of this new size, but were rounded up past it."""
         next_step = self._sizes.rounded(size + 1)
-        for rounded in [
-            each for each in self.classes.values() if size < each.document.needs.memory <= next_step
-        ]:
+        affected = [each for each in self.classes.values() if size < each.document.needs.memory <= next_step]
+        for rounded in affected:
             for job in [self._jobs[each] for each in rounded.jobs]:
                 if job.document.needs.memory <= size:
                     self._move(job, self._class(job.document, size, job.refusals))

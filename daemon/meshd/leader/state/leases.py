@@ -5,6 +5,7 @@ or when its holder's heartbeat lists less, and it ends when nothing is left. `le
 """
 
 from collections import Counter
+from dataclasses import dataclass
 
 from meshd.leader.state.agenda import Agenda
 from meshd.leader.state.entities import Gang, Lease, Member, OpenJob, Slot
@@ -29,24 +30,17 @@ from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.resources import Claim, Part
 
 
+@dataclass(eq=False)
 class LeaseTable:
-    def __init__(
-        self,
-        epoch: Epoch,
-        journal: Journal,
-        agenda: Agenda,
-        orders: OrderBook,
-        members: MemberTable,
-        jobs: JobTable,
-        queue: JobQueue,
-    ) -> None:
-        self._epoch = epoch
-        self._journal = journal
-        self._agenda = agenda
-        self._orders = orders
-        self._members = members
-        self._jobs = jobs
-        self._queue = queue
+    _epoch: Epoch
+    _journal: Journal
+    _agenda: Agenda
+    _orders: OrderBook
+    _members: MemberTable
+    _jobs: JobTable
+    _queue: JobQueue
+
+    def __post_init__(self) -> None:
         self.granted = 0
         self.slots_held = 0
         # The leader's own member, while it has leases that are not in the journal.
@@ -155,10 +149,7 @@ class LeaseTable:
         member.reconciled, member.orphans = None, []
 
     def journal_own_leases(self) -> None:
-        """Records the leases of the leader's own member.
-
-        It usually dies with the leader, and cannot report.
-        """
+        """Records the leases of the leader's own member, which usually dies with it and cannot report."""
         if me := self._unjournalled:
             self._unjournalled = None
             recorded = {each.id: each for each in me.record.hosting or ()}
@@ -216,14 +207,12 @@ class LeaseTable:
             assert self._jobs.is_open(lease.job), f"{lease.id} outlives its job"
             assert lease.job.leases.get(lease.id) is lease, f"{lease.id} is unknown to its job"
             if lease.state is not LeaseState.REVOKED:
-                assert (lease.state in ACTIVE) == (member.reconciled is not None), (
-                    f"{lease.id}: {lease.state}"
-                )
+                heard = member.reconciled is not None
+                assert (lease.state in ACTIVE) == heard, f"{lease.id}: {lease.state}"
 
     def _add(self, state: LeaseState, holding: Holding, job: OpenJob, member: Member, items: Ranges) -> Lease:
-        lease = Lease(
-            holding.id, job, member, member.record.incarnation, state, holding, items, self._journal.now
-        )
+        holder, now = member.record.incarnation, self._journal.now
+        lease = Lease(holding.id, job, member, holder, state, holding, items, now)
         job.contested |= items - job.pending
         job.pending -= items
         job.leases[lease.id] = member.leases[lease.id] = lease
@@ -351,9 +340,8 @@ def _validate_job(job: OpenJob, slots: list[tuple[Member, Slot]]) -> None:
     settled, leased = job.record.settled, Ranges.union(lease.items for lease in job.leases.values())
     assert not job.pending & settled, f"job {job.id} has settled items pending"
     assert not job.pending & leased, f"job {job.id} has leased items pending"
-    assert job.pending | leased | settled == Ranges.span(0, job.record.admitted.total), (
-        f"job {job.id} lost items"
-    )
+    every = Ranges.span(0, job.record.admitted.total)
+    assert job.pending | leased | settled == every, f"job {job.id} lost items"
     assert job.slots == Counter(member.name for member, _ in slots), f"job {job.id} miscounts its slots"
     alone = sum(not slot.leases[0].holding.part for _, slot in slots)
     assert job.running == alone + len(job.gangs), f"job {job.id} miscounts what runs"

@@ -114,14 +114,10 @@ class MemberTable(Mapping[str, Member]):
     def update_profile(self, member: Member) -> bool:
         """Rebuilds the member's profile if what it is made of has changed, and returns whether it did."""
         member.cached_view = None
-        record, heartbeat, digest = (
-            member.record,
-            member.heartbeat,
-            member.inventory and member.inventory.digest,
-        )
-        joining = record.up and not (
-            heartbeat and heartbeat.inventory == digest and member.reconciled is not None
-        )
+        record, heartbeat = member.record, member.heartbeat
+        digest = member.inventory and member.inventory.digest
+        reported = heartbeat and heartbeat.inventory == digest and member.reconciled is not None
+        joining = record.up and not reported
         facts = record.up, record.cordoned, record.incarnation.start, [*record.marks.values()]
         if (source := (facts, digest, member.availability, joining)) == member.profile_source:
             return False
@@ -155,10 +151,6 @@ def _profile(member: Member, *, leader: bool, joining: bool) -> MemberView:
         offer = member.inventory.offer
         fields |= {name: getattr(offer, name) for name in _OFFERED}
         fields["unknown_fields"] = sorted(_KNOWN_FIELDS.difference(offer.job_fields))
-        fields["devices"] = [
-            device.model_copy(update={"unavailable": why})
-            if (why := availability.devices.get(device.key))
-            else device
-            for device in offer.devices
-        ]
+        reserved = {key: {"unavailable": why} for key, why in availability.devices.items() if why}
+        fields["devices"] = [each.model_copy(update=reserved.get(each.key)) for each in offer.devices]
     return _BLANK.model_copy(update=fields)

@@ -39,8 +39,8 @@ class JobQueue:
         """Where the job stands, or would stand if it were waiting. Lower goes first."""
         return self._backlog.key(job.id, job.document.priority, job.document.user or "", self._journal.now)
 
-    def add(self, job: OpenJob, likeness: Hashable) -> None:
-        """Queues a job, or moves it. `likeness` is from its workload."""
+    def add(self, job: OpenJob, retry_group: Hashable) -> None:
+        """Queues a job, or moves it. `retry_group` is from its workload."""
         kind, document = job.scheduling_class, job.document
         # Results change a job all the time. Only retries, which choose among members, make that worth a look.
         if job.entry is None or job.record.retries:
@@ -52,7 +52,7 @@ class JobQueue:
         if kind not in self.classes and len(self.classes) < _FEW_CLASSES:
             self._agenda.ask_for_reservations()
         user, overdue = document.user or "", job.entry.overdue
-        self._backlog.add(job.id, document.priority, user, kind, overdue=overdue, likeness=likeness)
+        self._backlog.add(job.id, document.priority, user, kind, overdue=overdue, group=retry_group)
 
     def remove(self, job: OpenJob) -> None:
         if job.entry:
@@ -60,10 +60,10 @@ class JobQueue:
             job.entry = None
             self._backlog.discard(job.id)
 
-    def set_overdue(self, job: OpenJob, likeness: Hashable, *, overdue: bool) -> None:
+    def set_overdue(self, job: OpenJob, retry_group: Hashable, *, overdue: bool) -> None:
         if (entry := job.entry) and entry.overdue != overdue:
             entry.overdue = overdue
-            self.add(job, likeness)
+            self.add(job, retry_group)
 
     def served(self, job: OpenJob, members: list[Member]) -> None:
         """Restarts the wait of a job that has just got a slot on each of these members, and wants more."""

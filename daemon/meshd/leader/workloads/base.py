@@ -84,16 +84,13 @@ class Workload(ABC):
         targets = self._cheapest_targets(members, count + CHOICE)
         return [] if all(target.any_suffices for target in targets) else targets[:count]
 
-    def likeness(self) -> Hashable:
+    def retry_group(self) -> Hashable:
         """A value that is equal for jobs whose few pending retries suit the same members, or None."""
         job, retries = self.job, self.job.record.retries
         if not 0 < len(retries) <= _FEW_RETRIES or job.pending - Ranges.union(each.items for each in retries):
             return None
-        return frozenset(
-            (each.failed_on, job.record.on_last_attempt(each), each.crashes)
-            for each in retries
-            if each.items & job.pending
-        )
+        waiting = (each for each in retries if each.items & job.pending)
+        return frozenset((each.failed_on, job.record.on_last_attempt(each), each.crashes) for each in waiting)
 
     # Events.
 
@@ -106,10 +103,7 @@ class Workload(ABC):
         return
 
     def on_result(self, batch: ResultBatch, folded: Folded, lease: Lease | None) -> None:
-        """Acts on a batch that the ledger has folded.
-
-        `lease` is the one that it came from, if that is known.
-        """
+        """Acts on a batch that the ledger has folded. `lease` is where it came from, if that is known."""
         if lease:
             self.state.leases.shrink(lease, lease.items - batch.items)
 
@@ -143,10 +137,8 @@ class Workload(ABC):
 
     def shortfall(self) -> str | None:
         """What the fleet lacks for the job, even if it were empty."""
-        job = self.job
-        return (
-            None if job.scheduling_class.able else job.scheduling_class.shortfall(job.document, job.refusals)
-        )
+        job, scheduling_class = self.job, self.job.scheduling_class
+        return None if scheduling_class.able else scheduling_class.shortfall(job.document, job.refusals)
 
     def obstacle(self) -> str | None:
         """What keeps the job waiting, other than a full fleet."""
@@ -181,10 +173,7 @@ class Workload(ABC):
         pace: Pace | None = None,
         extras: Mapping[str, object] | None = None,
     ) -> None:
-        """Leases `items` of `work` to the member, and tells it.
-
-        `extras` are further fields of the `Grant`.
-        """
+        """Leases `items` of `work` to the member, and tells it. `extras` are more fields of the `Grant`."""
         state, admitted = self.state, self.job.record.admitted
         if chunks := admitted.chunks:
             items, chunks = within_chunks(items, chunks, self.job.document.batch or 1)

@@ -76,17 +76,17 @@ class BatchWorkload(Workload):
             running = slot.leases[0].holding
             self._lease(member, work, running.claim, running.slot)
 
-    def likeness(self) -> Hashable:
-        retries = super().likeness()
+    def retry_group(self) -> Hashable:
+        retries = super().retry_group()
         return None if retries is None else (retries, frozenset(filter(self._is_suspect, self._streaks)))
 
     def on_result(self, batch: ResultBatch, folded: Folded, lease: Lease | None) -> None:
         super().on_result(batch, folded, lease)
         if batch.items:
             self._mark_broken_members(batch, folded)
-            self._last_pace = self._paces[batch.member] = lease_size.updated_pace(
-                self._paces.get(batch.member), len(batch.items), batch.seconds, batch.size
-            )
+            earlier = self._paces.get(batch.member)
+            pace = lease_size.updated_pace(earlier, len(batch.items), batch.seconds, batch.size)
+            self._last_pace = self._paces[batch.member] = pace
 
     def on_end(self) -> None:
         """Lets the runners exit that can serve no other job."""
@@ -96,11 +96,9 @@ class BatchWorkload(Workload):
                 self.state.orders.job_ended(member, self.job.token)
 
     def why_full(self) -> str:
-        return (
-            super().why_full()
-            if self._untried()
-            else "its retries wait for a member that has not failed them"
-        )
+        if self._untried():
+            return super().why_full()
+        return "its retries wait for a member that has not failed them"
 
     def _lease(self, member: Member, work: Work, claim: Claim | None, slot: str | None = None) -> None:
         items = work.items.first_spans(_MAX_SPANS).slice(0, self._lease_size(member, work))
@@ -132,10 +130,8 @@ class BatchWorkload(Workload):
         # In a large fleet the leader's message rate comes before a short tail, and before a fresh start
         # on each member. The floor rises from nothing as the fleet grows.
         pace, floor = pace or self._last_pace, (target - TARGET_SECONDS) / 2
-        return max(
-            size,
-            lease_size.lease_size(pace, queued=ITEMS, members=1, slots=1, batch=self._batch, target=floor),
-        )
+        least = lease_size.lease_size(pace, queued=ITEMS, members=1, slots=1, batch=self._batch, target=floor)
+        return max(size, least)
 
     def _equivalent_slots(self, member: Member) -> float:
         """The job's slots, counted in slots as fast as this member's."""
@@ -169,9 +165,8 @@ class BatchWorkload(Workload):
             return name in retry.failed_on, last_attempt and self._is_suspect(name)
 
         own = risk(member.name)
-        return not any(own) or all(
-            own <= risk(name) or self._filled_by_replicas(name) for name in self.job.eligible
-        )
+        no_safer = (own <= risk(name) or self._filled_by_replicas(name) for name in self.job.eligible)
+        return not any(own) or all(no_safer)
 
     def _filled_by_replicas(self, name: str) -> bool:
         member = self.state.members[name]

@@ -31,9 +31,8 @@ class GangWorkload(Workload):
         job, item, seen = self.job, self.leasable.first, dict[str, Placement]()
         enough = len(job.scheduling_class.may_fit) >= job.document.gang_size
         fitting = self._best_first(placer, self._shunned(item)) if enough else ()
-        chosen = pick_gang(
-            job.document, (seen.setdefault(each.member.name, each).member.profile for each in fitting)
-        )
+        profiles = (seen.setdefault(each.member.name, each).member.profile for each in fitting)
+        chosen = pick_gang(job.document, profiles)
         if not chosen:
             placer.give_up(job)
             return []
@@ -44,9 +43,8 @@ class GangWorkload(Workload):
         if document.gang_size == 1:
             return super().reservation_targets(members)
         # Any one host may be the one that completes a slice.
-        targets = self._cheapest_targets(
-            members, None if document.slice_type else document.gang_size + CHOICE
-        )
+        limit = None if document.slice_type else document.gang_size + CHOICE
+        targets = self._cheapest_targets(members, limit)
         claims = {target.member.name: target.claim for target in targets}
         chosen = pick_gang(document, (target.member.profile for target in targets)) or ()
         return [Target(self.state.members[each.name], claims[each.name]) for each in chosen]
@@ -120,10 +118,7 @@ class GangWorkload(Workload):
         return self._retry_state(item).failed_on
 
     def _spread(self) -> Mapping[str, int]:
-        """By member, a number that orders members before their score does.
-
-        Lower goes first; the default is 0.
-        """
+        """By member, a number that orders members before their score does: lower first, by default 0."""
         return {}
 
     def _best_first(self, placer: Placer, shunned: Set[str]) -> Iterator[Placement]:
@@ -164,10 +159,8 @@ class GangWorkload(Workload):
         run = self.job.record.gangs.get(gang.token)
         if (run and (run.failure or run.judged)) or not self._is_unsettled(gang):
             return False
-        if gang.state is GangState.ADOPTED and any(
-            other.items == gang.items and other.state in (GangState.WAITING, GangState.RUNNING)
-            for other in self.job.gangs.values()
-        ):
+        states = (other.state for other in self.job.gangs.values() if other.items == gang.items)
+        if gang.state is GangState.ADOPTED and not {GangState.WAITING, GangState.RUNNING}.isdisjoint(states):
             return False
         running = {rank for rank, lease in gang.parts.items() if lease.state is not LeaseState.REVOKED}
         return len(running.union(run.succeeded if run else ())) == gang.size
@@ -176,9 +169,8 @@ class GangWorkload(Workload):
         """Records that the gang broke through no fault of its item, so that no attempt is charged."""
         run = self.job.record.gangs.get(gang.token)
         if not (run and run.judged) and self._is_unsettled(gang):
-            self.state.journal.record(
-                Judged(job=self.job.id, gang=gang.token, items=gang.items, charged=False)
-            )
+            excused = Judged(job=self.job.id, gang=gang.token, items=gang.items, charged=False)
+            self.state.journal.record(excused)
 
     def _end(self, gang: Gang) -> None:
         """Closes a gang with no part left, and charges an attempt if one failed and nothing excused it."""
@@ -205,6 +197,5 @@ def _port(member: Member, seed: str) -> int:
     """
     ports = member.ports
     at = crc32(seed.encode()) % len(ports)
-    return next(
-        (port for port in chain(ports[at:], ports[:at]) if port not in member.capacity.ports), ports[at]
-    )
+    free = (port for port in chain(ports[at:], ports[:at]) if port not in member.capacity.ports)
+    return next(free, ports[at])

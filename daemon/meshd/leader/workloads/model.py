@@ -14,7 +14,7 @@ from meshd.leader.workloads.gang import has_free_port, has_passing_port
 from meshd.leader.workloads.placer import Placement, Placer, Target, passing_slots
 from meshd.leader.workloads.service import ServiceWorkload
 from meshd.scheduling.capacity import Capacity
-from meshd.scheduling.filter import PASSING, has_engine, rejections
+from meshd.scheduling.filter import TEMPORARY, has_engine, rejections
 from meshd.scheduling.picks import grouped, shortfall_of
 from meshd.scheduling.score import natural
 from meshd.serving import placement
@@ -70,9 +70,8 @@ class ModelWorkload(ServiceWorkload):
 
     def reservation_targets(self, members: Iterable[Member]) -> list[Target]:
         usable = filter(has_passing_port, members)
-        found = self._place(
-            {each.name: each.capacity_without(passing_slots(each, self.job)) for each in usable}
-        )
+        free = {each.name: each.capacity_without(passing_slots(each, self.job)) for each in usable}
+        found = self._place(free)
         return [Target(each.member, each.claim) for each in found[1]] if found else []
 
     def on_unqueued(self) -> None:
@@ -131,16 +130,14 @@ class ModelWorkload(ServiceWorkload):
         return placement.shortfall(job.document, self._model, views)
 
     def candidates(self) -> list[Candidate]:
-        return self._candidates(
-            {name: self.state.members[name].capacity for name in self.job.eligible}, _MAX_SHOWN
-        )
+        free = {name: self.state.members[name].capacity for name in self.job.eligible}
+        return self._candidates(free, _MAX_SHOWN)
 
     def _place(self, free: Mapping[str, Capacity]) -> tuple[Candidate, list[Placement]] | None:
         """Finds the best candidate among the members in `free`, and turns it into claims, by rank."""
         for candidate in self._candidates(free, 1):
-            parts = [
-                Placement(self.state.members[each.member], self._claim(each)) for each in candidate.parts
-            ]
+            members = self.state.members
+            parts = [Placement(members[each.member], self._claim(each)) for each in candidate.parts]
             if all(free[each.member.name].admits(each.claim, each.member.profile.devices) for each in parts):
                 return candidate, parts
         return None
@@ -150,14 +147,10 @@ class ModelWorkload(ServiceWorkload):
         if not self._model.sized:
             return []
         job = self.job
-        own = {
-            name: [
-                [each.key for each in slot.claim.devices]
-                for slot in self.state.members[name].slots.values()
-                if slot.job is job
-            ]
-            for name in job.slots
-        }
+        own: dict[str, list[list[str]]] = {}
+        for name in job.slots:
+            claims = (slot.claim for slot in self.state.members[name].slots.values() if slot.job is job)
+            own[name] = [[each.key for each in claim.devices] for claim in claims]
         views = self._views(free)
         idle = [view for view in views if not view.busy]
         found = placement.candidates(job.document, self._model, idle, own, limit=limit)
@@ -174,11 +167,8 @@ class ModelWorkload(ServiceWorkload):
     def _may_be_main(self, member: Member) -> bool:
         document = self.job.document
         causes = {each.cause for each in rejections(document, member.profile)}
-        return (
-            member.name not in self.job.refusals
-            and has_engine(document, member.profile)
-            and causes <= PASSING
-        )
+        refused = member.name in self.job.refusals
+        return not refused and has_engine(document, member.profile) and causes <= TEMPORARY
 
     def _claim(self, part: Candidate) -> Claim:
         devices = [

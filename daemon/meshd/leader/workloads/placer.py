@@ -119,9 +119,8 @@ def target_on(member: Member, job: OpenJob, now: float) -> Target | None:
     for slot in slots:
         capacity.remove(slot.claim)
         if claim := claim_for(document, view, capacity):
-            return Target(
-                member, claim, now - slot.leases[0].since, suffices[_kind(slot)], all(suffices.values())
-            )
+            age = now - slot.leases[0].since
+            return Target(member, claim, age, suffices[_kind(slot)], all(suffices.values()))
     return None
 
 

@@ -79,9 +79,8 @@ class ServiceWorkload(GangWorkload):
             if lease.state in ACTIVE and lease.port and not (holding.part and holding.part.rank):
                 host = member.profile.address or member.name
                 url = f"http://[{host}]:{lease.port}" if ":" in host else f"http://{host}:{lease.port}"
-                found.append(
-                    Endpoint(index=lease.items.first, member=member.name, url=url, ready=holding.ready)
-                )
+                replica = lease.items.first
+                found.append(Endpoint(index=replica, member=member.name, url=url, ready=holding.ready))
         return sorted(found, key=lambda each: each.index)
 
     def _work(self, item: int) -> Work:
@@ -107,9 +106,8 @@ class ServiceWorkload(GangWorkload):
         self._crash_loops[replica] = CrashLoop(batch.member, why, streak)
         self._backing_off |= lease.items
         rest = min(_MAX_BACKOFF, _MIN_BACKOFF * 2 ** min(streak, 16))
-        state.timers.set(
-            state.now + rest, partial(self._end_backoff, replica), Timer.BACKOFF, job.id, replica
-        )
+        restart = partial(self._end_backoff, replica)
+        state.timers.set(state.now + rest, restart, Timer.BACKOFF, job.id, replica)
         fields = {"job": job.id, "index": replica, "member": batch.member, "why": why, "rest": rest}
         state.journal.log("warning", "replica ended", **fields)
 

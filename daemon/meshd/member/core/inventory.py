@@ -37,11 +37,9 @@ class LocalInventory:
             each.key: DeviceLoad(**{name: getattr(each, name) for name in _LOAD_FIELDS})
             for each in survey.devices
         }
-        self.amend(
-            devices=[each.model_copy(update=dict.fromkeys(_LOAD_FIELDS)) for each in survey.devices],
-            labels=survey.labels | self._configured_labels,
-            device_errors=survey.errors,
-        )
+        devices = [each.model_copy(update=dict.fromkeys(_LOAD_FIELDS)) for each in survey.devices]
+        labels = survey.labels | self._configured_labels
+        self.amend(devices=devices, labels=labels, device_errors=survey.errors)
 
     def amend(self, **facts: object) -> None:
         if any(getattr(self.offer, name) != value for name, value in facts.items()):
@@ -79,8 +77,7 @@ class LocalInventory:
         return frozenset(self._seen if everything else self._seen - usable)
 
     def _build_view(self) -> MemberView:
-        devices = [
-            each.model_copy(update={"unavailable": self.why_reserved(each)}) for each in self.offer.devices
-        ]
+        present = self.offer.devices
+        devices = [each.model_copy(update={"unavailable": self.why_reserved(each)}) for each in present]
         shared = (Offer.model_fields.keys() & MemberView.model_fields.keys()) - {"devices"}
         return MemberView(name=self._name, devices=devices, **self.offer.model_dump(include=shared))

@@ -133,11 +133,8 @@ class LocalLeases:
 
     def timed(self) -> list[LocalLease]:
         """The leases that a clock can stop. Most are not, and a large machine holds hundreds."""
-        return [
-            held
-            for held in self.leases.values()
-            if held.expires is not None or held.state is WAITING or held.devices
-        ]
+        every = self.leases.values()
+        return [held for held in every if held.expires is not None or held.state is WAITING or held.devices]
 
     def fits(self, grant: Grant, job: JobDocument) -> bool:
         """Whether the grant fits the free capacity or, if its slot is in use, may queue there."""
@@ -164,9 +161,8 @@ class LocalLeases:
     def accept(self, grant: Grant, job: JobDocument, expires: float | None, start_by: float) -> list[Effect]:
         lease, claim = grant.lease, _claim(grant, job)
         state, devices = WAITING if lease.waiting else QUEUED, self._inventory.claimed(claim)
-        held = LocalLease(
-            grant, job, rules_for(job, lease.part), state, devices, expires, start_by, lease.items
-        )
+        rules = rules_for(job, lease.part)
+        held = LocalLease(grant, job, rules, state, devices, expires, start_by, lease.items)
         self.leases[lease.id] = held
         self.changed |= lease.waiting
         if slot := self._slots.get(lease.slot):
@@ -207,11 +203,8 @@ class LocalLeases:
         return [Discard(held.id) for held in fresh if held.active]
 
     def evict(self, leases: Iterable[LocalLease], max_grace: float, now: float) -> list[Effect]:
-        return [
-            effect
-            for each in list(leases)
-            for effect in self._stop(each, min(each.job.grace, max_grace), now)
-        ]
+        stops = (self._stop(each, min(each.job.grace, max_grace), now) for each in list(leases))
+        return [effect for effects in stops for effect in effects]
 
     def expire(self, now: float) -> list[Effect]:
         due = [held for held in self.timed() if held.stop_at <= now]

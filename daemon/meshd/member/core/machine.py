@@ -57,9 +57,8 @@ class MemberMachine:
         effects = [*self.holdings.expire(now), *self._dispatch(event, now), *self._outbox.next(now)]
         effects += self._evictor.abandon_stuck(now)
         if (availability := self.availability) != before:
-            effects.append(
-                Log("info", "availability changed", availability.model_dump(exclude_defaults=True))
-            )
+            fields = availability.model_dump(exclude_defaults=True)
+            effects.append(Log("info", "availability changed", fields))
             if availability.busy or availability.unavailable:
                 self.holdings.hand_back_queued()
         stored = self._outbox.acknowledged
@@ -228,9 +227,6 @@ class DeviceEvictor:
         reasons = {each.key: why for each in held.devices if (why := why_not(each))}
         if not reasons or not (stops := self._leases.evict([held], grace, now)):
             return []
-        fields = {
-            "job": held.grant.lease.job,
-            "devices": ",".join(reasons),
-            "why": next(iter(reasons.values())),
-        }
+        why = next(iter(reasons.values()))
+        fields = {"job": held.grant.lease.job, "devices": ",".join(reasons), "why": why}
         return [Log("info", "evicting from a device", fields), *stops]

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
@@ -50,10 +51,8 @@ class ItemTimes:
 
     @property
     def changed(self) -> bool:
-        return any(
-            not 1 / _NOTABLE_RATIO < self._published.get(program, 0) / seconds < _NOTABLE_RATIO
-            for program, seconds in self._seconds.items()
-        )
+        ratios = (self._published.get(program, 0) / seconds for program, seconds in self._seconds.items())
+        return any(not 1 / _NOTABLE_RATIO < ratio < _NOTABLE_RATIO for ratio in ratios)
 
     def publish(self) -> dict[str, float]:
         self._published = dict(self._seconds)
@@ -71,15 +70,15 @@ class HeartbeatState(NamedTuple):
     leaving: bool
 
 
+@dataclass(eq=False)
 class LeaderReporter:
-    def __init__(
-        self,
-        me: Incarnation,
-        inventory: LocalInventory,
-        leases: LocalLeases,
-        subjects: Subjects,
-        timings: Timings,
-    ) -> None:
+    _me: Incarnation
+    _inventory: LocalInventory
+    _leases: LocalLeases
+    _subjects: Subjects
+    _timings: Timings
+
+    def __post_init__(self) -> None:
         self.wake_at = -math.inf
         # Set when the leader knows nothing of this member.
         self.needs_introduction = True
@@ -88,13 +87,8 @@ class LeaderReporter:
         # Any heartbeat can be lost or overwritten, so each repeats what the leader has not acknowledged.
         self._unacknowledged: deque[Refusal | Eviction] = deque(maxlen=_MAX_UNACKNOWLEDGED)
         self._numbers = count(1)
-        self._me = me
-        self._inventory = inventory
-        self._leases = leases
-        self._subjects = subjects
-        self._timings = timings
         self._announced: Availability | None = None
-        self._announced_offer = inventory.offer
+        self._announced_offer = self._inventory.offer
         self._beat = 0
         self._beats_sent: dict[int, float] = {}
         self._withdrawn_until: dict[str, float] = {}
@@ -106,9 +100,8 @@ class LeaderReporter:
         # A gang restarts once, however many of its parts were running: see `_withdrawals`.
         if items and not held.rules.has_peers:
             lease, number = held.grant.lease, next(self._numbers)
-            self._unacknowledged.append(
-                Eviction(job=lease.job, token=lease.token, items=items, number=number)
-            )
+            eviction = Eviction(job=lease.job, token=lease.token, items=items, number=number)
+            self._unacknowledged.append(eviction)
 
     def add_refusal(self, refusal: Refusal) -> None:
         self._unacknowledged.append(refusal.model_copy(update={"number": next(self._numbers)}))

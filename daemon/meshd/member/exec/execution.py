@@ -156,11 +156,8 @@ class LeaseExecution:
 
     async def _report_when_ready(self, hosts: list[str], port: int) -> None:
         if await workloads.wait_until_ready(self._run, hosts, port) != hosts[0]:
-            self._log.warning(
-                "a replica listens on loopback only, so other machines cannot reach it",
-                job=self._lease.job,
-                port=port,
-            )
+            event = "a replica listens on loopback only, so other machines cannot reach it"
+            self._log.warning(event, job=self._lease.job, port=port)
         self._context.on_progress(Progress(self._lease.id, ready=True))
 
     async def _progress(self, invocation: Invocation, outcome: Outcome) -> Progress:
@@ -241,9 +238,8 @@ class LeaseExecution:
 
     def _hand_back_rest(self) -> None:
         items, self._kept = self._lease.items, self._started
-        self._context.on_progress(
-            Progress(self._lease.id, unstarted=items.slice(self._kept, len(items)), overran=True)
-        )
+        unstarted = items.slice(self._kept, len(items))
+        self._context.on_progress(Progress(self._lease.id, unstarted=unstarted, overran=True))
 
     async def _invoke_with_files(self, invocation: Invocation, scratch: Scratch) -> Outcome:
         try:

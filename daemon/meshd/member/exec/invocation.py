@@ -134,9 +134,8 @@ class Invocation:
                 position = self.items.slice(offset, offset + 1).first
                 spool, name = self._spools[offset, stream], f"{lease.id}-{position}-{stream}"
                 written = await transfers.put(lease.token, name, spool.pieces(), spool.size)
-                stored = StoredOutput(
-                    name=name, chunks=written.chunks, size=spool.size, text=spool.is_text(details[stream])
-                )
+                text = spool.is_text(details[stream])
+                stored = StoredOutput(name=name, chunks=written.chunks, size=spool.size, text=text)
                 details.setdefault("stored", {})[stream] = stored.model_dump()
                 self._spools.pop((offset, stream)).close()
 
@@ -156,9 +155,8 @@ class Invocation:
         if report["blocks"]:
             values = PackedValues(report["blocks"], report["count"])
             values = values.unpacked() if self.supervisor.stopping else values
-        finished = ItemResults(
-            report["first"], values, report["details"], report["seconds"], self._peak_memory
-        )
+        first, seconds = report["first"], report["seconds"]
+        finished = ItemResults(first, values, report["details"], seconds, self._peak_memory)
         code = finished.details.get(len(values) - 1, {}).get("exit_code", 0)
         # A shell reports a child's signal as 128 more.
         self.ended_by_signal = code < 0 or 128 < code < 160
@@ -324,9 +322,8 @@ def _running_items(
     for invocation in invocations:
         if invocation.launch.token == request.token:
             offsets = invocation.running
-            for offset, item in zip(
-                offsets, invocation.items.slice(offsets.start, offsets.stop), strict=False
-            ):
+            items = invocation.items.slice(offsets.start, offsets.stop)
+            for offset, item in zip(offsets, items, strict=False):
                 if request.item in (None, item):
                     yield invocation, offset, item
 

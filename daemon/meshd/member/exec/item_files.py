@@ -107,9 +107,8 @@ class Checkpointer:
         by_signal = self.invocation.ended_by_signal
         if ended and (name := ended.writing_at_kill or (by_signal and ended.writing_at_term)):
             return f"it was stopped while {name[:200]!r} was open for writing"
-        watched = ended and (
-            ended.writing_at_term is not None or (ended.verdict and ended.writing_at_kill is not None)
-        )
+        killed = ended and ended.verdict and ended.writing_at_kill is not None
+        watched = killed or (ended and ended.writing_at_term is not None)
         if by_signal and not watched and self.scratch.has_save:
             return "it crashed, perhaps in the middle of a file"
         return None

@@ -107,12 +107,8 @@ class Launcher:
         cwd = home if program.cwd else sent or job.cwd or home
         argv = [*(program.command or program.resident or ())]
         given = job.env | program.env
-        defaults = (
-            engine.env
-            if engine
-            else workloads.torch_variables(run) | _thread_variables(claim.millicpus, given)
-        )
-        added = defaults | given
+        threads = _thread_variables(claim.millicpus, given)
+        added = (engine.env if engine else workloads.torch_variables(run) | threads) | given
         if (job.program or engine) and argv and _is_relative_path(argv[0]):
             argv[0] = os.path.join(home, argv[0])
         if job.program and argv and cwd != home:
@@ -149,13 +145,9 @@ class Launcher:
         own["PWD"] = added.get("PWD", cwd) if cwd == job.cwd else cwd
         env = {**self.environment, **added, **visible, **own, **(scratch.env if scratch else {})}
         order["env"] = {name: value for name, value in env.items() if value is not None}
-        early = tuple(
-            (name, value)
-            for name, value in added.items()
-            if name.startswith(_READ_AT_START)
-            and name != "PYTHONPATH"
-            and self.environment.get(name) != value
-        )
+        changed = ((name, value) for name, value in added.items() if self.environment.get(name) != value)
+        early = (each for each in changed if each[0].startswith(_READ_AT_START) and each[0] != "PYTHONPATH")
+        python = Interpreter(program.python or sys.executable, tuple(early))
         return Launch(
             job=lease.job,
             token=lease.token,
@@ -163,9 +155,7 @@ class Launcher:
             kind=kind,
             key=key,
             shared=_shared_between_jobs(job, kind),
-            interpreter=Interpreter(program.python or sys.executable, early)
-            if program.function
-            else Interpreter(),
+            interpreter=python if program.function else Interpreter(),
             memory_limit=job.needs.memory,
             claim=claim,
             release_seconds=visibility.release_seconds(run.devices),
@@ -183,10 +173,8 @@ class Launcher:
         job = run.job
         if job.program:
             return self._config.programs[job.program]
-        command = engine.argv if engine else job.command
-        return ProgramSettings.model_construct(
-            command=command, function=job.function, python=job.python, env={}
-        )
+        argv = engine.argv if engine else job.command
+        return ProgramSettings.model_construct(command=argv, function=job.function, python=job.python, env={})
 
 
 def _job_settings(run: Run, kind: Kind, scratch: Scratch | None) -> dict[str, Any]:
@@ -220,13 +208,8 @@ def _reuse_key(
     if kind == "command":
         return b"" if _shared_between_jobs(job, kind) else token.encode()
     devices = [(each.key, each.millis, each.memory) for each in claim.devices]
-    return codec.pack(
-        [
-            [job.program, job.runner_key, program] if _shared_between_jobs(job, kind) else token,
-            visible,
-            devices,
-        ]
-    )
+    identity = [job.program, job.runner_key, program] if _shared_between_jobs(job, kind) else token
+    return codec.pack([identity, visible, devices])
 
 
 def _shared_between_jobs(job: JobDocument, kind: Kind) -> bool:
@@ -245,10 +228,8 @@ def _is_relative_path(executable: str) -> bool:
 
 def _clean_environment(user: str | None) -> dict[str, str]:
     account = {"HOME": pwd.getpwnam(user).pw_dir, "USER": user, "LOGNAME": user} if user else {}
-    inherited = {
-        name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")
-    }
-    return inherited | account
+    names = (name for name in os.environ if name in _INHERITED or name.startswith("LC_"))
+    return {name: os.environ[name] for name in names} | account
 
 
 def _python_path(env: Mapping[str, str]) -> list[str]:
@@ -284,9 +265,8 @@ def _resolve_path(argument: str, homes: Sequence[str]) -> str:
 
 
 def _imports_from_cwd(argv: Sequence[str]) -> bool:
-    python = next(
-        (at for at, each in enumerate(argv) if _PYTHON.fullmatch(os.path.basename(each))), len(argv)
-    )
+    pythons = (at for at, each in enumerate(argv) if _PYTHON.fullmatch(os.path.basename(each)))
+    python = next(pythons, len(argv))
     for earlier, argument in pairwise(argv[python:]):
         if re.match(r"-[bBdEiIOPqsSuvx]*[mc]", argument):
             return True

@@ -20,17 +20,7 @@ from typing import Any, BinaryIO
 from meshd.base.clock import now
 from meshd.base.logs import Logger
 from meshd.files.tree import explained
-from meshd.runner.channel import (
-    CHUNK_BYTES,
-    IDLE,
-    KEPT_BYTES,
-    MARK,
-    MARK_HEADER_BYTES,
-    OFFSET,
-    STREAMS,
-    OutputRings,
-    read_mark,
-)
+from meshd.runner import channel
 from meshd_protocol import results
 from meshd_protocol.limits import GIB, KIB, MIB
 from meshd_protocol.messages import Output
@@ -52,16 +42,16 @@ class MarkSplitter:
     def split(self, data: bytes, *, more: bool) -> Iterator[tuple[int | None, bytes]]:
         """Each piece's offset, or None for unmarked bytes. With `more`, the read may have cut a piece."""
         data, self._held, at = self._held + data, b"", 0
-        while (mark := data.find(MARK, at)) >= 0:
-            offset, size = read_mark(data, mark)
-            end = mark + MARK_HEADER_BYTES + size
+        while (mark := data.find(channel.MARK, at)) >= 0:
+            offset, size = channel.read_mark(data, mark)
+            end = mark + channel.MARK_HEADER_BYTES + size
             if end > len(data):
                 break
             if mark > at:
                 yield None, data[at:mark]
-            yield offset, data[mark + MARK_HEADER_BYTES : end]
+            yield offset, data[mark + channel.MARK_HEADER_BYTES : end]
             at = end
-        whole = len(data) if not more else mark if mark >= 0 else max(at, len(data) - len(MARK) + 1)
+        whole = len(data) if not more else mark if mark >= 0 else max(at, len(data) - len(channel.MARK) + 1)
         self._held = data[whole:]
         if whole > at:
             yield None, data[at:whole]
@@ -79,7 +69,7 @@ class _StreamTail:
     def add(self, data: bytes) -> int:
         """Appends the data, and returns how much the tail has grown."""
         self.data += data
-        if (over := len(self.data) - KEPT_BYTES) <= 0:
+        if (over := len(self.data) - channel.KEPT_BYTES) <= 0:
             return len(data)
         del self.data[:over]
         self.skipped += over
@@ -102,11 +92,11 @@ class OutputCapture:
         self._logged = (0, 0)
         self._items: OrderedDict[int, tuple[_StreamTail, _StreamTail]] = OrderedDict()
         self._bytes = 0
-        self._pieces = {stream: MarkSplitter() for stream in STREAMS}
-        self._unended = dict.fromkeys(STREAMS, b"")
+        self._pieces = {stream: MarkSplitter() for stream in channel.STREAMS}
+        self._unended = dict.fromkeys(channel.STREAMS, b"")
         self._pipes: dict[int, int] = {}
         # For the runner. The caller closes them.
-        self.write_ends = [self._open(stream) for stream in STREAMS]
+        self.write_ends = [self._open(stream) for stream in channel.STREAMS]
 
     def begin(self, job: int) -> None:
         """Forgets the last order's output, since offsets start again with each order."""
@@ -127,25 +117,23 @@ class OutputCapture:
     def read(self, offset: int, stream: int, start: int, max_bytes: int) -> Output:
         end = self._items[offset][stream] if offset in self._items else _StreamTail()
         at = max(0, start - end.skipped)
-        return Output(
-            at=end.skipped + at, data=bytes(end.data[at : at + max_bytes]), end=end.skipped + len(end.data)
-        )
+        data = bytes(end.data[at : at + max_bytes])
+        return Output(at=end.skipped + at, data=data, end=end.skipped + len(end.data))
 
     def take(self, first: int, stop: int) -> dict[int, dict[str, Any]]:
         """The details of the items that have printed, by their offset from `first`."""
         self._drain()
-        if stop > first and (late := self._items.pop(IDLE, None)):
+        if stop > first and (late := self._items.pop(channel.IDLE, None)):
             # It was read after the last item had ended.
             for stream, end in enumerate(late):
                 self._bytes -= len(end.data)
                 self._add(stop - 1, stream, bytes(end.data))
-        return {
-            offset - first: self._details(offset) for offset in list(self._items) if first <= offset < stop
-        }
+        printed = [offset for offset in self._items if first <= offset < stop]
+        return {offset - first: self._details(offset) for offset in printed}
 
     def _details(self, offset: int) -> dict[str, Any]:
         details: dict[str, Any] = {}
-        for name, end in zip(STREAMS.values(), self._items.pop(offset), strict=True):
+        for name, end in zip(channel.STREAMS.values(), self._items.pop(offset), strict=True):
             self._bytes -= len(end.data)
             if end.data:
                 details[f"log_{name}"] = bytes(end.data)
@@ -166,12 +154,12 @@ class OutputCapture:
 
     def _read(self, stream: int) -> bool:
         """Reads one chunk, and returns whether there may be more."""
-        running = self._cursor[OFFSET]
+        running = self._cursor[channel.OFFSET]
         try:
-            data = os.read(self._pipes[stream], CHUNK_BYTES)
+            data = os.read(self._pipes[stream], channel.CHUNK_BYTES)
         except BlockingIOError:
             data = None
-        more, texts = len(data or b"") == CHUNK_BYTES, []
+        more, texts = len(data or b"") == channel.CHUNK_BYTES, []
         for offset, text in self._pieces[stream].split(data or b"", more=more):
             self._add(running if offset is None else offset, stream, text)
             texts.append(text)
@@ -183,7 +171,7 @@ class OutputCapture:
 
     def _add(self, offset: int, stream: int, text: bytes) -> None:
         # What the set-up prints goes to the first item.
-        offset = 0 if offset < IDLE else offset
+        offset = 0 if offset < channel.IDLE else offset
         if (ends := self._items.get(offset)) is None:
             ends = self._items[offset] = _StreamTail(), _StreamTail()
         self._bytes += ends[stream].add(text)
@@ -205,7 +193,7 @@ class OutputCapture:
 class CommandOutput:
     """Reads the current command's output from the runner's rings, as `OutputCapture` reads a function's."""
 
-    def __init__(self, cursor: memoryview, rings: OutputRings) -> None:
+    def __init__(self, cursor: memoryview, rings: channel.OutputRings) -> None:
         self._cursor = cursor
         self._rings = rings
 
@@ -213,7 +201,7 @@ class CommandOutput:
         at, data = self._rings.read(stream, start, max_bytes)
         end = self._rings.ends[stream]
         # Once the runner has moved on, the rings hold another item's output.
-        if self._cursor[OFFSET] != offset or end < at + len(data):
+        if self._cursor[channel.OFFSET] != offset or end < at + len(data):
             return Output(at=start, end=start)
         return Output(at=at, data=data, end=end)
 
@@ -221,7 +209,9 @@ class CommandOutput:
         """The details of the last of these items, by its offset from `first`. The others' output is gone."""
         if stop <= first:
             return {}
-        tails = {name: self._rings.read(stream, 0, KEPT_BYTES) for stream, name in STREAMS.items()}
+        tails = {
+            name: self._rings.read(stream, 0, channel.KEPT_BYTES) for stream, name in channel.STREAMS.items()
+        }
         skipped = {name: at for name, (at, _) in tails.items() if at}
         details: dict[str, Any] = {name: data for name, (_, data) in tails.items()}
         return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}

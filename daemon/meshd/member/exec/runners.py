@@ -58,10 +58,9 @@ class Runner:
             self.command_output = CommandOutput(self.cursor, rings)
             self.cursor[channel.OFFSET] = channel.SETTING_UP
             self.capture = OutputCapture(self.cursor, log)
-            descriptors = [os.dup(shared.fileno()), *self.capture.write_ends]
-            self._id, self.exited = guard.spawn(
-                [interpreter.path, _START], env | dict(interpreter.env), [theirs.detach(), *descriptors]
-            )
+            descriptors = [theirs.detach(), os.dup(shared.fileno()), *self.capture.write_ends]
+            argv, env = [interpreter.path, _START], env | dict(interpreter.env)
+            self._id, self.exited = guard.spawn(argv, env, descriptors)
         self._unread, self._arrived, self._reading = bytearray(), asyncio.Event(), True
         self._wanted, self._paused = 0, False
         asyncio.get_running_loop().add_reader(self._socket, self._read)
@@ -202,10 +201,8 @@ class RunnerPool:
         return {key for launch in launches for key in launch.devices}
 
     def acquire(self, launch: Launch, present: Sequence[Device]) -> Runner:
-        new_job = bool(launch.claim.devices) and not any(
-            each.token == launch.token and _uses_any(each, launch.devices)
-            for each in (*self._busy.values(), *self._idle.values())
-        )
+        own = (each for each in (*self._busy.values(), *self._idle.values()) if each.token == launch.token)
+        new_job = bool(launch.claim.devices) and not any(_uses_any(each, launch.devices) for each in own)
         runner = self._take_idle(launch) or self._take_fresh(launch)
         self._busy[runner] = launch
         if launch.claim.devices or launch.claim.memory:

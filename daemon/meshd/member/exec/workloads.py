@@ -36,11 +36,8 @@ def torch_variables(run: Run) -> dict[str, str]:
         return {}
     main = {"MASTER_ADDR": _hosts(run)[0], "MASTER_PORT": str(run.grant.peers[0].port)}
     # torchrun takes the default of each option from `PET_` and its name, and ignores the bare names.
-    options = main | {
-        "NNODES": str(part.size),
-        "NODE_RANK": str(part.rank),
-        "NPROC_PER_NODE": str(len(run.devices) or 1),
-    }
+    nodes = {"NNODES": str(part.size), "NODE_RANK": str(part.rank)}
+    options = main | nodes | {"NPROC_PER_NODE": str(len(run.devices) or 1)}
     # With these, `init_process_group()` also works in a program that is started without torchrun.
     alone = {"RANK": str(part.rank), "WORLD_SIZE": str(part.size)}
     return main | alone | {f"PET_{name}": value for name, value in options.items()}

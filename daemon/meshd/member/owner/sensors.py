@@ -162,10 +162,7 @@ def _last_input(folder: str, name: str, items_uid: int | None) -> float:
 
 
 def desktop_idle(host_root: Path) -> float | None:
-    """0 if a desktop is in use, or else infinite, by the idle hint that a desktop gives logind after a delay.
-
-    It may start a process, so it may block.
-    """
+    """0 if a desktop is in use, or else infinite, by logind's delayed idle hint. It may block."""
     try:
         folder = host_root / "run/systemd/sessions"
         # Beside each session's file is a FIFO, which would block a reader.

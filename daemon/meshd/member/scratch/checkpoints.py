@@ -52,9 +52,8 @@ class Checkpoint:
             # Listed anew each time: a save also goes missing when a better one has just replaced it.
             while save := next((each for each in await self._saves(token) if each not in damaged), None):
                 try:
-                    pieces = self.transfers.get_object(
-                        token, save.object, save.chunks, save.chunks * CHUNK_BYTES
-                    )
+                    size = save.chunks * CHUNK_BYTES
+                    pieces = self.transfers.get_object(token, save.object, save.chunks, size)
                     return FetchedSave(await cache.spool(pieces, save.sha256), save.sha256)
                 except MeshdError as error:
                     log.warning("a checkpoint is not whole", job=self.lease.job, why=error.message)
@@ -74,9 +73,8 @@ class Checkpoint:
         for replaced in {each.object for each in listed.values() if each.object != listed[best].object}:
             await transfers.discard(token, replaced, "*")
         if best > min(listed, default=0):
-            await transfers.repeated(
-                partial(erase, transfers.store.objects, self._subject(token), below=best)
-            )
+            erase_older = partial(erase, transfers.store.objects, self._subject(token), below=best)
+            await transfers.repeated(erase_older)
         return written.sha256
 
     async def drop(self) -> None:

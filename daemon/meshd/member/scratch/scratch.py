@@ -117,14 +117,10 @@ class Scratch:
         with _error_context("its scratch folder cannot be made"):
             await self._worker.run(self._reset)
         cache, transfers, send = self._workspace.cache, self._transfers, self._job.send
-        copies: list[tuple[str, str, Callable[[ArchiveFile], None]]] = [
-            (
-                f"the sent {'archive' if send[number].archive else 'file'} {send[number].path[:200]!r}",
-                send[number].sha256,
-                partial(self._copy_sent, number),
-            )
-            for number in self._sent.missing
-        ]
+        copies: list[tuple[str, str, Callable[[ArchiveFile], None]]] = []
+        for number in self._sent.missing:
+            what = f"the sent {'archive' if send[number].archive else 'file'} {send[number].path[:200]!r}"
+            copies.append((what, send[number].sha256, partial(self._copy_sent, number)))
         if self._job.stdin and not self._has_stdin:
             copies.append(("its standard input", self._job.stdin, self._copy_stdin))
         if not copies:
@@ -176,10 +172,8 @@ class Scratch:
     async def copy_checkpoint(self, pids: list[int]) -> FolderCopy | None:
         """Copies a running item's checkpoint folder. None if there is nothing new."""
         assert self.checkpoint is not None
-        packed = partial(self._pieces, _CHECKPOINT)
-        copy = partial(
-            consistent_copy, self.checkpoint, self._list_checkpoint, packed, pids, self._saved_signatures
-        )
+        packed, unless = partial(self._pieces, _CHECKPOINT), self._saved_signatures
+        copy = partial(consistent_copy, self.checkpoint, self._list_checkpoint, packed, pids, unless)
         with _converting_os_errors():
             return await self._worker.run(copy)
 
@@ -245,9 +239,8 @@ class Scratch:
             _check_size(found, chosen, "limit of {} ([files] checkpoint_bytes)")
         _check_size(found, self._quota, _QUOTA)
         if found.skipped:
-            self._workspace.log.warning(
-                "a checkpoint is incomplete", job=self._transfers.job, why=found.skipped[0]
-            )
+            job, why = self._transfers.job, found.skipped[0]
+            self._workspace.log.warning("a checkpoint is incomplete", job=job, why=why)
         return found
 
     @contextlib.contextmanager

@@ -178,9 +178,8 @@ class SentFolder:
 
     def is_no_output(self, parts: Parts, status: os.stat_result) -> bool:
         """Whether it is as it was sent, or is only Python's cache of something that was."""
-        return "__pycache__" in parts or (
-            parts in self._copied and self._copied[parts][1] == _signature(status)
-        )
+        unchanged = parts in self._copied and self._copied[parts][1] == _signature(status)
+        return unchanged or "__pycache__" in parts
 
     def _remove_changed(self, folder: Tree, above: Parts, kept: dict[Parts, tuple[int, _Signature]]) -> None:
         for name in folder.names():

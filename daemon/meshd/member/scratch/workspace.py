@@ -100,10 +100,8 @@ class Workspace:
         self.log = log
         self._user = config.run.user
         shared = config.files.scratch or (_SHARED_FOLDER if self._user else None)
-        self._root = (
-            os.path.realpath(shared or config.state_dir),
-            f"meshd-{member_id}" if shared else "scratch",
-        )
+        name = f"meshd-{member_id}" if shared else "scratch"
+        self._root = os.path.realpath(shared or config.state_dir), name
         self.path = os.path.join(*self._root)
         self.cache = ContentCache(config.state_dir / "cache", config.files.cache_bytes)
         self.disk = DiskReservations(self._root[0])

@@ -33,9 +33,8 @@ async def ready(address: str, port: int) -> bool:
         async with asyncio.timeout(_HEALTH_TIMEOUT_SECONDS):
             reader, writer = await asyncio.open_connection(address, port)
             try:
-                writer.write(
-                    f"GET /health HTTP/1.1\r\nHost: {host}:{port}\r\nConnection: close\r\n\r\n".encode()
-                )
+                request = f"GET /health HTTP/1.1\r\nHost: {host}:{port}\r\nConnection: close\r\n\r\n"
+                writer.write(request.encode())
                 status = await reader.readline()
                 # Hanging up in the middle of the answer would put an error in the engine's log.
                 await reader.read(4096)

@@ -237,9 +237,8 @@ class LlamaPlanner(Planner):
     def _distribute(self, pools: list[Pool]) -> Layout | None:
         """A layout over several members of one backend, with the largest as the main if possible."""
         mains = self._largest_first(pool for pool in pools if self._can_be_main(pool[0]))
-        subordinates = self._largest_first(
-            self._as_subordinate(pool) for pool in pools if self._can_be_subordinate(pool[0])
-        )
+        able = (self._as_subordinate(pool) for pool in pools if self._can_be_subordinate(pool[0]))
+        subordinates = self._largest_first(able)
         if mains and (layout := self._around_main(mains[0], subordinates)):
             return layout
         # Another main may do: one that cannot be a subordinate, or that has more RAM to spare for being one.
@@ -318,11 +317,8 @@ class LlamaPlanner(Planner):
             (option, host, cards) for host, cards in self._pools if (option := self._max_offload(host, cards))
         ]
         best = max((option for option, _, _ in options), default=None)
-        return [
-            [self._offload(host, cards[: -option[1]], option[0])]
-            for option, host, cards in options
-            if option == best
-        ]
+        chosen = ((option, host, cards) for option, host, cards in options if option == best)
+        return [[self._offload(host, cards[: -option[1]], option[0])] for option, host, cards in chosen]
 
     def _max_offload(self, host: MemberResources, cards: list[Card]) -> tuple[int, int] | None:
         """The most blocks that the member offloads, and minus the fewest devices that take them."""
@@ -349,9 +345,8 @@ class LlamaPlanner(Planner):
 
     def _cpu_only(self) -> list[Layout]:
         ram = self._ram_beside(0)
-        return [
-            [MemberShare(host, [], [], ram)] for host in self._hosts if host.has_engine and ram <= host.ram
-        ]
+        able = (host for host in self._hosts if host.has_engine and ram <= host.ram)
+        return [[MemberShare(host, [], [], ram)] for host in able]
 
 
 def _explain_distributed(pools: Sequence[Pool]) -> Iterator[str]:

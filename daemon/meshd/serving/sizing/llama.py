@@ -119,9 +119,8 @@ def _open(path: Path, what: str) -> GGUFReader:
     try:
         return _BoundedReader(path)
     except (EOFError, struct.error, OverflowError):
-        raise invalid(
-            f"{what} is truncated or corrupt: its header describes more than the file holds"
-        ) from None
+        why = f"{what} is truncated or corrupt: its header describes more than the file holds"
+        raise invalid(why) from None
     except (ValueError, KeyError, IndexError, RecursionError) as error:
         raise invalid(f"{what} is corrupt, or a kind of GGUF that is not known: {str(error)[:200]}") from None
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from subprocess import PIPE
+from typing import Literal
 
 from meshd.bus.driver import Scope
 from meshd.serving.sizing import SizingResult
@@ -37,16 +38,10 @@ async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
 
 
 def _answer(me: Incarnation, request: SizeRequest, result: SizingResult) -> Sized:
-    refusal = Refusal(
-        job=request.job, token=request.token, kind="path" if result.absent else "start", why=result.why
-    )
-    return Sized(
-        member=me,
-        token=request.token,
-        job=request.job,
-        model=result.model,
-        refusal=None if result.model else refusal,
-    )
+    kind: Literal["path", "start"] = "path" if result.absent else "start"
+    job, token = request.job, request.token
+    refusal = None if result.model else Refusal(job=job, token=token, kind=kind, why=result.why)
+    return Sized(member=me, token=token, job=job, model=result.model, refusal=refusal)
 
 
 async def _size_in_child(model: ModelSpec) -> SizingResult:

@@ -45,10 +45,7 @@ def _names(text: str) -> list[str]:
     try:
         report, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
         gpus = [(gpu.get("sppci_model", ""), gpu.get("sppci_cores")) for gpu in report["SPDisplaysDataType"]]
-        return [
-            f"{model} ({cores} cores)" if whole_number(str(cores)) else model
-            for model, cores in gpus
-            if model.startswith("Apple")
-        ]
+        apples = ((model, cores) for model, cores in gpus if model.startswith("Apple"))
+        return [f"{model} ({cores} cores)" if whole_number(str(cores)) else model for model, cores in apples]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ProbeError(f"`system_profiler` printed no list of GPUs, but {excerpt(text)}") from None
