@@ -1,6 +1,7 @@
 """Keeps every test away from the developer's own fleet, and shows process logs when one fails."""
 
 import os
+import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +16,11 @@ _SHARING = {
     *("containment", "devices", "files", "gangs", "models", "secured", "simulation", "slots"),
     *("test_async_client.py", "test_docs.py", "test_job_controls.py"),
 }
+
+
+def pytest_configure() -> None:
+    # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

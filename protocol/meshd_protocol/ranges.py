@@ -71,8 +71,7 @@ class Ranges:
     @classmethod
     def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> CoreSchema:
         return core_schema.no_info_plain_validator_function(
-            cls.checked,
-            serialization=core_schema.plain_serializer_function_ser_schema(attrgetter("bounds")),
+            cls.checked, serialization=core_schema.plain_serializer_function_ser_schema(attrgetter("bounds"))
         )
 
     def spans(self) -> Iterator[tuple[int, int]]:

@@ -147,9 +147,8 @@ class Daemon:
         self.leadership.loop.campaign(Bid(above, silent_for))
 
     def _hear_echo(self) -> None:
-        if not self.leadership:
-            for campaign in self.election.echo(self.now):
-                self.campaign(campaign.silent_for)
+        if not self.leadership and (silent_for := self.election.echo(self.now)) is not None:
+            self.campaign(silent_for)
 
     def _store(self, batch) -> None:
         def answered(seq: int | None) -> None:

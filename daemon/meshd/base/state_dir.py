@@ -53,9 +53,8 @@ def _read(path: Path) -> _MemberFile:
     except MeshdError as error:
         raise invalid(f"{path}: {error}; remove it to join as a new member") from None
     if identity.v > STATE_VERSION:
-        raise invalid(
-            f"{path} has format version {identity.v} and this daemon knows {STATE_VERSION}; upgrade it"
-        )
+        versions = f"format version {identity.v} and this daemon knows {STATE_VERSION}"
+        raise invalid(f"{path} has {versions}; upgrade it")
     return identity
 
 

@@ -124,9 +124,8 @@ class Link:
         if not self._connection:
             return
         if len(data) > (limit := self._connection.max_payload - _HEADER_BYTES):
-            raise over_limit(
-                f"a message of {format_size(len(data))} is over the bus's limit of {format_size(limit)}"
-            )
+            size, most = format_size(len(data)), format_size(limit)
+            raise over_limit(f"a message of {size} is over the bus's limit of {most}")
         self._connection.send(subject, data, reply, headers)
 
     def one_write(self) -> AbstractContextManager[None]:

@@ -190,9 +190,8 @@ def _main(binary: str, configuration: str, store: str, run_folder: str) -> int:
 
     file = Path(run_folder, "bus.conf")
     # The prefix is journald's, for an error.
-    server = Server(
-        Path(store), file, Path(configuration).read_text, say, lambda text: say(f"<3>{text}"), binary=binary
-    )
+    read = Path(configuration).read_text
+    server = Server(Path(store), file, read, say, lambda text: say(f"<3>{text}"), binary=binary)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
     try:

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, Self
 
 from meshd.client.async_job import AsyncJob
-from meshd.client.builder import Function, JobBuilder
+from meshd.client.builder import Function, JobBuilder, map_fields
 from meshd.client.connection import JobProxy, Notify, Patience
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.results import value_lists
@@ -76,7 +76,7 @@ class AsyncClient:
         self, function: Function, inputs: Iterable[Any], **fields: Any
     ) -> AsyncGenerator[Any, None]:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
-        job = await self._submit(self._session.build_map(function, inputs, fields))
+        job = await self._submit(self._session.build(map_fields(function, inputs, fields), attached=True))
         try:
             async for lists in value_lists(job):
                 for value in chain.from_iterable(lists):

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from meshd.client.async_client import AsyncClient, warn
 from meshd.client.async_job import AsyncJob
-from meshd.client.builder import Function, JobBuilder
+from meshd.client.builder import Function, JobBuilder, map_fields
 from meshd.client.connection import JobProxy, Notify, Patience
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.loop_thread import LoopThread
@@ -192,7 +192,7 @@ class Client(_Wrapper[AsyncClient]):
 
     def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        job = self._submit(self._session.build_map(function, inputs, fields))
+        job = self._submit(self._session.build(map_fields(function, inputs, fields), attached=True))
         return Values(self._lists(job), partial(self._release, job))
 
     def job(self, job_id: int) -> Job:

@@ -62,20 +62,6 @@ class JobBuilder:
             self._fields["model"] = model.model_dump(exclude_defaults=True)
             self.document = self.document.model_copy(update={"model": model})
 
-    @classmethod
-    def for_map(
-        cls,
-        function: Function,
-        inputs: Iterable[Any],
-        fields: Mapping[str, Any],
-        runner_key: str | None = None,
-    ) -> "JobBuilder":
-        if fields.get("results", "all") != "all":
-            raise invalid("map returns every value, so results has to be 'all'; use submit")
-        if taken := {"count", "array", "upload"}.intersection(fields):
-            raise invalid(f"map takes its items from its inputs, not from {min(taken)}")
-        return cls({**fields, "function": function, **_item_fields(inputs)}, runner_key)
-
     def uploads(self) -> Iterator[bytes]:
         """The upload requests to send before `packed()`. There are none when the inputs fit the document."""
         if self._inputs is None:
@@ -100,6 +86,14 @@ class JobBuilder:
         return codec.pack(self._fields | (delivered or {}))
 
 
+def map_fields(function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    if fields.get("results", "all") != "all":
+        raise invalid("map returns every value, so results has to be 'all'; use submit")
+    if taken := {"count", "array", "upload"}.intersection(fields):
+        raise invalid(f"map takes its items from its inputs, not from {min(taken)}")
+    return {**fields, "function": function, **_item_fields(inputs)}
+
+
 def _item_fields(inputs: Iterable[Any]) -> dict[str, Any]:
     """The fields for a map's items. A rising range goes as indexes: an item with no input gets its index."""
     if isinstance(inputs, range) and inputs and 0 <= inputs.start < inputs.stop <= _MAX_INDEX:
@@ -110,10 +104,8 @@ def _item_fields(inputs: Iterable[Any]) -> dict[str, Any]:
 
 
 def _scripts_to_send(document: JobDocument) -> list[str]:
-    """The script that the command names by a relative path, if there is one.
-
-    `collect` moves an item to a scratch folder, where `./run.sh` and `python run.py` should still work.
-    """
+    """The script that the command names by a relative path, if there is one."""
+    # `collect` moves an item to a scratch folder, where `./run.sh` and `python run.py` should still work.
     if not document.command or not document.cwd or os.path.realpath(document.cwd) != os.getcwd():
         return []
     program, *arguments = document.command
@@ -192,6 +184,5 @@ def _import_name(function: Callable[..., Any]) -> tuple[str, Path | None]:
 def _refuse_recursion(module: ModuleType) -> None:
     """Refuses a script that submits while a runner imports it, which would repeat without end."""
     if "MESHD_JOB" in os.environ and getattr(module.__spec__, "_initializing", False):
-        raise invalid(
-            f"{module.__name__} submits a job as it is imported; put that under `if __name__ == '__main__':`"
-        )
+        fix = "put that under `if __name__ == '__main__':`"
+        raise invalid(f"{module.__name__} submits a job as it is imported; {fix}")

@@ -43,10 +43,8 @@ def code_of(job: JobDocument, sent: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def code_of_retry(earlier: JobCode, changes: dict[str, Any], sent: Sequence[str]) -> list[dict[str, Any]]:
-    """The `code` field for a retry: the files as they are now, since the usual cure is to edit one.
-
-    On a machine that does not have them, the earlier fingerprints are kept.
-    """
+    """The `code` field for a retry: the files as they are now, since the usual cure is to edit one."""
+    # On a machine that does not have them, the earlier fingerprints are kept.
     program = validate(_ProgramChanges, changes)
     cwd, in_scratch = program.cwd or earlier.cwd, bool(sent) or earlier.in_scratch
     search = _CodeSearch(cwd, program.env, sent, in_scratch=in_scratch)
@@ -162,10 +160,8 @@ class _CodeSearch:
 
     def _add_script(self, path: str) -> None:
         environment = os.path.dirname(os.path.dirname(path))
-        installed = os.path.basename(os.path.dirname(path)) == "bin" and any(
-            os.path.exists(os.path.join(environment, sign)) for sign in ("pyvenv.cfg", "conda-meta")
-        )
-        if not installed:
+        signs = (os.path.join(environment, name) for name in ("pyvenv.cfg", "conda-meta"))
+        if os.path.basename(os.path.dirname(path)) != "bin" or not any(map(os.path.exists, signs)):
             self.add_file(path, [os.path.dirname(path), *self._python_path])
 
     def _absolute(self, name: str) -> str | None:

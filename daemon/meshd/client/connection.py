@@ -124,10 +124,8 @@ class Connection:
                 return answer
 
     async def submit(self, document: bytes, *, or_store: bool) -> dict[str, Any]:
-        """Submits a job to the leader. With `or_store` it goes to the store when nobody leads.
-
-        One message id goes with every try, by either route, so they make one job.
-        """
+        """Submits a job to the leader. With `or_store` it goes to the store when nobody leads."""
+        # One message id goes with every try, by either route, so they make one job.
         headers = {"Nats-Msg-Id": uuid4().hex}
         backoff = self._backoff(following=False)
         while True:
@@ -165,10 +163,8 @@ class Connection:
         return answer
 
     async def _download(self, request: bytes) -> dict[str, Any]:
-        """Requests a chunk, with a timeout that follows the link's speed.
-
-        A chunk crosses the leader's link twice. Asked for again too soon, it would only crowd that.
-        """
+        """Requests a chunk, with a timeout that follows the link's speed."""
+        # A chunk crosses the leader's link twice. Asked for again too soon, it would only crowd that.
         began, timeout = time.monotonic(), self._download_timeout
         try:
             answer = await self._request("download", request, timeout)

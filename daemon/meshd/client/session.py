@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from meshd.client.builder import Function, JobBuilder
+from meshd.client.builder import JobBuilder
 from meshd.client.connection import Connection, JobProxy, Notify, Patience, abandon, start_request
 from meshd.client.discovery import Address, find_fleet
 from meshd.client.local_fleet import LocalFleet
@@ -67,10 +68,6 @@ class ClientSession:
         given = {**self._defaults, **fields}
         return JobBuilder(given | {"attached": True} if attached else given, self._runner_key)
 
-    def build_map(self, function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> JobBuilder:
-        given = {**self._defaults, **fields, "attached": True}
-        return JobBuilder.for_map(function, inputs, given, self._runner_key)
-
     async def submit(self, builder: JobBuilder, upload: InputUpload) -> JobProxy:
         """Submits the job. The caller has added all of `builder.uploads()` to `upload`."""
         await upload.finish()
@@ -117,10 +114,8 @@ class ClientSession:
         await asyncio.gather(*filter(None, self._attached.values()))
 
     async def _send(self, builder: JobBuilder, *, attached: bool) -> JobProxy:
-        answer = await builder.files.deliver(
-            self.connection,
-            lambda fields: self.connection.submit(builder.packed(fields), or_store=not attached),
-        )
+        submit = partial(self.connection.submit, or_store=not attached)
+        answer = await builder.files.deliver(self.connection, lambda fields: submit(builder.packed(fields)))
         job = JobProxy.accepted(self.connection, validate(Accepted, answer))
         job.keyed = builder.document.idempotency_key is not None
         if attached:

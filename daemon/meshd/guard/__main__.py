@@ -135,9 +135,8 @@ class Guard:
             group.remove()
             ending = {"code": group.process.returncode, "verdict": group.verdict, "stuck": sorted(dying)}
             term, kill = map(group.writing.get, (signal.SIGTERM, signal.SIGKILL))
-            self._report(
-                id=key, peak_memory=group.peak_memory, writing_at_term=term, writing_at_kill=kill, **ending
-            )
+            writing = {"writing_at_term": term, "writing_at_kill": kill}
+            self._report(id=key, peak_memory=group.peak_memory, **writing, **ending)
 
     def _dying(self) -> list[ProcessGroup]:
         groups = (*self._groups.values(), *self._ending.values())

@@ -6,20 +6,9 @@ silence counts only while the daemon hears its own echo, and candidates go in tu
 
 import math
 import zlib
-from dataclasses import dataclass
 
 from meshd.config.fleet import Timings
 from meshd_protocol.messages import Beacon, Incarnation
-
-
-@dataclass(frozen=True)
-class SendEcho:
-    pass
-
-
-@dataclass(frozen=True)
-class Campaign:
-    silent_for: float
 
 
 class Election:
@@ -61,22 +50,24 @@ class Election:
         self._silent_since = self._last_heard = self._echo_at = now
         self._patience = after
 
-    def tick(self, now: float) -> list[SendEcho]:
+    def tick(self, now: float) -> bool:
+        """Returns whether to send an echo."""
         if now < self._echo_at:
-            return []
+            return False
         step = now + self._timings.beacon / 2
         self._echo_at = min(step, self._due) if self._due > now else step
-        return [SendEcho()]
+        return True
 
-    def echo(self, now: float) -> list[Campaign]:
+    def echo(self, now: float) -> float | None:
+        """If it is time to campaign, returns how long the leader has been silent."""
         if now - self._last_heard > self._timings.deaf_after:
             self._silent_since = now
         self._last_heard = now
         if now < self._due:
-            return []
+            return None
         silent_for = now - self._silent_since
         self._silent_since, self._patience = now, math.inf
-        return [Campaign(silent_for)]
+        return silent_for
 
     def lost(self, now: float) -> None:
         """A campaign failed or a term ended. A rival has time for one beacon before the next try."""

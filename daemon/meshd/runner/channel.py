@@ -114,9 +114,8 @@ class OutputRings:
     def __init__(self, shared: memoryview) -> None:
         # By stream, how many bytes have been printed.
         self.ends = shared[_CURSOR_BYTES:_RINGS_AT].cast("q")
-        self._rings = [
-            shared[_RINGS_AT + stream * _RING_BYTES :][:_RING_BYTES] for stream in (STDOUT, STDERR)
-        ]
+        starts = (_RINGS_AT + stream * _RING_BYTES for stream in (STDOUT, STDERR))
+        self._rings = [shared[at : at + _RING_BYTES] for at in starts]
 
     def clear(self) -> None:
         self.ends[STDOUT] = self.ends[STDERR] = 0

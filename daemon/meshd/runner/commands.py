@@ -9,19 +9,9 @@ import signal
 import time
 from contextlib import suppress
 
-from . import template
+from . import programs, template
 from .channel import CHUNK_BYTES, OFFSET, STDERR, STDOUT, STREAMS, now, stamp
 from .memory import RUSAGE_UNIT
-from .programs import (
-    CannotStartError,
-    ChildProgram,
-    children,
-    describe_exit,
-    encoded,
-    executable,
-    exit_code,
-    spawn,
-)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +27,7 @@ _INLINE_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 16
 
 
-class CommandProgram(ChildProgram):
+class CommandProgram(programs.ChildProgram):
     def __init__(self, cursor: memoryview, rings: OutputRings) -> None:
         super().__init__(cursor)
         self._rings = rings
@@ -47,7 +37,7 @@ class CommandProgram(ChildProgram):
         self._argv: list[str] = launch["argv"]
         parsed = enumerate(map(template.parse, self._argv[: launch["templated"]]))
         self._templates = {at: pieces for at, pieces in parsed if pieces != [(self._argv[at], None)]}
-        self._env = encoded(launch["env"])
+        self._env = programs.encoded(launch["env"])
         self._paths: dict[str, str] = {}
 
     def peak_memory(self) -> None:
@@ -105,11 +95,11 @@ class CommandProgram(ChildProgram):
             self._env.pop(b"MESHD_INPUT", None)
         try:
             if argv[0] not in self._paths:
-                self._paths = {argv[0]: executable(argv[0], self._launch["env"])}
-            return spawn(self._paths[argv[0]], argv, self._env, descriptors)
+                self._paths = {argv[0]: programs.executable(argv[0], self._launch["env"])}
+            return programs.spawn(self._paths[argv[0]], argv, self._env, descriptors)
         except OSError as error:
             if 0 not in self._templates and error.errno not in (errno.E2BIG, errno.EAGAIN, errno.ENOMEM):
-                raise CannotStartError(f"{argv[0]}: {error.strerror}") from None
+                raise programs.CannotStartError(f"{argv[0]}: {error.strerror}") from None
             raise OSError(f"{argv[0][:200]}: {error.strerror}") from None
 
 
@@ -120,7 +110,7 @@ class CommandCapture:
     """
 
     def __init__(
-        self, program: ChildProgram, launch: dict[str, Any], rings: OutputRings, batch: Batch
+        self, program: programs.ChildProgram, launch: dict[str, Any], rings: OutputRings, batch: Batch
     ) -> None:
         # Processes of the item are left. Only the guard can find them all, which it does as the runner goes.
         self.left_processes = False
@@ -152,7 +142,7 @@ class CommandCapture:
         if self._over_limit:
             details["over_limit"] = True
         if code:
-            details["error"] = describe_exit(code)
+            details["error"] = programs.describe_exit(code)
         elif self.left_processes:
             details["error"] = (
                 f"it exited and left {_names_of_children()} running, which was killed after the grace of "
@@ -213,7 +203,7 @@ def _reap(pid: int, *, wait: bool) -> tuple[int, int] | None:
     while True:
         exited, status, usage = os.wait4(-1, 0 if wait else os.WNOHANG)
         if exited in (0, pid):
-            return (exit_code(status), usage.ru_maxrss * RUSAGE_UNIT) if exited else None
+            return (programs.exit_code(status), usage.ru_maxrss * RUSAGE_UNIT) if exited else None
 
 
 def _children_remain() -> bool:
@@ -228,7 +218,7 @@ def _children_remain() -> bool:
 
 def _names_of_children() -> str:
     names = set()
-    for pid in children(os.getpid())[:10]:
+    for pid in programs.children(os.getpid())[:10]:
         with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
             names.add(repr(file.read().strip()))
     return ", ".join(sorted(names)) or "a process"

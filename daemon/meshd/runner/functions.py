@@ -219,10 +219,8 @@ def _listed(answer: Any, expected: int) -> list[Any] | None:
 
 def _wrong_answer(answer: Any, values: list[Any] | None, expected: int) -> str:
     given = f"a {type(answer).__name__}" if values is None else f"a list of length {len(values):,}"
-    return (
-        f"the function returned {given} for a batch of {expected:,}; "
-        "with batch, it must return a list with one value for each input"
-    )
+    fix = "with batch, it must return a list with one value for each input"
+    return f"the function returned {given} for a batch of {expected:,}; {fix}"
 
 
 def _failure(error: BaseException) -> dict[str, Any]:

@@ -104,10 +104,8 @@ def _packer() -> Any:
 
 
 def messages(report: dict[str, Any], *, divisible: bool) -> Iterator[bytes]:
-    """Frames a report, in parts if it is large.
-
-    A lease is sized by the items before it, so one whose values are suddenly large can hold gigabytes.
-    """
+    """Frames a report, in parts if it is large."""
+    # A lease is sized by the items before it, so one whose values are suddenly large can hold gigabytes.
     count = len(report["values"])
     divisible = divisible and count > 1
     try:

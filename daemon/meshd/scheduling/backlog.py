@@ -51,14 +51,7 @@ class Backlog(Generic[Kind]):
         return len(self._places)
 
     def add(
-        self,
-        job: int,
-        priority: int,
-        user: str,
-        kind: Kind,
-        *,
-        overdue: bool = False,
-        group: Hashable = None,
+        self, job: int, priority: int, user: str, kind: Kind, *, overdue: bool = False, group: Hashable = None
     ) -> None:
         """Adds a job, or moves it. Jobs of one kind and `group` can start in the same places."""
         place = priority, None if overdue else user, (kind, group)

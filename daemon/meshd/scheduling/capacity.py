@@ -69,9 +69,8 @@ class Capacity:
             return True
         present = {each.key: each for each in devices if each.healthy and not each.unavailable}
         # Popped, so that a claim cannot name one device twice.
-        return all(
-            (device := present.pop(each.key, None)) and self.holds(each, device) for each in claim.devices
-        )
+        claimed = ((each, present.pop(each.key, None)) for each in claim.devices)
+        return all(device and self.holds(each, device) for each, device in claimed)
 
     def holds(self, claim: DeviceClaim, device: Device) -> bool:
         """Whether the device has that much left."""

@@ -58,10 +58,8 @@ class SchedulingClass:
 
     @property
     def eligible(self) -> set[str]:
-        """The members that get its leases: the idle ones, or all that are able when those are too few.
-
-        No count tells whether they are enough for a model or a slice.
-        """
+        """The members that get its leases: the idle ones, or all that are able when those are too few."""
+        # No count tells whether they are enough for a model or a slice.
         return self.able if self._uncountable or len(self.idle) < self._size else self.idle
 
     @property

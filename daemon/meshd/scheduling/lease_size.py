@@ -86,10 +86,8 @@ def lease_size(
 
 
 def busy_floor(pace: Pace | None, batch: int = 1) -> int:
-    """The size of a busy member's lease: one call, or several if they are very quick.
-
-    A lease for each would load the machine more than they do: the daemon runs at normal priority.
-    """
+    """The size of a busy member's lease: one call, or several if they are very quick."""
+    # A lease for each would load the machine more than they do: the daemon runs at normal priority.
     return whole_batches(int(_WORTHWHILE_SECONDS / pace.item_seconds), batch) if pace else batch
 
 
@@ -99,10 +97,8 @@ def _grown(pace: Pace) -> float:
 
 
 def overrun_seconds(pace: Pace | None, items: int, target: float = TARGET_SECONDS) -> float:
-    """How long a lease may run before its unstarted items are handed back.
-
-    The short leases at a job's end get less, since other slots are about to be idle.
-    """
+    """How long a lease may run before its unstarted items are handed back."""
+    # The short leases at a job's end get less, since other slots are about to be idle.
     longest = OVERRUN_SECONDS * target / TARGET_SECONDS
     if pace is None or target > TARGET_SECONDS:
         return longest

@@ -51,7 +51,10 @@ def test_when_the_owner_takes_the_memory_the_largest_item_gives_way_uncharged(fl
     host.set_memory(1100 * MIB)
 
     wait_for_note(fleet, "ws", "unavailable", "short of memory (700 MiB available)")
-    assert (
-        wait_until(lambda: fleet.api("status", job=hog, index=0)["runs"], "its run")[0]["ending"] == "evicted"
-    )
+
+    def endings():
+        return [run["ending"] for run in fleet.api("status", job=hog, index=0)["runs"]]
+
+    # The member's report and the journal's record follow the end of the process.
+    wait_until(lambda: endings()[:1] == ["evicted"], "its run to count as evicted")
     assert is_running(neighbour)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from meshd.client.builder import JobBuilder
+from meshd.client.builder import JobBuilder, map_fields
 from meshd_protocol import codec, limits
 from meshd_protocol.api import UploadRequest
 from meshd_protocol.errors import MeshdError
@@ -29,14 +29,14 @@ def sent(builder):
 
 @pytest.mark.parametrize("numbers", [range(5), range(3, 4), range(7, 100, 9), range(2, 3, 10**30)])
 def test_a_rising_range_is_sent_as_indexes(numbers):
-    _, job = sent(JobBuilder.for_map("m:f", numbers, {}))
+    _, job = sent(JobBuilder(map_fields("m:f", numbers, {})))
     assert job.inputs is None
     assert list(job.indexes.of(Ranges.span(0, job.total))) == list(numbers)
 
 
 @pytest.mark.parametrize("numbers", [range(0), range(-2, 2), range(5, 0, -1), range(10**15, 10**15 + 2)])
 def test_any_other_range_is_sent_as_inputs(numbers):
-    assert sent(JobBuilder.for_map("m:f", numbers, {}))[1].inputs == list(numbers)
+    assert sent(JobBuilder(map_fields("m:f", numbers, {})))[1].inputs == list(numbers)
 
 
 def test_long_inputs_go_ahead_in_messages_that_fit():

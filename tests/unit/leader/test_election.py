@@ -1,7 +1,7 @@
 import pytest
 
 from meshd.config.fleet import Timings
-from meshd.leader.election import Campaign, Election
+from meshd.leader.election import Election
 from meshd_protocol.messages import Beacon, Epoch, Incarnation
 
 ME = Incarnation(name="me", id="me", start=1)
@@ -21,7 +21,7 @@ def campaigns(election, *, until, bus_back_at=0):
     """When it campaigns, on a bus that returns each echo at once."""
     times = []
     while (now := election.wake_at) <= until:
-        if election.tick(now) and now >= bus_back_at and Campaign in map(type, election.echo(now)):
+        if election.tick(now) and now >= bus_back_at and election.echo(now) is not None:
             times.append(now)
     return times
 

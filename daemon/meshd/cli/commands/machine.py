@@ -84,10 +84,8 @@ def _reasons(answer: "ControlReply") -> dict[str, str | None]:
     member, why = str(answer.member), answer.unavailable
     if not answer.devices:
         return {member: why and f"is {why}"}
-    return {
-        f"{member}:{key}": f"is {kept}" if kept else why and f"{member} is {why}"
-        for key, kept in answer.devices.items()
-    }
+    note = why and f"{member} is {why}"
+    return {f"{member}:{key}": f"is {kept}" if kept else note for key, kept in answer.devices.items()}
 
 
 def _ask_daemons(config: Path | None, **fields: object) -> list["ControlReply"]:

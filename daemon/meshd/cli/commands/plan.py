@@ -34,10 +34,8 @@ def plan(jobfile: str, fleet_file: str | None, as_json: bool) -> None:
     else:
         members = read_fleet(fleet_file)
         if job.model and not job.model.sized:
-            raise invalid(
-                f"model {job.model.path}: it cannot be read on this machine; "
-                "give its figures, or leave out --fleet so that a member sizes it"
-            )
+            fix = "give its figures, or leave out --fleet so that a member sizes it"
+            raise invalid(f"model {job.model.path}: it cannot be read on this machine; {fix}")
     picks = pick(job, members)
     found = preview(job, members, picks)
     if as_json:

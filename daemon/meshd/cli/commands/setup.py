@@ -22,10 +22,7 @@ _JOIN_SECONDS = 12
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option(
-    "--bus",
-    required=True,
-    metavar="HOST[,HOST,HOST]",
-    help="The bus hosts, as every machine names them.",
+    "--bus", required=True, metavar="HOST[,HOST,HOST]", help="The bus hosts, as every machine names them."
 )
 @click.option("--allow-adhoc", is_flag=True, help="Let submitters run any command, not only named programs.")
 def init(folder: Path, bus: str, allow_adhoc: bool) -> None:

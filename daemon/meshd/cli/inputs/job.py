@@ -255,9 +255,8 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_slot_number(arguments: Iterable[object]) -> None:
     if "%" in template.names_in(list(map(str, arguments))):
-        raise invalid(
-            "{%} is GNU parallel's slot number, and a fleet has none; use {index}, or --gpus for a device"
-        )
+        fix = "use {index}, or --gpus for a device"
+        raise invalid(f"{{%}} is GNU parallel's slot number, and a fleet has none; {fix}")
 
 
 def _checked_against_placeholders(inputs: Iterable[Any], arguments: Iterable[object]) -> Iterator[Any]:

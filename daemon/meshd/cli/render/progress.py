@@ -164,9 +164,5 @@ def _new_bar() -> "Progress | None":
     if not console.is_interactive:
         return None
     return progress.Progress(
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
+        console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
     )

@@ -242,18 +242,11 @@ def _padded(text: str, width: int, column: _Column) -> str:
 
 
 def sample_json(sample: TopSample) -> str:
-    jobs = [
-        job.model_dump()
-        | {"rate": sample.rates.get(job.id), "seconds_left": seconds_left(job, sample.rates.get(job.id))}
-        for job in sample.jobs.jobs
-    ]
-    return to_json(
-        {
-            "members": [member.model_dump() for member in sample.members],
-            "jobs": jobs,
-            "open": sample.jobs.open,
-            "finished": sample.jobs.finished,
-            "events": [event.model_dump() for event in sample.events],
-            "store": sample.store.model_dump() if sample.store else None,
-        }
-    )
+    jobs = []
+    for job in sample.jobs.jobs:
+        rate = sample.rates.get(job.id)
+        jobs.append(job.model_dump() | {"rate": rate, "seconds_left": seconds_left(job, rate)})
+    members, events = ([each.model_dump() for each in rows] for rows in (sample.members, sample.events))
+    counts = {"open": sample.jobs.open, "finished": sample.jobs.finished}
+    store = sample.store.model_dump() if sample.store else None
+    return to_json({"members": members, "jobs": jobs, **counts, "events": events, "store": store})

@@ -241,10 +241,8 @@ class MemberHandler:
 
 def _others_freed_vram(before: Heartbeat, now: Heartbeat) -> bool:
     """Whether other people's processes have given up memory on a device."""
-    return any(
-        (load.others_memory or 0) < (before.device_loads.get(key, load).others_memory or 0)
-        for key, load in now.device_loads.items()
-    )
+    pairs = ((before.device_loads.get(key, load), load) for key, load in now.device_loads.items())
+    return any((new.others_memory or 0) < (old.others_memory or 0) for old, new in pairs)
 
 
 class DeferredHeartbeats:

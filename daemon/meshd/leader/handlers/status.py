@@ -41,12 +41,12 @@ class FleetFigures:
     members: list[MemberView]
 
 
+@dataclass(eq=False)
 class StatusReader:
     """Reads the state and changes nothing."""
 
-    def __init__(self, state: LeaderState, workloads: Workloads) -> None:
-        self._state = state
-        self._workloads = workloads
+    _state: LeaderState
+    _workloads: Workloads
 
     def status(self, record: JobRecord) -> answers.JobStatus:
         return answers.JobStatus(**self.status_fields(record))
@@ -123,12 +123,9 @@ class StatusReader:
         else:
             rows, start = PAGE_ROWS, bisect_right(ledger.ids, request.after)
             ids = ledger.ids[start : start + rows + 1]
-        return answers.JobPage(
-            jobs=[self.status(record) for each in ids[:rows] if (record := ledger.job(each))],
-            more=len(ids) > rows,
-            open=len(ledger.open),
-            finished=len(ledger.ids) - len(ledger.open),
-        )
+        page = [self.status(record) for each in ids[:rows] if (record := ledger.job(each))]
+        finished = len(ledger.ids) - len(ledger.open)
+        return answers.JobPage(jobs=page, more=len(ids) > rows, open=len(ledger.open), finished=finished)
 
     def members(self, request: MembersRequest) -> answers.MemberPage:
         members, after = self._state.members, natural(request.after)

@@ -5,7 +5,7 @@ They are part of the stored `JobRecord`, and packed, since one job can have mill
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -17,6 +17,13 @@ from meshd_protocol.ranges import Ranges
 _INDEX_ROW = struct.Struct("<qqq")
 
 
+def _stored_as(
+    schema: CoreSchema, load: Callable[[Any], object], dump: Callable[[Any], object]
+) -> CoreSchema:
+    dumping = core_schema.plain_serializer_function_ser_schema(dump)
+    return core_schema.no_info_after_validator_function(load, schema, serialization=dumping)
+
+
 class ResultIndex:
     """Maps items to the batches that hold their records: rows of start, stop and sequence, by start."""
 
@@ -25,11 +32,7 @@ class ResultIndex:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> CoreSchema:
-        return core_schema.no_info_after_validator_function(
-            cls,
-            core_schema.bytes_schema(),
-            serialization=core_schema.plain_serializer_function_ser_schema(cls._stored),
-        )
+        return _stored_as(core_schema.bytes_schema(), cls, cls._stored)
 
     def _stored(self) -> bytes:
         return bytes(self._rows)
@@ -100,11 +103,7 @@ class RunHistory:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _source: Any, handler: Any) -> CoreSchema:
-        return core_schema.no_info_after_validator_function(
-            cls,
-            handler.generate_schema(tuple[bytes, int, list[str]]),
-            serialization=core_schema.plain_serializer_function_ser_schema(cls._stored),
-        )
+        return _stored_as(handler.generate_schema(tuple[bytes, int, list[str]]), cls, cls._stored)
 
     def _stored(self) -> tuple[bytes, int, list[str]]:
         return bytes(self._rows), self._longest, list(self._members)
@@ -122,18 +121,12 @@ class RunHistory:
         first, stop = self._after(item - self._longest), self._after(item)
         near = self._rows[first * _TRACE_ROW.size : stop * _TRACE_ROW.size]
         names = list(self._members)
-        return sorted(
-            Trace(seq, TraceKind(kind), attempt, names[member])
-            for _, stop, seq, kind, attempt, member in _TRACE_ROW.iter_unpack(near)
-            if item < stop
-        )
+        rows = (row[2:] for row in _TRACE_ROW.iter_unpack(near) if item < row[1])
+        return sorted(Trace(seq, TraceKind(kind), attempt, names[at]) for seq, kind, attempt, at in rows)
 
     def within(self, items: Ranges) -> "RunHistory":
-        return self._with(
-            (*span, *rest)
-            for start, stop, *rest in self._all()
-            for span in (items & Ranges((start, stop))).spans()
-        )
+        cut = ((items & Ranges((start, stop)), rest) for start, stop, *rest in self._all())
+        return self._with((*span, *rest) for kept, rest in cut for span in kept.spans())
 
     def between(self, first_seq: int, last_seq: int) -> "RunHistory":
         return self._with(row for row in self._all() if first_seq <= row[2] <= last_seq)
@@ -146,10 +139,8 @@ class RunHistory:
         return RunHistory((packed, self._longest, list(self._members)))
 
     def _after(self, position: int) -> int:
-        rows = range(len(self._rows) // _TRACE_ROW.size)
-        return bisect_right(
-            rows, position, key=lambda row: _TRACE_ROW.unpack_from(self._rows, row * _TRACE_ROW.size)[0]
-        )
+        offsets = range(0, len(self._rows), _TRACE_ROW.size)
+        return bisect_right(offsets, position, key=lambda at: _TRACE_ROW.unpack_from(self._rows, at)[0])
 
 
 _MIN_EXITS = 100
@@ -165,10 +156,7 @@ class ReplicaExit(NamedTuple):
 
 
 def exits_to_trim(exits: list[ReplicaExit], replicas: int, through_seq: int) -> list[ReplicaExit]:
-    """Picks the oldest exits to delete, so that a crash loop stays small.
-
-    A replay needs those after a snapshot's `through_seq`.
-    """
+    """Picks the oldest exits to delete, so that a crash loop stays small. Those after `through_seq` stay."""
     count, size = len(exits) - _MIN_EXITS - _EXITS_A_REPLICA * replicas, sum(each.size for each in exits)
     going: list[ReplicaExit] = []
     for each in exits[:-1]:

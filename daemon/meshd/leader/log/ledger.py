@@ -126,11 +126,10 @@ class Ledger:
         for kept in (self.finished, self.rejected):
             if len(kept.spare) > quotas.finished_jobs:
                 return 0, kept[next(iter(kept.spare))]
-        oldest = [
-            (entry.ended_clock + quotas.retention, entry.job, kept)
-            for kept in (self.finished, self.rejected)
-            if (entry := next(iter(kept.entries.values()), None))
-        ]
+        firsts = (
+            (kept, next(iter(kept.entries.values()))) for kept in (self.finished, self.rejected) if kept
+        )
+        oldest = [(entry.ended_clock + quotas.retention, entry.job, kept) for kept, entry in firsts]
         if not oldest:
             return None
         due, job, kept = min(oldest)

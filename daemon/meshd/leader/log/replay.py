@@ -124,9 +124,8 @@ def _stored(model: type[M], data: bytes, what: str) -> M:
         fields: Any = codec.unpack(data)
         version = fields.get("v") if isinstance(fields, dict) else None
         if isinstance(version, int) and version > STORE_VERSION:
-            raise UnreadableStoreError(
-                f"{what} has format version {version} and this daemon knows {STORE_VERSION}; upgrade it"
-            )
+            versions = f"format version {version} and this daemon knows {STORE_VERSION}"
+            raise UnreadableStoreError(f"{what} has {versions}; upgrade it")
         return validate(model, fields)
     except MeshdError as error:
         raise UnreadableStoreError(f"{what} cannot be read: {error}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from meshd.bus.driver import Scope
@@ -24,24 +25,19 @@ _MAX_OPEN_REQUESTS = 10_000
 _LISTS = ("jobs", "members", "picks", "endpoints", "runs")
 
 
+@dataclass(eq=False)
 class ApiServer:
-    def __init__(
-        self,
-        scope: Scope,
-        store: Store,
-        cache: ResultCache,
-        uploads: Uploads,
-        ask: Callable[[api.Request | Submit, str | None], Awaitable[Any]],
-        feed: Callable[[Delivered], None],
-    ) -> None:
-        """`ask` takes a request and its message id to the state machine, and returns the answer."""
-        self._scope = scope
-        self._store = store
-        self._uploads = uploads
-        self._ask = ask
-        self._feed = feed
-        self._pager = Pager(store, cache)
-        self._inspector = Inspector(store, cache)
+    _scope: Scope
+    _store: Store
+    _cache: ResultCache
+    _uploads: Uploads
+    # Takes a request and its message id to the state machine, and returns the answer.
+    _ask: Callable[[api.Request | Submit, str | None], Awaitable[Any]]
+    _feed: Callable[[Delivered], None]
+
+    def __post_init__(self) -> None:
+        self._pager = Pager(self._store, self._cache)
+        self._inspector = Inspector(self._store, self._cache)
         self._open = 0
 
     def receive(self, message: BusMessage) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice
 
 from meshd.base.clock import now
@@ -26,24 +27,18 @@ _RESIGN_SECONDS = 1.0
 _DECODED_AT_ONCE = 500
 
 
+@dataclass(eq=False)
 class LeaderCandidate:
-    def __init__(
-        self,
-        scope: Scope,
-        store: Store,
-        bus: BusSettings,
-        settings: LeaderSettings,
-        followed: Callable[[], int],
-        *,
-        alone: bool,
-    ) -> None:
-        """`followed` gives the highest epoch number that this daemon's member has seen."""
-        self._scope = scope
-        self._store = store
-        self._bus = bus
-        self._settings = settings
-        self._followed = followed
-        self._election = Election(settings.me, settings.timings, now(), alone=alone)
+    _scope: Scope
+    _store: Store
+    _bus: BusSettings
+    _settings: LeaderSettings
+    # Gives the highest epoch number that this daemon's member has seen.
+    _followed: Callable[[], int]
+    alone: bool
+
+    def __post_init__(self) -> None:
+        self._election = Election(self._settings.me, self._settings.timings, now(), alone=self.alone)
         self._wake = asyncio.Event()
         self._echoed = False
         self._runtime: LeaderRuntime | None = None
@@ -128,8 +123,8 @@ class LeaderCandidate:
         while True:
             if self._echoed:
                 self._echoed = False
-                for due in election.echo(now()):
-                    return due.silent_for
+                if (silent_for := election.echo(now())) is not None:
+                    return silent_for
                 if election.next_in_line(now()) and not self._reading_ahead:
                     self._reading_ahead = self._scope.start(self._read_ahead())
             if election.tick(now()):

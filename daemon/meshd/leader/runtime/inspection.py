@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from meshd.base.clock import now
@@ -34,10 +35,10 @@ _STATUS_BYTES = 40 * MIB
 _MAX_INPUT = 32 * KIB
 
 
+@dataclass(eq=False)
 class Inspector:
-    def __init__(self, store: Store, cache: ResultCache) -> None:
-        self._store = store
-        self._cache = cache
+    _store: Store
+    _cache: ResultCache
 
     async def status(self, plan: RunsPlan, item: ItemPlan) -> ItemStatus:
         live, value = await self._details_of_live(plan), await self._input(plan, item)
@@ -203,10 +204,8 @@ def live_run(member: str, run: LiveRun) -> ItemRun:
 
 
 def with_interruptions(found: list[tuple[Trace, ItemRun | None]]) -> list[ItemRun]:
-    """Adds the runs that have no batch, and joins the two halves of each eviction.
-
-    One is known twice: from the journal, and from the batch that holds what the run printed.
-    """
+    """Adds the runs that have no batch, and joins the two halves of each eviction."""
+    # One is known twice: from the journal, and from the batch that holds what the run printed.
     runs: list[ItemRun] = []
     # By member and attempt, where the run is that has only one of the two so far.
     halves: dict[tuple[str, int, TraceKind], int] = {}

@@ -69,7 +69,7 @@ class Transcript:
         self._plan = plan
         self._request = request
         self._item = cursor.item if self.seq == cursor.seq else 0
-        self._least_attempt = cursor.least_attempt
+        self._cursor = cursor
         self._offsets = {(each.lease, each.item): each for each in cursor.offsets}
         self._entries: list[LogEntry] = []
         self._caught_up = self._behind = False
@@ -81,7 +81,7 @@ class Transcript:
     def wants(self, attempt: int, rank: int | None) -> bool:
         request = self._request
         asked_for = request.attempt in (None, attempt) and request.rank in (None, rank or 0)
-        return asked_for and attempt >= self._least_attempt
+        return asked_for and attempt >= self._cursor.least_attempt
 
     def stored(self, seq: int, batch: ResultBatch, body: Body, windows: Windows) -> bool:
         """Returns whether all of it fitted. `windows` has what comes next of its `long_outputs`."""
@@ -114,12 +114,9 @@ class Transcript:
             self._offsets = {key: each for key, each in self._offsets.items() if each.lease in leases}
 
     def tail_request(self, members: int) -> TailRequest:
-        return TailRequest(
-            token=self._plan.admitted.token,
-            item=self._plan.item.position if self._plan.item else None,
-            offsets=list(self._offsets.values()),
-            most_bytes=max(0, self.room) // members,
-        )
+        item = self._plan.item.position if self._plan.item else None
+        share, offsets = max(0, self.room) // members, list(self._offsets.values())
+        return TailRequest(token=self._plan.admitted.token, item=item, offsets=offsets, most_bytes=share)
 
     def live(self, member: str, run: LiveRun) -> None:
         known = self._offsets.get((run.lease, run.item))
@@ -134,13 +131,8 @@ class Transcript:
 
     def page(self) -> LogPage:
         plan, attempt = self._plan, self._request.attempt
-        cursor = Cursor(
-            token=plan.admitted.token,
-            seq=self.seq,
-            item=self._item,
-            least_attempt=self._least_attempt,
-            offsets=list(self._offsets.values()),
-        )
+        position = {"seq": self.seq, "item": self._item, "offsets": list(self._offsets.values())}
+        cursor = self._cursor.model_copy(update=position)
         attempt_over = bool(plan.item and attempt and attempt < plan.item.attempt)
         return LogPage(
             entries=self._entries,

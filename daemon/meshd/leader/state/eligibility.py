@@ -5,6 +5,7 @@ needs, two things bar a member: its refusal of one job, and a mark, which says t
 """
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 from meshd.leader.state.agenda import Agenda, Timer, Timers
@@ -23,15 +24,15 @@ _MAX_UNUSED_CLASSES = 16
 _MAX_EXACT_CLASSES = 48
 
 
+@dataclass(eq=False)
 class EligibilityTable:
-    def __init__(
-        self, journal: Journal, agenda: Agenda, timers: Timers, members: MemberTable, jobs: JobTable
-    ) -> None:
-        self._journal = journal
-        self._agenda = agenda
-        self._timers = timers
-        self._members = members
-        self._jobs = jobs
+    _journal: Journal
+    _agenda: Agenda
+    _timers: Timers
+    _members: MemberTable
+    _jobs: JobTable
+
+    def __post_init__(self) -> None:
         self.classes: dict[Hashable, SchedulingClass] = {}
         # The keys of classes with no job, oldest first. A few are kept for the next job like the last.
         self._unused: dict[Hashable, None] = {}
@@ -41,7 +42,7 @@ class EligibilityTable:
         # The jobs and classes whose published picks are out of date.
         self._stale_jobs: dict[int, OpenJob] = {}
         self._stale_classes: dict[SchedulingClass, None] = {}
-        for member in members.values():
+        for member in self._members.values():
             self.refresh(member)
             for mark in member.record.marks.values():
                 self._unmark_later(member, mark)

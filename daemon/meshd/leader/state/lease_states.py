@@ -11,7 +11,7 @@ from collections.abc import Mapping, Set
 from enum import Enum, auto
 from typing import TypeVar
 
-State = TypeVar("State", bound=Enum)
+State = TypeVar("State", "LeaseState", "GangState")
 
 
 class LeaseState(Enum):
@@ -70,8 +70,9 @@ GANG_TRANSITIONS: Mapping[GangState, Set[GangState]] = {
 }
 
 
-def checked(transitions: Mapping[State, Set[State]], old: State, new: State) -> State:
+def checked(old: State, new: State) -> State:
     """Returns `new` if `old` may become it. Any other move is a fault in the leader, and ends its term."""
-    if new is not old and new not in transitions[old]:
+    allowed = LEASE_TRANSITIONS[old] if isinstance(old, LeaseState) else GANG_TRANSITIONS[old]
+    if new is not old and new not in allowed:
         raise AssertionError(f"{old} cannot become {new}")
     return new

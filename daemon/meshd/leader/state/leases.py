@@ -11,15 +11,7 @@ from meshd.leader.state.agenda import Agenda
 from meshd.leader.state.entities import Gang, Lease, Member, OpenJob, Slot
 from meshd.leader.state.jobs import JobTable
 from meshd.leader.state.journal import Journal
-from meshd.leader.state.lease_states import (
-    ACTIVE,
-    BREAKING_UP,
-    GANG_TRANSITIONS,
-    LEASE_TRANSITIONS,
-    GangState,
-    LeaseState,
-    checked,
-)
+from meshd.leader.state.lease_states import ACTIVE, BREAKING_UP, GangState, LeaseState, checked
 from meshd.leader.state.members import MemberTable
 from meshd.leader.state.orders import OrderBook
 from meshd.leader.state.queue import JobQueue
@@ -323,11 +315,11 @@ def uncontested(lease: Lease, items: Ranges) -> Ranges:
 
 
 def _move(lease: Lease, to: LeaseState) -> None:
-    lease.state = checked(LEASE_TRANSITIONS, lease.state, to)
+    lease.state = checked(lease.state, to)
 
 
 def _move_gang(gang: Gang, to: GangState) -> None:
-    gang.state = checked(GANG_TRANSITIONS, gang.state, to)
+    gang.state = checked(gang.state, to)
 
 
 def _unreported(job: OpenJob, holding: Holding) -> Ranges:

@@ -196,8 +196,5 @@ class BatchWorkload(Workload):
 
 
 def _holds_isolated_item(member: Member) -> bool:
-    return any(
-        retry.crashes >= _ISOLATE_AT and retry.items & lease.items
-        for lease in member.leases.values()
-        for retry in lease.job.record.retries
-    )
+    held = ((retry, lease) for lease in member.leases.values() for retry in lease.job.record.retries)
+    return any(retry.crashes >= _ISOLATE_AT and retry.items & lease.items for retry, lease in held)

@@ -191,10 +191,7 @@ def has_passing_port(member: Member) -> bool:
 
 
 def _port(member: Member, seed: str) -> int:
-    """Picks a port at a scattered place, since the leader cannot see what else listens there.
-
-    The member hands back a lease whose port is taken.
-    """
+    """Picks a scattered port, since the leader cannot see which are taken. A member hands those back."""
     ports = member.ports
     at = crc32(seed.encode()) % len(ports)
     free = (port for port in chain(ports[at:], ports[:at]) if port not in member.capacity.ports)

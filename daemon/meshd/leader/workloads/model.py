@@ -171,7 +171,6 @@ class ModelWorkload(ServiceWorkload):
         return not refused and has_engine(document, member.profile) and causes <= TEMPORARY
 
     def _claim(self, part: Candidate) -> Claim:
-        devices = [
-            DeviceClaim(backend=part.backend, index=at, memory=part.vram[at]) for at in part.gpu_indexes
-        ]
+        backend, vram = part.backend, part.vram
+        devices = [DeviceClaim(backend=backend, index=at, memory=vram[at]) for at in part.gpu_indexes]
         return Claim(millicpus=self.job.document.needs.millicpus, memory=part.ram, devices=devices)

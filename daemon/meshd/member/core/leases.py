@@ -123,13 +123,12 @@ class LocalLeases:
 
     def listed(self) -> list[Holding]:
         """The leases as a heartbeat lists them."""
-        return [
-            held.grant.lease.model_copy(
-                update={"items": items, "waiting": held.state is WAITING, "ready": held.state is READY}
-            )
-            for held in self.leases.values()
-            if (items := held.pending | held.unstored)
-        ]
+        holdings = []
+        for held in self.leases.values():
+            if items := held.pending | held.unstored:
+                now = {"items": items, "waiting": held.state is WAITING, "ready": held.state is READY}
+                holdings.append(held.grant.lease.model_copy(update=now))
+        return holdings
 
     def timed(self) -> list[LocalLease]:
         """The leases that a clock can stop. Most are not, and a large machine holds hundreds."""

@@ -166,10 +166,8 @@ class _Backend:
             survey.errors[self.name] = note
 
     def _without_foreign_pids(self, reading: ProbeReading, own: Collection[int]) -> ProbeReading:
-        """Drop the lists of processes that seem to come from another PID namespace.
-
-        In a container a driver may give the host's PIDs, and our own items would pass for others'.
-        """
+        """Drop the lists of processes that seem to come from another PID namespace."""
+        # In a container a driver may give the host's PIDs, and our own items would pass for others'.
         listed = (each.pid for sample in reading.samples for each in sample.processes or ())
         if not own or any(pid in own for pid in listed) or not self._host.in_container():
             return reading

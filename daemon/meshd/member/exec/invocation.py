@@ -51,25 +51,20 @@ def refusal(lease: Holding, kind: Literal["path", "start"], why: str) -> Refusal
     return Refusal(job=lease.job, token=lease.token, kind=kind, why=why[:500])
 
 
+@dataclass(eq=False)
 class Invocation:
     """One order to a runner. The items of `run` are the whole lease's, or a slice of them."""
 
-    def __init__(
-        self,
-        run: Run,
-        inputs: list[Any] | None,
-        launch: Launch,
-        runner: Runner,
-        supervisor: Supervisor,
-        config: Config,
-    ) -> None:
-        self.run = run
-        self.launch = launch
-        self.runner = runner
-        self.supervisor = supervisor
-        self.output = runner.capture if launch.loaded else runner.command_output
-        self._inputs = inputs
-        self._spool_folder = config.state_dir
+    run: Run
+    _inputs: list[Any] | None
+    launch: Launch
+    runner: Runner
+    supervisor: Supervisor
+    _config: Config
+
+    def __post_init__(self) -> None:
+        self.output = self.runner.capture if self.launch.loaded else self.runner.command_output
+        self._spool_folder = self._config.state_dir
         # By offset and stream.
         self._spools: dict[tuple[int, str], Spool] = {}
         # Whether its last item was ended by a signal, with no chance to finish what it was writing.
@@ -79,14 +74,14 @@ class Invocation:
         self._reported, self._kept = 0, len(self.items)
         self._peak_memory: int | None = None
         described = {
-            "argv": launch.arguments,
-            "templated": launch.order["templated"],
-            "kind": launch.kind,
-            "cwd": launch.order["cwd"],
-            "start": run.grant.start,
-            "devices": launch.devices,
+            "argv": self.launch.arguments,
+            "templated": self.launch.order["templated"],
+            "kind": self.launch.kind,
+            "cwd": self.launch.order["cwd"],
+            "start": self.run.grant.start,
+            "devices": self.launch.devices,
         }
-        self.packer = BatchPacker(run, config.name, inputs, launch.loaded, described)
+        self.packer = BatchPacker(self.run, self._config.name, self._inputs, self.launch.loaded, described)
 
     @property
     def items(self) -> Ranges:

@@ -213,10 +213,8 @@ def _reuse_key(
 
 
 def _shared_between_jobs(job: JobDocument, kind: Kind) -> bool:
-    """Whether the runner may go on to serve another job.
-
-    An ad-hoc function's state is its caller's, and a resident was told its job at start.
-    """
+    """Whether the runner may go on to serve another job."""
+    # An ad-hoc function's state is its caller's, and a resident was told its job at start.
     if wants_scratch(job):
         return False
     return kind == "command" or (kind == "function" and bool(job.program or job.runner_key))

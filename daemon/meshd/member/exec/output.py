@@ -209,9 +209,8 @@ class CommandOutput:
         """The details of the last of these items, by its offset from `first`. The others' output is gone."""
         if stop <= first:
             return {}
-        tails = {
-            name: self._rings.read(stream, 0, channel.KEPT_BYTES) for stream, name in channel.STREAMS.items()
-        }
+        names = channel.STREAMS.items()
+        tails = {name: self._rings.read(stream, 0, channel.KEPT_BYTES) for stream, name in names}
         skipped = {name: at for name, (at, _) in tails.items() if at}
         details: dict[str, Any] = {name: data for name, (_, data) in tails.items()}
         return {stop - 1 - first: details | {"skipped": skipped, "truncated": bool(skipped)}}

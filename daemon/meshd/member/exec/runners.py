@@ -288,10 +288,8 @@ class RunnerPool:
             self._retire(next(iter(self._idle)))
 
     def _make_room(self, launch: Launch, present: Sequence[Device], *, new_job: bool) -> None:
-        """Retires the idle runners that hold memory or devices which the launch needs.
-
-        A new job finds its devices cleared once. After that, jobs that share one leave each other warm.
-        """
+        """Retires the idle runners that hold memory or devices which the launch needs."""
+        # A new job finds its devices cleared once. After that, jobs that share one leave each other warm.
         capacity = Capacity(0, self._memory)
         for each in self._busy.values():
             capacity.add(_idle_claim(each))

@@ -79,10 +79,8 @@ class PortTakenError(Exception):
 
 
 async def bindable_hosts(address: str | None, port: int) -> list[str]:
-    """Where a program could listen on the port, the member's address first. Raises `PortTakenError`.
-
-    An address that is not this machine's own, as behind NAT, is left out.
-    """
+    """Where a program could listen on the port, the member's address first. Raises `PortTakenError`."""
+    # An address that is not this machine's own, as behind NAT, is left out.
     hosts = dict.fromkeys((address or _LOOPBACK, _LOOPBACK))
     # In a thread, since the address may be a name to look up.
     return [host for host in hosts if await asyncio.to_thread(_can_bind, host, port)]

@@ -101,10 +101,8 @@ class Scratch:
         return bool(self._job.batch and self._job.has_items and template.names_in(self._job.collect or []))
 
     def item_by_item(self, *, command: bool) -> bool:
-        """Whether the daemon has to handle the files between one item and the next.
-
-        Calls in one process share its memory, so it is no use to keep their sent files apart.
-        """
+        """Whether the daemon has to handle the files between one item and the next."""
+        # Calls in one process share its memory, so it is no use to keep their sent files apart.
         return (command and bool(self.folder)) or bool(self._job.collect) or self._job.checkpoint
 
     def outbox(self, *, command: bool) -> str | None:

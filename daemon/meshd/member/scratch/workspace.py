@@ -27,10 +27,7 @@ _SHARED_FOLDER = Path("/var/tmp")
 
 
 class FileWorker:
-    """Works on an item's files off the event loop, with no more rights than the item has.
-
-    It has one thread, so work whose caller was cancelled is over before the next begins.
-    """
+    """Works on an item's files with the item's rights. One thread, so cancelled work ends before the next."""
 
     def __init__(self, user: str | None) -> None:
         self._user = user
