@@ -1,7 +1,4 @@
-"""Results as members store them: one batch for a run of items, in columns.
-
-The leader reads only a batch's header. Its body is decoded by whoever wants the records.
-"""
+"""Results as members store them: a batch of items in columns, under a header that the leader folds."""
 
 import base64
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,4 @@
-"""The daemon's log: journald under systemd, else standard error.
-
-Values are escaped, so users' text cannot forge a line or a field, or act on a terminal.
-"""
+"""The daemon's log, to journald or standard error. Users' text is escaped, so it cannot forge a line."""
 
 import logging
 import re

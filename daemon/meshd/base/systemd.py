@@ -12,6 +12,7 @@ _PRIORITIES = {"critical": 2, "error": 3, "warning": 4, "info": 6, "debug": 7}
 # With these, an entry always fits in one datagram.
 _MAX_MESSAGE_BYTES, _MAX_VALUE_BYTES, _MAX_FIELDS = 32_768, 2048, 32
 _BUFFER_BYTES = 8 << 20
+_MAX_STATUS_LENGTH = 300
 
 
 def stderr_is_journald() -> bool:
@@ -62,9 +63,6 @@ def _encode_field(name: str, value: str, max_bytes: int) -> bytes:
     """Encode a field in the length-prefixed form, in which no byte of a value can start another field."""
     data = value.encode(errors="backslashreplace")[:max_bytes].decode(errors="ignore").encode()
     return name.encode() + b"\n" + len(data).to_bytes(8, "little") + data + b"\n"
-
-
-_MAX_STATUS_LENGTH = 300
 
 
 class Notifier:

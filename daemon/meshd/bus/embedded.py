@@ -22,10 +22,7 @@ def store_in(state_dir: Path) -> Path:
 
 
 class EmbeddedBus:
-    """Runs nats-server in a thread, for the length of a `with` block.
-
-    Unless it is private, it keeps its port, credential and store, and this user's clients find it.
-    """
+    """Runs nats-server during a `with`. Unless private, it keeps its login and store, and clients find it."""
 
     def __init__(self, state_dir: Path, log: Logger, *, private: bool) -> None:
         self.login: dict[str, Any] = {}

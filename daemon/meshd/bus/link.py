@@ -23,6 +23,12 @@ __all__ = ["BusError", "BusMessage", "Link"]
 
 _HEADER_BYTES = 1024
 _RECONNECT_SECONDS = 0.25
+_MIN_TIMEOUT, _MAX_TIMEOUT = 10.0, 300.0
+# A bulk socket's buffers hold about this much of the link's time, which bounds the queue that they can build
+# in a router in front of the primary link's packets.
+_BUFFERED_SECONDS = 0.1
+_MIN_BUFFER, _INITIAL_BUFFER, _MAX_BUFFER = 16 * KIB, 64 * KIB, 4 * MIB
+_MIN_MEASURED_BYTES = 64 * KIB
 
 
 class BusError(MeshdError):
@@ -215,14 +221,6 @@ class Link:
         found = (server.geturl() for server in connection.discovered_servers)
         self._servers[-1:-1] = [url for url in found if shown(url) not in known]
         await connection.abort()
-
-
-_MIN_TIMEOUT, _MAX_TIMEOUT = 10.0, 300.0
-# A bulk socket's buffers hold about this much of the link's time, which bounds the queue that they can build
-# in a router in front of the primary link's packets.
-_BUFFERED_SECONDS = 0.1
-_MIN_BUFFER, _INITIAL_BUFFER, _MAX_BUFFER = 16 * KIB, 64 * KIB, 4 * MIB
-_MIN_MEASURED_BYTES = 64 * KIB
 
 
 class BulkLink(Link):

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from meshd.base.system_files import file_system_of, private_opener
@@ -72,27 +73,19 @@ def check_store(configuration: str, store: Path) -> None:
         )
 
 
+@dataclass(eq=False)
 class Server:
     """Supervises one nats-server process. Its configuration is completed, and written to `file`."""
 
-    def __init__(
-        self,
-        store: Path,
-        file: Path,
-        configuration: Callable[[], str],
-        on_log_line: Callable[[str], None],
-        warn: Callable[[str], None],
-        *,
-        binary: str,
-        durable: bool = True,
-    ) -> None:
-        self._store = store
-        self._file = file
-        self._configuration = configuration
-        self._on_log_line = on_log_line
-        self._warn = warn
-        self._binary = binary
-        self._durable = durable
+    _store: Path
+    _file: Path
+    _configuration: Callable[[], str]
+    _on_log_line: Callable[[str], None]
+    _warn: Callable[[str], None]
+    binary: str
+    durable: bool = True
+
+    def __post_init__(self) -> None:
         self._stopping = threading.Event()
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -124,7 +117,7 @@ class Server:
                 return 0
             self._prepare()
             process = self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _DIE_WITH_PARENT, "sh", self._binary, "-c", str(self._file)],
+                ["/bin/sh", "-c", _DIE_WITH_PARENT, "sh", self.binary, "-c", str(self._file)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -159,8 +152,8 @@ class Server:
         text = self._configuration()
         check_store(text, self._store)
         added = {"max_file_store": str(disk.grant_for_store(self._store))}
-        if self._durable:
-            version = server_version(self._binary)
+        if self.durable:
+            version = server_version(self.binary)
             if gap := durability_gap(version, self._store):
                 self._warn(gap)
             if version >= SYNC_SINCE:

@@ -22,6 +22,10 @@ _NO_MESSAGE = 10037
 _STORE_FAILED = 10077
 _SERVER_FULL = (10002, 10023)
 _DIRECT_RETRY_SECONDS = 60
+_PULL_SECONDS = 2.0
+_PULL_COUNT = 256
+_PULL = json.dumps({"batch": _PULL_COUNT, "max_bytes": 8 * MIB, "expires": int(_PULL_SECONDS * 1e9)}).encode()
+_RETRY_SECONDS = 0.1
 
 
 class JetStreamError(BusError):
@@ -177,12 +181,6 @@ def _parse_reply(data: bytes) -> Any:
     if "error" in answer:
         raise JetStreamError(answer["error"])
     return answer
-
-
-_PULL_SECONDS = 2.0
-_PULL_COUNT = 256
-_PULL = json.dumps({"batch": _PULL_COUNT, "max_bytes": 8 * MIB, "expires": int(_PULL_SECONDS * 1e9)}).encode()
-_RETRY_SECONDS = 0.1
 
 
 class Reader:

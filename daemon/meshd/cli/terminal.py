@@ -1,7 +1,4 @@
-"""What a command shows its caller: messages, tables and the exit code.
-
-Names and errors come from other users, so control sequences are escaped.
-"""
+"""What a command shows: messages, tables and the exit code. Control sequences in any text are escaped."""
 
 import signal
 import sys

@@ -1,7 +1,4 @@
-"""`Client` and `Job`: blocking wrappers that run `AsyncClient` and `AsyncJob` on a thread.
-
-Iterators cross between the threads once a page, not once a value.
-"""
+"""`Client` and `Job` run `AsyncClient` and `AsyncJob` on a thread. Iterators cross over once a page."""
 
 import atexit
 from collections import deque

@@ -23,6 +23,9 @@ from meshd_protocol.models import validate
 Folder = str | os.PathLike[str]
 _MAX_PARALLEL_ITEMS = 8
 _MAX_MISSES = 20
+_ATTRIBUTE = "user.meshd.run"
+# Used where the file system has no extended attributes, as NFS often has not.
+_LABEL_FILE = ".meshd-run"
 
 
 def make_writable_folder(folder: Folder) -> None:
@@ -141,11 +144,6 @@ def _unpack(file: archive.ArchiveFile, folder: str, under: Parts, links: bool) -
         except MeshdError as error:
             why = f"the files of item {under[0]} are damaged: {error}"
             raise MeshdError(ErrorCode.RESULTS_LOST, why) from None
-
-
-_ATTRIBUTE = "user.meshd.run"
-# Used where the file system has no extended attributes, as NFS often has not.
-_LABEL_FILE = ".meshd-run"
 
 
 class EarlierFiles:

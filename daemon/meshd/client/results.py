@@ -1,7 +1,4 @@
-"""Reads a job's results a page at a time, in item order.
-
-A page holds slices of the batches that members stored, so a record is built only when it is asked for.
-"""
+"""Reads a job's results a page at a time, in item order. A record is built only when it is asked for."""
 
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass

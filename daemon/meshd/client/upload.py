@@ -159,9 +159,7 @@ def _entries(destination: Parts, source: str) -> list[FileEntry]:
         raise over_limit(f"send: in {source!r}, {error}") from None
     if found.skipped:
         raise invalid(f"send: in {source!r}, {found.skipped[0]}; send only the paths that the job needs")
-    moved = (
-        replace(e, parts=(*destination, *e.parts), target=(*destination, *e.target)) for e in found.entries
-    )
+    moved = (replace(e, parts=destination + e.parts, target=destination + e.target) for e in found.entries)
     return [FileEntry(destination, FileKind.FOLDER), *moved]
 
 

@@ -16,17 +16,8 @@ from meshd.config.bus import BusSettings
 from meshd.config.fleet import Quotas, Timings
 from meshd.config.member import DeviceSettings, EngineSettings, FileSettings, MetricsSettings
 from meshd.config.owner import OwnerSettings
+from meshd_protocol import models
 from meshd_protocol.errors import invalid
-from meshd_protocol.models import (
-    Argv,
-    Environment,
-    FunctionName,
-    InputModel,
-    Name,
-    OsText,
-    explained,
-    refuse_unknown,
-)
 from meshd_protocol.resources import Port
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 from meshd_protocol.units import Size, check_memory_size
@@ -50,13 +41,13 @@ def _port_range(ports: list[int]) -> list[int]:
     return ports
 
 
-class ProgramSettings(InputModel):
-    command: Argv | None = None
-    function: FunctionName | None = None
-    resident: Argv | None = None
-    python: OsText | None = None
-    cwd: OsText | None = None
-    env: Environment = Field(default_factory=dict)
+class ProgramSettings(models.InputModel):
+    command: models.Argv | None = None
+    function: models.FunctionName | None = None
+    resident: models.Argv | None = None
+    python: models.OsText | None = None
+    cwd: models.OsText | None = None
+    env: models.Environment = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -67,12 +58,12 @@ class ProgramSettings(InputModel):
         return self
 
 
-class ElectionSettings(InputModel):
+class ElectionSettings(models.InputModel):
     eligible: bool = True
 
 
-class RunSettings(InputModel):
-    user: Name | None = None
+class RunSettings(models.InputModel):
+    user: models.Name | None = None
     # False keeps to signals and polling, even where the daemon could make cgroups.
     cgroups: bool = True
     # Read by `meshd install`, which opens these paths in the service's read-only file system.
@@ -86,7 +77,7 @@ def usable_cpus() -> int:
 class Config(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_PREFIX, env_nested_delimiter="__", frozen=True)
 
-    name: Name = Field(default_factory=socket.gethostname)
+    name: models.Name = Field(default_factory=socket.gethostname)
     fleet: FleetName = DEFAULT_FLEET
     address: Annotated[str, AfterValidator(_host)] | None = None
     ports: Annotated[list[Port], AfterValidator(_port_range)] = [20000, 29999]
@@ -110,7 +101,7 @@ class Config(BaseSettings):
     timings: Timings = Field(default_factory=Timings)
     limits: Quotas = Field(default_factory=Quotas)
     engines: EngineSettings = Field(default_factory=dict)
-    programs: dict[Name, ProgramSettings] = Field(default_factory=dict)
+    programs: dict[models.Name, ProgramSettings] = Field(default_factory=dict)
 
     # The folder of the file that was read. Named functions are imported from it too.
     _folder: Path | None = None
@@ -140,7 +131,7 @@ def load_config(path: Path | None) -> Config:
     where = path or "the configuration"
     try:
         variables = (name.removeprefix(_PREFIX) for name in os.environ if name.startswith(_PREFIX))
-        refuse_unknown((name.partition("__")[0].lower() for name in variables), Config.model_fields)
+        models.refuse_unknown((name.partition("__")[0].lower() for name in variables), Config.model_fields)
     except ValueError as error:
         raise invalid(f"{_PREFIX}* variables: {error}") from None
     try:
@@ -148,10 +139,10 @@ def load_config(path: Path | None) -> Config:
         if path:
             with path.open(encoding="utf-8-sig") as file:
                 data = tomllib.loads(read_limited(file, path))
-        refuse_unknown(data, Config.model_fields)
+        models.refuse_unknown(data, Config.model_fields)
         config = Config(**data)
     except ValidationError as error:
-        raise invalid(f"{where}: {explained(error)}") from None
+        raise invalid(f"{where}: {models.explained(error)}") from None
     except OSError as error:
         raise invalid(f"{where}: {error.strerror}") from None
     except SettingsError:

@@ -17,6 +17,19 @@ _DAY_NAME = f"(?:{'|'.join(_DAYS)})"
 _DAY_RANGE = f"{_DAY_NAME}(?:-{_DAY_NAME})?"
 _TIME = "(?:[01]?[0-9]|2[0-3]):[0-5][0-9]"
 _ENTRY = re.compile(rf"({_DAY_RANGE}(?:, ?{_DAY_RANGE})*)? ?(?:({_TIME})-({_TIME}|24:00))?")
+# The fields' own defaults are the `workstation` preset.
+_SERVER_PRESET = {
+    "others_cpu": 0.75,
+    "cpu_pressure": 0.5,
+    "memory_pressure": 0.25,
+    "others_gpu": 1.0,
+    "others_vram": 0,
+    "idle_after": 0,
+    "run_on_battery": True,
+    "max_grace": 300,
+}
+# More than a desktop and a browser hold.
+_DESKTOP_VRAM = 3 << 30
 
 
 @dataclass(frozen=True)
@@ -54,21 +67,6 @@ def _parse_days(text: str) -> Iterable[int]:
 def _parse_time(text: str) -> int:
     hour, minute = text.split(":")
     return int(hour) * 60 + int(minute)
-
-
-# The fields' own defaults are the `workstation` preset.
-_SERVER_PRESET = {
-    "others_cpu": 0.75,
-    "cpu_pressure": 0.5,
-    "memory_pressure": 0.25,
-    "others_gpu": 1.0,
-    "others_vram": 0,
-    "idle_after": 0,
-    "run_on_battery": True,
-    "max_grace": 300,
-}
-# More than a desktop and a browser hold.
-_DESKTOP_VRAM = 3 << 30
 
 
 class OwnerSettings(InputModel):

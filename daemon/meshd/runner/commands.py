@@ -104,10 +104,7 @@ class CommandProgram(programs.ChildProgram):
 
 
 class CommandCapture:
-    """Reads one command's output until the command and all that it started have ended.
-
-    Long output goes on to the daemon as it comes, and only its tail is kept here.
-    """
+    """Reads a command's output until all that it started has ended. It passes on all but the tail."""
 
     def __init__(
         self, program: programs.ChildProgram, launch: dict[str, Any], rings: OutputRings, batch: Batch

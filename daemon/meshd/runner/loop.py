@@ -1,7 +1,4 @@
-"""A runner's main loop: take an order, prepare its program if that is new, run the items, and report.
-
-It exits as any program does once the daemon closes the channel.
-"""
+"""A runner's main loop: take an order, prepare its program, run the items and report, until end of file."""
 
 from __future__ import annotations
 
@@ -9,19 +6,8 @@ import _thread
 import os
 from contextlib import suppress
 
+from . import channel
 from .batch import Batch, send
-from .channel import (
-    HEADER_BYTES,
-    IDLE,
-    OFFSET,
-    REPORTING,
-    SETTING_UP,
-    OutputRings,
-    frame,
-    now,
-    open_shared,
-    unframe,
-)
 from .code_copies import first_that_differs
 from .commands import CommandProgram
 from .functions import FunctionProgram
@@ -63,7 +49,7 @@ class Watchdog:
             self._wakes_at = float("inf")
             seconds = self._check()
             if seconds is not None:
-                self._wakes_at = now() + seconds
+                self._wakes_at = channel.now() + seconds
             self._wakeup.acquire(timeout=-1 if seconds is None else seconds)
 
     def _check(self) -> float | None:
@@ -71,7 +57,7 @@ class Watchdog:
         if not (watched := self._watched):
             return None
         batch, program = watched
-        left = batch.due - now()
+        left = batch.due - channel.now()
         if left > 0:
             return left
         if os.getppid() != _GUARD:
@@ -85,17 +71,17 @@ class Watchdog:
         return 1
 
 
-def serve(channel: int, shared_descriptor: int) -> None:
-    cursor, rings = open_shared(shared_descriptor)
+def serve(socket: int, shared_descriptor: int) -> None:
+    cursor, rings = channel.open_shared(shared_descriptor)
     os.close(shared_descriptor)
-    os.set_inheritable(channel, False)
+    os.set_inheritable(socket, False)
     program: Program | None = None
     launch: dict[str, Any] = {}
     watchdog = Watchdog()
-    with open(channel, "rb", closefd=False) as orders:
-        while header := orders.read(HEADER_BYTES):
-            order = unframe(orders.read(int.from_bytes(header, "big")))
-            cursor[OFFSET] = SETTING_UP
+    with open(socket, "rb", closefd=False) as orders:
+        while header := orders.read(channel.HEADER_BYTES):
+            order = channel.unframe(orders.read(int.from_bytes(header, "big")))
+            cursor[channel.OFFSET] = channel.SETTING_UP
             try:
                 launch = order["launch"] or launch
                 program = program or _program(launch["kind"], cursor, rings)
@@ -105,16 +91,16 @@ def serve(channel: int, shared_descriptor: int) -> None:
                 if order["launch"]:
                     _check_code(launch)
                     program.prepare(launch)
-                cursor[OFFSET] = IDLE
-                _run(program, Batch(channel, order), watchdog)
+                cursor[channel.OFFSET] = channel.IDLE
+                _run(program, Batch(socket, order), watchdog)
             except CannotStartError as error:
-                send(channel, frame({"refused": error.kind, "why": error.why}))
+                send(socket, channel.frame({"refused": error.kind, "why": error.why}))
                 return
     if program:
         program.close()
 
 
-def _program(kind: str, cursor: memoryview, rings: OutputRings) -> Program:
+def _program(kind: str, cursor: memoryview, rings: channel.OutputRings) -> Program:
     if kind == "function":
         return FunctionProgram(cursor)
     return ResidentProgram(cursor) if kind == "resident" else CommandProgram(cursor, rings)
@@ -146,7 +132,7 @@ def _run(program: Program, batch: Batch, watchdog: Watchdog) -> None:
         batch.amend_last(program.take_new_files)
     watchdog.unwatch()
     batch.peak_memory = program.peak_memory()
-    program.cursor[OFFSET] = IDLE
-    program.cursor[REPORTING] = len(batch.values)
+    program.cursor[channel.OFFSET] = channel.IDLE
+    program.cursor[channel.REPORTING] = len(batch.values)
     batch.report(done=True)
-    program.cursor[REPORTING] = 0
+    program.cursor[channel.REPORTING] = 0

@@ -1,7 +1,4 @@
-"""The order among jobs: higher priority, then the user with less recent use, then the older job.
-
-Within a priority, a job that is `overdue` goes before every other.
-"""
+"""The order among jobs: higher priority, then `overdue` ones, the user with less use, and the older."""
 
 import math
 from bisect import bisect_left, insort

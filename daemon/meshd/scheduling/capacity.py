@@ -11,6 +11,8 @@ from meshd_protocol.limits import MIB
 from meshd_protocol.resources import WHOLE, Claim, DeviceClaim, Needs
 
 _PLENTY = 1e6
+# An idle card's driver shows up as others' use. It would bar every claim that adds up to the card's size.
+_DRIVER_BYTES = 640 * MIB
 
 
 def claim_of(needs: Needs) -> Claim:
@@ -111,10 +113,6 @@ class Capacity:
             self.ports[claim.port] += sign
             if not self.ports[claim.port]:
                 del self.ports[claim.port]
-
-
-# An idle card's driver shows up as others' use. It would bar every claim that adds up to the card's size.
-_DRIVER_BYTES = 640 * MIB
 
 
 def claim_for(job: JobDocument, member: MemberView, capacity: Capacity) -> Claim | None:

@@ -1,7 +1,4 @@
-"""Groups the jobs that the filter cannot tell apart into scheduling classes.
-
-A change in a member then costs a visit to each class, and not to each job.
-"""
+"""Groups the jobs that the filter cannot tell apart, so that a member's change costs one visit a class."""
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Mapping
@@ -15,6 +12,8 @@ from meshd_protocol.messages import Refusal
 from meshd_protocol.units import format_size
 
 _PLACING = ("members", "avoid", "gang", "strategy", "model")
+# Eight steps to each doubling, so a request grows by an eighth at most.
+_KEPT_BITS = 4
 
 
 def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
@@ -121,10 +120,6 @@ def _worded(rejection: Rejection, refusal: Refusal | None) -> Rejection:
     if refusal and rejection.cause in (RejectionCause.PATH, RejectionCause.FAILED):
         return rejection._replace(actual=refusal.why)
     return rejection
-
-
-# Eight steps to each doubling, so a request grows by an eighth at most.
-_KEPT_BITS = 4
 
 
 class MemberSizes:

@@ -25,6 +25,8 @@ STATE_DIR = Path("/var/lib/meshd")
 ITEMS_HOME = Path("/var/lib/meshd-job")
 
 _HEAD = "# `meshd install` rewrites this file. Put your own changes in `systemctl edit`.\n[Service]\n"
+_UNITS = Path("/etc/systemd/system")
+SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
 
 
 def read_shipped(name: str) -> str:
@@ -72,10 +74,6 @@ def _quoted(text: str) -> str:
     if not text.isprintable() or re.search(r'["\\$]', text):
         raise invalid(f"{text!r} has a character that a systemd unit cannot hold")
     return f'"{text.replace("%", "%%")}"'
-
-
-_UNITS = Path("/etc/systemd/system")
-SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
 
 
 @dataclass(frozen=True)

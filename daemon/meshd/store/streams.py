@@ -29,6 +29,9 @@ _MARGIN = 16 * MIB
 _NEARLY_FULL = 0.9
 # The grant is searched for among the powers of two between these.
 _MIN_POWER, _MAX_POWER, _SEARCH_STEPS = 20, 52, 9
+_DELETES_IN_FLIGHT, _MAX_LISTED = 8, 256
+_ALREADY_GONE = (10043, 10057)
+_LISTING_SECONDS = 5
 
 
 class Store:
@@ -153,11 +156,6 @@ async def _update(stream: Stream, info: dict[str, Any], **changes: object) -> bo
         except JetStreamError:
             return False
     return True
-
-
-_DELETES_IN_FLIGHT, _MAX_LISTED = 8, 256
-_ALREADY_GONE = (10043, 10057)
-_LISTING_SECONDS = 5
 
 
 async def erase(

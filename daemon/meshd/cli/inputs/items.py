@@ -1,7 +1,4 @@
-"""Reads a job's items from a file of lines, CSV rows or JSON values.
-
-Each reader opens its file at once and reads it as it is used, so a long one takes little memory.
-"""
+"""Streams a job's items from a file of lines, CSV rows or JSON values. The file is opened at once."""
 
 import csv
 import io

@@ -1,7 +1,4 @@
-"""The options that describe a job, and the job document that they add up to.
-
-An option becomes the document's field of the same name. `fields_from` holds the exceptions.
-"""
+"""The options that describe a job. Each becomes the field of its name, but for those in `fields_from`."""
 
 import json
 import os

@@ -72,19 +72,12 @@ def print_members(every: list[MemberView]) -> None:
 
 
 def print_devices(every: list[MemberView]) -> None:
-    rows = [
-        (
-            f"{member.name}:{device.key}",
-            device.name or None,
-            size(device.memory),
-            _device_claim(device),
-            size(device.memory_used),
-            percent(device.utilization),
-            _device_note(device),
-        )
-        for member in every
-        for device in member.devices
-    ]
+    rows = []
+    for member in every:
+        for device in member.devices:
+            memory = size(device.memory), _device_claim(device), size(device.memory_used)
+            load, note = percent(device.utilization), _device_note(device)
+            rows.append((f"{member.name}:{device.key}", device.name or None, *memory, load, note))
     if rows:
         print()
         print_table([("DEVICE", "NAME", "MEMORY", "CLAIMED", "USED", "LOAD", "NOTE"), *rows])

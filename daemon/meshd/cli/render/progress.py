@@ -79,10 +79,7 @@ def format_duration(seconds: float) -> str:
 
 
 class ProgressBar:
-    """A bar on stderr, if that is a terminal. It hides for outputs and messages, and at the end of a `with`.
-
-    Messages can come from the client's thread.
-    """
+    """A bar on stderr, if that is a terminal. It hides for outputs, and for messages from any thread."""
 
     def __init__(self, *, wanted: bool = True) -> None:
         self.mid_line = False

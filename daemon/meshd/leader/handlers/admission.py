@@ -30,6 +30,18 @@ _MAX_INLINE_BYTES = 4 * KIB
 # Jobs that nobody has fetched are never dropped early, so new ones are refused once there are this many.
 _MAX_UNFETCHED = 200_000
 _RETRY_SECONDS = 0.1
+# Every grant names the whole lineage.
+LONGEST_CHAIN = 100
+_ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas")
+_PROGRAM_FIELDS = {
+    "program": {"args"},
+    "command": {"stdin"},
+    "function": {"python", "batch"},
+    "model": {"args"},
+}
+_MERGED_BY_KEY = ("needs", "env", "model")
+_SIZED_FROM = {"engine", "path", "context"}
+_MODEL_OPTIONS = {*_SIZED_FROM, "cpu_offload", "distributed", "utilization"}
 
 
 @dataclass(eq=False)
@@ -192,20 +204,6 @@ class Admission:
 def _parse(data: bytes) -> JobDocument:
     """Remembers one job: what `submit` has just checked is the next thing to come from the stream."""
     return parse_job(codec.load(data))
-
-
-# Every grant names the whole lineage.
-LONGEST_CHAIN = 100
-_ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas")
-_PROGRAM_FIELDS = {
-    "program": {"args"},
-    "command": {"stdin"},
-    "function": {"python", "batch"},
-    "model": {"args"},
-}
-_MERGED_BY_KEY = ("needs", "env", "model")
-_SIZED_FROM = {"engine", "path", "context"}
-_MODEL_OPTIONS = {*_SIZED_FROM, "cpu_offload", "distributed", "utilization"}
 
 
 def check_retriable(record: JobRecord) -> None:

@@ -15,11 +15,12 @@ from meshd_protocol.limits import MIB
 from meshd_protocol.ranges import Ranges
 
 _INDEX_ROW = struct.Struct("<qqq")
+_MIN_EXITS = 100
+_EXITS_A_REPLICA = 3
+_MAX_EXIT_BYTES = 64 * MIB
 
 
-def _stored_as(
-    schema: CoreSchema, load: Callable[[Any], object], dump: Callable[[Any], object]
-) -> CoreSchema:
+def _stored_as(schema: CoreSchema, load: Callable[[Any], Any], dump: Callable[[Any], Any]) -> CoreSchema:
     dumping = core_schema.plain_serializer_function_ser_schema(dump)
     return core_schema.no_info_after_validator_function(load, schema, serialization=dumping)
 
@@ -141,11 +142,6 @@ class RunHistory:
     def _after(self, position: int) -> int:
         offsets = range(0, len(self._rows), _TRACE_ROW.size)
         return bisect_right(offsets, position, key=lambda at: _TRACE_ROW.unpack_from(self._rows, at)[0])
-
-
-_MIN_EXITS = 100
-_EXITS_A_REPLICA = 3
-_MAX_EXIT_BYTES = 64 * MIB
 
 
 class ReplicaExit(NamedTuple):

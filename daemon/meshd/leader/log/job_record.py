@@ -21,6 +21,8 @@ from meshd_protocol.results import ResultBatch
 CRASH_LIMIT = 3
 # A member that was lost under the item before, or that may only be asleep, says little about the item.
 _WEAK_LOSSES_FOR_ONE = 4
+# What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
+_BATCH_OVERHEAD = 512
 
 
 class PastRun(WireModel):
@@ -103,10 +105,6 @@ def split_by_items(retries: list[RetryState], items: Ranges) -> tuple[list[Retry
         else:
             kept.append(retry)
     return kept, taken
-
-
-# What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
-_BATCH_OVERHEAD = 512
 
 
 @dataclass(frozen=True)

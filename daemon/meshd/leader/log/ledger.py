@@ -1,7 +1,4 @@
-"""The durable state: a deterministic fold of journal records and result batches.
-
-A live leader and a replay call the same two methods in the same order, `apply` and `fold`.
-"""
+"""The durable state. A live leader and a replay both build it with `apply` and `fold`, in one order."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -126,9 +123,8 @@ class Ledger:
         for kept in (self.finished, self.rejected):
             if len(kept.spare) > quotas.finished_jobs:
                 return 0, kept[next(iter(kept.spare))]
-        firsts = (
-            (kept, next(iter(kept.entries.values()))) for kept in (self.finished, self.rejected) if kept
-        )
+        archives = filter(None, (self.finished, self.rejected))
+        firsts = ((kept, next(iter(kept.entries.values()))) for kept in archives)
         oldest = [(entry.ended_clock + quotas.retention, entry.job, kept) for kept, entry in firsts]
         if not oldest:
             return None

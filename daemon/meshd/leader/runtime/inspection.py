@@ -33,6 +33,8 @@ _MAX_RUNS = 200
 # Of an item's older runs, only what the batch's header says is shown once this much has been read.
 _STATUS_BYTES = 40 * MIB
 _MAX_INPUT = 32 * KIB
+_MAX_TEXT = 8000
+Replan = Callable[[], Awaitable[RunsPlan]]
 
 
 @dataclass(eq=False)
@@ -66,11 +68,7 @@ class Inspector:
         )
 
     async def logs(
-        self,
-        plan: RunsPlan,
-        request: LogsRequest,
-        form: codec.Format,
-        replan: Callable[[], Awaitable[RunsPlan]],
+        self, plan: RunsPlan, request: LogsRequest, form: codec.Format, replan: Replan
     ) -> dict[str, Any]:
         deadline = now() + min(request.wait, LONGEST_WAIT)
         given = request.cursor
@@ -170,9 +168,6 @@ class Inspector:
             chunk = await self._store.blobs.get(self._store.inputs_subject(upload, start, stop))
             return codec.unpack(chunk)[item.position - start]
         return item.index if plan.document.inputs is None else plan.document.inputs[item.position]
-
-
-_MAX_TEXT = 8000
 
 
 def stored_run(plan: RunsPlan, item: ItemPlan, value: Any, batch: ResultBatch, body: Body) -> ItemRun:

@@ -33,6 +33,16 @@ _CACHE_BYTES = 16 * limits.MIB
 _MIN_BATCH_BYTES = 64 * limits.KIB
 _MAX_LARGE_VALUES = 2
 _LARGE_SECONDS = 10
+_PAGE_BYTES = 800 * limits.KIB
+# Records are built one by one, and the leader does nothing else meanwhile.
+_PAGE_RECORDS = 5000
+_CUT_OUTPUT_BYTES = 32 * limits.KIB
+# Of JSON text, which at most doubles when it is quoted again.
+_PIECE_CHARACTERS = 480 * limits.KIB
+# A multiple of three, so that slices of base64 join.
+_SLICE = 48 * limits.KIB
+# Of a stored output. As JSON that is quoted again, a byte can take seven.
+_OUTPUT_PIECE_BYTES = 2 * _SLICE
 
 
 def batch_in(data: bytes) -> ResultBatch | None:
@@ -110,18 +120,6 @@ class ResultCache:
             return Body.unpacked(await self._store.blobs.get_whole(prefix, spilled.chunks))
 
         return await self._spilled.get(prefix, read)
-
-
-_PAGE_BYTES = 800 * limits.KIB
-# Records are built one by one, and the leader does nothing else meanwhile.
-_PAGE_RECORDS = 5000
-_CUT_OUTPUT_BYTES = 32 * limits.KIB
-# Of JSON text, which at most doubles when it is quoted again.
-_PIECE_CHARACTERS = 480 * limits.KIB
-# A multiple of three, so that slices of base64 join.
-_SLICE = 48 * limits.KIB
-# Of a stored output. As JSON that is quoted again, a byte can take seven.
-_OUTPUT_PIECE_BYTES = 2 * _SLICE
 
 
 class Pager:

@@ -34,6 +34,11 @@ from meshd_protocol.subjects import Subjects
 _RETRY_SECONDS = 0.1
 # A short job has ended by then, and has not had to wait for its own events.
 _ANNOUNCE_SECONDS = 0.025
+_REMAKE_SECONDS = 0.5
+# A new leader has more pressing work at first, and a cluster may still be recovering.
+_TAKEOVER_SECONDS, _CLUSTER_TAKEOVER_SECONDS = 2, 60
+# nats-server 2.9 announces a deletion before it removes the files, and would remove a new stream's with them.
+_REMOVAL_SECONDS = 3
 
 
 class LeaderRuntime:
@@ -207,13 +212,6 @@ class EventPublisher:
         with self._link.one_write():
             for event in pending:
                 self._link.publish(self._subjects.events(event["job"]), json.dumps(event).encode())
-
-
-_REMAKE_SECONDS = 0.5
-# A new leader has more pressing work at first, and a cluster may still be recovering.
-_TAKEOVER_SECONDS, _CLUSTER_TAKEOVER_SECONDS = 2, 60
-# nats-server 2.9 announces a deletion before it removes the files, and would remove a new stream's with them.
-_REMOVAL_SECONDS = 3
 
 
 class StreamKeeper:

@@ -19,6 +19,12 @@ from meshd.scheduling.lease_size import target_seconds
 _MAX_SLOTS_AN_EVENT = 200
 # Behind a longer lease, the wait for the leader is too small a part to be worth hiding.
 _MAX_PREFETCH_SECONDS = 1.0
+# An outsized job that has run nothing for this long goes before the others of its priority.
+OVERDUE_SECONDS = 3.0
+_PERIOD = 0.5
+# These ration the searches, so that together they take a small share of the leader's time.
+_SECONDS_A_MEMBER = 0.005
+_SECONDS_A_CLASS = 0.2
 
 
 class Scheduler:
@@ -117,14 +123,6 @@ class Scheduler:
                 return False
             passed.add(other.scheduling_class)
         return True
-
-
-# An outsized job that has run nothing for this long goes before the others of its priority.
-OVERDUE_SECONDS = 3.0
-_PERIOD = 0.5
-# These ration the searches, so that together they take a small share of the leader's time.
-_SECONDS_A_MEMBER = 0.005
-_SECONDS_A_CLASS = 0.2
 
 
 def review_reservations(state: LeaderState, workloads: Workloads) -> None:

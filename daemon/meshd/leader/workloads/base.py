@@ -75,7 +75,6 @@ class Workload(ABC):
 
     def prefetch(self, member: Member, slot: Slot) -> None:
         """Grants that second lease."""
-        return
 
     def reservation_targets(self, members: Iterable[Member]) -> list[Target]:
         """Chooses which of `members` to hold for the job while their slots end."""
@@ -96,11 +95,9 @@ class Workload(ABC):
 
     def review(self) -> None:
         """Acts on a change to the job or its leases, before the leader decides whether the job has ended."""
-        return
 
     def on_unqueued(self) -> None:
         """Called when a review finds that the job cannot start an item now."""
-        return
 
     def on_result(self, batch: ResultBatch, folded: Folded, lease: Lease | None) -> None:
         """Acts on a batch that the ledger has folded. `lease` is where it came from, if that is known."""
@@ -119,15 +116,12 @@ class Workload(ABC):
 
     def on_member_lost(self, lease: Lease) -> None:
         """Called for each lease of a member that is lost or has left, before the lease is released."""
-        return
 
     def on_sized(self, sized: Sized) -> None:
         """Acts on a member's answer to the job's `SizeRequest`."""
-        return
 
     def on_end(self) -> None:
         """Called when the job has ended, and its leases are gone."""
-        return
 
     # Answers.
 

@@ -1,7 +1,4 @@
-"""Services: each item is a replica, which is started again whenever it ends.
-
-One that keeps ending soon waits longer and longer. A replica may itself be a gang.
-"""
+"""Services: each item is a replica, perhaps a gang, which is restarted with back-off whenever it ends."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass

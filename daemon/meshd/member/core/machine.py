@@ -21,6 +21,8 @@ from meshd_protocol.subjects import Subjects
 
 # A stopping daemon gives its items this long at most, whatever their job's grace.
 LEAVING_GRACE = 10.0
+# Nothing can be saved from a broken device, and its items should be running elsewhere within seconds.
+FAULT_GRACE = 1.0
 
 
 class MemberMachine:
@@ -184,10 +186,6 @@ def _parse_job(spec: bytes) -> JobDocument | None:
         return unpacked_job(spec)
     except MeshdError:
         return None
-
-
-# Nothing can be saved from a broken device, and its items should be running elsewhere within seconds.
-FAULT_GRACE = 1.0
 
 
 class DeviceEvictor:

@@ -12,19 +12,7 @@ from meshd.config.fleet import Timings
 from meshd.member.core.events import NotStored, Sensed, StoreBatch
 from meshd.member.core.inventory import LocalInventory
 from meshd.member.core.leases import LocalLease, LocalLeases
-from meshd_protocol.messages import (
-    Availability,
-    Busy,
-    Epoch,
-    Eviction,
-    FromMember,
-    Heartbeat,
-    Incarnation,
-    Inventory,
-    Perf,
-    Refusal,
-    Transfer,
-)
+from meshd_protocol import messages
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
@@ -62,17 +50,17 @@ class ItemTimes:
 class HeartbeatState(NamedTuple):
     """What the state machine contributes to a heartbeat."""
 
-    epoch: Epoch | None
+    epoch: messages.Epoch | None
     serial: int
     results_seq: int
-    availability: Availability
+    availability: messages.Availability
     sensed: Sensed
     leaving: bool
 
 
 @dataclass(eq=False)
 class LeaderReporter:
-    _me: Incarnation
+    _me: messages.Incarnation
     _inventory: LocalInventory
     _leases: LocalLeases
     _subjects: Subjects
@@ -83,11 +71,11 @@ class LeaderReporter:
         # Set when the leader knows nothing of this member.
         self.needs_introduction = True
         self.item_times = ItemTimes()
-        self.transfers: list[Transfer] = []
+        self.transfers: list[messages.Transfer] = []
         # Any heartbeat can be lost or overwritten, so each repeats what the leader has not acknowledged.
-        self._unacknowledged: deque[Refusal | Eviction] = deque(maxlen=_MAX_UNACKNOWLEDGED)
+        self._unacknowledged: deque[messages.Refusal | messages.Eviction] = deque(maxlen=_MAX_UNACKNOWLEDGED)
         self._numbers = count(1)
-        self._announced: Availability | None = None
+        self._announced: messages.Availability | None = None
         self._announced_offer = self._inventory.offer
         self._beat = 0
         self._beats_sent: dict[int, float] = {}
@@ -100,10 +88,10 @@ class LeaderReporter:
         # A gang restarts once, however many of its parts were running: see `_withdrawals`.
         if items and not held.rules.has_peers:
             lease, number = held.grant.lease, next(self._numbers)
-            eviction = Eviction(job=lease.job, token=lease.token, items=items, number=number)
+            eviction = messages.Eviction(job=lease.job, token=lease.token, items=items, number=number)
             self._unacknowledged.append(eviction)
 
-    def add_refusal(self, refusal: Refusal) -> None:
+    def add_refusal(self, refusal: messages.Refusal) -> None:
         self._unacknowledged.append(refusal.model_copy(update={"number": next(self._numbers)}))
 
     def acknowledge(self, number: int) -> None:
@@ -112,32 +100,32 @@ class LeaderReporter:
 
     def report(self, state: HeartbeatState, now: float) -> list[Publish]:
         """The messages that are due now."""
-        messages: list[FromMember] = []
+        outgoing: list[messages.FromMember] = []
         availability, offer, leases = state.availability, self._inventory.offer, self._leases
         if self.needs_introduction or availability != self._announced:
             self._announced = availability
-            messages.append(Busy(member=self._me, availability=availability))
+            outgoing.append(messages.Busy(member=self._me, availability=availability))
         if self.needs_introduction or offer is not self._announced_offer:
             # The heartbeat brings the new devices' loads.
             self._announced_offer, leases.changed = offer, True
-            messages.append(Inventory(member=self._me, digest=offer.digest, offer=offer))
+            outgoing.append(messages.Inventory(member=self._me, digest=offer.digest, offer=offer))
         due = now >= self.wake_at
         if self.needs_introduction or (due and self.item_times.changed):
-            messages.append(Perf(member=self._me, item_seconds=self.item_times.publish()))
+            outgoing.append(messages.Perf(member=self._me, item_seconds=self.item_times.publish()))
         if due or leases.changed or (state.leaving and not leases.leases):
-            messages.append(self._heartbeat(state, now))
+            outgoing.append(self._heartbeat(state, now))
         self.needs_introduction = leases.changed = False
-        return [Publish(self._subjects.member(each.topic, self._me.name), each) for each in messages]
+        return [Publish(self._subjects.member(each.topic, self._me.name), each) for each in outgoing]
 
-    def _heartbeat(self, state: HeartbeatState, now: float) -> Heartbeat:
+    def _heartbeat(self, state: HeartbeatState, now: float) -> messages.Heartbeat:
         self._beat += 1
         self.wake_at = now + self._timings.heartbeat
         self._beats_sent[self._beat] = now
         while self._beats_sent[oldest := next(iter(self._beats_sent))] < now - self._timings.lease:
             del self._beats_sent[oldest]
-        refusals = [each for each in self._unacknowledged if isinstance(each, Refusal)]
-        evictions = [each for each in self._unacknowledged if isinstance(each, Eviction)]
-        return Heartbeat(
+        refusals = [each for each in self._unacknowledged if isinstance(each, messages.Refusal)]
+        evictions = [each for each in self._unacknowledged if isinstance(each, messages.Eviction)]
+        return messages.Heartbeat(
             member=self._me,
             beat=self._beat,
             epoch=state.epoch,
@@ -155,7 +143,7 @@ class LeaderReporter:
             leaving=state.leaving,
         )
 
-    def _withdrawals(self, now: float) -> list[Eviction]:
+    def _withdrawals(self, now: float) -> list[messages.Eviction]:
         """The gang parts that this member has stopped or handed back of its own accord.
 
         Were one missed, the gang would be charged for its peers' failures. So each is repeated, until
@@ -168,7 +156,9 @@ class LeaderReporter:
             elif until[lease] < now:
                 del parts[lease], until[lease]
         return [
-            Eviction(job=each.job, token=each.token, items=each.items, gang=each.part and each.part.gang)
+            messages.Eviction(
+                job=each.job, token=each.token, items=each.items, gang=each.part and each.part.gang
+            )
             for each in parts.values()
         ]
 

@@ -293,21 +293,20 @@ def tail(request: TailRequest, invocations: Iterable[Invocation]) -> Tail:
         stderr = invocation.output.read(offset, STDERR, starts.stderr, share // 2)
         stdout = invocation.output.read(offset, STDOUT, starts.stdout, share - len(stderr.data))
         left -= len(stdout.data) + len(stderr.data)
-        runs.append(
-            LiveRun(
-                lease=lease.id,
-                item=item,
-                attempt=invocation.run.grant.attempt,
-                rank=lease.part.rank if lease.part else None,
-                seconds=invocation.seconds,
-                arguments=_arguments(invocation, offset, _ARGUMENT_CHARACTERS // len(found)),
-                directory=invocation.launch.order["cwd"],
-                devices=invocation.launch.devices,
-                peak_memory=invocation.runner.peak_memory(),
-                stdout=stdout,
-                stderr=stderr,
-            )
+        run = LiveRun(
+            lease=lease.id,
+            item=item,
+            attempt=invocation.run.grant.attempt,
+            rank=lease.part.rank if lease.part else None,
+            seconds=invocation.seconds,
+            arguments=_arguments(invocation, offset, _ARGUMENT_CHARACTERS // len(found)),
+            directory=invocation.launch.order["cwd"],
+            devices=invocation.launch.devices,
+            peak_memory=invocation.runner.peak_memory(),
+            stdout=stdout,
+            stderr=stderr,
         )
+        runs.append(run)
     return Tail(runs=runs)
 
 

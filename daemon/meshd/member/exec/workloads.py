@@ -1,7 +1,4 @@
-"""What services, gangs and models add to a lease's launch: variables, an engine's command, and a port.
-
-`core/workloads.py` says how the rest of the member treats each kind.
-"""
+"""What services, gangs and models add to a lease's launch: variables, an engine's command, and a port."""
 
 import asyncio
 import errno

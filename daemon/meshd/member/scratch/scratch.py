@@ -1,7 +1,4 @@
-"""One runner's scratch folders: it fills them, collects files from them, and saves their checkpoint.
-
-Their paths stay the same from item to item, and what is in them does not.
-"""
+"""One runner's scratch folders, which it refills for each item, collects files from, and checkpoints."""
 
 import asyncio
 import contextlib

@@ -72,7 +72,7 @@ def free_resources(
 ) -> list[MemberResources]:
     """What is free on each member that could take part in the model."""
     needs, found = job.needs, []
-    min_capability = capability(needs.compute_capability)
+    least = capability(needs.compute_capability)
     chosen = set(needs.devices)
     # For vLLM, needs.vram is the need of the whole model.
     min_memory = needs.vram if model.engine == "llama.cpp" else 0
@@ -88,10 +88,7 @@ def free_resources(
                 and not device.unavailable
                 and (not needs.backends or device.backend in needs.backends)
                 and (device.backend != "tpu" or model.engine == "vllm")
-                and (
-                    min_capability is None
-                    or (capability(device.compute_capability) or (-1, 0)) >= min_capability
-                )
+                and (least is None or (capability(device.compute_capability) or (-1, 0)) >= least)
                 and (device.memory is None or device.memory >= min_memory)
                 and (not chosen or f"{member.name}:{device.key}" in chosen)
             ):

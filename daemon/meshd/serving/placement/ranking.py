@@ -34,10 +34,7 @@ def candidates(
     own: OwnReplicas | None = None,
     limit: int = MAX_CANDIDATES,
 ) -> list[Candidate]:
-    """The places where a model fits now, best first.
-
-    Among equal scores, each member's freest device comes before any member's second.
-    """
+    """Where a model fits now, best first. On equal scores, every member's freest device goes first."""
     if job.prefer:
         members = sorted(members, key=lambda member: -len(job.prefer.items() & member.labels.items()))
     layouts = _PLANNERS[model.engine](job, model, free_resources(job, model, members)).layouts()
