@@ -32,7 +32,7 @@ class Reader:
 
     def read(self, *, live=None, body=None):
         transcript = Transcript(PLAN, LogsRequest(job=1), self.cursor, self._room)
-        if body is None or transcript.seq or transcript.stored(1, BATCH, body):
+        if body is None or transcript.seq or transcript.stored(1, BATCH, body, {}):
             transcript.caught_up()
         if live:
             transcript.live("a", LiveRun(lease="l", item=0, attempt=1, stdout=live))
