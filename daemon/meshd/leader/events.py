@@ -319,6 +319,11 @@ class SnapshotsLost:
 
 
 @dataclass(frozen=True)
+class ReplicaElected:
+    """Another server now answers for a stream. It may still hold what was deleted while it was away."""
+
+
+@dataclass(frozen=True)
 class Resign:
     """The daemon is stopping. The leader may take `within` seconds to journal its own member's leaving."""
 
@@ -326,5 +331,5 @@ class Resign:
 
 
 Report = Beacon | Heartbeat | Busy | Inventory | Perf | Sized
-_FromStore = Completed | SubmissionRead | ResultRead | StoreSized | SnapshotsLost
+_FromStore = Completed | SubmissionRead | ResultRead | StoreSized | SnapshotsLost | ReplicaElected
 Event = Tick | Report | _FromStore | Asked | UploadEnded | Delivered | Resign

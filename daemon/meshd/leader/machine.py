@@ -112,6 +112,8 @@ class Leader:
                 self.state.set_store_room(event.room)
             case events.SnapshotsLost():
                 self._snapshots.on_lost()
+            case events.ReplicaElected():
+                self._objects.sweep_soon()
             case events.Resign():
                 self._procedures.start(self._resign(event.within))
 

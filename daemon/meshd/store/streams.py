@@ -177,9 +177,14 @@ async def erase(
     if pattern is None:
         await _delete(stream, range(first, stop), concurrency)
     elif state.get("subjects"):
-        while seqs := [seq for seq in await _list_sequences(stream, pattern, first) if seq < stop]:
+        listed = first
+        while seqs := [seq for seq in await _list_sequences(stream, pattern, listed) if seq < stop]:
             await _delete(stream, seqs, concurrency)
-            first = seqs[-1] + 1
+            listed = seqs[-1] + 1
+        # The listing may have come from a replica that lacks some. Only the stream's leader answers this.
+        while (missed := await stream.first_after(first - 1, pattern)) and missed.seq < stop:
+            await _delete(stream, [missed.seq], concurrency)
+            first = missed.seq + 1
 
 
 async def _delete(stream: Stream, seqs: Iterable[int], concurrency: int) -> None:

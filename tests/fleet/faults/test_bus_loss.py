@@ -2,12 +2,14 @@
 
 import shutil
 import time
+from contextlib import suppress
 
 import pytest
 
 from tests.fleet.faults.proxy import BlackHoleProxy
 from tests.fleet.faults.streams import JOURNAL, force_snapshot, jetstream, stored_messages, stream_of
 from tests.fleet.faults.workload import TIMINGS, wait_down
+from tests.fleet.files.objects import overwrite, stored
 from tests.fleet.harness import wait_until
 
 
@@ -71,6 +73,7 @@ def test_a_job_that_reuses_an_id_after_the_store_is_lost_gets_only_its_own_resul
         assert [record["stdout"] for record in fleet.records(kept)] == ["kept\n"]
 
 
+@pytest.mark.thorough
 def test_a_stream_that_is_deleted_under_a_live_leader_is_made_again(fleet):
     fleet.start("a")
     assert fleet.run(command=["true"])[0]["ok"]
@@ -82,6 +85,7 @@ def test_a_stream_that_is_deleted_under_a_live_leader_is_made_again(fleet):
         assert [record["stdout"] for record in fleet.run(command=["echo", name])] == [f"{name}\n"]
 
 
+@pytest.mark.thorough
 def test_a_job_finishes_when_the_server_that_leads_the_journal_dies(make_fleet, hold):
     # The default patience is what outlasts a JetStream election.
     fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
@@ -119,6 +123,35 @@ def test_a_cluster_that_restarts_keeps_what_was_stored_before_a_forget_and_a_sna
     assert fleet.cli("results", kept).stdout == b"y\n" * (1 << 20)
 
 
+@pytest.mark.thorough
+def test_what_a_replica_kept_of_a_forgotten_job_goes_once_that_replica_answers(make_fleet):
+    """A server that was away during a deletion can keep the messages. Here they are stored again by hand."""
+    fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
+    (daemon,) = fleet.start("a")
+    job = fleet.submit(command=["touch", "out"], collect=["out"])
+    fleet.wait(job)
+    (subject,) = stored(fleet)
+    fleet.api("forget", job=job)
+    wait_until(lambda: not stored(fleet), "its objects to go")
+    force_snapshot(fleet, "a")
+
+    daemon.kill()
+    overwrite(fleet, subject, b"kept")
+    daemon.start()
+    wait_until(lambda: not stored(fleet), "the next leader to delete it")
+
+    def gone():
+        # Nobody answers during the election.
+        with suppress(TimeoutError), fleet.connect() as bus:
+            info = bus.request("$JS.API.STREAM.INFO.meshd_OBJECTS", b"", timeout=2) or {}
+            return info.get("state", {}).get("messages") == 0
+
+    overwrite(fleet, subject, b"kept")
+    assert jetstream(fleet, "STREAM.LEADER.STEPDOWN.meshd_OBJECTS")["success"]
+    wait_until(gone, "it to go after the stream's election")
+
+
+@pytest.mark.thorough
 def test_a_cut_off_no_overlap_item_stops_before_it_moves_and_its_member_comes_back(fleet, hold):
     with BlackHoleProxy(fleet.bus.port) as proxy:
         fleet.start("near")

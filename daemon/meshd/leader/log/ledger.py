@@ -43,6 +43,7 @@ class Snapshot(BaseModel):
     members: list[MemberRecord]
     # Format 1 has the ended jobs here, and no parts.
     ended: list[ArchivedJob] = []
+    last_freed: list[str] = []
 
 
 class Ledger:
@@ -63,7 +64,7 @@ class Ledger:
         self.keys: dict[str, int] = {}
         # How many jobs need what is stored under each token.
         self._owners: dict[str, int] = {}
-        # The tokens that were last left without a job. Their purge may have been cut short, or too early.
+        # The tokens that were last left without a job. Their purge may have been cut short, early or undone.
         self.last_freed: deque[str] = deque(maxlen=1000)
         # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
         self._packed: dict[int, bytes] = {}
@@ -73,6 +74,7 @@ class Ledger:
         self.clock = snapshot.clock
         self.results_seq, self.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
         self.members = {member.incarnation.name: member for member in snapshot.members}
+        self.last_freed.extend(snapshot.last_freed)
         for packed in snapshot.jobs:
             job = codec.decode(JobRecord, packed)
             self.open[job.admitted.job], self._packed[job.admitted.job] = job, packed
@@ -98,6 +100,7 @@ class Ledger:
             submissions_seq=self.submissions_seq,
             jobs=list(self._packed.values()),
             members=list(self.members.values()),
+            last_freed=list(self.last_freed),
         )
         return codec.pack(snapshot.model_dump(exclude_defaults=True))
 

@@ -107,7 +107,7 @@ class LeaderRuntime:
         inbox.listen(subjects.every_member(Inventory.topic), Inventory, feed)
         inbox.listen(subjects.every_member(Perf.topic), Perf, feed)
         scope.listen(subjects.every_member(Sized.topic), Sized, feed)
-        self._streams.watch_for_deletion()
+        self._streams.watch()
         server = ApiServer(scope, self._store, self._cache, self._uploads, self._ask, feed)
         scope.subscribe(subjects.api("*"), server.receive)
         self._results.position, self._submissions.position = results_seq, submissions_seq
@@ -224,10 +224,13 @@ class StreamKeeper:
         self._feed = feed
         self._growing = asyncio.Lock()
 
-    def watch_for_deletion(self) -> None:
-        """Watches the objects and the snapshots. The loss of any other stream ends the term by itself."""
+    def watch(self) -> None:
+        """Follows the bus's advisories. The deletion of any other stream ends the term by itself."""
         for stream in (self._store.objects, self._store.snapshots):
-            self._watch(stream)
+            self._watch_for_deletion(stream)
+        for stream in (self._store.objects, self._store.results):
+            subject = f"$JS.EVENT.ADVISORY.STREAM.LEADER_ELECTED.{stream.name}"
+            self._scope.subscribe(subject, lambda _: self._feed(events.ReplicaElected()))
 
     async def size_store(self) -> int | None:
         """Gives a limit at once to a stream that lacks its own. The others grow a little later."""
@@ -250,7 +253,7 @@ class StreamKeeper:
                 self._feed(events.StoreSized(room))
             return room
 
-    def _watch(self, stream: Stream) -> None:
+    def _watch_for_deletion(self, stream: Stream) -> None:
         def deleted(_: object) -> None:
             self._scope.start(self._remake(stream))
 
