@@ -49,6 +49,7 @@ def test_a_killed_clients_job_starts_no_more_items_and_is_cancelled_in_the_end(f
     assert "its client went silent" in final["reason"]
 
 
+@pytest.mark.thorough
 def test_it_stays_held_under_a_new_leader_and_resumes_when_the_client_wakes(fleet, tmp_path):
     (daemon,) = fleet.start("a", timings=PATIENT | {"client_silence": 2})
     script = f"[ -e {tmp_path}/hurry ] || sleep 0.5; echo {{}}"

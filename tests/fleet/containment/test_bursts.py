@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.fleet.harness import PATIENCE
 
 SLOTS = 420
@@ -30,6 +32,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.thorough
 def test_a_daemon_and_its_guard_never_wait_for_each_other(sandbox):
     child = sandbox.spawn(sys.executable, "-c", BURSTS, stdout=subprocess.PIPE)
     assert child.communicate(timeout=2 * PATIENCE)[0] == b"%d\n" % (SLOTS)

@@ -39,6 +39,7 @@ def test_an_item_that_kills_its_runner_fails_alone(fleet):
     assert outcomes == [(False, 2) if index == 25 else (True, 1) for index in range(50)]
 
 
+@pytest.mark.thorough
 def test_an_item_that_kills_its_member_fails_at_the_third_and_the_rest_finish(fleet):
     daemons = fleet.start("a", "b", "c", "d")
     for daemon in daemons:

@@ -11,6 +11,7 @@ from tests.fleet.faults.workload import followers, wait_down
 from tests.fleet.harness import wait_until
 
 
+@pytest.mark.thorough
 def test_a_new_leader_adopts_running_items_and_reruns_only_the_dead_leaders(fleet, hold):
     fleet.start("a", "b", "c")
     work = hold(fleet, 12)
@@ -24,6 +25,7 @@ def test_a_new_leader_adopts_running_items_and_reruns_only_the_dead_leaders(flee
     assert work.repeated() == work.started_on(leader) != set()
 
 
+@pytest.mark.thorough
 def test_work_goes_on_past_a_frozen_leader_whose_late_leases_are_refused(fleet, hold):
     fleet.start("a", "b")
     work = hold(fleet, 8)

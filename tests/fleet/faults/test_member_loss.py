@@ -47,6 +47,7 @@ def test_a_frozen_members_late_result_changes_no_record_and_it_works_again(fleet
     assert fleet.status(work.job)["by_member"] == {fleet.leader().name: 6}
 
 
+@pytest.mark.thorough
 def test_a_restarted_daemon_is_accepted_and_never_runs_an_item_twice_at_once(fleet, hold):
     (daemon,) = fleet.start("a")
     work = hold(fleet, 1, grace=0.2)
@@ -113,6 +114,7 @@ def test_a_new_machine_can_take_the_name_of_a_dead_one(fleet):
     assert fleet.run(command=["true"])[0]["member"] == "a"
 
 
+@pytest.mark.thorough
 def test_an_item_that_outlasts_many_timeouts_starts_once(make_fleet, hold):
     timings = TIMINGS | {"lost_after": 1.2, "takeover": 1.2, "lease": 4}
     fleet = make_fleet(timings=timings, cpus=2)

@@ -17,6 +17,7 @@ from tests.fleet.harness import wait_until
 STORES = Path(__file__).with_name("stores")
 
 
+@pytest.mark.thorough
 def test_compaction_bounds_the_store_and_the_next_leader_loses_nothing(fleet, hold):
     (daemon,) = fleet.start("a")
     finished = fleet.submit(command=["test", "{}", "!=", "2"], count=4)
@@ -60,6 +61,7 @@ def test_deleted_objects_and_snapshots_are_made_anew_in_time_for_the_next_leader
     assert [(each["ok"], each["stdout"]) for each in records] == [(True, ""), (True, "mended\n")]
 
 
+@pytest.mark.thorough
 def test_a_snapshot_lost_with_no_leader_is_told_with_a_way_out(fleet):
     (daemon,) = fleet.start("a")
     earlier = fleet.submit(command=["true"])

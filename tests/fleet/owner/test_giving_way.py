@@ -55,6 +55,7 @@ def test_a_shared_machine_lets_its_item_finish(fleet, host):
 
 
 @pytest.mark.parametrize("cgroups", [True, False])
+@pytest.mark.thorough
 def test_a_frozen_item_goes_on_where_it_stopped_once_the_owner_leaves(fleet, host, cgroups):
     desk = Desk(fleet, host, cgroups, on_busy="freeze")
     host.type()

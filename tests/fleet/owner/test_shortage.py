@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.fleet.harness import PATIENCE, is_running, wait_until
 from tests.fleet.owner.watching import wait_for_note
 
@@ -26,6 +28,7 @@ def workstation(fleet, host, available):
     fleet.start("ws", cpus=2, host_root=host.root, owner=owner)
 
 
+@pytest.mark.thorough
 def test_an_item_that_exhausts_the_machine_fails_with_the_cause_and_its_neighbour_runs_on(fleet, host, gate):
     workstation(fleet, host, 1100 * MIB)
     neighbour, started = fleet.submit(command=gate.command), gate.wait_for()
@@ -40,6 +43,7 @@ def test_an_item_that_exhausts_the_machine_fails_with_the_cause_and_its_neighbou
     assert (fleet.wait(neighbour)["state"], gate.wait_for()) == ("done", started)
 
 
+@pytest.mark.thorough
 def test_when_the_owner_takes_the_memory_the_largest_item_gives_way_uncharged(fleet, host, gate):
     workstation(fleet, host, 8000 * MIB)
     fleet.submit(command=gate.command)

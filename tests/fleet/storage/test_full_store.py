@@ -84,6 +84,7 @@ def test_a_job_that_waits_for_room_can_be_cancelled_and_leaves_nothing(small):
     wait_until(lambda: used(small) < before + MIB // 4, "its chunks to go")
 
 
+@pytest.mark.thorough
 def test_maps_that_are_read_to_their_end_never_fill_the_store(small):
     small.start("a")
     with Client(small.url) as client:

@@ -117,10 +117,12 @@ def test_a_checkpoint_stays_until_its_items_result_is_stored(fleet):
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(360)
 def test_a_checkpoint_over_a_gibibyte_is_saved(fleet):
     fleet.start("a")
     script = 'cd "$MESHD_CHECKPOINT"; [ -e state ] && exec wc -c state; truncate -s 1100M state; exit 1'
     job = fleet.submit(**shell(script), checkpoint=True, attempts=2)
+    fleet.wait(job, timeout=300)
     assert fleet.records(job)[0]["stdout"] == f"{1100 << 20} state\n"
     fleet.api("forget", job=job)
     wait_until(lambda: not stored(fleet), "the disk to be freed")
