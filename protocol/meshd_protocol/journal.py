@@ -32,6 +32,8 @@ class Admitted(WireModel):
     job: Count
     token: Token
     submitted_at: float
+    # Of its submission. A bus that has lost messages gives their ids to other submissions.
+    checksum: int | None = None
     spec: bytes = b""
     total: Count = 0
     upload: Token | None = None

@@ -72,7 +72,9 @@ class Leadership:
                 for seq, stored in submissions:
                     self._submission = seq
                     self.tell(
-                        events.SubmissionRead(seq, stored.data, 0, self._world.token(), stored.retry_of)
+                        events.SubmissionRead(
+                            seq, stored.data, 0, self._world.token(), stored.retry_of, stored.message_id
+                        )
                     )
                 done, self._catch_ups = self._catch_ups[:covered], self._catch_ups[covered:]
                 for operation, complete in done:

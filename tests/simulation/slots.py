@@ -124,6 +124,7 @@ class Slots:
         running.item = running.unstarted.pop(0)
         self._world.invariants.item_started(self._daemon, running)
         if running.item == script.poison:
+            self._world.seen["poisoned runs"] += 1
             self._clock.after(script.seconds / 2, self._take_host_down, running)
         else:
             self._clock.after(script.seconds * self._world.random.uniform(0.5, 1.5), self._next_item, running)

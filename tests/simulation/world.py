@@ -35,6 +35,8 @@ from tests.simulation.violation import require
 _STORM_SECONDS = 14
 # Less than a mark lasts, so that a job which waits one out counts as stuck.
 _PATIENCE = 240
+# A poisoned item crashes a lone member nine times, and again in each retry of its job. Each crash takes time.
+_SECONDS_A_CRASH, _MAX_CRASHES = 25, 40
 _TIGHT_QUOTAS = Quotas(open_jobs=2, job_bytes=8000, retention=8, finished_jobs=2)
 
 
@@ -208,7 +210,8 @@ class World:
                     self.invariants.check_replay(daemon.leadership)
                 if self.clock.now > self.faults.calm_at:
                     cancel_restored(self, daemon.leadership.leader)
-            overdue = self.clock.now > self.faults.calm_at + _PATIENCE
+            crashing = _SECONDS_A_CRASH * min(self.seen["poisoned runs"], _MAX_CRASHES)
+            overdue = self.clock.now > self.faults.calm_at + _PATIENCE + crashing
             require(
                 not overdue, 16, f"open: {[list(each.leadership.leader.state.jobs) for each in self.leaders]}"
             )

@@ -4,6 +4,7 @@ Events go in. Effects come out, and are of two kinds. An output is sent and forg
 on the store, which the host answers exactly once, with its result or with a `MeshdError`.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -120,6 +121,13 @@ class CountSubmissions:
 
 
 @dataclass(frozen=True)
+class CheckSubmission:
+    """Gives the `checksum` of the submission at this sequence, or None if there is none."""
+
+    seq: int
+
+
+@dataclass(frozen=True)
 class SizeStore:
     """Sets a limit on each stream that has none. Gives the room that one job may take, if it is known."""
 
@@ -199,7 +207,7 @@ class Purge:
     objects: frozenset[str]
 
 
-_Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | SizeStore
+_Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | CheckSubmission | SizeStore
 _Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | FindUploads
 _Tidying = SaveSnapshot | Compact | Trim | ListStore | Purge
 Operation = Append | Inspect | CatchUpResults | _Campaigning | _Admitting | _Tidying
@@ -255,6 +263,7 @@ class SubmissionRead:
     time: float
     token: str
     retry_of: str | None = None
+    message_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -333,3 +342,8 @@ class Resign:
 Report = Beacon | Heartbeat | Busy | Inventory | Perf | Sized
 _FromStore = Completed | SubmissionRead | ResultRead | StoreSized | SnapshotsLost | ReplicaElected
 Event = Tick | Report | _FromStore | Asked | UploadEnded | Delivered | Resign
+
+
+def checksum(data: bytes, message_id: str | None) -> int:
+    """Tells submissions apart as the stream does, by their message id if they have one."""
+    return zlib.crc32(message_id.strip().encode(errors="replace") if message_id else data)

@@ -113,6 +113,7 @@ class Rig:
         """Replaces the leader with one that knows only what is stored."""
         self.loop, self.ending = LeaderLoop(_Host(self), self.settings), None
         self._run(self.loop.campaign, Bid())
+        self._read_through = self.leader.state.ledger.submissions_seq if self.leader else 0
 
     def snapshot(self):
         self.leader.state.journal.count_message(2**61)
@@ -237,8 +238,14 @@ class Rig:
             return
         result = self.store.perform(operation)
         done(result)
-        if isinstance(operation, events.StoreSubmission):
-            self.loop.feed(events.SubmissionRead(result, operation.data, 0, f"t{result}", operation.retry_of))
+        # A reader never goes back, even if its stream has.
+        if isinstance(operation, events.StoreSubmission) and result > self._read_through:
+            self._read_through = result
+            self.loop.feed(
+                events.SubmissionRead(
+                    result, operation.data, 0, f"t{result}", operation.retry_of, operation.message_id
+                )
+            )
 
     def _deliver(self, to, event):
         if to is None:

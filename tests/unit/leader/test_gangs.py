@@ -57,13 +57,15 @@ def test_a_failed_part_stops_the_rest_and_costs_one_attempt_however_many_fail():
     assert (rig.status(job).state, rig.runs) == ("done-with-failures", {})
 
 
-@pytest.mark.parametrize("fate", ["lost", "evicted"])
+@pytest.mark.parametrize("fate", ["lost", "evicted", "drained"])
 def test_a_part_that_fails_because_its_peer_has_gone_costs_nothing(fate):
     rig = Rig(THREE | {"d": 1})
     job = rig.submit(gang=3, attempts=1)
     if fate == "lost":
         rig.silent.add("b")
         rig.runs = {lease: each for lease, each in rig.runs.items() if each[0] != "b"}
+    elif fate == "drained":
+        rig.ask("drain", member="b", timeout=0)
     else:
         rig.pause("b")
     rig.finish("a", ok=False)

@@ -6,11 +6,11 @@ A retry is a new job with the same items, which begins with the old job's succes
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from meshd.leader.events import ReadyForSubmission, StoreInputs, StoreSubmission, SubmissionRead
+from meshd.leader.events import ReadyForSubmission, StoreInputs, StoreSubmission, SubmissionRead, checksum
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until, catch_up_with_submissions
@@ -102,9 +102,13 @@ class Admission:
         yield from self._objects.check_uploads(document)
         # Cutting raises if an input is too large.
         list(chunks.cut(document.inputs or ()))
-        job: int = yield submission
-        yield Until(lambda: ledger.submissions_seq >= job)
-        return job
+        while True:
+            job: int = yield submission
+            yield Until(lambda: ledger.submissions_seq >= job)  # noqa: B023
+            if not ledger.is_another_job(job, own := checksum(submission.data, submission.message_id)):
+                return job
+            # The stream has gone back. A repeat of the request derives the same ids, and so no second job.
+            submission = replace(submission, message_id=f"again-{own}-{job}")
 
     def _receipt(self, job: int) -> Accepted:
         if not (record := self._state.ledger.job(job)):
@@ -117,7 +121,8 @@ class Admission:
     def _admit_in_order(self) -> Procedure[None]:
         while self._submissions:
             submission = self._submissions[0]
-            bare = Admitted(job=submission.seq, token=submission.token, submitted_at=submission.time)
+            seq, own = submission.seq, checksum(submission.data, submission.message_id)
+            bare = Admitted(job=seq, token=submission.token, submitted_at=submission.time, checksum=own)
             try:
                 admitted = yield from self._prepare(bare, submission)
             except MeshdError as error:
@@ -259,7 +264,7 @@ def linked_to_retried(ledger: Ledger, admitted: Admitted, earlier: str) -> Admit
         why = f"it is not a retry that job {job} can have"
     else:
         return admitted.model_copy(update={"retry_of": record.admitted.job, "lineage": list(record.tokens)})
-    return Admitted(job=admitted.job, token=admitted.token, submitted_at=admitted.submitted_at, rejected=why)
+    return Admitted(**admitted.model_dump(include={"job", "token", "submitted_at", "checksum"}), rejected=why)
 
 
 def _same_items(record: JobRecord, admitted: Admitted) -> bool:

@@ -13,7 +13,7 @@ from meshd.base.effects import Tick
 from meshd.base.tuning import building
 from meshd.bus.driver import Driver, Scope
 from meshd.bus.link import BusError
-from meshd.bus.stream import Reader, StoredMessage, Stream
+from meshd.bus.stream import MESSAGE_ID, Reader, StoredMessage, Stream
 from meshd.config.bus import BusSettings
 from meshd.leader import events
 from meshd.leader.log.writer import StepDown
@@ -171,8 +171,8 @@ class LeaderRuntime:
     async def _on_submission(self, message: StoredMessage) -> None:
         await self._time_slice.share()
         self._ready_for_submission.clear()
-        token, retry_of = secrets.token_hex(8), message.headers.get(operations.RETRIES)
-        self.feed(events.SubmissionRead(message.seq, message.data, message.time, token, retry_of))
+        token, headers = secrets.token_hex(8), map(message.headers.get, (operations.RETRIES, MESSAGE_ID))
+        self.feed(events.SubmissionRead(message.seq, message.data, message.time, token, *headers))
         await self._ready_for_submission.wait()
 
     async def _ask(

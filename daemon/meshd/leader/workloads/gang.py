@@ -58,6 +58,9 @@ class GangWorkload(Workload):
                 if gang.state is GangState.ADOPTED:
                     # What became of the missing parts was known only to an earlier leader.
                     self._excuse(gang)
+                # A drain has stopped a part, and its peers may fail for want of it.
+                for lease in [each for each in gang.parts.values() if each.state is LeaseState.REVOKED]:
+                    self._evict(gang, lease.member)
                 leases.break_gang(job, gang)
             if gang.state in BREAKING_UP:
                 for lease in gang.parts.values():
@@ -68,15 +71,10 @@ class GangWorkload(Workload):
                 self._end(gang)
 
     def on_eviction(self, member: Member, eviction: Eviction) -> None:
-        """Counts it once, though members repeat it and several parts may report it."""
-        job, gang = self.job, self.job.gangs.get(eviction.gang or "")
         if not eviction.gang:
             super().on_eviction(member, eviction)
-        elif gang and gang.state is not GangState.INTERRUPTED and not job.record.outcome:
-            if gang.started and self._is_unsettled(gang):
-                self.state.journal.record(Evicted(job=job.id, member=member.name, items=gang.items))
-            self.state.leases.break_gang(job, gang, interrupted=True)
-            self._excuse(gang)
+        elif gang := self.job.gangs.get(eviction.gang):
+            self._evict(gang, member)
 
     def blame_for_loss(self, lease: Lease) -> Ranges:
         if not (gang := self._gang_of(lease)):
@@ -164,6 +162,15 @@ class GangWorkload(Workload):
             return False
         running = {rank for rank, lease in gang.parts.items() if lease.state is not LeaseState.REVOKED}
         return len(running.union(run.succeeded if run else ())) == gang.size
+
+    def _evict(self, gang: Gang, member: Member) -> None:
+        """Counts an eviction once, though members repeat it and several parts may report it."""
+        job = self.job
+        if gang.state is not GangState.INTERRUPTED and not job.record.outcome:
+            if gang.started and self._is_unsettled(gang):
+                self.state.journal.record(Evicted(job=job.id, member=member.name, items=gang.items))
+            self.state.leases.break_gang(job, gang, interrupted=True)
+            self._excuse(gang)
 
     def _excuse(self, gang: Gang) -> None:
         """Records that the gang broke through no fault of its item, so that no attempt is charged."""
