@@ -14,10 +14,9 @@ def read_limited(file: TextIO, name: object) -> str:
     """Read a whole file, up to the limit for a document. A person may have named an endless device."""
     text = file.read(limits.FILE_BYTES + 1)
     if len(text) > limits.FILE_BYTES:
-        raise over_limit(
-            f"{name}: it is over the limit of {limits.FILE_BYTES // limits.MIB} MiB for a document; "
-            "a long list of inputs goes in a file of its own, with --from-json"
-        )
+        limit = f"{limits.FILE_BYTES // limits.MIB} MiB"
+        fix = "a long list of inputs goes in a file of its own, with --from-json"
+        raise over_limit(f"{name}: it is over the limit of {limit} for a document; {fix}")
     return text
 
 

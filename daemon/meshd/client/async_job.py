@@ -158,10 +158,8 @@ class AsyncJob:
         async for page in self.pages(failed=failed, follow=follow):
             for record in page.records():
                 if "stored" in record:
-                    outputs = {
-                        stream: b"".join([piece async for piece in self.output(record, stream)])
-                        for stream in record["stored"]
-                    }
+                    pieces = {stream: self.output(record, stream) for stream in record["stored"]}
+                    outputs = {stream: b"".join([each async for each in pieces[stream]]) for stream in pieces}
                     record = without_stored(record) | outputs
                 yield with_text(record)
 

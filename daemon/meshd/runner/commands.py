@@ -128,12 +128,8 @@ class CommandCapture:
             self.left_processes = self._grace_is_over()
             time.sleep(pause)
             pause = min(2 * pause, _POLL_SECONDS / 4)
-        details = {
-            "exit_code": code,
-            "stdout": bytes(self._outputs[STDOUT]),
-            "stderr": bytes(self._outputs[STDERR]),
-            "peak_memory": peak_memory,
-        }
+        details: dict[str, Any] = {"exit_code": code, "peak_memory": peak_memory}
+        details.update(stdout=bytes(self._outputs[STDOUT]), stderr=bytes(self._outputs[STDERR]))
         if self._skipped:
             details.update(skipped=self._skipped, truncated=True)
         if self._over_limit:

@@ -6,6 +6,7 @@ import math
 import resource
 import signal
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from meshd.base import tuning
 from meshd.base.logs import Logger, make_logger
@@ -83,28 +84,27 @@ def _allow_more_files(config: Config) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard >= 0 else wanted, hard))
 
 
+@dataclass(eq=False)
 class _Daemon:
-    def __init__(
-        self,
-        scope: Scope,
-        bulk: BulkLink,
-        config: Config,
-        bus: BusSettings,
-        me: Incarnation,
-        guard: GuardLink,
-        embedded: EmbeddedBus | None,
-    ) -> None:
+    _scope: Scope
+    _bulk: BulkLink
+    _config: Config
+    _bus: BusSettings
+    _me: Incarnation
+    _guard: GuardLink
+    _embedded: EmbeddedBus | None
+
+    def __post_init__(self) -> None:
         self.runners_exited = True
-        self._scope = scope
-        self._config = config
-        self._servers = ", ".join(map(shown, bus.servers))
-        self._embedded = embedded
+        self._servers = ", ".join(map(shown, self._bus.servers))
         self._notifier = Notifier()
-        store = Store(scope.link, Subjects(config.fleet), bulk)
-        self._member = MemberRuntime(scope, store, config, me, guard)
-        settings = LeaderSettings(me, store.subjects, config.timings, config.limits)
-        alone = embedded is not None
-        self._candidate = LeaderCandidate(scope, store, bus, settings, self._followed, alone=alone)
+        store = Store(self._scope.link, Subjects(self._config.fleet), self._bulk)
+        self._member = MemberRuntime(self._scope, store, self._config, self._me, self._guard)
+        settings = LeaderSettings(self._me, store.subjects, self._config.timings, self._config.limits)
+        alone = self._embedded is not None
+        self._candidate = LeaderCandidate(
+            self._scope, store, self._bus, settings, self._followed, alone=alone
+        )
 
     async def run(self) -> None:
         scope, stop = self._scope, asyncio.Event()

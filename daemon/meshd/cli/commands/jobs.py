@@ -5,15 +5,7 @@ import sys
 
 import click
 
-from meshd.cli.options import (
-    command_line,
-    connect,
-    duration,
-    fleet_options,
-    index_argument,
-    job_argument,
-    json_option,
-)
+from meshd.cli import options
 from meshd.cli.render.jobs import outcome_line, print_item, print_job, print_jobs
 from meshd.cli.render.progress import ProgressBar, counted
 from meshd.cli.terminal import ExitCode, print_json, printable, say
@@ -21,15 +13,15 @@ from meshd_protocol.errors import invalid
 
 
 @click.command()
-@job_argument
-@index_argument
-@json_option
-@fleet_options
+@options.job_argument
+@options.index_argument
+@options.json_option
+@options.fleet_options
 def status(job: int, index: int | None, as_json: bool) -> None:
     """Show where a job stands, or each run of one item."""
     from meshd_protocol.answers import JobStatus
 
-    with connect() as client:
+    with options.connect() as client:
         now = client.job(job).status() if index is None else client.job(job).item(index)
     if as_json:
         print_json(now.model_dump())
@@ -40,13 +32,13 @@ def status(job: int, index: int | None, as_json: bool) -> None:
 
 
 @click.command()
-@job_argument
-@index_argument
+@options.job_argument
+@options.index_argument
 @click.option("--attempt", type=click.IntRange(1, 100), metavar="N", help="Default for an item: its latest.")
 @click.option("--rank", type=click.IntRange(0, 10**6), metavar="N", help="Only this part of a gang.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the item, or the job, ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print one entry a line, with the two streams apart.")
-@fleet_options
+@options.fleet_options
 def logs(
     job: int, index: int | None, attempt: int | None, rank: int | None, follow: bool, as_json: bool
 ) -> None:
@@ -54,7 +46,7 @@ def logs(
     from meshd.cli.render.outputs import LogPrinter
     from meshd_protocol.results import with_text
 
-    with connect() as client:
+    with options.connect() as client:
         handle = client.job(job)
         several = index is None and handle.status().total > 1
         printer = LogPrinter(sys.stdout.buffer, items=several, ranks=rank is None)
@@ -73,11 +65,11 @@ def logs(
 
 
 @click.command()
-@json_option
-@fleet_options
+@options.json_option
+@options.fleet_options
 def jobs(as_json: bool) -> None:
     """List the jobs that the fleet remembers."""
-    with connect() as client:
+    with options.connect() as client:
         every = client.jobs()
     if as_json:
         print_json([each.model_dump() for each in every])
@@ -86,12 +78,12 @@ def jobs(as_json: bool) -> None:
 
 
 @click.command()
-@job_argument
-@json_option
-@fleet_options
+@options.job_argument
+@options.json_option
+@options.fleet_options
 def explain(job: int, as_json: bool) -> None:
     """Show each member's pick for a job, and why it waits."""
-    with connect() as client:
+    with options.connect() as client:
         answer = client.job(job).explain()
     if as_json:
         print_json(answer)
@@ -103,13 +95,15 @@ def explain(job: int, as_json: bool) -> None:
 
 
 @click.command()
-@job_argument
-@click.option("--timeout", type=duration, metavar="T", help="Give up after this long, with exit code 124.")
-@json_option
-@fleet_options
+@options.job_argument
+@click.option(
+    "--timeout", type=options.duration, metavar="T", help="Give up after this long, with exit code 124."
+)
+@options.json_option
+@options.fleet_options
 def wait(job: int, timeout: float | None, as_json: bool) -> ExitCode:
     """Wait for a job to end. Exit 0 only if it is done."""
-    with connect() as client:
+    with options.connect() as client:
         handle = client.job(job)
         try:
             final = handle.wait(timeout)
@@ -121,16 +115,16 @@ def wait(job: int, timeout: float | None, as_json: bool) -> ExitCode:
     if final.state != "done":
         say(outcome_line(final))
     if final.failed and not final.service:
-        say(f"to see why: {command_line('results', job, '--failed')}")
+        say(f"to see why: {options.command_line('results', job, '--failed')}")
     return ExitCode.OK if final.state == "done" else ExitCode.JOB_FAILED
 
 
 @click.command()
-@job_argument
+@options.job_argument
 @click.option("--failed", is_flag=True, help="Only the items that failed.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print one result record a line.")
-@fleet_options
+@options.fleet_options
 def results(job: int, failed: bool, follow: bool, as_json: bool) -> ExitCode:
     """Print a job's outputs or values in item order."""
     from meshd.cli.render.outputs import ResultPrinter
@@ -138,7 +132,7 @@ def results(job: int, failed: bool, follow: bool, as_json: bool) -> ExitCode:
     bar = ProgressBar(wanted=follow)
     printer = ResultPrinter(bar, as_json=as_json)
     shown = None
-    with connect(bar.say) as client, bar:
+    with options.connect(bar.say) as client, bar:
         handle = client.job(job)
         for page in handle.pages(failed=failed, follow=follow):
             if page.status.service:
@@ -154,33 +148,33 @@ def results(job: int, failed: bool, follow: bool, as_json: bool) -> ExitCode:
 
 
 @click.command()
-@job_argument
-@fleet_options
+@options.job_argument
+@options.fleet_options
 def cancel(job: int) -> None:
     """Stop a job. Its results so far are kept."""
-    with connect() as client:
+    with options.connect() as client:
         now = client.job(job).cancel()
     if now.state not in ("cancelling", "cancelled"):
         say(f"job {job} had ended already: {now.state}")
 
 
 @click.command()
-@job_argument
-@fleet_options
+@options.job_argument
+@options.fleet_options
 def forget(job: int) -> None:
     """Delete a job that has ended, with its results."""
-    with connect() as client:
+    with options.connect() as client:
         client.job(job).forget()
 
 
 @click.command()
-@job_argument
+@options.job_argument
 @click.argument("folder", metavar="DIR", type=click.Path())
 @click.option("--failed", is_flag=True, help="Those that the failed items left, in their last attempt.")
 @click.option("--follow", is_flag=True, help="Keep fetching until the job ends.")
 @click.option("--checkpoint", is_flag=True, help="The latest checkpoints, in place of collected files.")
-@json_option
-@fleet_options
+@options.json_option
+@options.fleet_options
 def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, as_json: bool) -> None:
     """Write a job's collected files to DIR/INDEX/."""
     if checkpoint:
@@ -189,7 +183,7 @@ def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, a
         _fetch_checkpoints(job, folder, as_json=as_json)
         return
     bar, count = ProgressBar(wanted=follow), 0
-    with connect(bar.say) as client, bar:
+    with options.connect(bar.say) as client, bar:
         handle = client.job(job)
         for page in handle.pages(failed=failed, follow=follow):
             count += handle.fetch_page(page, folder, failed=failed)
@@ -206,7 +200,7 @@ def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, a
 
 
 def _fetch_checkpoints(job: int, folder: str, *, as_json: bool) -> None:
-    with connect() as client:
+    with options.connect() as client:
         count, status = client.job(job).fetch(folder, checkpoint=True), client.job(job).status()
     if as_json:
         print_json({"job": status.id, "state": status.state, "files": count})
@@ -217,16 +211,18 @@ def _fetch_checkpoints(job: int, folder: str, *, as_json: bool) -> None:
 
 
 @click.command()
-@job_argument
+@options.job_argument
 @click.option("--wait", is_flag=True, help="Wait until its replicas are ready.")
-@click.option("--timeout", type=duration, metavar="T", help="Give up waiting after this long, with 124.")
-@json_option
-@fleet_options
+@click.option(
+    "--timeout", type=options.duration, metavar="T", help="Give up waiting after this long, with 124."
+)
+@options.json_option
+@options.fleet_options
 def endpoints(job: int, wait: bool, timeout: float | None, as_json: bool) -> ExitCode:
     """Print the URLs of a service's ready replicas."""
     if timeout is not None and not wait:
         raise invalid("--timeout goes with --wait")
-    with connect() as client:
+    with options.connect() as client:
         handle = client.job(job)
         try:
             urls = handle.endpoints(wait=wait, timeout=timeout)

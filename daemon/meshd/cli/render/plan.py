@@ -29,10 +29,8 @@ class _MemoryRow(NamedTuple):
 
 
 def print_plan_json(job: JobDocument, picks: list[Pick], found: Preview) -> None:
-    answer: dict[str, object] = {
-        "picks": [each.model_dump() for each in picks],
-        "candidates": [each.model_dump() for each in found.candidates],
-    }
+    answer: dict[str, object] = {"picks": [each.model_dump() for each in picks]}
+    answer["candidates"] = [each.model_dump() for each in found.candidates]
     if job.model:
         answer["model"] = job.model.model_dump(exclude_defaults=True)
     if found.shortfall:

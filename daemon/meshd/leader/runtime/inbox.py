@@ -65,11 +65,8 @@ class Inbox:
         replaceable: bool = True,
         repetitive: bool = False,
     ) -> None:
-        """Subscribes to a kind of report.
-
-        A `replaceable` one says all that the last one did, and so can take its place in the queue. Of a
-        `repetitive` one, only what has changed is decoded.
-        """
+        """Subscribes to a kind of report. Of a `repetitive` one, only what has changed is decoded."""
+        # A `replaceable` one says all that the last one did, and so can take its place in the queue.
         decode = _rereading(model) if repetitive else lambda message: codec.decode(model, message.data)
         handle = self._scope.decoding(decode, handler)
         self._scope.subscribe(subject, lambda each: self._receive(_Report(each, handle, now()), replaceable))

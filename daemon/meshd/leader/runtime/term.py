@@ -6,6 +6,7 @@ import itertools
 import json
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from meshd.base import clock
@@ -214,14 +215,14 @@ class EventPublisher:
                 self._link.publish(self._subjects.events(event["job"]), json.dumps(event).encode())
 
 
+@dataclass(eq=False)
 class StreamKeeper:
-    def __init__(
-        self, scope: Scope, store: Store, bus: BusSettings, feed: Callable[[events.Event], None]
-    ) -> None:
-        self._scope = scope
-        self._store = store
-        self._bus = bus
-        self._feed = feed
+    _scope: Scope
+    _store: Store
+    _bus: BusSettings
+    _feed: Callable[[events.Event], None]
+
+    def __post_init__(self) -> None:
         self._growing = asyncio.Lock()
 
     def watch(self) -> None:

@@ -7,8 +7,9 @@ written by the one table that is named above it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import MemberRecord
@@ -20,6 +21,27 @@ from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Availability, Heartbeat, Holding, Incarnation, Inventory, Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.resources import Claim
+
+Key = TypeVar("Key")
+Row = TypeVar("Row")
+
+
+class Table(Mapping[Key, Row]):
+    """Others may read a table as a mapping. Only its own methods change it."""
+
+    _rows: dict[Key, Row]
+
+    def __getitem__(self, key: Key) -> Row:
+        return self._rows[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def values(self) -> ValuesView[Row]:
+        return self._rows.values()
 
 
 @dataclass(eq=False)
@@ -145,10 +167,8 @@ class Member:
             fields: dict[str, object] = {"item_seconds": self.item_seconds}
             if heartbeat := self.heartbeat:
                 loads = heartbeat.device_loads
-                devices = [
-                    each.model_copy(update=vars(loads[each.key])) if each.key in loads else each
-                    for each in self.profile.devices
-                ]
+                present = ((each, loads.get(each.key)) for each in self.profile.devices)
+                devices = [each.model_copy(update=vars(load)) if load else each for each, load in present]
                 fields |= {**vars(heartbeat.load), "warm": heartbeat.warm, "devices": devices}
             self.cached_view = self.profile.model_copy(update=fields)
         return self.cached_view

@@ -1,47 +1,33 @@
 """The open jobs, and which of them wait for which."""
 
-from collections.abc import Iterator, Mapping, ValuesView
-
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import Ledger
 from meshd.leader.state.agenda import Agenda
-from meshd.leader.state.entities import OpenJob
+from meshd.leader.state.entities import OpenJob, Table
 from meshd.leader.state.members import MemberTable
 from meshd.scheduling.classes import SchedulingClass
 
 
-class JobTable(Mapping[int, OpenJob]):
+class JobTable(Table[int, OpenJob]):
     """Every open job, by id."""
 
     def __init__(self, ledger: Ledger, agenda: Agenda, members: MemberTable) -> None:
         self._ledger = ledger
         self._agenda = agenda
         self._members = members
-        self._jobs: dict[int, OpenJob] = {}
+        self._rows: dict[int, OpenJob] = {}
         # By job id, the jobs that come after it.
         self._dependents: dict[int, list[OpenJob]] = {}
         self.no_overlap: dict[int, OpenJob] = {}
         self.with_deadline: set[int] = set()
 
-    def __getitem__(self, job_id: int) -> OpenJob:
-        return self._jobs[job_id]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._jobs)
-
-    def __len__(self) -> int:
-        return len(self._jobs)
-
-    def values(self) -> ValuesView[OpenJob]:
-        return self._jobs.values()
-
     def find(self, job_id: int, token: str | None = None) -> OpenJob | None:
         """The open job with this id. A member's message also gives the token, since an id can be reused."""
-        job = self._jobs.get(job_id)
+        job = self._rows.get(job_id)
         return job if job and token in (None, job.token) else None
 
     def is_open(self, job: OpenJob) -> bool:
-        return self._jobs.get(job.id) is job
+        return self._rows.get(job.id) is job
 
     def adopting(self, job: OpenJob) -> bool:
         """Whether members may hold leases of the job that they have not reported to this leader yet."""
@@ -49,7 +35,7 @@ class JobTable(Mapping[int, OpenJob]):
 
     def add(self, record: JobRecord, scheduling_class: SchedulingClass, *, inherited: bool) -> OpenJob:
         admitted, document = record.admitted, record.document
-        job = self._jobs[admitted.job] = OpenJob(
+        job = self._rows[admitted.job] = OpenJob(
             admitted.job,
             admitted.token,
             document,
@@ -80,7 +66,7 @@ class JobTable(Mapping[int, OpenJob]):
 
     def remove(self, job: OpenJob) -> list[OpenJob]:
         """Takes out a job that has ended, and returns the open jobs that waited for it."""
-        del self._jobs[job.id]
+        del self._rows[job.id]
         self.no_overlap.pop(job.id, None)
         self.with_deadline.discard(job.id)
         dependents = list(filter(self.is_open, self._dependents.pop(job.id, ())))

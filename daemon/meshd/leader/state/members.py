@@ -1,10 +1,9 @@
 """The members: who is up, and what each has reported."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, ValuesView
 
 from meshd.leader.log.ledger import MemberRecord
-from meshd.leader.state.entities import Member
+from meshd.leader.state.entities import Member, Table
 from meshd.leader.state.journal import Journal
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import KNOWN_FIELDS
@@ -18,14 +17,14 @@ _OFFERED = Offer.model_fields.keys() & MemberView.model_fields.keys()
 _BLANK = MemberView.model_construct(name="")
 
 
-class MemberTable(Mapping[str, Member]):
+class MemberTable(Table[str, Member]):
     """Every member, by name. Follow a change to one with `EligibilityTable.refresh`."""
 
     def __init__(self, journal: Journal, me: Incarnation, silent_for: float) -> None:
         """`silent_for` is how long the last leader had been silent when this one campaigned."""
         self._journal = journal
         self._me = me
-        self._members: dict[str, Member] = {}
+        self._rows: dict[str, Member] = {}
         # The longest silent first.
         self.up: OrderedDict[str, Member] = OrderedDict()
         # Up, but the leader has not heard all of their report.
@@ -44,18 +43,6 @@ class MemberTable(Mapping[str, Member]):
                 else:
                     member.heard_at -= silent_for
 
-    def __getitem__(self, name: str) -> Member:
-        return self._members[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._members)
-
-    def __len__(self) -> int:
-        return len(self._members)
-
-    def values(self) -> ValuesView[Member]:
-        return self._members.values()
-
     @property
     def all_reported(self) -> bool:
         return not (self.awaited or self.joining)
@@ -65,11 +52,11 @@ class MemberTable(Mapping[str, Member]):
 
     def find(self, daemon: Incarnation) -> Member | None:
         """The member that this very daemon is, or was when it was lost."""
-        member = self._members.get(daemon.name)
+        member = self._rows.get(daemon.name)
         return member if member and member.record.incarnation == daemon else None
 
     def join(self, daemon: Incarnation) -> Member:
-        member = self._members.get(daemon.name)
+        member = self._rows.get(daemon.name)
         if member and member.record.incarnation != daemon:
             member.inventory, member.item_seconds, member.last_notice = None, {}, 0
         self._journal.record(Joined(member=daemon))
@@ -132,7 +119,7 @@ class MemberTable(Mapping[str, Member]):
 
     def _add(self, record: MemberRecord) -> Member:
         name = record.incarnation.name
-        member = self._members[name] = Member(name, record, self._journal.now, MemberView(name=name))
+        member = self._rows[name] = Member(name, record, self._journal.now, MemberView(name=name))
         return member
 
 

@@ -55,11 +55,7 @@ class Placer:
     def best_first(
         self, job: OpenJob, names: Set[str] | None = None, usable: Callable[[Member], bool] = lambda _: True
     ) -> Iterator[Placement]:
-        """Yields the `usable` members, of `names` or of all, on which one more slot of the job fits.
-
-        One that is not `usable` is dropped for the job's whole class, until it is next freed. For a rule of
-        the job's own, skip the placement in `grant_slot`.
-        """
+        """Yields the members, of `names` or all, where another slot fits. `usable` binds its whole class."""
         members, may_fit = self._state.members, job.scheduling_class.may_fit
         last = self._last.get(job.id)
         if last and last.name in may_fit and (placement := self._fit(job, last, usable)):

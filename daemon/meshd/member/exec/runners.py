@@ -211,11 +211,9 @@ class RunnerPool:
 
     async def wait_for_release(self, launch: Launch) -> None:
         """Returns once no runner that has been given up holds the launch's devices, or claimed memory."""
-        if dying := [
-            task
-            for task, each in self._dying.items()
-            if _uses_any(each, launch.devices) or (each.loaded and each.claim.memory and launch.claim.memory)
-        ]:
+        hogs = [task for task, each in self._dying.items() if each.loaded and each.claim.memory]
+        dying = [task for task, each in self._dying.items() if _uses_any(each, launch.devices)]
+        if dying := dying + (hogs if launch.claim.memory else []):
             await asyncio.wait(dying)
 
     def release(self, runner: Runner, *, reusable: bool) -> None:

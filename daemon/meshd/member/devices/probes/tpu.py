@@ -90,10 +90,8 @@ class TpuProbe(Probe):
                 found.setdefault(ours[0].partition(".")[0], host.read_value(f"{folder}/{ours[0]}/device"))
             elif not any(vendors.values()):
                 found[f"vfio{group}"] = ""
-        return [
-            _Chip(identity, number, pci_device or self._pci_device())
-            for number, (identity, pci_device) in enumerate(found.items())
-        ]
+        numbered = enumerate(found.items())
+        return [_Chip(identity, at, device or self._pci_device()) for at, (identity, device) in numbered]
 
     def _pci_device(self) -> str:
         """The id of any TPU on the bus, for a chip whose own entry is not to be found."""
