@@ -64,9 +64,6 @@ class Store:
                 return self.results.last
             case events.CountSubmissions():
                 return self.submissions.last
-            case events.CheckSubmission(seq):
-                stored = self.submissions.messages.get(seq)
-                return stored and events.checksum(stored.data, stored.message_id)
             case events.StoreSubmission():
                 return self.submissions.add(operation)
         return self._perform_on_blobs(operation)

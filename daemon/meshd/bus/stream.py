@@ -105,10 +105,10 @@ class Stream:
                 return found
 
     async def first_after(self, seq: int, subject: str | None = None) -> StoredMessage | None:
-        return await self.get({"seq": seq + 1, "next_by_subj": subject or self.subject})
+        return await self._get({"seq": seq + 1, "next_by_subj": subject or self.subject})
 
     async def last_on(self, subject: str) -> StoredMessage | None:
-        return await self.get({"last_by_subj": subject})
+        return await self._get({"last_by_subj": subject})
 
     async def data_at(self, seq: int) -> bytes | None:
         message = await self._direct_get({"seq": seq})
@@ -159,9 +159,9 @@ class Stream:
                 # Unless the link is down, the stream is replicated, and so does not allow it.
                 if self.link.connected:
                     self._retry_direct_at = time.monotonic() + _DIRECT_RETRY_SECONDS
-        return await self.get(request)
+        return await self._get(request)
 
-    async def get(self, request: dict[str, object]) -> StoredMessage | None:
+    async def _get(self, request: dict[str, object]) -> StoredMessage | None:
         try:
             message = (await self.call("STREAM.MSG.GET", request))["message"]
         except JetStreamError as error:

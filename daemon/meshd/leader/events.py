@@ -121,13 +121,6 @@ class CountSubmissions:
 
 
 @dataclass(frozen=True)
-class CheckSubmission:
-    """Gives the `checksum` of the submission at this sequence, or None if there is none."""
-
-    seq: int
-
-
-@dataclass(frozen=True)
 class SizeStore:
     """Sets a limit on each stream that has none. Gives the room that one job may take, if it is known."""
 
@@ -207,7 +200,7 @@ class Purge:
     objects: frozenset[str]
 
 
-_Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | CheckSubmission | SizeStore
+_Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | SizeStore
 _Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | FindUploads
 _Tidying = SaveSnapshot | Compact | Trim | ListStore | Purge
 Operation = Append | Inspect | CatchUpResults | _Campaigning | _Admitting | _Tidying

@@ -141,11 +141,7 @@ class LeaderLoop:
         if replay.skipped:
             count = len(replay.skipped)
             host.send(Log("warning", "skipped journal messages that no leader wrote", {"count": count}))
-        replay.finish()
-        submissions = min(ledger.submissions_seq, (yield events.CountSubmissions()))
-        # A stream that went back may have grown again since, with submissions that nobody has read.
-        while submissions and ledger.is_another_job(submissions, (yield events.CheckSubmission(submissions))):
-            submissions -= 1
+        submissions = yield events.CountSubmissions()
         if bid.rival_heard():
             return
         ends = {"journal_seq": replayed.tail.seq, "results": replayed.results_seq, "submissions": submissions}

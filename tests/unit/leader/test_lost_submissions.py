@@ -28,16 +28,3 @@ def test_a_submitter_is_never_given_the_id_of_another_job(ids):
 
     rig.elect()
     assert [rig.status(job).name for job in (1, 2, 3, 4)] == ["one", "two", "three", "new"]
-
-
-def test_a_new_leader_reads_what_was_stored_under_such_an_id_while_nobody_led():
-    rig = Rig({"a": 1})
-    for name in ("one", "two", "three"):
-        submit(rig, name, name)
-    lose_submissions_after(rig, 1)
-    for name in ("new", "newer"):
-        rig.store.submissions.add(events.StoreSubmission(codec.pack({"program": "p"}), name, None))
-
-    rig.elect()
-
-    assert rig.leader.state.ledger.submissions_seq == 1

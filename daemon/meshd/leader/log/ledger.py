@@ -115,9 +115,9 @@ class Ledger:
         why = ": it was forgotten" if 0 < job_id <= self.submissions_seq else ""
         raise MeshdError(ErrorCode.UNKNOWN_JOB, f"there is no job {job_id}{why}")
 
-    def is_another_job(self, job_id: int, checksum: int | None) -> bool:
+    def is_another_job(self, job_id: int, checksum: int) -> bool:
         """Whether the job with this id is known to have come from some other submission."""
-        record = None if checksum is None or job_id in self.aliases else self.job(job_id)
+        record = None if job_id in self.aliases else self.job(job_id)
         return record is not None and record.admitted.checksum not in (None, checksum)
 
     def ended(self) -> list[ArchivedJob]:

@@ -48,9 +48,6 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
             return await _read(store.results, after, lambda each: fold(each.seq, batch_in(each.data)))
         case events.CountSubmissions():
             return await store.submissions.last_seq()
-        case events.CheckSubmission(seq):
-            found = await store.submissions.get({"seq": seq})
-            return events.checksum(found.data, found.headers.get(MESSAGE_ID)) if found else None
     raise AssertionError(operation)
 
 
