@@ -32,6 +32,7 @@ _MIN_POWER, _MAX_POWER, _SEARCH_STEPS = 20, 52, 9
 _DELETES_IN_FLIGHT, _MAX_LISTED = 8, 256
 _ALREADY_GONE = (10043, 10057)
 _LISTING_SECONDS = 5
+_PLACEMENT_TRIES = 30
 
 
 class Store:
@@ -171,20 +172,17 @@ async def erase(
         return
     # A cluster's messages are deleted one by one. A server before 2.9.21 that restarts replays a purge from
     # its log as a purge of all that the stream then held, and no client can tell a cluster's versions.
-    state = (await stream.info(pattern and {"subjects_filter": pattern}))["state"]
+    info = await stream.info(pattern and {"subjects_filter": pattern})
+    state = info["state"]
     first, stop = max(state["first_seq"], 1), min(below or 2**63, state["last_seq"] + 1)
     concurrency = 1 if in_order else _DELETES_IN_FLIGHT
     if pattern is None:
         await _delete(stream, range(first, stop), concurrency)
     elif state.get("subjects"):
-        listed = first
-        while seqs := [seq for seq in await _list_sequences(stream, pattern, listed) if seq < stop]:
+        server = info["cluster"]["leader"]
+        while seqs := [seq for seq in await _list_sequences(stream, pattern, first, server) if seq < stop]:
             await _delete(stream, seqs, concurrency)
-            listed = seqs[-1] + 1
-        # The listing may have come from a replica that lacks some. Only the stream's leader answers this.
-        while (missed := await stream.first_after(first - 1, pattern)) and missed.seq < stop:
-            await _delete(stream, [missed.seq], concurrency)
-            first = missed.seq + 1
+            first = seqs[-1] + 1
 
 
 async def _delete(stream: Stream, seqs: Iterable[int], concurrency: int) -> None:
@@ -203,10 +201,17 @@ async def _delete(stream: Stream, seqs: Iterable[int], concurrency: int) -> None
         raise error
 
 
-async def _list_sequences(stream: Stream, pattern: str, first: int) -> list[int]:
+async def _list_sequences(stream: Stream, pattern: str, first: int, server: str) -> list[int]:
     """List some matching sequences from `first` on. Only a consumer gives them without their data."""
-    link, name, inbox = stream.link, secrets.token_hex(8), stream.link.new_inbox()
-    consumer = await stream.make_consumer(name, first, filter_subject=pattern, headers_only=True)
+    link, inbox = stream.link, stream.link.new_inbox()
+    # A consumer lands on any replica, and one that is behind or astray would list the wrong sequences.
+    for name in (secrets.token_hex(8) for _ in range(_PLACEMENT_TRIES)):
+        consumer = await stream.make_consumer(name, first, filter_subject=pattern, headers_only=True)
+        if consumer["cluster"].get("leader") == server:
+            break
+        stream.drop_consumer(name)
+    else:
+        raise BusError(f"the leader of the {stream.role} stream did not list its messages")
     seqs: list[int] = []
     count, done = min(consumer["num_pending"], _MAX_LISTED), asyncio.Event()
 
