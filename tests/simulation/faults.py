@@ -55,6 +55,8 @@ class Faults:
         self._backups = [Store().backup()]
         # When the last fault is over.
         self.calm_at = 0.0
+        # A host that starts before then is troubled like the others.
+        self.lossy_until = 0.0
         self._ambushes = self._random.choice((0, 2, 5))
         self._ambushing = False
 
@@ -119,7 +121,10 @@ class Faults:
     def _weather(self, kind: str) -> None:
         weather = self._world.bus.weather
         weather[kind] += 1
-        self._for_a_while(lambda: weather.subtract([kind]), troubling=self._world.hosts * (kind in _LOSSY))
+        troubled = self._world.hosts * (kind in _LOSSY)
+        seconds = self._for_a_while(lambda: weather.subtract([kind]), troubling=troubled)
+        if troubled:
+            self.lossy_until = max(self.lossy_until, self._world.clock.now + seconds)
 
     def _bus_outage(self, *, noticed: bool = False) -> None:
         self._weather("bus outage")

@@ -113,7 +113,8 @@ class Records:
     def _check_crashed(self, submission: Submission, job: int, item: int) -> None:
         losses = sum(item in loss.running.get(job, ()) for loss in self.losses)
         require(losses >= CRASH_LIMIT, 9, f"item {item} of job {job} was given up after {losses} losses")
-        if not self._world.faults.kinds - {"poison", "services", "after", "retries", "uploads"}:
+        # Not with retries: each crashes the member anew, and an item beside them all reaches the limit.
+        if not self._world.faults.kinds - {"poison", "services", "after", "uploads"}:
             require(
                 submission.script.poison == item, 9, f"item {item} of job {job} paid for another's crashes"
             )

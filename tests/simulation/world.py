@@ -172,7 +172,8 @@ class World:
 
     def _boot(self, host: Host) -> None:
         if host not in self.retired:
-            host.daemon, host.troubled_until = Daemon(self, host), self.clock.now
+            host.daemon = Daemon(self, host)
+            host.troubled_until = max(self.clock.now, self.faults.lossy_until)
             self.clock.after(self.random.choice((0, 0.5)), host.daemon.step, host.daemon.probe)
             self.clock.after(0, host.daemon.step, host.daemon.tick)
 
