@@ -51,11 +51,11 @@ class Uploads:
             write()
         return write is not None
 
-    def submitted(self, document: JobDocument) -> None:
+    def submitted(self, document: JobDocument, *, retry: bool) -> None:
         if document.contents:
             self._promised[document.name] -= 1
             # A repeat or a retry redeems a promise that was made to another job.
-            self._overdrawn |= self._promised[document.name] < 0
+            self._overdrawn |= retry or self._promised[document.name] < 0
 
     def may_be_missing(self, document: JobDocument) -> bool:
         """A promise is the word of one leader."""

@@ -136,7 +136,7 @@ class World:
             case events.StoreSubmission():
                 document = decode(JobDocument, operation.data)
                 self.invariants.submitted(document.name)
-                self.uploads.submitted(document)
+                self.uploads.submitted(document, retry=bool(operation.retry_of))
                 self._wake_readers()
         result = self.store.perform(operation)
         if isinstance(operation, Append) and result:
