@@ -253,18 +253,14 @@ def retry_reference(record: JobRecord) -> str:
 
 def linked_to_retried(ledger: Ledger, admitted: Admitted, earlier: str) -> Admitted:
     """Ties a submission to the job that `earlier` names. Anybody can store one, so it is checked."""
-    if admitted.rejected:
-        return admitted
     job = earlier.partition(".")[0]
     record = ledger.finished.get(int(job)) if job.isdecimal() and len(job) < 20 else None
     same = record and retry_reference(record) == earlier and record.admitted.job != admitted.job
     if record is None or record.emptied or not same:
-        why = "the job that it retries was forgotten"
-    elif len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
-        why = f"it is not a retry that job {job} can have"
-    else:
-        return admitted.model_copy(update={"retry_of": record.admitted.job, "lineage": list(record.tokens)})
-    return Admitted(**admitted.model_dump(include={"job", "token", "submitted_at", "checksum"}), rejected=why)
+        raise invalid("the job that it retries was forgotten")
+    if len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
+        raise invalid(f"it is not a retry that job {job} can have")
+    return admitted.model_copy(update={"retry_of": record.admitted.job, "lineage": list(record.tokens)})
 
 
 def _same_items(record: JobRecord, admitted: Admitted) -> bool:
