@@ -17,6 +17,8 @@ from meshd_protocol.limits import MIB
 
 FENCE = "Nats-Expected-Last-Sequence"
 MESSAGE_ID = "Nats-Msg-Id"
+# What `id` is stored as in a cluster, where the server must not act on it. See `Stream.append`.
+REQUEST_ID = "Meshd-Request"
 STREAM_NOT_FOUND = 10059
 _NO_MESSAGE = 10037
 _STORE_FAILED = 10077
@@ -26,6 +28,10 @@ _PULL_SECONDS = 2.0
 _PULL_COUNT = 256
 _PULL = json.dumps({"batch": _PULL_COUNT, "max_bytes": 8 * MIB, "expires": int(_PULL_SECONDS * 1e9)}).encode()
 _RETRY_SECONDS = 0.1
+# A writer takes this share of a replicated stream's room before it looks again, and none of the margin.
+_ROOM_SHARE, _MARGIN_SHARE, _MAX_MARGIN = 1 / 32, 1 / 16, 64 * MIB
+# It also looks again before others, at this many bytes a second, could have filled the stream.
+_MAX_FILL_RATE, _MAX_ROOM_SECONDS = 256 * MIB, 60
 
 
 class JetStreamError(BusError):
@@ -63,6 +69,7 @@ class Stream:
         self.subject = subject
         self._fleet = fleet
         self._retry_direct_at = 0.0
+        self._allowance, self._allowance_until = 0.0, 0.0
 
     def with_link(self, link: Link) -> "Stream":
         return Stream(link, self._fleet, self.role, self.subject)
@@ -81,8 +88,17 @@ class Stream:
         after: int | None = None,
         headers: dict[str, str] | None = None,
     ) -> Ack:
-        """Store a message. `id` deduplicates it; with `after`, that must be the last sequence (a fence)."""
-        own = {name: str(value) for name, value in ((MESSAGE_ID, id), (FENCE, after)) if value is not None}
+        """Store a message. With `after`, that must be the last sequence (a fence).
+
+        One server drops a repeat of `id`. A cluster stores it, unless it is fenced, and is never offered
+        more than fits: nats-server 2.9 forgets its refusals at a restart, and then stores as many of the
+        latest messages again, which leaves that replica's sequences shifted. A fence refuses those too.
+        """
+        id_header = MESSAGE_ID
+        if after is None and self.link.clustered:
+            id_header = REQUEST_ID
+            await self._take_room(len(data))
+        own = {name: str(value) for name, value in ((id_header, id), (FENCE, after)) if value is not None}
         headers = (headers or {}) | own
         try:
             ack = _parse_reply(await self.link.request(subject, data, headers=headers))
@@ -146,6 +162,19 @@ class Stream:
         if "cluster" in info and not info["cluster"].get("leader"):
             raise BusError(f"the {self.role} stream has no leader yet")
         return info
+
+    async def _take_room(self, size: int) -> None:
+        if size > self._allowance or time.monotonic() > self._allowance_until:
+            info = await self.info()
+            limit = info["config"]["max_bytes"]
+            room = limit - min(limit * _MARGIN_SHARE, _MAX_MARGIN) - info["state"]["bytes"]
+            if limit <= 0:
+                room = _MAX_FILL_RATE
+            elif size > room:
+                raise StreamFullError(self.role)
+            self._allowance = room * _ROOM_SHARE
+            self._allowance_until = time.monotonic() + min(room / _MAX_FILL_RATE, _MAX_ROOM_SECONDS)
+        self._allowance -= size
 
     async def _direct_get(self, request: dict[str, object]) -> StoredMessage | None:
         """Get a message without headers, by direct get if allowed. That skips slow base64 and JSON."""

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from uuid import uuid4
 
 from meshd.bus.link import BusError, Link
+from meshd.bus.stream import MESSAGE_ID, REQUEST_ID
 from meshd.client.discovery import Address
 from meshd_protocol import codec
 from meshd_protocol.answers import Accepted, JobStatus
@@ -105,7 +106,7 @@ class Connection:
         data = request if isinstance(request, bytes) else codec.pack(request)
         backoff, notified = self._backoff(following=following), False
         held = POLL_SECONDS if following else 0
-        headers = {"Nats-Msg-Id": uuid4().hex} if verb == "upload" else None
+        headers = {MESSAGE_ID: uuid4().hex} if verb == "upload" else None
         while True:
             await self.open()
             try:
@@ -126,17 +127,17 @@ class Connection:
     async def submit(self, document: bytes, *, or_store: bool) -> dict[str, Any]:
         """Submits a job to the leader. With `or_store` it goes to the store when nobody leads."""
         # One message id goes with every try, by either route, so they make one job.
-        headers = {"Nats-Msg-Id": uuid4().hex}
+        message_id = uuid4().hex
         backoff = self._backoff(following=False)
         while True:
             await self.open()
             try:
-                return await self._request("submit", document, backoff.timeout, headers)
+                return await self._request("submit", document, backoff.timeout, {MESSAGE_ID: message_id})
             except MeshdError as error:
                 # To a submitter in an account of its own, a missing leader is a time-out.
                 leaderless = isinstance(error, BusError) and self._link.connected
                 due = or_store and leaderless and backoff.waited >= _SECONDS_BEFORE_STORING
-                if due and (job := await self._store(document, headers)):
+                if due and (job := await self._store(document, message_id)):
                     return {"job": job, "reason": "no daemon is leading; it is stored, and runs when one is"}
                 await backoff.after(error)
 
@@ -175,8 +176,9 @@ class Connection:
         self._download_timeout = max(_MAX_TIMEOUT, 4 * (time.monotonic() - began), timeout / 2)
         return answer
 
-    async def _store(self, document: bytes, headers: dict[str, str]) -> int | None:
+    async def _store(self, document: bytes, message_id: str) -> int | None:
         """Publishes a job straight to the submissions stream. Returns its id, or None on failure."""
+        headers = {REQUEST_ID if self._link.clustered else MESSAGE_ID: message_id}
         try:
             ack = codec.load_json(await self._link.request(self._subjects.submit, document, headers=headers))
         except BusError:

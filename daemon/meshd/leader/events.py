@@ -257,6 +257,8 @@ class SubmissionRead:
     token: str
     retry_of: str | None = None
     message_id: str | None = None
+    # The stream has not dropped repeats of the message id, so the leader has to.
+    may_repeat: bool = False
 
 
 @dataclass(frozen=True)

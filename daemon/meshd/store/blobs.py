@@ -158,11 +158,14 @@ class Blobs:
         return asyncio.create_task(self.fetch(subject)) if subject else None
 
     async def _send(self, subject: str, piece: bytes, progress: Progress) -> None:
-        """Store a chunk. If the answer is lost it is sent again under the same id, so it is stored once."""
-        message_id = secrets.token_hex(12)
+        """Store a chunk once, also if an answer is lost. One server goes by its id; a cluster is asked."""
+        message_id, in_doubt = secrets.token_hex(12), False
 
         async def once() -> None:
-            nonlocal message_id
+            nonlocal message_id, in_doubt
+            if in_doubt and self._stream.link.clustered and await self.find(subject) == piece:
+                return
+            in_doubt = True
             try:
                 await self.put(subject, piece, id=message_id)
             except (JetStreamError, StreamFullError):

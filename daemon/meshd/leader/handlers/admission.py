@@ -30,6 +30,10 @@ _MAX_INLINE_BYTES = 4 * KIB
 # Jobs that nobody has fetched are never dropped early, so new ones are refused once there are this many.
 _MAX_UNFETCHED = 200_000
 _RETRY_SECONDS = 0.1
+# As long as JetStream remembers a message id.
+_REPEAT_SECONDS = 120
+# Begins the key that stands for a message id, to tell it from an idempotency key.
+_MESSAGE_KEY = "\0message "
 # Every grant names the whole lineage.
 LONGEST_CHAIN = 100
 _ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas")
@@ -154,7 +158,7 @@ class Admission:
             "upload": document.upload,
             "chunks": bounds,
             "sent": sorted(document.contents),
-            "key": document.idempotency_key,
+            "key": document.idempotency_key or _message_key(submission),
         }
         admitted = bare.model_copy(update=fields)
         if submission.retry_of:
@@ -166,8 +170,7 @@ class Admission:
         if displaced := state.jobs.find(admitted.job):
             why = "the store was rolled back, and gave its id to another job"
             self._jobs.end(displaced, JobState.FAILED, why)
-        first = state.ledger.keys.get(admitted.key or "")
-        if first is not None and first != admitted.job:
+        if (first := _repeated_job(state.ledger, admitted)) is not None:
             state.journal.record(Aliased(alias=admitted.job, job=first))
             return
         try:
@@ -209,6 +212,18 @@ class Admission:
 def _parse(data: bytes) -> JobDocument:
     """Remembers one job: what `submit` has just checked is the next thing to come from the stream."""
     return parse_job(codec.load(data))
+
+
+def _message_key(submission: SubmissionRead) -> str | None:
+    return f"{_MESSAGE_KEY}{submission.message_id}"[:256] if submission.may_repeat else None
+
+
+def _repeated_job(ledger: Ledger, admitted: Admitted) -> int | None:
+    """The job that an earlier submission with the same key made."""
+    if not admitted.key or (first := ledger.keys.get(admitted.key, admitted.job)) == admitted.job:
+        return None
+    age = admitted.submitted_at - ledger.known_job(first).admitted.submitted_at
+    return None if admitted.key.startswith(_MESSAGE_KEY) and age > _REPEAT_SECONDS else first
 
 
 def check_retriable(record: JobRecord) -> None:

@@ -256,7 +256,7 @@ class Ledger:
         for alias in aliases:
             self.aliases[alias] = job_id
         if key:
-            self.keys[key] = job_id
+            self.keys[key] = max(job_id, self.keys.get(key, 0))
         for token in owns:
             self._owners[token] = self._owners.get(token, 0) + 1
 
@@ -268,7 +268,7 @@ class Ledger:
             del self.ids[bisect_left(self.ids, job_id)]
             for alias in job.aliases:
                 del self.aliases[alias]
-            if key := job.admitted.key:
+            if self.keys.get(key := job.admitted.key or "") == job_id:
                 del self.keys[key]
             self._disown(job.owns)
 

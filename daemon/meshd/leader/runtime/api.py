@@ -7,7 +7,7 @@ from typing import Any
 
 from meshd.bus.driver import Scope
 from meshd.bus.link import BusMessage
-from meshd.bus.stream import MESSAGE_ID
+from meshd.bus.stream import MESSAGE_ID, REQUEST_ID
 from meshd.leader.events import Delivered, ObjectsPlan, PagePlan, RunsPlan, Submit
 from meshd.leader.runtime.inspection import Inspector
 from meshd.leader.runtime.results import Pager, ResultCache
@@ -76,8 +76,8 @@ class ApiServer:
 
     async def _answer(self, message: BusMessage) -> dict[str, Any]:
         verb = message.subject.rpartition(".")[2]
-        # Only this header is passed on. Some others can disable a replicated stream.
-        message_id = (message.headers or {}).get(MESSAGE_ID, "")[:200] or None
+        # Only the id is passed on. Some other headers can disable a replicated stream.
+        message_id = (message.headers.get(MESSAGE_ID) or message.headers.get(REQUEST_ID, ""))[:200] or None
         request: api.Request | Submit
         if verb == "submit":
             request = Submit(message.data)

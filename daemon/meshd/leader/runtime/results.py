@@ -81,6 +81,10 @@ class ResultCache:
     def remember(self, seq: int, batch: ResultBatch) -> None:
         self._recent.setdefault(seq, batch)
 
+    def drop(self, tokens: Collection[str]) -> None:
+        for seq in [seq for seq, batch in self._recent.items() if batch.token in tokens]:
+            del self._recent[seq]
+
     async def batch(self, seq: int, tokens: Collection[str]) -> ResultBatch | None:
         """Reads a batch. None when the store has lost it, or has given its sequence to another job's."""
         batch = self._recent.get(seq)

@@ -14,7 +14,7 @@ from meshd.base.effects import Tick
 from meshd.base.tuning import building
 from meshd.bus.driver import Driver, Scope
 from meshd.bus.link import BusError
-from meshd.bus.stream import MESSAGE_ID, Reader, StoredMessage, Stream
+from meshd.bus.stream import MESSAGE_ID, REQUEST_ID, Reader, StoredMessage, Stream
 from meshd.config.bus import BusSettings
 from meshd.leader import events
 from meshd.leader.log.writer import StepDown
@@ -140,6 +140,7 @@ class LeaderRuntime:
                 async with self._deleting:
                     await operations.compact(store, operation)
             case events.Purge():
+                self._cache.drop(operation.results)
                 async with self._deleting:
                     for token in operation.results:
                         await erase(store.results, store.subjects.results(token))
@@ -172,8 +173,17 @@ class LeaderRuntime:
     async def _on_submission(self, message: StoredMessage) -> None:
         await self._time_slice.share()
         self._ready_for_submission.clear()
-        token, headers = secrets.token_hex(8), map(message.headers.get, (operations.RETRIES, MESSAGE_ID))
-        self.feed(events.SubmissionRead(message.seq, message.data, message.time, token, *headers))
+        headers = message.headers
+        submission = events.SubmissionRead(
+            message.seq,
+            message.data,
+            message.time,
+            token=secrets.token_hex(8),
+            retry_of=headers.get(operations.RETRIES),
+            message_id=headers.get(REQUEST_ID) or headers.get(MESSAGE_ID),
+            may_repeat=REQUEST_ID in headers,
+        )
+        self.feed(submission)
         await self._ready_for_submission.wait()
 
     async def _ask(
