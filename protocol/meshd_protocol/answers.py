@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import WithJsonSchema
+from pydantic import Field, WithJsonSchema
 
 from meshd_protocol.errors import ErrorCode
 from meshd_protocol.files import CodeFolder, Collected
@@ -10,6 +10,7 @@ from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Transfer
 from meshd_protocol.models import WireModel
+from meshd_protocol.people import PersonView
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch
@@ -52,6 +53,9 @@ class JobStatus(WireModel):
     running: int
     queued: int
     by_member: dict[str, int]
+    # What its slots hold now.
+    cpus: float = 0
+    gpus: float = 0
     # The job that this one retries, and how many of `succeeded` it took over from there.
     retry_of: int | None = None
     inherited: int = 0
@@ -267,6 +271,25 @@ class JobPage(WireModel):
 class MemberPage(WireModel):
     members: list[MemberView]
     more: bool
+
+
+class People(WireModel):
+    users: list[PersonView]
+
+
+class Login(WireModel):
+    """A person's login to the bus. The members in `one_account` run everyone's items as their own user."""
+
+    user: str
+    password: str = Field(repr=False)
+    one_account: list[str] = []
+
+
+class Removed(WireModel):
+    """The answer to `user_remove`, with the number of open jobs that it cancelled."""
+
+    user: str
+    cancelled: int
 
 
 class StreamUse(WireModel):

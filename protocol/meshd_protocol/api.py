@@ -1,5 +1,6 @@
 """Requests to the leader on `<fleet>.api.<verb>`. `VERBS` gives each one's request and answers."""
 
+from enum import Enum, auto
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
@@ -9,9 +10,10 @@ from meshd_protocol.files import FileProgress
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.models import Count, InputModel, Name, Token, WireModel
+from meshd_protocol.people import Amount, PersonName, PersonView, Priority
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.units import Duration
+from meshd_protocol.units import Duration, Size
 
 LONGEST_WAIT = 60.0
 
@@ -169,34 +171,86 @@ class DrainRequest(MemberRequest):
     timeout: Duration | None = None
 
 
+class WhoamiRequest(Request):
+    """Asks who the caller is, and what they may hold."""
+
+
+class UsersRequest(Request):
+    """Asks for the fleet's people."""
+
+
+class UserRequest(Request):
+    user: PersonName
+
+
+class AddUserRequest(UserRequest):
+    admin: StrictBool = False
+
+
+class SetUserRequest(UserRequest):
+    """Changes the limits that it names. Null puts one back to its default."""
+
+    admin: StrictBool | None = None
+    max_cpus: Amount | None = None
+    max_gpus: Amount | None = None
+    max_bytes: Size | None = None
+    max_priority: Priority | None = None
+
+
+class RemoveUserRequest(UserRequest):
+    """Ends a person's login, and cancels their open jobs."""
+
+
+class LoginRequest(UserRequest):
+    """A member asks for the login of someone on its machine."""
+
+
+class Access(Enum):
+    """Who may make a request. A caller in the daemons' own account may make any."""
+
+    # Any person. What the answer says of other people's work is left out.
+    ANYONE = auto()
+    # The owner of each job that it names, and administrators.
+    OWNER = auto()
+    ADMIN = auto()
+    MEMBER = auto()
+
+
 class Verb(NamedTuple):
+    access: Access
     request: type[InputModel]
     answers: list[type[WireModel]]
 
 
 VERBS = {
-    "submit": Verb(JobDocument, [answers.Accepted]),
-    "status": Verb(StatusRequest, [answers.JobStatus, answers.ItemStatus]),
-    "wait": Verb(WaitRequest, [answers.JobStatus]),
-    "results": Verb(ResultsRequest, [answers.RecordPage, answers.BatchPage]),
-    "record": Verb(RecordRequest, [answers.RecordPiece]),
-    "logs": Verb(LogsRequest, [answers.LogPage]),
-    "endpoints": Verb(EndpointsRequest, [answers.Endpoints]),
-    "retry": Verb(RetryRequest, [answers.Retried]),
-    "attend": Verb(AttendRequest, [answers.Attended]),
-    "checkpoints": Verb(CheckpointsRequest, [answers.Checkpoints]),
-    "code": Verb(CodeRequest, [answers.JobCode]),
-    "explain": Verb(ExplainRequest, [answers.Explanation]),
-    "cancel": Verb(CancelRequest, [answers.JobStatus]),
-    "forget": Verb(ForgetRequest, [answers.Forgot]),
-    "download": Verb(DownloadRequest, [answers.Downloaded]),
-    "upload": Verb(UploadRequest, [answers.Uploaded, FileProgress]),
-    "jobs": Verb(JobsRequest, [answers.JobPage]),
-    "events": Verb(EventsRequest, [answers.FleetEvents]),
-    "store": Verb(StoreRequest, [answers.StoreUse]),
-    "size": Verb(SizeModelRequest, [answers.SizedModel]),
-    "members": Verb(MembersRequest, [answers.MemberPage]),
-    "cordon": Verb(CordonRequest, [MemberView]),
-    "uncordon": Verb(UncordonRequest, [MemberView]),
-    "drain": Verb(DrainRequest, [MemberView]),
+    "submit": Verb(Access.ANYONE, JobDocument, [answers.Accepted]),
+    "status": Verb(Access.ANYONE, StatusRequest, [answers.JobStatus, answers.ItemStatus]),
+    "wait": Verb(Access.ANYONE, WaitRequest, [answers.JobStatus]),
+    "results": Verb(Access.OWNER, ResultsRequest, [answers.RecordPage, answers.BatchPage]),
+    "record": Verb(Access.OWNER, RecordRequest, [answers.RecordPiece]),
+    "logs": Verb(Access.OWNER, LogsRequest, [answers.LogPage]),
+    "endpoints": Verb(Access.OWNER, EndpointsRequest, [answers.Endpoints]),
+    "retry": Verb(Access.OWNER, RetryRequest, [answers.Retried]),
+    "attend": Verb(Access.OWNER, AttendRequest, [answers.Attended]),
+    "checkpoints": Verb(Access.OWNER, CheckpointsRequest, [answers.Checkpoints]),
+    "code": Verb(Access.OWNER, CodeRequest, [answers.JobCode]),
+    "explain": Verb(Access.OWNER, ExplainRequest, [answers.Explanation]),
+    "cancel": Verb(Access.OWNER, CancelRequest, [answers.JobStatus]),
+    "forget": Verb(Access.OWNER, ForgetRequest, [answers.Forgot]),
+    "download": Verb(Access.OWNER, DownloadRequest, [answers.Downloaded]),
+    "upload": Verb(Access.ANYONE, UploadRequest, [answers.Uploaded, FileProgress]),
+    "jobs": Verb(Access.ANYONE, JobsRequest, [answers.JobPage]),
+    "events": Verb(Access.ANYONE, EventsRequest, [answers.FleetEvents]),
+    "store": Verb(Access.ANYONE, StoreRequest, [answers.StoreUse]),
+    "size": Verb(Access.ANYONE, SizeModelRequest, [answers.SizedModel]),
+    "members": Verb(Access.ANYONE, MembersRequest, [answers.MemberPage]),
+    "cordon": Verb(Access.ADMIN, CordonRequest, [MemberView]),
+    "uncordon": Verb(Access.ADMIN, UncordonRequest, [MemberView]),
+    "drain": Verb(Access.ADMIN, DrainRequest, [MemberView]),
+    "whoami": Verb(Access.ANYONE, WhoamiRequest, [PersonView]),
+    "users": Verb(Access.ANYONE, UsersRequest, [answers.People]),
+    "user_add": Verb(Access.ADMIN, AddUserRequest, [answers.Login]),
+    "user_set": Verb(Access.ADMIN, SetUserRequest, [PersonView]),
+    "user_remove": Verb(Access.ADMIN, RemoveUserRequest, [answers.Removed]),
+    "login": Verb(Access.MEMBER, LoginRequest, [answers.Login]),
 }

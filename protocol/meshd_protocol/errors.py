@@ -6,7 +6,10 @@ from enum import StrEnum
 class ErrorCode(StrEnum):
     INVALID = "invalid"
     LIMIT = "limit"
+    FORBIDDEN = "forbidden"
+    NO_LOGINS = "no_logins"
     UNKNOWN_JOB = "unknown_job"
+    UNKNOWN_USER = "unknown_user"
     UNKNOWN_MEMBER = "unknown_member"
     UNKNOWN_UPLOAD = "unknown_upload"
     NOT_FINAL = "not_final"
@@ -19,6 +22,9 @@ ERROR_DESCRIPTIONS = {
     ErrorCode.INVALID: "The request or document is wrong. The message names the field.",
     ErrorCode.LIMIT: "It is over a limit or a quota.",
     ErrorCode.UNKNOWN_JOB: "There is no job with that id, or it was forgotten.",
+    ErrorCode.FORBIDDEN: "The caller may not make this request.",
+    ErrorCode.NO_LOGINS: "meshd does not run this bus, and so cannot give it logins.",
+    ErrorCode.UNKNOWN_USER: "The fleet has no person of that name.",
     ErrorCode.UNKNOWN_MEMBER: "The fleet has no member of that name.",
     ErrorCode.UNKNOWN_UPLOAD: "The store lacks content that the document names. Upload it again.",
     ErrorCode.NOT_FINAL: "The job or item has to end first.",
@@ -46,3 +52,7 @@ def invalid(message: str) -> MeshdError:
 
 def over_limit(message: str) -> MeshdError:
     return MeshdError(ErrorCode.LIMIT, message)
+
+
+def forbidden(message: str) -> MeshdError:
+    return MeshdError(ErrorCode.FORBIDDEN, message)

@@ -84,6 +84,8 @@ class JobDocument(InputModel):
     runner_key: Name | None = None
     env: Environment = Field(default_factory=dict)
     cwd: OsText | None = None
+    # Where no member can enter `cwd`, the items run in their home.
+    cwd_optional: StrictBool = False
     umask: Umask | None = None
     stdin: Sha256 | None = None
     code: list[CodeFolder] = Field(default_factory=list)
@@ -113,10 +115,14 @@ class JobDocument(InputModel):
     attached: StrictBool = False
     checkpoint: StrictBool = False
     checkpoint_every: Annotated[Duration, Field(gt=0)] = 300
+    # None follows `checkpoint`.
+    preemptible: StrictBool | None = None
     results: Literal["all", "failures", "none"] = "all"
 
     name: Name | None = None
     user: Name | None = None
+    # Whose account its items run under. The leader sets it to the verified submitter, whatever was given.
+    person: Name | None = None
     idempotency_key: Name | None = None
 
     @model_validator(mode="after")
@@ -189,6 +195,15 @@ class JobDocument(InputModel):
         return self.attempts or DEFAULT_ATTEMPTS
 
     @property
+    def may_be_preempted(self) -> bool:
+        return self.checkpoint if self.preemptible is None else self.preemptible
+
+    @property
+    def runs_in_cwd(self) -> bool:
+        """Whether its items run in `cwd` on every member, and not in a scratch folder or a program's own."""
+        return bool(self.cwd and (self.command or self.function)) and not (self.send or self.collect)
+
+    @property
     def keeps_new_files(self) -> bool:
         return self.collect is None and bool(self.send) and not self.service
 
@@ -236,7 +251,12 @@ class JobDocument(InputModel):
         """The key for its program's item times and failures. Two users' `./run.sh` are two programs."""
         if self.program:
             return self.program
-        extra = [self.model and self.model.path, self.args, [each.model_dump() for each in self.send]]
+        extra = [
+            self.model and self.model.path,
+            self.args,
+            [each.model_dump() for each in self.send],
+            self.person,
+        ]
         parts = [self.command, self.function, self.python, self.cwd, self.env, *filter(None, extra)]
         identity = codec.pack(parts)
         return f"{self.label} #{hashlib.sha256(identity).hexdigest()[:8]}"
@@ -270,6 +290,8 @@ def parse_job(data: object) -> JobDocument:
     document = validate(JobDocument, data)
     if document.total > limits.ITEMS:
         raise over_limit(f"the job has more items than the limit of {limits.ITEMS:,}")
+    if "\0" in (document.idempotency_key or ""):
+        raise invalid("idempotency_key: cannot hold a NUL character")
     # Not in the model, which also has to read the jobs that are stored already.
     for name in ("memory", "vram"):
         try:

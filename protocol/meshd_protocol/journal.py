@@ -11,6 +11,7 @@ from pydantic import Field
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Epoch, Holding, Incarnation
 from meshd_protocol.models import Count, Token, WireModel
+from meshd_protocol.people import Person
 from meshd_protocol.ranges import Ranges
 
 # Raise it for any change that an older daemon would replay differently: that daemon then does not lead.
@@ -40,7 +41,14 @@ class Admitted(WireModel):
     chunks: list[Count] = Field(default_factory=list)
     key: str | None = None
     rejected: str | None = None
-    # The contents of `send` and `stdin`, by their SHA-256.
+    # The verified submitter, or empty for a caller in the daemons' account. Format 1 has no people: None.
+    owner: str | None = None
+    warning: str | None = None
+    # By token, the size of the uploads and earlier results that it keeps in the store. Only with an owner.
+    sizes: dict[Token, Count] = Field(default_factory=dict)
+    # The owners of the jobs that it retries, where those differ from its own. It may use their files.
+    uploaders: list[str] = Field(default_factory=list)
+    # The tokens of the contents of `send` and `stdin`.
     sent: list[Token] = Field(default_factory=list)
     # The ended job whose successes this one inherits.
     retry_of: Count | None = None
@@ -170,6 +178,18 @@ class Unmarked(WireModel):
     program: str
 
 
+class PersonChanged(WireModel):
+    kind: Literal["person"] = "person"
+    person: Person
+
+
+class Usage(WireModel):
+    """By user, the average share of the fleet that they have held lately. It replaces the last one."""
+
+    kind: Literal["usage"] = "usage"
+    averages: dict[str, float]
+
+
 class SnapshotPart(WireModel):
     """A blob of ended jobs. Snapshots share a part for as long as none of its jobs changes."""
 
@@ -197,7 +217,7 @@ class Pulse(WireModel):
 
 _OfJobs = Admitted | Aliased | Stopped | Ended | Attendance | Evicted | Judged | Forgotten | Fetched | Emptied
 _OfMembers = Joined | Lost | Hosting | Cordoned | Marked | Unmarked
-Change = Elected | _OfJobs | _OfMembers | Snapshotted | Pulse
+Change = Elected | _OfJobs | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
 
 
 class Record(WireModel):

@@ -14,6 +14,7 @@ from meshd_protocol import codec
 from meshd_protocol.fleet import Device, Pick
 from meshd_protocol.limits import GIB, KIB
 from meshd_protocol.models import Count, Message, Name, Share, Token, WireModel
+from meshd_protocol.people import PersonName
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.resources import Arch, Claim, Part, Peer, Port
@@ -94,6 +95,8 @@ class Offer(WireModel):
     # The first and the last port that replicas and gangs may be given.
     ports: tuple[Port, Port] = (20000, 29999)
     electable: bool = True
+    # Whether it runs each person's items under another account than its own.
+    accounts: bool = False
 
     @cached_property
     def digest(self) -> str:
@@ -134,6 +137,8 @@ class Refusal(WireModel):
     token: Token
     kind: Literal["path", "start"]
     why: str
+    # The path is the job's `cwd`.
+    cwd: bool = False
     # Refusals and evictions share one counter. Each is repeated until `Orders.heard` reaches its number.
     number: Count = 0
 
@@ -227,6 +232,41 @@ class Sized(FromMember):
     refusal: Refusal | None = None
 
 
+class FolderQuestion(Message):
+    """Asks a member, on its `enter` subject, whether a person's items could run in a folder."""
+
+    person: str | None = None
+    folder: str
+
+
+class FolderAnswer(FromMember):
+    topic = "entered"
+    question: FolderQuestion
+    why_not: str | None = None
+
+
+LOGINS_REPORT_SECONDS = 2
+
+
+class Logins(Message):
+    """Tells the bus's servers which people to let in. `shared` keeps the login of their own configuration."""
+
+    passwords: dict[PersonName, Token] = Field(default_factory=dict, repr=False)
+    shared: bool = True
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(codec.encode(self)).hexdigest()[:16]
+
+
+class LoginsHeld(Message):
+    """A server's report of the `Logins` that are in force there. `shared` if it has the shared login."""
+
+    server: Token
+    digest: Token
+    shared: bool = False
+
+
 class Beacon(Message):
     """The leader's heartbeat. When it stops, the `successors` stand for election in that order."""
 
@@ -252,6 +292,10 @@ class Grant(WireModel):
     overrun: float | None = Field(None, gt=0)
     # The tokens of the jobs that this one retries, the latest first. Their checkpoints are its own.
     lineage: list[Token] = Field(default_factory=list)
+    # The owners of those jobs, where they differ. Its sent files may be stored as theirs.
+    uploaders: list[str] = Field(default_factory=list)
+    # No member can enter the job's `cwd`, and the job does not need it.
+    without_cwd: bool = False
     # Every part of the gang, by rank.
     peers: list[Peer] = Field(default_factory=list)
     # A model with its figures, and where it goes. Rank 0 is the main, and rank n its n-th subordinate.

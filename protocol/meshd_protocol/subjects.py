@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Annotated
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pydantic import Field
 
@@ -11,7 +11,7 @@ FleetName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 
 
 def escape(name: str) -> str:
-    """Percent-encode a member's name as one subject token."""
+    """Percent-encode a member's or a person's name as one subject token."""
     return quote(name, safe="").replace(".", "%2E").replace("~", "%7E")
 
 
@@ -38,11 +38,32 @@ class Subjects:
     def journal(self) -> str:
         return f"{self.fleet}.store.journal"
 
+    @property
+    def logins(self) -> str:
+        return f"{self.fleet}.logins.all"
+
+    @property
+    def logins_held(self) -> str:
+        return f"{self.fleet}.logins.held"
+
+    def sent_by(self, person: str | None) -> "Subjects":
+        """Where the bus puts what a person sends. None is everyone."""
+        return Subjects(f"{self.fleet}.from.{'*' if person is None else escape(person)}")
+
+    def sent_to(self, person: str) -> "Subjects":
+        """Where the bus takes what a person hears from."""
+        return Subjects(f"{self.fleet}.to.{escape(person)}")
+
+    def caller(self, subject: str) -> str | None:
+        """The person who sent a message, as the bus vouches. None for one of the daemons' own account."""
+        _, kind, *rest = subject.split(".")
+        return unquote(rest[0]) if kind == "from" else None
+
     def api(self, verb: str) -> str:
         return f"{self.fleet}.api.{verb}"
 
     def member(self, topic: str, name: str) -> str:
-        """`topic` is heartbeat, busy, inventory, perf, sized, lease, size or tail."""
+        """`topic` is heartbeat, busy, inventory, perf, sized, entered, lease, size, enter or tail."""
         return f"{self.fleet}.{topic}.{escape(name)}"
 
     def every_member(self, topic: str) -> str:
@@ -51,7 +72,7 @@ class Subjects:
     def picks(self, job: int) -> str:
         return f"{self.fleet}.picks.{job}"
 
-    def events(self, job: int) -> str:
+    def events(self, job: int | str) -> str:
         return f"{self.fleet}.events.{job}"
 
     def echo(self, token: str) -> str:

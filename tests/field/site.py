@@ -118,7 +118,7 @@ class Bus(Server):
             f'server_name: {name}\nlisten: "{host.address}:4222"\n'
             f'jetstream {{ store_dir: "{self.store}" }}\n{cluster * (len(peers) > 1)}'
         )
-        command = (sys.executable, "-m", "meshd.bus.server", find_server(), config, self.store, run)
+        command = (sys.executable, "-m", "meshd.bus", find_server(), config, self.store, run)
         Service.__init__(self, site, name, *command)
         self.within = host.within
 

@@ -103,6 +103,18 @@ def footprint(site):
     }
 
 
+def leaks(before, after):
+    """Any member may lead at either time, so each is compared with the largest."""
+    most = {
+        "stored": 0,
+        "own streams": MIB,
+        "memory": max(before["memory"].values()) * 1.15,
+        "descriptors": max(before["descriptors"].values()) + 2,
+    }
+    found = after | {name: max(after[name].values()) for name in ("memory", "descriptors")}
+    return [name for name in most if found[name] > most[name]]
+
+
 def await_progress(site, workers):
     def ended():
         for worker in (each for each in workers if each.done()):
@@ -139,10 +151,7 @@ def test_every_record_and_file_is_right_and_nothing_leaks(make_site):
 
     assert site.api("jobs")["jobs"] == []
     with suppress(TimeoutError):
-        wait_until(lambda: footprint(site)["stored"] == 0, "the store to be empty", timeout=30)
-    assert (stored(site), footprint(site)["stored"]) == ({}, 0)
+        wait_until(lambda: not leaks(before, footprint(site)), "all to be as it began", timeout=60)
     after = footprint(site)
     print(f"{struck} faults, {rounds} jobs, {rounds * ITEMS} items\nbefore: {before}\nafter: {after}")
-    assert after["own streams"] < MIB
-    assert max(after["memory"].values()) <= max(before["memory"].values()) * 1.3
-    assert max(after["descriptors"].values()) <= max(before["descriptors"].values()) + 4
+    assert (stored(site), leaks(before, after)) == ({}, [])

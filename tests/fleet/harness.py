@@ -56,7 +56,8 @@ def private_settings(folder: Path) -> dict[str, str]:
     folders = {name: folder / name.lower() for name in XDG_FOLDERS}
     for path in folders.values():
         path.mkdir(mode=0o700, exist_ok=True)
-    return {name: str(path) for name, path in folders.items()} | {"NATS_SERVER_BIN": find_server()}
+    own = {"NATS_SERVER_BIN": find_server(), "MESHD_CONTROL_SOCKET": str(folder / "no-service.sock")}
+    return {name: str(path) for name, path in folders.items()} | own
 
 
 def to_toml(value: object) -> str:
@@ -191,14 +192,12 @@ class Service:
         self.env: Json = {}
         # What its command runs under, such as `nsenter`.
         self.within: tuple[object, ...] = ()
-        self._sandbox, self._argv = sandbox, argv
+        self._sandbox, self.argv = sandbox, argv
         self._log = sandbox.folder / f"{name}.log"
 
     def start(self) -> Self:
         with self._log.open("ab") as log:
-            self.process = self._sandbox.spawn(
-                *self.within, *self._argv, env=self.env, stdout=log, stderr=log
-            )
+            self.process = self._sandbox.spawn(*self.within, *self.argv, env=self.env, stdout=log, stderr=log)
         return self
 
     @property

@@ -76,10 +76,13 @@ class Client:
 
         def send() -> None:
             data = script.document.packed()
-            if "uploads" in world.faults.kinds and world.random.random() < 0.5:
+            if script.owner and script.owner not in world.people.ready:
+                world.clock.after(0.5, send)
+            elif "uploads" in world.faults.kinds and world.random.random() < 0.5:
                 self.ask(Submit(data), accepted)
             else:
-                world.bus.request(None, lambda: world.perform(StoreSubmission(data, None, None)), answered)
+                submission = StoreSubmission(data, None, None, script.owner)
+                world.bus.request(None, lambda: world.perform(submission), answered)
 
         if script.document.contents:
             world.uploads.send(script.document, send)

@@ -110,6 +110,7 @@ class Invariants:
         require(
             set(endings[0]) <= {JobState.DONE} and all(endings[1]), 20, f"{job.name} started at {endings}"
         )
+        self._world.people.check_running(job.person)
         if job.no_overlap:
             for other in (each for peer in self._world.daemons for each in peer.slots.running.values()):
                 same = (other.lease.token, other.item) == (running.lease.token, running.item)
@@ -147,6 +148,7 @@ class Invariants:
                 age = self._world.clock.now - self._submitted_at[job.document.name]
                 require(age >= 0.99 * job.document.deadline, 8, f"job {job.id} expired after {age:.1f} s")
         self._note_losses(state, event)
+        self._world.people.after_leader_event(state, effects)
         for effect in effects:
             if isinstance(effect, Publish) and isinstance(effect.message, Orders):
                 for grant in effect.message.grants:
@@ -179,6 +181,7 @@ class Invariants:
         # The cursor can differ by results that have been purged since.
         del live["results_seq"], replayed["results_seq"]
         require(live == replayed, 14, _difference(live, replayed))
+        require(+state.ledger.stored == +replay.ledger.stored, 14, "people's stored bytes differ")
         self._world.seen["replays compared"] += 1
         return True
 

@@ -73,7 +73,13 @@ class Leadership:
                     self._submission = seq
                     self.tell(
                         events.SubmissionRead(
-                            seq, stored.data, 0, self._world.token(), stored.retry_of, stored.message_id
+                            seq,
+                            stored.data,
+                            0,
+                            self._world.token(),
+                            stored.retry_of,
+                            stored.message_id,
+                            caller=stored.caller,
                         )
                     )
                 done, self._catch_ups = self._catch_ups[:covered], self._catch_ups[covered:]

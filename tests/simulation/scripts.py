@@ -26,6 +26,7 @@ class Script:
     flaky: frozenset[int]
     # The item that takes its member down.
     poison: int | None
+    owner: str | None = None
 
     def succeeds(self, item: int, start: int) -> bool:
         return item not in self.hopeless and (start > 1 or item not in self.flaky)

@@ -64,6 +64,8 @@ class Store:
                 return self.results.last
             case events.CountSubmissions():
                 return self.submissions.last
+            case events.NewPassword():
+                return f"password{self.journal.last}"
             case events.StoreSubmission():
                 return self.submissions.add(operation)
         return self._perform_on_blobs(operation)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from meshd_protocol.api import SetUserRequest
 from meshd_protocol.messages import Heartbeat, Orders
 from tests.simulation.store import Store
 from tests.simulation.violation import ViolationError
@@ -30,7 +31,7 @@ def test_the_quick_seeds_meet_every_kind_of_fault():
     """A simulation in which nothing happened would pass too."""
     outcomes = {"lost", "marked", "evicted", "snapshotted", "forgotten", "names refused"}
     outcomes |= {"peers lost", "gangs charged", "ports taken", "services restored", "snapshots failed"}
-    outcomes |= {"jobs retried", "files uploaded", "uploads purged"}
+    outcomes |= {"jobs retried", "files uploaded", "uploads purged", "items preempted", "limits reached"}
     unseen = outcomes | World(0).faults.strikes.keys()
     for seed in SEEDS:
         if unseen:
@@ -71,6 +72,19 @@ class WorldWithHastyGangs(World):
         super().publish(sender, message)
 
 
+class WorldWithoutLimits(World):
+    """No leader gets to hear of a limit."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        ask = self.client.ask
+
+        def unlimited(request, *rest):
+            ask(SetUserRequest(user=request.user) if isinstance(request, SetUserRequest) else request, *rest)
+
+        self.client.ask = unlimited
+
+
 def run_all(world):
     for seed in SEEDS:
         # A rollback excuses a stray append, which would then be caught only by its consequences.
@@ -86,6 +100,11 @@ def test_it_catches_a_removed_fence():
 def test_it_catches_removed_adoption():
     with pytest.raises(ViolationError, match=r"went to m\d while m\d holds them"):
         run_all(WorldWithoutAdoption)
+
+
+def test_it_catches_a_limit_that_is_passed():
+    with pytest.raises(ViolationError, match="more than their limits"):
+        run_all(WorldWithoutLimits)
 
 
 def test_it_catches_a_part_that_does_not_wait_for_its_peers():

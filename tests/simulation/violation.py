@@ -23,6 +23,8 @@ INVARIANTS = {
     20: "a job starts only after the jobs that it follows",
     21: "what a job needs is in the store from its admission until it is forgotten",
     22: "a retry keeps the successes of the job before it",
+    23: "nobody is granted more than their limits",
+    24: "only a preemptible item is preempted",
 }
 
 

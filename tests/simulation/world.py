@@ -13,7 +13,7 @@ from meshd_protocol import api
 from meshd_protocol.codec import decode
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
-from meshd_protocol.messages import Beacon, FromMember, Offer, Orders
+from meshd_protocol.messages import Beacon, FromMember, Logins, Offer, Orders
 from meshd_protocol.models import Message
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
@@ -25,6 +25,7 @@ from tests.simulation.faults import Faults
 from tests.simulation.gangs import Gangs
 from tests.simulation.hardware import PORTS, PROGRAMS, random_devices, random_offer
 from tests.simulation.invariants import Invariants
+from tests.simulation.people import People
 from tests.simulation.records import Records
 from tests.simulation.scripts import Script, random_script, random_service
 from tests.simulation.services import cancel_restored
@@ -59,6 +60,7 @@ class World:
         self.seen: Counter[str] = Counter()
         self.client = Client(self)
         self.uploads = Uploads(self)
+        self.people = People(self)
         self.records = Records(self)
         self.invariants = Invariants(self)
         self.gangs = Gangs(self)
@@ -111,6 +113,8 @@ class World:
             self.clock.after(self.random.uniform(0.1, self.random.choice((1, 8))), self._boot, host)
 
     def publish(self, sender: Daemon, message: Message) -> None:
+        if isinstance(message, Logins):
+            self.bus.send(sender, None, self.people.on_logins, message)
         for daemon in self.daemons:
             if isinstance(message, FromMember):
                 if daemon.leadership:
@@ -187,6 +191,8 @@ class World:
             for host in random.choices(self.hosts, k=2):
                 host.defects[random.choice(PROGRAMS)] = random.choice(("fails", "cannot start"))
         self._founders = list(self.hosts)
+        if "people" in kinds:
+            self.people.start()
         if "services" in kinds:
             self._plan(random_service(random, "service", self.hosts, kinds), _STORM_SECONDS / 2)
         for number in range(random.randint(2, 4)):
@@ -199,6 +205,8 @@ class World:
         )
 
     def _plan(self, script: Script, within: float) -> None:
+        if "people" in self.faults.kinds:
+            script = self.people.assign(script)
         for _ in range(2 if script.document.idempotency_key else 1):
             self.clock.after(self.random.uniform(0, within), self.client.submit_after_others, script)
         self.faults.calm_at = max(self.faults.calm_at, self.clock.now + within)

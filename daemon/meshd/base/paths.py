@@ -5,6 +5,21 @@ from pathlib import Path
 
 import platformdirs
 
+MEMBER_FILE = Path("/etc/meshd/member.toml")
+# On a member, whoever is in it is themselves on the fleet.
+SUBMIT_GROUP = "meshd-submit"
+
+
+def service_socket() -> Path:
+    """The installed daemon's control socket, which every local user may use."""
+    return Path(os.environ.get("MESHD_CONTROL_SOCKET", "/run/meshd/control.sock"))
+
+
+def on_a_member() -> bool:
+    if "MESHD_CONTROL_SOCKET" in os.environ:
+        return not _absent(service_socket())
+    return not _absent(service_socket()) or not _absent(MEMBER_FILE)
+
 
 def client_files() -> list[Path]:
     return [platformdirs.user_config_path("meshd") / "client.toml", Path("/etc/meshd/client.toml")]
@@ -17,7 +32,7 @@ def served_bus_file() -> Path:
 
 def may_name_a_fleet() -> bool:
     files = *client_files(), served_bus_file()
-    return bool(os.environ.get("NATS_URL")) or not all(map(_absent, files))
+    return bool(os.environ.get("NATS_URL")) or not all(map(_absent, files)) or on_a_member()
 
 
 def _absent(path: Path) -> bool:

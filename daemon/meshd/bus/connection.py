@@ -72,7 +72,7 @@ class BusConnection(Client):
         # The size of the half-read message, and when that last changed.
         self._partial = (0, 0.0)
 
-    async def open(self, url: str, settings: BusSettings) -> None:
+    async def open(self, url: str, settings: BusSettings, tls: ssl.SSLContext | None) -> None:
         """Connect and log in, or raise ConnectionError with the cause."""
         try:
             async with asyncio.timeout(_CONNECT_SECONDS + 0.5):
@@ -86,7 +86,7 @@ class BusConnection(Client):
                     user=settings.user,
                     password=settings.password.get_secret_value() if settings.password else None,
                     user_credentials=settings.creds,
-                    tls=_tls_context(settings),
+                    tls=tls or _tls_context(settings),
                 )
             # nats-py returns as if all were well when the answer to its login is end of file.
             if not self.is_connected:

@@ -10,9 +10,11 @@ from typing import Any, Self
 from meshd.base.logs import Logger
 from meshd.base.paths import served_bus_file
 from meshd.base.state_dir import STATE_VERSION, write_private
+from meshd.bus import accounts
 from meshd.bus.server import Server, find_server
 from meshd.config.bus import loopback_bus
 from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.subjects import Subjects
 
 _LISTENING = re.compile(r"client connections on 127\.0\.0\.1:([0-9]+)$")
 
@@ -24,7 +26,7 @@ def store_in(state_dir: Path) -> Path:
 class EmbeddedBus:
     """Runs nats-server during a `with`. Unless private, it keeps its login and store, and clients find it."""
 
-    def __init__(self, state_dir: Path, log: Logger, *, private: bool) -> None:
+    def __init__(self, state_dir: Path, subjects: Subjects, log: Logger, *, private: bool) -> None:
         self.login: dict[str, Any] = {}
         self.private = private
         self.last_words = ""
@@ -33,7 +35,8 @@ class EmbeddedBus:
         self._login: dict[str, Any] = {"v": STATE_VERSION, "port": -1, "password": secrets.token_hex(24)}
         self._started_or_failed = threading.Event()
         self._listening = False
-        self._server = Server(
+        self._subjects = subjects
+        self.server = Server(
             self._store,
             self._folder / "nats.conf",
             self._configuration,
@@ -41,6 +44,7 @@ class EmbeddedBus:
             log.error,
             binary=find_server(),
             durable=not private,
+            subjects=subjects,
         )
         self._thread = threading.Thread(target=self._run, name="meshd-bus", daemon=True)
 
@@ -49,6 +53,10 @@ class EmbeddedBus:
         login_file = self._folder / "login.json"
         if login_file.exists():
             self._login = json.loads(login_file.read_text())
+        # Format 1 has the streams in the server's default account, which can export nothing to people.
+        unnamed, named = (self._store / "jetstream" / account for account in ("$G", accounts.MEMBERS))
+        if unnamed.is_dir() and not named.exists():
+            unnamed.rename(named)
         self._thread.start()
         self._started_or_failed.wait()
         if not self._listening:
@@ -62,7 +70,7 @@ class EmbeddedBus:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._server.stop()
+        self.server.stop()
         self._thread.join()
 
     @property
@@ -72,7 +80,7 @@ class EmbeddedBus:
 
     def _run(self) -> None:
         try:
-            self._server.run()
+            self.server.run()
         except (MeshdError, OSError) as error:
             self.last_words = str(error)
         finally:
@@ -87,6 +95,5 @@ class EmbeddedBus:
     def _configuration(self) -> str:
         return (
             f'listen: "127.0.0.1:{self._login["port"]}"\n'
-            f'authorization {{ user: meshd, password: "{self._login["password"]}" }}\n'
             f"jetstream {{ store_dir: {json.dumps(str(self._store), ensure_ascii=False)} }}\n"
-        )
+        ) + accounts.render(self._subjects, "meshd", self._login["password"], None, clustered=False)

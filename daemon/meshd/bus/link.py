@@ -9,6 +9,7 @@ import itertools
 import random
 import secrets
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -38,11 +39,14 @@ class BusError(MeshdError):
 
 
 class Link:
-    def __init__(self, settings: BusSettings, *, pings: bool = True) -> None:
+    def __init__(
+        self, settings: BusSettings, *, pings: bool = True, tls: ssl.SSLContext | None = None
+    ) -> None:
         # Each is called with the cause when the connection is lost, and with None when there is one again.
         self.watchers: list[Callable[[str | None], None]] = []
         self._settings = settings
         self._pings = pings
+        self._tls = tls
         self._servers = random.sample(settings.servers, len(settings.servers))
         self._connection: BusConnection | None = None
         self._inbox = f"_INBOX.{secrets.token_hex(12)}"
@@ -188,7 +192,7 @@ class Link:
             self._servers.append(self._servers.pop(0))
             connection = BusConnection(self._deliver, pings=self._pings)
             try:
-                await connection.open(url, self._settings)
+                await connection.open(url, self._settings, self._tls)
             except ConnectionError as error:
                 causes.append(f"{shown(url)}: {error}")
                 continue

@@ -1,8 +1,8 @@
-"""Runs a nats-server for meshd: the embedded bus, and as `python -m meshd.bus.server`, the installed one.
+"""Runs a nats-server for meshd: the embedded bus, and the installed one.
 
-At each start it sizes the store by its disk and makes its writes durable. After a write has failed on a full
-disk, the server keeps JetStream off for good, or hangs without a word. So it is stopped when its disk is
-full, and started again once there is room.
+At each start it sizes the store by its disk, makes its writes durable, and adds people's logins. After a
+write has failed on a full disk, the server keeps JetStream off for good, or hangs without a word. So it is
+stopped when its disk is full, and started again once there is room.
 """
 
 import os
@@ -13,19 +13,23 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from meshd.base.state_dir import write_private
 from meshd.base.system_files import file_system_of, private_opener
-from meshd.bus import disk
+from meshd.bus import accounts, disk
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import MIB
+from meshd_protocol.messages import Logins
+from meshd_protocol.subjects import Subjects
 
 SYNC_SINCE = (2, 10)
 _MIN_FREE_TO_RUN, _MIN_FREE_TO_START = 2 * MIB, 8 * MIB
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.02, 0.5
 # The disk is looked at again before a program that writes this much a second could fill it.
 _MAX_WRITE_RATE = 2048 * MIB
+_RELOAD_SECONDS = 5
 _OUT_OF_SPACE = re.compile(r"no space left on device|disk quota exceeded|out of .*resources", re.IGNORECASE)
 # The subshell sees end of file however its parent ends, SIGKILL included, and then stops the server.
 _DIE_WITH_PARENT = 'exec 3<&0; (read -r _ <&3; kill $$) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
@@ -64,7 +68,7 @@ def durability_gap(version: tuple[int, ...], store: Path) -> str | None:
 
 def check_store(configuration: str, store: Path) -> None:
     """Refuse a single server's store for a cluster, and the reverse: jobs would be lost or run again."""
-    wanted = "several" if re.search(r"(?m)^\s*cluster\b", configuration) else "one"
+    wanted = "several" if accounts.is_clustered(configuration) else "one"
     if (found := disk.store_kind(store)) not in (None, wanted):
         hosts = {"one": "one host", "several": "several hosts"}
         raise invalid(
@@ -84,11 +88,18 @@ class Server:
     _warn: Callable[[str], None]
     binary: str
     durable: bool = True
+    subjects: Subjects = field(default_factory=Subjects)
 
     def __post_init__(self) -> None:
         self._stopping = threading.Event()
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
+        # Kept with the store, so that people get in before any daemon leads.
+        self._logins_file = self._store / "logins.json"
+        self.logins, self.has_shared_login = Logins(), False
+        # The configuration that it was started with, without the people. A reload may change nothing else.
+        self._started_with = ""
+        self._reloaded = threading.Event()
 
     def run(self) -> int:
         """Run the server until it is stopped or ends by itself, and return its exit code."""
@@ -109,6 +120,24 @@ class Server:
         with self._lock:
             if self._process:
                 self._process.send_signal(signal.SIGINT)
+
+    def let_in(self, logins: Logins) -> None:
+        """Has the running server take these logins, and cut off everyone else."""
+        try:
+            with self._lock:
+                write_private(self._logins_file, logins.model_dump_json())
+                self._write_configuration(logins)
+            # A new account's imports work only after a second reload.
+            if self._reload() and self._reload():
+                self.logins = logins
+        except OSError as error:
+            self._warn(f"people's logins cannot be written: {error}")
+
+    def _reload(self) -> bool:
+        self._reloaded.clear()
+        if self._process:
+            self._process.send_signal(signal.SIGHUP)
+        return self._reloaded.wait(_RELOAD_SECONDS)
 
     def _run_once(self) -> int | None:
         """Run the server once. Return its exit code, or None if it ran out of space."""
@@ -138,6 +167,8 @@ class Server:
                 self._on_log_line(line := data.decode(errors="replace").rstrip())
                 if "[INF]" not in line and _OUT_OF_SPACE.search(line):
                     halt()
+                elif "[INF] Reloaded server configuration" in line:
+                    self._reloaded.set()
         ended.set()
         return None if out_of_space.is_set() else process.returncode
 
@@ -160,8 +191,20 @@ class Server:
                 added["sync_interval"] = "always"
             if disk.can_be_synchronous(self._store):
                 disk.set_synchronous(self._store, wanted=version < SYNC_SINCE)
-        with open(self._file, "w", opener=private_opener) as file:
-            file.write(_with_defaults(text, added))
+        self._started_with, self.has_shared_login = (
+            _with_defaults(text, added),
+            accounts.has_shared_login(text),
+        )
+        if self._logins_file.exists():
+            self.logins = Logins.model_validate_json(self._logins_file.read_bytes())
+        self._write_configuration(self.logins)
+
+    def _write_configuration(self, logins: Logins) -> None:
+        text = self._started_with
+        if accounts.members_login(text):
+            text = accounts.with_people(text, logins, self.subjects)
+        with open(self._file, "w", encoding="utf-8", opener=private_opener) as file:
+            file.write(text)
 
 
 def _with_defaults(configuration: str, added: dict[str, str]) -> str:
@@ -175,24 +218,3 @@ def _with_defaults(configuration: str, added: dict[str, str]) -> str:
     text = re.sub(opening, lambda found: found[0] + "".join(lines) + "\n", configuration)
     # A chunk can take a slow link longer than the usual ten seconds.
     return text if "write_deadline" in text else f'{text}\nwrite_deadline: "2m"\n'
-
-
-def _main(binary: str, configuration: str, store: str, run_folder: str) -> int:
-    def say(line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
-
-    file = Path(run_folder, "bus.conf")
-    # The prefix is journald's, for an error.
-    read = Path(configuration).read_text
-    server = Server(Path(store), file, read, say, lambda text: say(f"<3>{text}"), binary=binary)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: server.stop())
-    try:
-        return server.run()
-    except MeshdError as error:
-        say(f"<3>{error.message}")
-        return 2
-
-
-if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))

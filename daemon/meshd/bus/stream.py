@@ -51,8 +51,9 @@ class StoredMessage:
     seq: int
     data: bytes
     headers: dict[str, str]
-    # The server's wall clock, for display only. Set by `Reader` alone.
+    # `Reader` alone sets these two. The time is the server's wall clock.
     time: float = 0
+    subject: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,19 @@ class Ack:
 
 
 class Stream:
-    def __init__(self, link: Link, fleet: str, role: str, subject: str) -> None:
+    def __init__(self, link: Link, fleet: str, role: str, *subjects: str) -> None:
         self.link = link
         self.role = role
         self.name = f"{fleet}_{role.upper()}"
-        self.subject = subject
+        self.listens_on = list(subjects)
+        # It matches all that the stream holds.
+        self.subject = subjects[0] if len(subjects) == 1 else f"{fleet}.>"
         self._fleet = fleet
         self._retry_direct_at = 0.0
         self._allowance, self._allowance_until = 0.0, 0.0
 
     def with_link(self, link: Link) -> "Stream":
-        return Stream(link, self._fleet, self.role, self.subject)
+        return Stream(link, self._fleet, self.role, *self.listens_on)
 
     async def call(self, verb: str, body: object = None, *, suffix: str = "", timeout: float = 2) -> Any:
         data = b"" if body is None else json.dumps(body).encode()
@@ -332,7 +335,7 @@ def parse_delivery(message: BusMessage) -> tuple[int, StoredMessage]:
     # The newer form of the reply subject has two more tokens in front.
     tokens = message.reply.split(".")
     seq, number, nanoseconds = map(int, tokens[5:8] if len(tokens) == 9 else tokens[7:10])
-    return number, StoredMessage(seq, message.data, message.headers, nanoseconds / 1e9)
+    return number, StoredMessage(seq, message.data, message.headers, nanoseconds / 1e9, message.subject)
 
 
 def _pull_ended(headers: dict[str, str]) -> bool:

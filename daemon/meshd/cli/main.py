@@ -21,6 +21,7 @@ _COMMANDS = {
     "machine": "serve pause resume devices",
     "members": "members cordon uncordon drain",
     "meta": "completion schema",
+    "people": "user login whoami",
     "plan": "plan",
     "setup": "init install doctor",
     "submit": "run submit retry",

@@ -12,11 +12,23 @@ from meshd.client.connection import JobProxy, Notify, Patience
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.results import value_lists
 from meshd.client.session import ClientSession, InputUpload, Server
-from meshd_protocol.answers import FleetEvent, FleetEvents, JobPage, JobStatus, SizedModel, StoreUse
+from meshd.client.tokens import token_for
+from meshd_protocol.answers import (
+    FleetEvent,
+    FleetEvents,
+    JobPage,
+    JobStatus,
+    Login,
+    People,
+    Removed,
+    SizedModel,
+    StoreUse,
+)
 from meshd_protocol.errors import invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import validate
+from meshd_protocol.people import PersonView
 
 warn: Notify = logging.getLogger("meshd").warning
 _DRAIN_POLL_SECONDS = 0.2
@@ -127,6 +139,36 @@ class AsyncClient:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
             rows = await self._rows("members", "name", following=True)
             row = next((each for each in rows if each["name"] == member), None)
+
+    async def whoami(self) -> PersonView:
+        """The caller as the fleet knows them. `user` is None for a login that is no person's."""
+        return validate(PersonView, await self._connection.call("whoami", {}))
+
+    async def token(self) -> str:
+        """The caller's own login token, for `meshd login` on another machine."""
+        bus = (address := self._session.address).bus
+        if not (bus.user and bus.password and (await self.whoami()).user):
+            raise invalid("this login is no person's, so it has no token; make one with `meshd user add`")
+        return token_for(address, bus.user, bus.password.get_secret_value())
+
+    async def users(self) -> list[PersonView]:
+        return validate(People, await self._connection.call("users", {})).users
+
+    async def add_user(self, name: str, *, admin: bool = False) -> str:
+        """Gives someone a login unless they have one, and returns its token."""
+        login = validate(Login, await self._connection.call("user_add", {"user": name, "admin": admin}))
+        if members := ", ".join(login.one_account[:5]):
+            risk = f"on {members}, {name}'s items run as the daemon does, and can read all that it can"
+            self._connection.notify(f"{risk}; set [run] user there, as `meshd install` does")
+        return token_for(self._session.address, login.user, login.password)
+
+    async def set_user(self, /, name: str, **changes: Any) -> PersonView:
+        """Changes `admin`, `max_cpus`, `max_gpus`, `max_bytes` or `max_priority`. None is the default."""
+        return validate(PersonView, await self._connection.call("user_set", {**changes, "user": name}))
+
+    async def remove_user(self, name: str) -> int:
+        """Ends someone's login. Returns how many open jobs of theirs that cancelled."""
+        return validate(Removed, await self._connection.call("user_remove", {"user": name})).cancelled
 
     async def _submit(self, builder: JobBuilder) -> JobProxy:
         upload = InputUpload(self._connection)

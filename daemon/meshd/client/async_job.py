@@ -84,7 +84,9 @@ class AsyncJob:
         # The key makes one job of a request that is repeated.
         options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
         options = with_environment(options)
-        files = FileBundle(options.pop("send", ()), options.pop("stdin", None))
+        files = FileBundle(
+            options.pop("send", ()), options.pop("stdin", None), scratch=options.pop("scratch", False)
+        )
         if "code" not in options:
             earlier = validate(answers.JobCode, await self._proxy.call("code"))
             options["code"] = code_of_retry(earlier, codec.unpack(codec.pack(options)), files.paths)

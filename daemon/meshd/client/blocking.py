@@ -139,6 +139,12 @@ class Client(_Wrapper[AsyncClient]):
     cordon = _waiting(AsyncClient.cordon)
     uncordon = _waiting(AsyncClient.uncordon)
     drain = _waiting(AsyncClient.drain)
+    whoami = _waiting(AsyncClient.whoami)
+    token = _waiting(AsyncClient.token)
+    users = _waiting(AsyncClient.users)
+    add_user = _waiting(AsyncClient.add_user)
+    set_user = _waiting(AsyncClient.set_user)
+    remove_user = _waiting(AsyncClient.remove_user)
 
     def __init__(
         self,

@@ -38,10 +38,13 @@ class JobBuilder:
         # A set-up often names a file that has been written anew since the last job, such as a model.
         if runner_key and "function" in given and "setup" not in given and "runner_key" not in fields:
             given["runner_key"] = runner_key
-        self.files = FileBundle(given.pop("send", ()), given.pop("stdin", None))
+        self.files = FileBundle(
+            given.pop("send", ()), given.pop("stdin", None), scratch=given.pop("scratch", False)
+        )
         if self.files.references:
             given["send"] = self.files.references
-        self._fields = _with_defaults(given, sends=bool(self.files.paths or self.files.references))
+        has_cwd = "cwd" in given
+        self._fields = _with_defaults(given, sends=self.files.sends)
         self._inputs = self._fields.get("inputs")
         if self._inputs is not None:
             if isinstance(self._inputs, str | bytes | Mapping) or not isinstance(self._inputs, Iterable):
@@ -50,11 +53,14 @@ class JobBuilder:
         codec.check_nesting(self._fields)
         # Through the codec, so that paths and tuples are judged as the leader will see them.
         self.document = parse_job(codec.unpack(codec.pack(self._fields | self.files.placeholders)))
-        if self.document.collect and not self.files.paths and not self.files.references:
+        if self.document.collect and not self.files.sends:
             for script in _scripts_to_send(self.document):
                 self.files.add(script)
         if "code" not in self._fields and (code := code_of(self.document, self.files.paths)):
             self._fields["code"] = code
+        elif self.document.function and self.document.runs_in_cwd and not has_cwd and "code" not in given:
+            # None of its code lies in the caller's folder.
+            self._fields.setdefault("cwd_optional", True)
         if self.document.model:
             from meshd.serving.sizing import sized_if_here
 
@@ -116,7 +122,7 @@ def _scripts_to_send(document: JobDocument) -> list[str]:
 
 
 @cache
-def _login_name() -> str | None:
+def login_name() -> str | None:
     # A container's user may have no name.
     with suppress(KeyError, OSError):
         return getpass.getuser()
@@ -124,7 +130,7 @@ def _login_name() -> str | None:
 
 
 def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:
-    if "user" not in fields and (user := _login_name()):
+    if "user" not in fields and (user := login_name()):
         fields["user"] = user
     fields.setdefault("umask", current_umask())
     if not sends and not fields.keys() & {"program", "model", "cwd"}:

@@ -57,6 +57,7 @@ class ClientSession:
             patience = patience or Patience(30, 30, 30)
         else:
             address = server if isinstance(server, Address) else find_fleet(server, fleet)
+        self.address = address
         self.connection = Connection(address, patience or Patience(), notify)
         self._runner_key = uuid4().hex
         self._sending: set[asyncio.Task[JobProxy]] = set()

@@ -45,10 +45,12 @@ class _Content:
 class FileBundle:
     """The files that go with one job. A missing path is refused at once; `deliver` reads the contents."""
 
-    def __init__(self, send: object, stdin: object = None) -> None:
+    def __init__(self, send: object, stdin: object = None, *, scratch: bool = False) -> None:
         self._stdin = _standard_input(stdin)
         if isinstance(send, str | bytes | os.PathLike | Mapping) or not isinstance(send, Iterable):
             raise invalid("send: should be a list of paths, even of one")
+        # With nothing else to send, an empty archive gives the items a scratch folder.
+        self._scratch = scratch
         # Entries that name content which has been uploaded already.
         self.references: list[Any] = []
         # The real path of each file or folder, by where it arrives.
@@ -64,6 +66,10 @@ class FileBundle:
         return list(self._sources.values())
 
     @property
+    def sends(self) -> bool:
+        return bool(self._sources or self.references or self._scratch)
+
+    @property
     def placeholders(self) -> dict[str, Any]:
         """Fields for checking a document before anything has been hashed."""
         if self._stdin is None:
@@ -75,7 +81,7 @@ class FileBundle:
         try:
             return await request(await self._uploaded(connection))
         except MeshdError as error:
-            has_content = self._sources or isinstance(self._stdin, _Content)
+            has_content = self._sources or self._scratch or isinstance(self._stdin, _Content)
             if error.code != ErrorCode.UNKNOWN_UPLOAD or not has_content:
                 raise
         # The store had it, and then the leader changed and the last job to use it was forgotten.
@@ -106,7 +112,8 @@ class FileBundle:
             return sha256
 
         try:
-            for content in await asyncio.to_thread(self._contents) if self._sources else ():
+            empty = [_archive((), [])] if self._scratch else []
+            for content in await asyncio.to_thread(self._contents) if self._sources else empty:
                 entries.append(content.entry | {"sha256": await upload(content)})
             stdin = await upload(self._stdin) if isinstance(self._stdin, _Content) else self._stdin
         except OSError as error:

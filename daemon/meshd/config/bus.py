@@ -41,6 +41,11 @@ class BusSettings(InputModel):
         """Whether `ca` is the certificate itself, not a path. That lets one file configure a machine."""
         return "-----BEGIN" in (self.ca or "")
 
+    def for_client(self) -> dict[str, object]:
+        """What a client on any machine needs to reach this bus, but for a login."""
+        ca = self.ca if self.ca_is_inline or not self.ca else Path(self.ca).read_text()
+        return {"servers": list(map(shown, self.servers))} | ({"ca": ca} if ca else {})
+
     def located_in(self, folder: Path) -> Self:
         """Return a copy whose paths are resolved against `folder`, that of the file that gave them."""
         files = {"creds": self.creds, "ca": None if self.ca_is_inline else self.ca}

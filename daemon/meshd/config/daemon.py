@@ -23,7 +23,13 @@ from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 from meshd_protocol.units import Size, check_memory_size
 
 _PREFIX = "MESHD_CONFIG_"
+# For people's private accounts. Neither Debian nor systemd gives these out, and containers have them too.
+PRIVATE_UIDS = range(60_706, 61_184)
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def private_name(uid: int) -> str:
+    return f"meshd-{uid}"
 
 
 def _host(text: str) -> str:
@@ -47,6 +53,8 @@ class ProgramSettings(models.InputModel):
     resident: models.Argv | None = None
     python: models.OsText | None = None
     cwd: models.OsText | None = None
+    # Whether, with no `cwd`, it runs among the files that a job sends. Unset, it follows `allow_adhoc`.
+    in_scratch: bool | None = None
     env: models.Environment = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -64,10 +72,20 @@ class ElectionSettings(models.InputModel):
 
 class RunSettings(models.InputModel):
     user: models.Name | None = None
+    as_submitter: bool = False
+    homes: Path = Path("/var/lib/meshd-homes")
     # False keeps to signals and polling, even where the daemon could make cgroups.
     cgroups: bool = True
     # Read by `meshd install`, which opens these paths in the service's read-only file system.
     writable: list[Path] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_user(self) -> Self:
+        if self.as_submitter and not self.user:
+            raise ValueError(
+                'as_submitter needs a user for the jobs of no person, such as user = "meshd-job"'
+            )
+        return self
 
 
 def usable_cpus() -> int:
@@ -109,6 +127,10 @@ class Config(BaseSettings):
     @property
     def folder(self) -> Path | None:
         return self._folder
+
+    @property
+    def allows_adhoc(self) -> bool:
+        return not self.bus.servers if self.allow_adhoc is None else self.allow_adhoc
 
     def located_in(self, folder: Path | None) -> Self:
         """Record the folder of the configuration file, and return a copy with `[bus]` paths resolved."""

@@ -101,11 +101,11 @@ class Guard:
                 group.limit_memory(order["memory"])
 
     def _spawn(self, order: dict[str, Any], descriptors: list[int]) -> None:
-        cgroup, idle, user = None, self._settings["idle"], self._settings["user"]
+        cgroup, idle, user = None, self._settings["idle"], order["account"] and order["account"]["name"]
         try:
             cgroup = self._cgroup and self._cgroup.child(f"slot-{order['id']}")
-            group = self._groups[order["id"]] = ProcessGroup(order, descriptors, cgroup, idle=idle, user=user)
-        except (OSError, subprocess.SubprocessError, KeyError) as error:
+            group = self._groups[order["id"]] = ProcessGroup(order, descriptors, cgroup, idle=idle)
+        except (OSError, subprocess.SubprocessError) as error:
             if cgroup:
                 cgroup.remove()
             fallback = f"it cannot be started as {user}" if user else "it cannot be started in its cgroup"

@@ -1,4 +1,4 @@
-"""Acts as the items' user: for good in a new runner, or for a while in one of the daemon's threads."""
+"""Acts as an item's account: for good in a new runner, or for a while in one of the daemon's threads."""
 
 import contextlib
 import ctypes
@@ -6,15 +6,34 @@ import os
 import pwd
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 _AMBIENT, _CLEAR_ALL = 47, 4
 _SET_NO_NEW_PRIVILEGES = 38
 
 
-def switch_user(user: pwd.struct_passwd) -> None:
-    os.initgroups(user.pw_name, user.pw_gid)
-    os.setgid(user.pw_gid)
-    os.setuid(user.pw_uid)
+@dataclass(frozen=True)
+class Account:
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: str
+
+    @classmethod
+    def named(cls, name: str) -> "Account":
+        user = pwd.getpwnam(name)
+        return cls(name, user.pw_uid, user.pw_gid, tuple(os.getgrouplist(name, user.pw_gid)), user.pw_dir)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+
+
+def switch_user(account: Account) -> None:
+    os.setgroups(account.groups)
+    os.setgid(account.gid)
+    os.setuid(account.uid)
     if sys.platform == "linux":
         # A change between two users who are not root keeps the capabilities that made it possible.
         libc = ctypes.CDLL(None)
@@ -23,21 +42,20 @@ def switch_user(user: pwd.struct_passwd) -> None:
 
 
 @contextlib.contextmanager
-def acting_as(user: str | None) -> Iterator[None]:
+def acting_as(account: Account | None) -> Iterator[None]:
     """Makes and opens files as that user, on the calling thread alone. Never `await` inside it."""
-    account = pwd.getpwnam(user) if user else None
-    if account is None or account.pw_uid == os.geteuid():
+    if account is None or account.uid == os.geteuid():
         yield
         return
     if sys.platform != "linux":
-        raise PermissionError(f"only on Linux can the daemon handle files as {user}")
+        raise PermissionError(f"only on Linux can the daemon handle files as {account.name}")
     libc = ctypes.CDLL(None)
-    libc.setfsgid(account.pw_gid)
-    libc.setfsuid(account.pw_uid)
+    libc.setfsgid(account.gid)
+    libc.setfsuid(account.uid)
     try:
         # It reports no failure. Given an invalid id, it returns the one in force.
-        if libc.setfsuid(-1) != account.pw_uid:
-            raise PermissionError(f"the daemon may not handle files as {user}")
+        if libc.setfsuid(-1) != account.uid:
+            raise PermissionError(f"the daemon may not handle files as {account.name}")
         yield
     finally:
         libc.setfsuid(os.geteuid())

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import pwd
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import psutil
 
 from meshd.base.system_files import head
 from meshd.guard import tree
-from meshd.guard.account import acting_as, switch_user
+from meshd.guard.account import Account, acting_as, switch_user
 from meshd.guard.cgroups import Cgroup
 from meshd.guard.tree import file_open_for_writing
 
@@ -31,7 +30,6 @@ class ProcessGroup:
         cgroup: Cgroup | None,
         *,
         idle: bool,
-        user: str | None,
     ) -> None:
         self.expires = math.inf
         # Set once the runner is asked to exit. Until then, the processes that it leaves may finish.
@@ -47,9 +45,8 @@ class ProcessGroup:
         # A checkpoint folder. For each signal, `writing` names a file there that was being written, if any.
         self.watched_folder: str | None = None
         self.writing: dict[int, str] = {}
-        self._user = user
         self._cgroup = cgroup
-        account = pwd.getpwnam(user) if user else None
+        account = self._account = Account(**order["account"]) if order["account"] else None
         channel, shared, stdout, stderr = descriptors
 
         def confine() -> None:
@@ -58,7 +55,7 @@ class ProcessGroup:
             tree.become_subreaper()
             if idle:
                 _lower_priority()
-            if account and account.pw_uid != os.getuid():
+            if account and account.uid != os.getuid():
                 switch_user(account)
 
         self.process = subprocess.Popen(
@@ -104,7 +101,7 @@ class ProcessGroup:
         # Held still, so that no file is opened between the look and the signal.
         self.freeze(True)
         time.sleep(_FREEZE_SECONDS)
-        with contextlib.suppress(PermissionError), acting_as(self._user):
+        with contextlib.suppress(PermissionError), acting_as(self._account):
             self.writing[number] = file_open_for_writing(self.pids, self.watched_folder) or ""
         self._send(number, runner=runner)
         self.freeze(False)

@@ -18,7 +18,7 @@ from meshd_protocol.chunks import Chunk
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobDocument
 from meshd_protocol.journal import Admitted, Snapshotted
-from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
+from meshd_protocol.messages import Beacon, Busy, FolderAnswer, Heartbeat, Inventory, LoginsHeld, Perf, Sized
 from meshd_protocol.ranges import Indexes, Ranges
 from meshd_protocol.results import ResultBatch
 
@@ -145,6 +145,7 @@ class StoreSubmission:
     data: bytes
     message_id: str | None
     retry_of: str | None
+    caller: str | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,11 @@ class FindUploads:
 
     contents: tuple[str, ...]
     upload: str | None
+
+
+@dataclass(frozen=True)
+class NewPassword:
+    """Gives a random password."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +207,7 @@ class Purge:
 
 
 _Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | SizeStore
-_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | FindUploads
+_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | FindUploads | NewPassword
 _Tidying = SaveSnapshot | Compact | Trim | ListStore | Purge
 Operation = Append | Inspect | CatchUpResults | _Campaigning | _Admitting | _Tidying
 
@@ -220,9 +226,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class Announce:
-    """Publishes this `JobEvent` as JSON, on its job's `events` subject."""
+    """Publishes this `JobEvent` as JSON, on its job's `events` subject, and to each of `listeners`."""
 
     event: dict[str, Any]
+    listeners: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -259,6 +266,7 @@ class SubmissionRead:
     message_id: str | None = None
     # The stream has not dropped repeats of the message id, so the leader has to.
     may_repeat: bool = False
+    caller: str | None = None
 
 
 @dataclass(frozen=True)
@@ -283,15 +291,18 @@ class BeginUpload:
     token: str
     # Of a file. None for inputs.
     size: int | None = None
+    # The bytes of the inputs that come with this request.
+    added: int = 0
 
 
 @dataclass(frozen=True)
 class Asked:
-    """A client's request. A repeat of it has the same `message_id`."""
+    """A client's request. A repeat of it has the same `message_id`. The bus has verified `caller`."""
 
     ticket: int
     request: Request | Submit | BeginUpload
     message_id: str | None = None
+    caller: str | None = None
 
 
 @dataclass(frozen=True)
@@ -334,7 +345,7 @@ class Resign:
     within: float
 
 
-Report = Beacon | Heartbeat | Busy | Inventory | Perf | Sized
+Report = Beacon | Heartbeat | Busy | Inventory | Perf | Sized | FolderAnswer | LoginsHeld
 _FromStore = Completed | SubmissionRead | ResultRead | StoreSized | SnapshotsLost | ReplicaElected
 Event = Tick | Report | _FromStore | Asked | UploadEnded | Delivered | Resign
 

@@ -8,9 +8,11 @@ from meshd.base.effects import Publish, Tick
 from meshd.leader import events
 from meshd.leader.events import Effect, Event
 from meshd.leader.handlers.admission import Admission
+from meshd.leader.handlers.folders import FolderChecker
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
+from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until
 from meshd.leader.handlers.requests import RequestHandler
 from meshd.leader.handlers.sizing import ModelSizer
@@ -24,11 +26,11 @@ from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.score import natural
 from meshd_protocol.journal import Pulse
-from meshd_protocol.messages import Beacon, Busy, Heartbeat, Inventory, Perf, Sized
+from meshd_protocol.messages import Beacon, Busy, FolderAnswer, Heartbeat, Inventory, LoginsHeld, Perf, Sized
 
 _MAX_SUCCESSORS = 8
-# The fleet clock reaches the next leader only through a record. This much of it can be lost.
-_CLOCK_SECONDS = 60.0
+# The fleet clock and the users' shares reach the next leader only through records. This much can be lost.
+_USAGE_SECONDS = 60.0
 _CLOCK_SECONDS_WITH_DEADLINES = 1.0
 
 
@@ -45,14 +47,26 @@ class Leader:
         self._objects = objects = ObjectLifetime(state, procedures)
         self._retention = retention = Retention(state, objects)
         self._sizer = ModelSizer(state, workloads)
-        self._jobs = jobs = JobHandler(state, workloads, self._scheduler, retention)
+        self._folders = FolderChecker(state, procedures)
+        self._jobs = jobs = JobHandler(state, workloads, self._scheduler, retention, self._folders)
+        self._people = PeopleHandler(state, jobs)
         jobs.open_inherited()
         self._members = MemberHandler(state, workloads, objects)
         self._announcer = Announcer(state, reader)
         self._admission = Admission(state, procedures, jobs, objects, retention, reader, self._announcer)
         self._requests = RequestHandler(
-            state, procedures, jobs, self._members, self._admission, objects, retention, self._sizer, reader
+            state,
+            procedures,
+            jobs,
+            self._members,
+            self._admission,
+            objects,
+            retention,
+            self._sizer,
+            reader,
+            self._people,
         )
+        self._usage_at = state.now + _USAGE_SECONDS
         state.timers.set(state.now, self._beat, Timer.BEACON)
         state.timers.set(state.now, retention.expire, Timer.RETENTION)
         procedures.start(self._await_adoption())
@@ -92,6 +106,10 @@ class Leader:
                 self._members.on_report(report)
             case Sized():
                 self._sizer.on_sized(report)
+            case FolderAnswer():
+                self._folders.on_answer(report)
+            case LoginsHeld():
+                self._people.on_logins_held(report)
 
     def _on_event(self, event: Event) -> None:
         match event:
@@ -158,8 +176,13 @@ class Leader:
         self._members.renew_no_overlap_leases()
         self._announcer.announce_progress()
         self._retention.record_deliveries()
-        unsaved = state.journal.clock - state.ledger.clock
-        if unsaved >= _CLOCK_SECONDS or (unsaved >= _CLOCK_SECONDS_WITH_DEADLINES and self._has_deadlines()):
+        if state.now >= self._usage_at:
+            self._usage_at = state.now + _USAGE_SECONDS
+            state.queue.record_usage()
+        elif (
+            state.journal.clock - state.ledger.clock >= _CLOCK_SECONDS_WITH_DEADLINES
+            and self._has_deadlines()
+        ):
             state.journal.record(Pulse())
 
     def _has_deadlines(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import platform
 from collections import deque
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
 import psutil
@@ -16,15 +17,18 @@ from meshd.bus.link import BusError, BusMessage
 from meshd.bus.stream import StreamFullError
 from meshd.config.daemon import Config
 from meshd.config.member import offered, serves_rpc
+from meshd.member.accounts import Accounts
 from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import OwnUse, Survey
 from meshd.member.devices.watch import DeviceWatch
 from meshd.member.exec.execution import ExecutionContext, InputCache, LeaseExecution, MemoryEvictor
+from meshd.member.exec.folders import FolderProbe
 from meshd.member.exec.guard_link import GuardLink
 from meshd.member.exec.invocation import tail
 from meshd.member.exec.launch import Launcher
 from meshd.member.exec.runners import RunnerPool
+from meshd.member.owner.control import ControlReply
 from meshd.member.owner.policy import Verdict
 from meshd.member.owner.watch import OwnerWatch
 from meshd.member.scratch.transfers import TransferTracker
@@ -34,14 +38,32 @@ from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.job import KNOWN_FIELDS
-from meshd_protocol.messages import Beacon, Incarnation, Load, Offer, Orders, TailRequest, Transfer
+from meshd_protocol.messages import (
+    Beacon,
+    FolderQuestion,
+    Incarnation,
+    Load,
+    Offer,
+    Orders,
+    TailRequest,
+    Transfer,
+)
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import is_inbox
 
 
 class MemberRuntime:
-    def __init__(self, scope: Scope, store: Store, config: Config, me: Incarnation, guard: GuardLink) -> None:
-        offer = _offer(config)
+    def __init__(
+        self,
+        scope: Scope,
+        store: Store,
+        config: Config,
+        me: Incarnation,
+        guard: GuardLink,
+        log_in: Callable[[int], Awaitable[ControlReply]],
+    ) -> None:
+        self._accounts = accounts = Accounts(config)
+        offer = _offer(config, accounts)
         self.machine = MemberMachine(me, offer, store.subjects, config.timings)
         self.left = asyncio.Event()
         self._scope = scope
@@ -49,17 +71,27 @@ class MemberRuntime:
         self._config = config
         self._guard = guard
         self._driver = Driver(scope, lambda: self.machine.wake_at, lambda: self._feed(Tick()))
-        self._launcher = Launcher(config)
+        self._launcher = Launcher(config, accounts.shared)
         slots = math.ceil(config.cpus)
-        self._pool = RunnerPool(scope, guard, self._launcher.environment, slots, offer.memory)
+        self._pool = RunnerPool(scope, guard, self._launcher, slots, offer.memory)
         self._tracker = TransferTracker(store)
         self._transfers: list[Transfer] = []
         self._memory_evictor = MemoryEvictor(self._feed)
         self._memory_available: int | None = None
         self._workspace = Workspace(config, self._tracker, scope.log, me.id)
         log, inputs = scope.log, InputCache(self._tracker)
-        self._context = ExecutionContext(self._launcher, self._pool, inputs, self._workspace, self._feed)
-        self._owner = OwnerWatch(config, log, guard.items_cpu, lambda: self._pool.occupied, self._sensed)
+        self._context = ExecutionContext(
+            accounts, self._launcher, self._pool, inputs, self._workspace, self._feed
+        )
+        self._owner = OwnerWatch(
+            config,
+            log,
+            guard.items_cpu,
+            lambda: self._pool.occupied,
+            self._sensed,
+            accounts.runs_items,
+            log_in,
+        )
         self._surveyed = asyncio.Event()
         # The latest of each kind of event that came before the first survey.
         self._early_events: dict[type, events.Event] = {}
@@ -76,6 +108,8 @@ class MemberRuntime:
         scope.listen(subjects.leader, Beacon, self._feed)
         scope.listen(subjects.member("lease", config.name), Orders, self._feed)
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
+        folders = FolderProbe(scope, subjects, self.machine.me, self._accounts)
+        scope.listen(subjects.member("enter", config.name), FolderQuestion, folders.on_question)
         scope.start(sizing.serve(scope, subjects, self.machine.me))
         while True:
             self._guard.heartbeat(items_run=bool(self._executions))
@@ -181,7 +215,9 @@ class MemberRuntime:
                 self.left.set()
 
     def _log_start(self, run: events.Run) -> None:
-        self._scope.log.info("running a job's items", job=run.grant.lease.job, program=run.job.label)
+        self._scope.log.info(
+            "running a job's items", job=run.grant.lease.job, user=run.job.user, program=run.job.label
+        )
 
     async def _execute(self, lease: str) -> None:
         last = await self._executions[lease].run()
@@ -209,7 +245,7 @@ class MemberRuntime:
                 del spent[lease, item]
 
 
-def _offer(config: Config) -> Offer:
+def _offer(config: Config, accounts: Accounts) -> Offer:
     return Offer(
         version=version("meshd"),
         job_fields=list(KNOWN_FIELDS),
@@ -218,10 +254,11 @@ def _offer(config: Config) -> Offer:
         cpus=config.cpus,
         memory=config.memory or psutil.virtual_memory().total,
         labels=config.labels,
-        allow_adhoc=not config.bus.servers if config.allow_adhoc is None else config.allow_adhoc,
+        allow_adhoc=config.allows_adhoc,
         programs=sorted(config.programs),
         engines=offered(config.engines),
         rpc=serves_rpc(config.engines),
         ports=(config.ports[0], config.ports[1]),
         electable=config.election.eligible,
+        accounts=accounts.apart,
     )

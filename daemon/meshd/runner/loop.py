@@ -112,7 +112,7 @@ def _enter(launch: dict[str, Any]) -> None:
     try:
         os.chdir(launch["cwd"])
     except OSError as error:
-        raise CannotStartError(f"{launch['cwd']}: {error.strerror} (the job's cwd)", "path") from None
+        raise CannotStartError(f"{launch['cwd']}: {error.strerror} (the job's cwd)", "cwd") from None
     for path, field in launch["paths"]:
         if not os.path.exists(path):
             raise CannotStartError(f"{path}: it is not there ({field})", "path")

@@ -3,9 +3,9 @@
 import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from heapq import heapify, heappop, heapreplace
+from heapq import heapify, heappop, heapreplace, nlargest
 from itertools import groupby
 from typing import Generic, TypeVar
 
@@ -13,7 +13,11 @@ Kind = TypeVar("Kind", bound=Hashable)
 # Lower goes first.
 QueueKey = tuple[int, float, int]
 
-_MEMORY_SECONDS = 30.0
+# Past use counts half after about three hours.
+_MEMORY_SECONDS = 4 * 3600.0
+# A CPU that was held for a second and a half. Less is forgotten.
+_MIN_AVERAGE = 0.1
+_MAX_RECORDED = 200
 _AGEING_SECONDS = 0.25
 
 
@@ -30,13 +34,13 @@ class _Use:
 class Backlog(Generic[Kind]):
     """The jobs that have items to lease. Those of one kind can be passed over in one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, averages: Mapping[str, float] | None = None, now: float = 0) -> None:
         self.kinds: Counter[Kind] = Counter()
         self._priorities: list[int] = []
         # By priority, account, and kind with group. The overdue jobs are the account None.
         self._lanes: dict[int, dict[str | None, dict[tuple[Kind, Hashable], list[int]]]] = {}
         self._places: dict[int, tuple[int, str | None, tuple[Kind, Hashable]]] = {}
-        self._use: dict[str, _Use] = {}
+        self._use = {user: _Use(0, average, now) for user, average in (averages or {}).items()}
         # Each account's use as of its last charge, or of `_aged_at`. Working it out for every lease is slow.
         self._recent: defaultdict[str | None, float] = defaultdict(float)
         self._aged_at = -math.inf
@@ -86,6 +90,15 @@ class Backlog(Generic[Kind]):
         use.held += weight
         self._recent[user] = use.held + use.average
 
+    def standing(self, user: str, now: float) -> float:
+        self._age(now)
+        return self._recent[user]
+
+    def averages(self, now: float) -> dict[str, float]:
+        """The averages of the users who have used the most."""
+        every = ((use.average_at(now), user) for user, use in self._use.items())
+        return {user: average for average, user in nlargest(_MAX_RECORDED, every)}
+
     def key(self, job: int, priority: int, user: str, now: float) -> QueueKey:
         """Where the job stands, or would stand if it were there."""
         self._age(now)
@@ -107,7 +120,8 @@ class Backlog(Generic[Kind]):
     def _age(self, now: float) -> None:
         if now >= self._aged_at + _AGEING_SECONDS:
             self._aged_at = now
-            self._use = {name: use for name, use in self._use.items() if use.held or use.average_at(now) >= 1}
+            recent = self._use.items()
+            self._use = {name: use for name, use in recent if use.held or use.average_at(now) >= _MIN_AVERAGE}
             self._recent = defaultdict(float, {None: -1.0})
             self._recent.update((name, use.held + use.average_at(now)) for name, use in self._use.items())
 

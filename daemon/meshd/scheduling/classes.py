@@ -9,6 +9,7 @@ from meshd.scheduling.picks import grouped, shortfall_of
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Refusal
+from meshd_protocol.people import SHARED
 from meshd_protocol.units import format_size
 
 _PLACING = ("members", "avoid", "gang", "strategy", "model")
@@ -27,7 +28,9 @@ def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *,
     refused = frozenset((name, each.kind) for name, each in refusals.items()) if refusals else None
     program = job.program_key if marked or job.program else None
     fields = frozenset(given), frozenset(needs.model_fields_set)
-    return program, loader_variable(job), fields, repr([placing, wanted]), memory, refused
+    # A person's limits stop a whole class. The shared login's jobs have its name as their `user`.
+    owner = job.person or job.user == SHARED
+    return owner, program, loader_variable(job), fields, repr([placing, wanted]), memory, refused
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from meshd.base.waking import next_multiple_of
 from meshd.bus.driver import Scope, open_scope
 from meshd.bus.embedded import EmbeddedBus
 from meshd.bus.link import BulkLink, BusError, Link
+from meshd.bus.logins import keep_logins
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config
 from meshd.leader.runtime.candidate import LeaderCandidate
@@ -23,6 +24,7 @@ from meshd.leader.state.leader_state import LeaderSettings
 from meshd.member.core.machine import LEAVING_GRACE
 from meshd.member.exec.guard_link import GuardLink
 from meshd.member.runtime import MemberRuntime
+from meshd.serve.local_logins import LocalLogins
 from meshd.store.streams import Store
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.messages import Incarnation
@@ -43,7 +45,9 @@ def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None =
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:
         return asyncio.run(_run(config, config.bus, me, lock, log, None))
-    with EmbeddedBus(config.state_dir, log, private=on_private_bus is not None) as embedded:
+    with EmbeddedBus(
+        config.state_dir, Subjects(config.fleet), log, private=on_private_bus is not None
+    ) as embedded:
         bus = config.bus.model_copy(update=embedded.login)
         log.info("no bus is configured, so this daemon runs its own on loopback", server=bus.servers[0])
         if on_private_bus:
@@ -99,7 +103,8 @@ class _Daemon:
         self._servers = ", ".join(map(shown, self._bus.servers))
         self._notifier = Notifier()
         store = Store(self._scope.link, Subjects(self._config.fleet), self._bulk)
-        self._member = MemberRuntime(self._scope, store, self._config, self._me, self._guard)
+        logins = LocalLogins(store.link, store.subjects, self._bus)
+        self._member = MemberRuntime(self._scope, store, self._config, self._me, self._guard, logins.log_in)
         settings = LeaderSettings(self._me, store.subjects, self._config.timings, self._config.limits)
         alone = self._embedded is not None
         self._candidate = LeaderCandidate(
@@ -145,6 +150,8 @@ class _Daemon:
         self._member.connected()
         log.info("started", member=self._config.name, start=self._member.machine.me.start, bus=self._servers)
         self._scope.watch_link(self._link_changed)
+        if self._embedded and not self._embedded.private:
+            self._scope.start(keep_logins(link, Subjects(self._config.fleet), self._embedded.server))
         if self._config.election.eligible:
             await self._candidate.run()
 
@@ -158,7 +165,9 @@ class _Daemon:
         await serve_metrics(self._config.metrics.address, port, figures)
 
     async def _keep_watch(self) -> None:
+        releaser = tuning.MemoryReleaser()
         while not self._embedded or self._embedded.running:
+            releaser.tick()
             self._notifier.watchdog()
             self._notifier.status(self._status())
             await next_multiple_of(1)

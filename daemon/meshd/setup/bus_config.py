@@ -1,8 +1,4 @@
-"""nats-server's configuration for a secured fleet.
-
-Subject permissions cannot confine a submitter, who chooses the subject that the server or the leader
-replies on. So submitters have an account of their own, and replies land there.
-"""
+"""nats-server's configuration for a secured fleet."""
 
 import json
 import re
@@ -10,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshd.bus import accounts
 from meshd.bus.server import SYNC_SINCE
 from meshd.setup.hosts import BusHost, endpoint
 from meshd_protocol.subjects import Subjects
@@ -32,18 +29,8 @@ def config_name(number: int) -> str:
 
 def render(hosts: Sequence[BusHost], number: int, passwords: Passwords) -> str:
     """Return the configuration of one bus host. Its paths are relative until `localize` sets them."""
-    host, subjects = hosts[number - 1], Subjects()
-    api, events = subjects.api("*"), f"{subjects.fleet}.events.*"
-    if len(hosts) == 1:
-        cluster, submit_export = "", f'\n      {{ service: "{subjects.submit}", accounts: [SUBMITTERS] }}'
-        submit_import = f'{{ service: {{ account: MEMBERS, subject: "{subjects.submit}" }} }}'
-    else:
-        cluster, submit_export = _cluster(hosts, host), ""
-        submit_import = (
-            "# One bad header can disable a replicated stream, so submissions go through the leader.\n      "
-            f'{{ service: {{ account: MEMBERS, subject: "{subjects.api("submit")}" }}, '
-            f'to: "{subjects.submit}" }}'
-        )
+    host, clustered = hosts[number - 1], len(hosts) > 1
+    logins = accounts.render(Subjects(), "member", passwords.member, passwords.submitter, clustered=clustered)
     return f"""\
 # The bus on {host.name}. It holds both passwords: keep it private.
 server_name: bus-{number}
@@ -59,31 +46,8 @@ jetstream {{
   # Keeps acknowledged jobs through a power cut. nats-server refuses it before version 2.10.
   # {SYNC_LINE}
 }}
-{cluster}
-accounts {{
-  # The daemons. They trust each other, and own the streams.
-  MEMBERS {{
-    jetstream: enabled
-    users: [{{ user: member, password: "{passwords.member}" }}]
-    exports: [
-      {{ service: "{api}", accounts: [SUBMITTERS] }}{submit_export}
-      {{ stream: "{events}", accounts: [SUBMITTERS] }}
-    ]
-  }}
-  # People and their programs. A reply lands in this account, whatever subject they name for it.
-  SUBMITTERS {{
-    users: [{{
-      user: submitter, password: "{passwords.submitter}"
-      permissions {{ publish: ["{api}", "{subjects.submit}", "_INBOX.>"] }}
-    }}]
-    imports: [
-      {{ service: {{ account: MEMBERS, subject: "{api}" }} }}
-      {submit_import}
-      {{ stream: {{ account: MEMBERS, subject: "{events}" }} }}
-    ]
-  }}
-}}
-"""
+{_cluster(hosts, host) if clustered else ""}
+{logins}"""
 
 
 def localize(text: str, folder: Path, store: Path, version: tuple[int, ...]) -> str:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from meshd.base.paths import MEMBER_FILE
 from meshd.bus import disk
 from meshd.bus.embedded import store_in
 from meshd.bus.server import durability_gap, find_server, server_version
@@ -70,13 +71,13 @@ class Finding:
 
 def examine(path: Path | None, server: str | None = None, fleet: str | None = None) -> Iterator[Finding]:
     """Run the checks. With no `path`, check the installed member if its file is readable, else the client."""
-    if path is None and layout.MEMBER_FILE.exists():
+    if path is None and MEMBER_FILE.exists():
         if has_systemd():
             yield from _check_services()
-        if os.access(layout.MEMBER_FILE, os.R_OK):
-            path = layout.MEMBER_FILE
+        if os.access(MEMBER_FILE, os.R_OK):
+            path = MEMBER_FILE
         else:
-            yield Finding("configuration", "warning", f"cannot read {layout.MEMBER_FILE}", "use sudo")
+            yield Finding("configuration", "warning", f"cannot read {MEMBER_FILE}", "use sudo")
     if path is None:
         yield from _check_client(server, fleet)
         return
@@ -93,7 +94,7 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
     yield from _check_programs(config)
     yield from _check_devices(config)
     yield _check_cgroups()
-    installed_bus = path == layout.MEMBER_FILE and layout.BUS_FILE.exists()
+    installed_bus = path == MEMBER_FILE and layout.BUS_FILE.exists()
     if installed_bus or not config.bus.servers:
         store = layout.BUS_STORE if installed_bus else store_in(config.state_dir)
         yield from (_check_server(store), _check_disk(store))
@@ -120,7 +121,7 @@ def _check_client(server: str | None, fleet: str | None) -> Iterator[Finding]:
         yield Finding("fleet", "warning", "none is configured, so jobs run on this machine alone", fix)
         yield _check_server(None)
     except MeshdError as error:
-        fix = "correct the file; to read the one in /etc/meshd, join the group meshd-submit"
+        fix = "join the group meshd-submit on a member, or get a token for `meshd login`"
         yield Finding("fleet", "failed", error.message, fix)
     else:
         yield from _check_fleet(address.fleet, address.bus, None)
@@ -138,7 +139,7 @@ def _check_run_settings(config: Config) -> Iterator[Finding]:
                 fix = 'set [run] user = "meshd-job"'
                 yield Finding("run user", "failed", f"{user} can read the member's credentials", fix)
             else:
-                yield Finding("run user", "ok", f"items run as {user}")
+                yield Finding("run user", "ok", _who_runs(config))
     elif config.bus.password or config.bus.creds:
         detail = "items run as the daemon does, and can read its credentials"
         yield Finding("run user", "warning", detail, 'set [run] user = "meshd-job"')
@@ -148,6 +149,11 @@ def _check_run_settings(config: Config) -> Iterator[Finding]:
         elif user and _cannot_write(user, folder):
             fix = f"setfacl -m u:{user}:rwx {folder}"
             yield Finding("writable", "failed", f"{user} cannot write to {folder}", fix)
+
+
+def _who_runs(config: Config) -> str:
+    accounts = "their own accounts" if config.run.as_submitter else "private accounts"
+    return f"people's items run under {accounts}, and the shared login's as {config.run.user}"
 
 
 def _check_programs(config: Config) -> Iterator[Finding]:

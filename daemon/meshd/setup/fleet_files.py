@@ -88,9 +88,11 @@ def _usage(is_authority: bool) -> x509.KeyUsage:
     )
 
 
-def create(folder: Path, hosts: Sequence[BusHost], *, allow_adhoc: bool) -> list[Path]:
+def create(
+    folder: Path, hosts: Sequence[BusHost], *, allow_adhoc: bool, as_submitter: bool = False
+) -> list[Path]:
     """Write all of the files or none, and never over one that exists."""
-    rendered = _render_files(folder.absolute(), hosts, allow_adhoc)
+    rendered = _render_files(folder.absolute(), hosts, allow_adhoc, as_submitter)
     files = {folder / name: text for name, text in rendered.items()}
     if taken := [path for path in files if os.path.lexists(path)]:
         raise invalid(f"{taken[0]} exists, and init never overwrites; name another folder")
@@ -108,7 +110,9 @@ def create(folder: Path, hosts: Sequence[BusHost], *, allow_adhoc: bool) -> list
     return written
 
 
-def _render_files(folder: Path, hosts: Sequence[BusHost], allow_adhoc: bool) -> dict[str, str]:
+def _render_files(
+    folder: Path, hosts: Sequence[BusHost], allow_adhoc: bool, as_submitter: bool
+) -> dict[str, str]:
     certificates = issue(hosts)
     passwords = bus_config.Passwords(secrets.token_hex(24), secrets.token_hex(24))
     servers = json.dumps([f"tls://{endpoint(host.name, host.port)}" for host in hosts])
@@ -131,6 +135,8 @@ replicas = {len(hosts)}
 
 [run]
 user = "meshd-job"
+# true: people's items run under their own Unix accounts. false: each person gets a private one.
+as_submitter = {json.dumps(as_submitter)}
 # Folders that items may write to, besides /tmp and their home. Run `meshd install` again after a change.
 writable = []
 
@@ -142,7 +148,7 @@ policy = "workstation"
 # command = ["blender", "-b", "/data/scene.blend", "-f", "{{}}"]
 """
     client = f"""\
-# For whoever submits jobs: copy it to ~/.config/meshd/client.toml.
+# The shared login. Whoever has it is the same person, so give people their own with `meshd user add`.
 {login("submitter", passwords.submitter)}
 """
     version = _local_version()

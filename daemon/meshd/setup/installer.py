@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from meshd.base.paths import SUBMIT_GROUP
 from meshd.base.system_files import private_opener
 from meshd.setup.layout import BUS_FILE, ITEMS_HOME, SYSUSERS_FILE, File, Layout, state_dir
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
@@ -44,6 +45,10 @@ def install(layout: Layout) -> None:
         _require_usable_python(user)
     _make_folder(state_dir(layout.config), "meshd", 0o700)
     _make_folder(ITEMS_HOME, run_user, 0o711)
+    _make_folder(layout.config.run.homes, "meshd", 0o771)
+    if (installer := os.environ.get("SUDO_USER", "root")) != "root":
+        # Whoever installs can submit at once.
+        _run("gpasswd", "--add", installer, SUBMIT_GROUP)
     changed = [path for path, file in layout.files.items() if _write(path, file)]
     _run("systemctl", "daemon-reload")
     if layout.bus:
@@ -97,7 +102,7 @@ def _write(path: Path, file: File) -> bool:
         with open(temporary, "w", encoding="utf-8", opener=private_opener) as out:
             out.write(file.text)
         temporary.replace(path)
-    shutil.chown(path, file.user, file.group)
+    shutil.chown(path, "root", file.group)
     path.chmod(file.mode)
     return changed
 

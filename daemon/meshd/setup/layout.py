@@ -9,22 +9,22 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
+from meshd.base.paths import MEMBER_FILE
 from meshd.base.system_files import read_limited
 from meshd.bus.server import check_store, durability_gap, find_server, server_version
 from meshd.config.bus import BusSettings
-from meshd.config.daemon import Config, load_config
+from meshd.config.daemon import PRIVATE_UIDS, Config, load_config, private_name
 from meshd.setup import bus_config
 from meshd.setup.hosts import BusHost
 from meshd_protocol.errors import invalid
 
-MEMBER_FILE = Path("/etc/meshd/member.toml")
-CLIENT_FILE = Path("/etc/meshd/client.toml")
 BUS_FILE = Path("/etc/meshd/bus/bus.conf")
 BUS_STORE = Path("/var/lib/meshd-bus")
 STATE_DIR = Path("/var/lib/meshd")
 ITEMS_HOME = Path("/var/lib/meshd-job")
 
 _HEAD = "# `meshd install` rewrites this file. Put your own changes in `systemctl edit`.\n[Service]\n"
+_NAMED_ACCOUNTS = 64
 _UNITS = Path("/etc/systemd/system")
 SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
 
@@ -50,13 +50,16 @@ def member_drop_in(config: Config, python: str) -> str:
         f"ExecStart={_quoted(python)} -I -m meshd serve --config {MEMBER_FILE}",
         f"Environment={_quoted(f'MESHD_CONFIG_STATE_DIR={state_dir(config)}')}",
     ]
-    for path in (state_dir(config), *config.run.writable):
+    for path in (state_dir(config), config.run.homes, *config.run.writable):
         if not path.is_absolute() or ".." in path.parts:
-            raise invalid(f"{path}: a service needs absolute paths in state_dir and [run] writable")
+            raise invalid(f"{path}: a service needs absolute paths in state_dir and [run]")
         # The service has its own /tmp, so a folder of the real one has to be brought in.
         private = path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")
         # With the dash, a share that is not mounted does not keep the member from starting.
         lines.append(f"{'BindPaths' if private else 'ReadWritePaths'}=-{_quoted(str(path))}")
+    if config.run.as_submitter:
+        # Unix permissions then decide in /home. Everything else stays read-only, and /root closed.
+        lines += ["ProtectHome=no", "ReadWritePaths=-/home", "InaccessiblePaths=-/root -/run/user"]
     if modprobe := shutil.which("nvidia-modprobe"):
         # CUDA runs this setuid program to load its module, which no item can do. The plus runs it as root.
         lines.append(f"ExecStartPre={_quoted(f'-+{modprobe}')} -u -c 0")
@@ -67,7 +70,7 @@ def member_drop_in(config: Config, python: str) -> str:
 
 def bus_drop_in(binary: str, python: str) -> str:
     arguments = f"{_quoted(binary)} {BUS_FILE} {BUS_STORE} /run/meshd-bus"
-    return f"{_HEAD}ExecStart=\nExecStart={_quoted(python)} -I -m meshd.bus.server {arguments}\n"
+    return f"{_HEAD}ExecStart=\nExecStart={_quoted(python)} -I -m meshd.bus {arguments}\n"
 
 
 def _quoted(text: str) -> str:
@@ -81,7 +84,6 @@ class File:
     text: str
     mode: int = 0o644
     group: str = "root"
-    user: str = "root"
 
 
 @dataclass
@@ -104,21 +106,24 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
     if config.bus != config.bus.model_copy(update=_paths_once_installed(source)):
         raise invalid(f"{source}: install copies this file alone, so [bus] ca and creds need absolute paths")
     layout = Layout(config)
-    settings = {MEMBER_FILE: File(_read(source), 0o640, "meshd")}
-    if (client := source.with_name("client.toml")).exists():
-        # Whoever installs can submit at once, with no new login for the group.
-        user = os.environ.get("SUDO_USER", "root")
-        settings[CLIENT_FILE] = File(_read(client), 0o640, "meshd-submit", user)
-    for path, file in settings.items():
-        _refuse_to_replace(_under(root, path), file.text)
-    layout.files = settings | {
-        SYSUSERS_FILE: File(read_shipped("meshd.sysusers")),
+    member = File(_read(source), 0o640, "meshd")
+    _refuse_to_replace(_under(root, MEMBER_FILE), member.text)
+    layout.files = {
+        MEMBER_FILE: member,
+        SYSUSERS_FILE: File(read_shipped("meshd.sysusers") + _private_accounts(config)),
         _UNITS / "meshd.slice": File(read_shipped("meshd.slice")),
         _UNITS / "meshd.service": File(read_shipped("meshd.service")),
         _UNITS / "meshd.service.d/install.conf": File(member_drop_in(config, sys.executable)),
     }
     _add_bus(layout, source.parent, bus_host, root)
     return layout
+
+
+def _private_accounts(config: Config) -> str:
+    """Names for the first private accounts, since some programs look their own up."""
+    uids = PRIVATE_UIDS[:_NAMED_ACCOUNTS] if config.run.user else ()
+    homes = ((uid, _quoted(str(config.run.homes / str(uid)))) for uid in uids)
+    return "".join(f'u {private_name(uid)} {uid} "meshd person" {home}\n' for uid, home in homes)
 
 
 def _paths_once_installed(source: Path) -> dict[str, str | None]:

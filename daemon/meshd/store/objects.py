@@ -14,22 +14,22 @@ class _Seal(WireModel):
     size: Count
 
 
-async def size_of(store: Store, sha256: str) -> int | None:
-    message = await store.objects.last_on(store.subjects.object(sha256, _SEAL))
+async def size_of(store: Store, token: str) -> int | None:
+    message = await store.objects.last_on(store.subjects.object(token, _SEAL))
     return codec.decode(_Seal, message.data).size if message else None
 
 
-def piece_subject(store: Store, sha256: str, offset: int) -> str:
+def piece_subject(store: Store, token: str, offset: int) -> str:
     """Name a piece by its offset, so it is right whoever uploaded it and however they cut the rest."""
-    return store.subjects.object(sha256, str(offset))
+    return store.subjects.object(token, str(offset))
 
 
-async def seal(store: Store, sha256: str, size: int) -> None:
-    await store.objects.append(store.subjects.object(sha256, _SEAL), codec.encode(_Seal(size=size)))
+async def seal(store: Store, token: str, size: int) -> None:
+    await store.objects.append(store.subjects.object(token, _SEAL), codec.encode(_Seal(size=size)))
 
 
-async def unseal(store: Store, sha256: str) -> None:
-    await erase(store.objects, store.subjects.object(sha256, _SEAL))
+async def unseal(store: Store, token: str) -> None:
+    await erase(store.objects, store.subjects.object(token, _SEAL))
 
 
 class Save(WireModel):

@@ -41,7 +41,9 @@ class Store:
         self.bulk = bulk
         self.subjects = subjects
         self.journal = Stream(link, subjects.fleet, "journal", subjects.journal)
-        self.submissions = Stream(link, subjects.fleet, "submissions", subjects.submit)
+        self.submissions = Stream(
+            link, subjects.fleet, "submissions", subjects.submit, subjects.sent_by(None).submit
+        )
         self.snapshots = Stream(link, subjects.fleet, "snapshots", subjects.snapshot(">"))
         self.results = Stream(link, subjects.fleet, "results", subjects.results("*"))
         self.objects = Stream(link, subjects.fleet, "objects", subjects.object(">"))
@@ -65,6 +67,9 @@ class Store:
         for stream in [only] if only else self.streams:
             info = await _info_if_exists(stream) or await _create(stream, settings.replicas)
             replicas = max(info["config"]["num_replicas"], settings.replicas)
+            # Apart, so that it holds even if more replicas are refused.
+            if await _update(stream, info, subjects=stream.listens_on):
+                info["config"]["subjects"] = stream.listens_on
             await _update(stream, info, num_replicas=replicas, allow_direct=replicas == 1)
             use = _stream_use(stream, info)
             # With a full journal nobody could lead, and so nobody could purge it.
@@ -138,7 +143,7 @@ async def _create(stream: Stream, replicas: int) -> dict[str, Any]:
     """Create a stream with no limit. This reopens one that looks absent as its limit exceeds the disk."""
     config = {
         "name": stream.name,
-        "subjects": [stream.subject],
+        "subjects": stream.listens_on,
         "storage": "file",
         # A full stream refuses what is new. It never drops what a user has yet to fetch.
         "discard": "new",

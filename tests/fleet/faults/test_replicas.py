@@ -39,7 +39,7 @@ async def end_after_a_restart(fleet, store, stream):
     for server in fleet.servers:
         server.start()
     # It is applied after all that the servers replay.
-    ack = await store.blobs.repeated(lambda: stream.append(re.sub("[*>]", "x", stream.subject), b""))
+    ack = await store.blobs.repeated(lambda: stream.append(re.sub("[*>]", "x", stream.listens_on[0]), b""))
     return before, ack.seq - 1
 
 

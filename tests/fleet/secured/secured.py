@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 import tomllib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -16,8 +17,9 @@ from tests.fleet.harness import MESHD, PATIENCE, Sandbox, Service, find_server, 
 class SecuredFleet(Sandbox):
     """Its commands find the fleet through the submitter's `client.toml`."""
 
-    def __init__(self, folder: Path, servers: int) -> None:
+    def __init__(self, folder: Path, servers: int, *, supervised: bool = True) -> None:
         super().__init__(folder)
+        self._supervised = supervised
         self.files = folder / "fleet"
         # Not 127.0.0.1, where another test may hold the ports that the routes get.
         self.addresses = [(f"127.0.0.{2 + n}", self.reserve_port()) for n in range(servers)]
@@ -39,14 +41,28 @@ class SecuredFleet(Sandbox):
         home = Path(self.env["XDG_CONFIG_HOME"], "meshd")
         home.mkdir()
         (home / "client.toml").write_text((self.files / "client.toml").read_text())
-        self.servers = [
-            Service(self, path.stem, find_server(), "-c", path).start()
-            for path in sorted(self.files.glob("bus-*.conf"))
-        ]
+        self.servers = [self._server(number).start() for number in range(1, len(self.addresses) + 1)]
         wait_until(lambda: all(map(_listens, self.addresses)), "the bus to listen")
         self.daemon.start()
         self.wait_for_member()
         return self
+
+    def _server(self, number: int) -> Service:
+        name, store = f"bus-{number}", self.files / f"store-{number}"
+        if not self._supervised:
+            return Service(self, name, find_server(), "-c", self.files / f"{name}.conf")
+        (run := self.folder / f"{name}.run").mkdir()
+        return Service(
+            self,
+            name,
+            sys.executable,
+            "-m",
+            "meshd.bus",
+            find_server(),
+            self.files / f"{name}.conf",
+            store,
+            run,
+        )
 
     def wait_for_member(self) -> None:
         wait_until(lambda: b'"up": true' in self.cli("members", "--json", code=None).stdout, "the member")

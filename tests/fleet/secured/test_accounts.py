@@ -61,7 +61,7 @@ def test_any_nats_client_submits_and_hears_events(secured: SecuredFleet):
             job = answer["seq" if len(secured.servers) == 1 else "job"]
             assert (await ask(submitter, "meshd.api.wait", {"job": job}))["state"] == "done"
             events = await overhear(submitter, "meshd.events.999999")
-            member.publish("meshd.events.999999", b"news")
+            member.publish("meshd.to.submitter.events.999999", b"news")
             assert (await asyncio.wait_for(events.get(), PATIENCE)).data == b"news"
 
     asyncio.run(scenario())
@@ -165,7 +165,7 @@ def test_the_doctor_passes_a_sound_member_and_no_log_holds_a_password(secured: S
 
 @pytest.mark.thorough
 def test_a_submitters_job_is_stored_while_no_daemon_runs(tmp_path_factory: pytest.TempPathFactory):
-    with SecuredFleet(tmp_path_factory.mktemp("secured"), 1) as fleet:
+    with SecuredFleet(tmp_path_factory.mktemp("secured"), 1, supervised=False) as fleet:
         fleet.start().daemon.stop()
         job = fleet.cli("submit", "--", "echo", "kept").text.strip()
         fleet.daemon.start()

@@ -10,6 +10,7 @@ import meshd
 MANUAL = (Path(__file__).parents[3] / "docs/python.md").read_text()
 CLIENT = {"local", "close", "submit", "map", "job", "jobs", "members", "cordon", "uncordon", "drain"}
 CLIENT |= {"current_jobs", "events", "store_use", "size_model"}
+CLIENT |= {"whoami", "token", "users", "add_user", "set_user", "remove_user"}
 JOB = {"reason", "status", "wait", "cancel", "forget", "explain", "item", "retry", "endpoints", "logs"}
 JOB |= {"results", "fetch", "pages", "output", "record_json", "fetch_page", "log_pages"}
 

@@ -20,8 +20,10 @@ from meshd_protocol.limits import GIB
 from meshd_protocol.messages import (
     Availability,
     Beacon,
+    FolderQuestion,
     Incarnation,
     Load,
+    Logins,
     Offer,
     Orders,
     Picks,
@@ -132,19 +134,19 @@ class Rig:
         self.members[name] = MemberMachine(me, offer(cpus, **fields), Subjects(), Timings())
         self.send(name, slot.Tick())
 
-    def submit(self, key=None, retry_of=None, **fields):
+    def submit(self, key=None, retry_of=None, by=None, **fields):
         """Appends to the submissions stream, as any client can. `retry_of` is the header that a retry has."""
         document = ({} if {"command", "model"} & fields.keys() else {"program": "p"}) | fields
         data = codec.pack(document | {"idempotency_key": key} if key else document)
-        self._run(partial(self._complete, events.StoreSubmission(data, None, retry_of)), lambda _: None)
+        self._run(partial(self._complete, events.StoreSubmission(data, None, retry_of, by)), lambda _: None)
         return self.store.submissions.last
 
-    def request(self, verb, **fields):
+    def request(self, verb, by=None, **fields):
         """Returns the ticket that `replies` will hold the answer under."""
-        return self.ask_for(validate(api.VERBS[verb].request, fields))
+        return self.ask_for(validate(api.VERBS[verb].request, fields), by=by)
 
-    def ask_for(self, request, message_id=None):
-        self.send(None, events.Asked(ticket := next(self._tickets), request, message_id))
+    def ask_for(self, request, message_id=None, by=None):
+        self.send(None, events.Asked(ticket := next(self._tickets), request, message_id, by))
         return ticket
 
     def ask(self, verb, **fields):
@@ -243,7 +245,13 @@ class Rig:
             self._read_through = result
             self.loop.feed(
                 events.SubmissionRead(
-                    result, operation.data, 0, f"t{result}", operation.retry_of, operation.message_id
+                    result,
+                    operation.data,
+                    0,
+                    f"t{result}",
+                    operation.retry_of,
+                    operation.message_id,
+                    caller=operation.caller,
                 )
             )
 
@@ -286,4 +294,6 @@ class Rig:
                 return [None, *(name for name in self.members if name not in self.silent)]
             case Orders():
                 return {message.to.name} - self.silent
+            case Logins() | FolderQuestion():
+                return []
         return [None]

@@ -25,7 +25,7 @@ def test_a_users_jobs_go_oldest_first_even_after_one_returns():
 def test_recent_use_counts_against_a_user_and_then_fades():
     backlog = backlog_of((1, 0, "ann"), (2, 0, "bob"))
     backlog.charge("ann", 8000, now=0)
-    backlog.charge("ann", -8000, now=100)
-    backlog.charge("bob", 1000, now=100)
-    assert list(backlog.in_order(100)) == [2, 1]
-    assert list(backlog.in_order(400)) == [1, 2]
+    backlog.charge("ann", -8000, now=7200)
+    backlog.charge("bob", 1000, now=7200)
+    assert list(backlog.in_order(3 * 3600)) == [2, 1]
+    assert list(backlog.in_order(24 * 3600)) == [1, 2]

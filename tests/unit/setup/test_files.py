@@ -101,7 +101,7 @@ def test_a_bus_host_gets_its_own_server_and_no_secret_is_open_to_all(tmp_path: P
     assert "server_name: bus-2" in layout.files[BUS_FILE].text
     assert str(tmp_path) not in layout.files[BUS_FILE].text
     secrets = [file for file in layout.files.values() if "password" in file.text or "PRIVATE" in file.text]
-    assert [file.mode for file in secrets] == [0o640] * 4
+    assert [file.mode for file in secrets] == [0o640] * 3
 
 
 def test_a_bus_host_without_the_bus_files_is_told_so(sandbox: Sandbox, tmp_path: Path):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from meshd.base import tuning
+from meshd.base.paths import MEMBER_FILE, service_socket
 from meshd.cli.options import duration, json_option
 from meshd.cli.terminal import say
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
@@ -16,7 +17,6 @@ from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 if TYPE_CHECKING:
     from meshd.member.owner.control import ControlReply
 
-_SERVICE_SOCKET = "/run/meshd/control.sock"
 # The fields of a device that only a daemon or a leader knows.
 _FLEET_FIELDS = {"unavailable", "claimed_millis", "replicas"}
 
@@ -110,7 +110,7 @@ def _ask_daemons(config: Path | None, **fields: object) -> list["ControlReply"]:
 
 def _sockets(config: Path | None) -> Iterator[Path]:
     """The control sockets to try. The service's comes first, so it does not wait for a configuration."""
-    service = Path(os.environ.get("MESHD_CONTROL_SOCKET", _SERVICE_SOCKET))
+    service = service_socket()
     # The service's file and its state directory are closed to ordinary users.
     if not config or _forbidden(config):
         yield service
@@ -163,7 +163,6 @@ def devices(host_root: Path | None, config_file: Path | None, as_json: bool) -> 
     from meshd.cli.render.members import print_local_devices
     from meshd.config.daemon import load_config
     from meshd.member.devices.watch import survey_once
-    from meshd.setup.layout import MEMBER_FILE
 
     config = load_config(config_file or (MEMBER_FILE if os.access(MEMBER_FILE, os.R_OK) else None))
     survey = asyncio.run(survey_once(config.devices, host_root or config.host_root))

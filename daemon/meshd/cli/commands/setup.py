@@ -25,7 +25,8 @@ _JOIN_SECONDS = 12
     "--bus", required=True, metavar="HOST[,HOST,HOST]", help="The bus hosts, as every machine names them."
 )
 @click.option("--allow-adhoc", is_flag=True, help="Let submitters run any command, not only named programs.")
-def init(folder: Path, bus: str, allow_adhoc: bool) -> None:
+@click.option("--as-submitter", is_flag=True, help="Run people's items under their own Unix accounts.")
+def init(folder: Path, bus: str, allow_adhoc: bool, as_submitter: bool) -> None:
     """Write the files of a new fleet, with TLS and its accounts.
 
     It never overwrites a file.
@@ -34,12 +35,12 @@ def init(folder: Path, bus: str, allow_adhoc: bool) -> None:
     from meshd.setup.hosts import parse_hosts
 
     hosts = parse_hosts(bus)
-    for path in create(folder, hosts, allow_adhoc=allow_adhoc):
+    for path in create(folder, hosts, allow_adhoc=allow_adhoc, as_submitter=as_submitter):
         print(path)
     command = f"sudo meshd install {shlex.quote(str(folder / 'member.toml'))}"
     say(f"on {', '.join(host.name for host in hosts)}, with this whole folder: {command}")
     say("on every other machine, with member.toml alone: sudo meshd install member.toml")
-    say("to submit jobs, copy client.toml to ~/.config/meshd/")
+    say("to let someone in: `sudo usermod -aG meshd-submit NAME` on a member, or `sudo meshd user add NAME`")
     if not allow_adhoc:
         say("members will run only the [programs] that you add to member.toml")
 

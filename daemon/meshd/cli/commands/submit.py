@@ -48,7 +48,7 @@ def run(output: str | None, local: bool, as_json: bool, **options: Any) -> ExitC
 
     document, builder = _checked_job(options)
     service = builder.document.service
-    folder = OutputFolder(output, builder.document, sends=bool(builder.files.paths or builder.document.send))
+    folder = OutputFolder(output, builder.document, sends=builder.files.sends)
     unwind_on_signals()
     bar = ProgressBar()
     printer = ResultPrinter(bar, as_json=as_json)

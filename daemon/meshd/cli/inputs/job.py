@@ -108,6 +108,7 @@ _SETTING_OPTIONS = (
     _flag("--any-code", "Also run on members whose copy of the script differs from yours."),
     _option("--cwd", "DIR", "Where items run. Default for ad-hoc work: here.", os.path.abspath),
     _option("--send", "PATH", "A file or folder to ship; items run beside it.", multiple=True),
+    _flag("--scratch", "Run in an empty scratch folder, not in this one."),
     _option("--collect", "GLOB", "Files to keep of each item. Default with --send: new ones.", multiple=True),
     _flag("--no-collect", "Keep none of the files that items leave."),
     _flag("--checkpoint", "Keep $MESHD_CHECKPOINT when an item is evicted or retried."),
@@ -139,6 +140,9 @@ _SETTING_OPTIONS = (
     _option("--deadline", "T", "Time for the whole job."),
     _option("--grace", "T", "Time between TERM and KILL. Default: 10s."),
     _option("--priority", "N", "Higher goes first. Default: 0.", int),
+    _flag(
+        "--preemptible/--no-preemptible", "Items may be evicted for other work. Default: with --checkpoint."
+    ),
     _option("--max-parallel", "N", "Items at a time.", int),
     _option("--max-failures", "N", "Stop when more items than this have failed.", int),
     _option("--after", "JOB,...", "Start once these are done; else be cancelled.", **_JOBS),
@@ -146,7 +150,7 @@ _SETTING_OPTIONS = (
     _flag("--no-overlap", "Never run one item in two places."),
     _option("--results", "all|failures|none", "Which outputs to keep. Default: all."),
     _option("--name", "TEXT", "A label for the job."),
-    _option("--user", "NAME", "The fair-share account. Default: your login name."),
+    _option("--user", "NAME", "The fair-share account, on a bus that does not know who you are."),
     _option("--idempotency-key", "KEY", "A repeat with this key is the same job."),
     click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=complete_paths),
 )

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from meshd.leader.events import ReadyForSubmission, StoreInputs, StoreSubmission, SubmissionRead, checksum
+from meshd.leader.handlers.access import check_caller
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until, catch_up_with_submissions
@@ -18,12 +19,14 @@ from meshd.leader.handlers.status import Announcer, StatusReader
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import Ledger
 from meshd.leader.state.leader_state import LeaderState
+from meshd.scheduling.shares import Holdings
 from meshd_protocol import api, chunks, codec
 from meshd_protocol.answers import Accepted, Retried
-from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
+from meshd_protocol.errors import ErrorCode, MeshdError, forbidden, invalid, over_limit
 from meshd_protocol.job import JobDocument, JobState, parse_job, unpacked_job
 from meshd_protocol.journal import Admitted, Aliased
 from meshd_protocol.limits import KIB
+from meshd_protocol.people import inputs_token
 
 # Longer inputs go to the object store, since the document travels in every lease.
 _MAX_INLINE_BYTES = 4 * KIB
@@ -64,11 +67,14 @@ class Admission:
         # Retries go one at a time, so that a repeated request finds the job that its first copy made.
         self._retrying = False
 
-    def submit(self, data: bytes, message_id: str | None) -> Procedure[dict[str, Any]]:
-        job = yield from self._store(_parse(data), StoreSubmission(data, message_id, None))
-        return self._receipt(job).model_dump()
+    def submit(self, data: bytes, message_id: str | None, caller: str | None) -> Procedure[dict[str, Any]]:
+        submission = StoreSubmission(data, message_id, None, caller)
+        job = yield from self._store(self._document_of(submission), submission, [])
+        return self._receipt(job, caller).model_dump()
 
-    def retry(self, request: api.RetryRequest, message_id: str | None) -> Procedure[dict[str, Any]]:
+    def retry(
+        self, request: api.RetryRequest, message_id: str | None, caller: str | None
+    ) -> Procedure[dict[str, Any]]:
         ledger = self._state.ledger
         yield Until(lambda: not self._retrying)
         self._retrying = True
@@ -77,33 +83,44 @@ class Admission:
             record = ledger.known_job(request.job)
             check_retriable(record)
             items = record.admitted.total - len(record.settled) + len(record.failed)
-            document = retry_document(ledger, record, request.options)
+            document = self._state.people.stamped(caller, retry_document(ledger, record, request.options))
             job = retry_under_way(ledger, record, document) if items else record.admitted.job
             if job is None:
-                submission = StoreSubmission(document.packed(), message_id, retry_reference(record))
-                job = yield from self._store(document, submission)
+                submission = StoreSubmission(document.packed(), message_id, retry_reference(record), caller)
+                job = yield from self._store(document, submission, _uploaders(record, document))
                 made = ledger.job(job)
                 if made and not made.admitted.rejected and record.admitted.token not in made.admitted.lineage:
                     raise invalid(f"idempotency_key: job {job} has it, and is no retry of job {request.job}")
         finally:
             self._retrying = False
-        return Retried(items=items, **dict(self._receipt(job))).model_dump()
+        return Retried(items=items, **dict(self._receipt(job, caller))).model_dump()
 
     def on_submission(self, submission: SubmissionRead) -> None:
         self._submissions.append(submission)
         if len(self._submissions) == 1:
             self._procedures.start(self._admit_in_order())
 
-    def _store(self, document: JobDocument, submission: StoreSubmission) -> Procedure[int]:
+    def _document_of(self, submission: StoreSubmission | SubmissionRead) -> JobDocument:
+        """Parses a submission, and makes it its sender's."""
+        check_caller(self._state, submission.caller)
+        document = self._state.people.stamped(submission.caller, _parse(submission.data))
+        # A retry names the token that its job's inputs are stored under already.
+        if document.upload and not submission.retry_of:
+            return document.model_copy(update={"upload": inputs_token(submission.caller, document.upload)})
+        return document
+
+    def _store(
+        self, document: JobDocument, submission: StoreSubmission, uploaders: list[str]
+    ) -> Procedure[int]:
         """Checks a job, appends it to the stream, and returns its id once it is admitted or rejected."""
         state, ledger = self._state, self._state.ledger
-        if (known := ledger.keys.get(document.idempotency_key or "")) is not None:
+        if (known := ledger.keys.get(_key(document) or "")) is not None:
             return known
-        self._check_room()
+        self._check_room(submission.caller, document)
         if max([0, *document.after, *document.after_any]) > ledger.submissions_seq:
             yield from catch_up_with_submissions(state)
         self._check_dependencies(document, ledger.submissions_seq + 1)
-        yield from self._objects.check_uploads(document)
+        yield from self._objects.check_uploads(document, uploaders)
         # Cutting raises if an input is too large.
         list(chunks.cut(document.inputs or ()))
         while True:
@@ -114,8 +131,8 @@ class Admission:
             # The stream has gone back. A repeat of the request derives the same ids, and so no second job.
             submission = replace(submission, message_id=f"again-{own}-{job}")
 
-    def _receipt(self, job: int) -> Accepted:
-        if not (record := self._state.ledger.job(job)):
+    def _receipt(self, job: int, caller: str | None) -> Accepted:
+        if not (record := self._state.ledger.job(job)) or not self._state.people.may_read(caller, record):
             return Accepted(job=job)
         status = self._reader.status_fields(record)
         if status["state"] is JobState.REJECTED:
@@ -126,7 +143,10 @@ class Admission:
         while self._submissions:
             submission = self._submissions[0]
             seq, own = submission.seq, checksum(submission.data, submission.message_id)
-            bare = Admitted(job=seq, token=submission.token, submitted_at=submission.time, checksum=own)
+            owner = submission.caller or ""
+            bare = Admitted(
+                job=seq, token=submission.token, submitted_at=submission.time, checksum=own, owner=owner
+            )
             try:
                 admitted = yield from self._prepare(bare, submission)
             except MeshdError as error:
@@ -142,28 +162,47 @@ class Admission:
 
     def _prepare(self, bare: Admitted, submission: SubmissionRead) -> Procedure[Admitted]:
         """Checks a submission's document and uploads, and stores its inputs if they are long."""
-        document = _parse(submission.data)
+        document, uploaders, inputs_size = self._document_of(submission), [], 0
+        if submission.retry_of:
+            uploaders = _uploaders(self._retried(submission), document)
         # It comes before the check of the uploads, which holds only until the next `yield`.
         stored: dict[str, Any] = {}
-        if len(codec.pack(document.inputs)) > _MAX_INLINE_BYTES:
-            pieces = list(chunks.cut(document.inputs or ()))
+        if document.inputs and len(packed := codec.pack(document.inputs)) > _MAX_INLINE_BYTES:
+            pieces, inputs_size = list(chunks.cut(document.inputs)), len(packed)
             stored = {"inputs": None, "upload": (yield StoreInputs(pieces))}
-        bounds = yield from self._objects.check_uploads(document)
-        self._objects.on_job_arrived(document)
+        found = yield from self._objects.check_uploads(document, uploaders)
+        self._objects.on_job_arrived([*found.sizes, *filter(None, [document.upload])])
+        bounds, sizes = found.bounds, found.sizes.copy()
         if stored:
             document, bounds = document.model_copy(update=stored), [0, *(each.stop for each in pieces)]
+        if document.upload and bare.owner:
+            sizes[document.upload] = inputs_size or self._objects.size_of_inputs(bare.owner, document.upload)
         fields = {
             "spec": document.packed(),
             "total": bounds[-1] if bounds else document.total,
             "upload": document.upload,
             "chunks": bounds,
-            "sent": sorted(document.contents),
-            "key": document.idempotency_key or _message_key(submission),
+            "sent": sorted(found.sizes),
+            "sizes": sizes if bare.owner else {},
+            "uploaders": uploaders,
+            "key": _key(document) or _message_key(submission),
         }
+        if (asked := _parse(submission.data).priority) != document.priority:
+            limit = f"{document.priority}, the highest that {bare.owner} may give (max_priority)"
+            fields["warning"] = f"its priority of {asked} was lowered to {limit}"
         admitted = bare.model_copy(update=fields)
-        if submission.retry_of:
-            return linked_to_retried(self._state.ledger, admitted, submission.retry_of)
-        return admitted
+        return linked_to_retried(self._retried(submission), admitted) if submission.retry_of else admitted
+
+    def _retried(self, submission: SubmissionRead) -> JobRecord:
+        """The job that a submission says it retries. Anybody can store one, so it is checked."""
+        job = (submission.retry_of or "").partition(".")[0]
+        record = self._state.ledger.finished.get(int(job)) if job.isdecimal() and len(job) < 20 else None
+        same = record and retry_reference(record) == submission.retry_of and int(job) != submission.seq
+        if record is None or record.emptied or not same:
+            raise invalid("the job that it retries was forgotten")
+        if not self._state.people.may_read(submission.caller, record):
+            raise forbidden(f"it retries job {job}, which is someone else's")
+        return record
 
     def _admit(self, admitted: Admitted, bare: Admitted) -> None:
         state = self._state
@@ -175,21 +214,24 @@ class Admission:
             return
         try:
             if not admitted.rejected:
-                self._check_room()
-                self._check_dependencies(unpacked_job(admitted.spec), admitted.job)
+                check_caller(state, admitted.owner or None)
+                self._check_room(admitted.owner or None, document := unpacked_job(admitted.spec))
+                self._check_dependencies(document, admitted.job)
         except MeshdError as error:
             admitted = bare.model_copy(update={"rejected": error.message})
         state.journal.record(admitted)
         if admitted.rejected:
-            state.journal.log("warning", "job rejected", job=admitted.job, reason=admitted.rejected)
+            who = {"job": admitted.job, "user": admitted.owner or None}
+            state.journal.log("warning", "job rejected", **who, reason=admitted.rejected)
             self._announcer.on_job_changed(admitted.job)
             self._retention.expire()
         else:
             job = self._jobs.open(state.ledger.open[admitted.job], inherited=False)
-            program = job.document.label
-            state.journal.log("info", "job admitted", job=job.id, program=program, items=admitted.total)
+            self._objects.on_job_admitted(admitted)
+            who = {"job": job.id, "user": job.record.user}
+            state.journal.log("info", "job admitted", **who, program=job.document.label, items=admitted.total)
 
-    def _check_room(self) -> None:
+    def _check_room(self, owner: str | None, document: JobDocument) -> None:
         quotas, finished = self._state.settings.quotas, self._state.ledger.finished
         if len(finished) - len(finished.spare) >= (limit := max(_MAX_UNFETCHED, quotas.finished_jobs)):
             fix = "read their results, or forget some"
@@ -197,6 +239,17 @@ class Admission:
         if len(self._state.jobs) >= quotas.open_jobs:
             fix = "wait for some, or cancel them"
             raise over_limit(f"the fleet has reached its limit of {quotas.open_jobs:,} open jobs; {fix}")
+        if owner:
+            self._check_limits(owner, document)
+
+    def _check_limits(self, owner: str, document: JobDocument) -> None:
+        state, share = self._state, (self._state.settings.quotas.open_jobs + 1) // 2
+        if state.jobs.by_owner[owner] >= share and not state.people.is_admin(owner):
+            raise over_limit(f"one person may have {share:,} open jobs; wait for some, or cancel them")
+        if why := state.people.store_excess(owner):
+            raise over_limit(f"no job is taken, since {why}")
+        if why := state.people.claim_excess(owner, Holdings.least_for(document), alone=True):
+            raise over_limit(f"one item needs more than its owner's limit: {why}")
 
     def _check_dependencies(self, document: JobDocument, own_id: int) -> None:
         for field, ids in (("after", document.after), ("after_any", document.after_any)):
@@ -214,8 +267,22 @@ def _parse(data: bytes) -> JobDocument:
     return parse_job(codec.load(data))
 
 
+def _key(document: JobDocument) -> str | None:
+    """The idempotency key as the ledger has it. Each person's are apart, since no key holds a NUL."""
+    key = document.idempotency_key
+    return f"{document.person}\0{key}" if key and document.person else key
+
+
 def _message_key(submission: SubmissionRead) -> str | None:
-    return f"{_MESSAGE_KEY}{submission.message_id}"[:256] if submission.may_repeat else None
+    if submission.may_repeat and submission.message_id:
+        return f"{_MESSAGE_KEY}{submission.caller or ''} {submission.message_id[:200]}"
+    return None
+
+
+def _uploaders(retried: JobRecord, document: JobDocument) -> list[str]:
+    """The others whose files a retry may use. Those of the shared login and of the daemons have no name."""
+    earlier = {retried.document.person or "", *retried.admitted.uploaders} if retried.admitted.spec else set()
+    return sorted(earlier - {document.person or ""})
 
 
 def _repeated_job(ledger: Ledger, admitted: Admitted) -> int | None:
@@ -257,7 +324,7 @@ def retry_document(ledger: Ledger, record: JobRecord, options: dict[str, Any]) -
 def retry_under_way(ledger: Ledger, record: JobRecord, document: JobDocument) -> int | None:
     """The open job that an earlier copy of this request made."""
     retry = ledger.open.get(record.retried_as or 0)
-    if retry and record.admitted.token in retry.admitted.lineage and retry.document == document:
+    if retry and record.admitted.token in retry.admitted.lineage and retry.admitted.spec == document.packed():
         return retry.admitted.job
     return None
 
@@ -266,16 +333,14 @@ def retry_reference(record: JobRecord) -> str:
     return f"{record.admitted.job}.{record.admitted.token}"
 
 
-def linked_to_retried(ledger: Ledger, admitted: Admitted, earlier: str) -> Admitted:
-    """Ties a submission to the job that `earlier` names. Anybody can store one, so it is checked."""
-    job = earlier.partition(".")[0]
-    record = ledger.finished.get(int(job)) if job.isdecimal() and len(job) < 20 else None
-    same = record and retry_reference(record) == earlier and record.admitted.job != admitted.job
-    if record is None or record.emptied or not same:
-        raise invalid("the job that it retries was forgotten")
+def linked_to_retried(record: JobRecord, admitted: Admitted) -> Admitted:
     if len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
-        raise invalid(f"it is not a retry that job {job} can have")
-    return admitted.model_copy(update={"retry_of": record.admitted.job, "lineage": list(record.tokens)})
+        raise invalid(f"it is not a retry that job {record.admitted.job} can have")
+    kept = {token: size for token, size in record.sizes.items() if token in (*record.tokens, admitted.upload)}
+    sizes = admitted.sizes | kept if admitted.owner else {}
+    return admitted.model_copy(
+        update={"retry_of": record.admitted.job, "lineage": list(record.tokens), "sizes": sizes}
+    )
 
 
 def _same_items(record: JobRecord, admitted: Admitted) -> bool:
@@ -296,6 +361,8 @@ def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         fields = {name: value for name, value in fields.items() if name not in {old, *_PROGRAM_FIELDS[old]}}
     if new:
         fields = {name: value for name, value in fields.items() if name != "code"}
+    if new or "cwd" in options:
+        options.setdefault("cwd_optional", None)
     model = options.get("model")
     if isinstance(model, dict) and model.keys() & _SIZED_FROM and "path" in fields.get("model", ()):
         # The old figures were read for another model, so a member has to read them anew.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from meshd.leader.handlers.folders import FolderChecker
 from meshd.leader.handlers.objects import Retention
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.scheduler.dispatch import Scheduler
@@ -15,12 +16,17 @@ from meshd.scheduling.filter import Outlook, outlook
 from meshd_protocol.answers import Attended
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Attendance, Ended, Stopped
+from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import format_size
 
 # An attached job's client reports this often within `client_silence`. The job is held one period early,
 # since the leases that members hold already go on starting items for a moment.
 _CLIENT_REPORTS = 10
+_WAYS_OUT = (
+    "; ship the folder with `--send .`, run in an empty one with `--scratch`, "
+    "or have items run as you with `[run] as_submitter`"
+)
 
 
 @dataclass(eq=False)
@@ -29,6 +35,7 @@ class JobHandler:
     _workloads: Workloads
     _scheduler: Scheduler
     _retention: Retention
+    _folders: FolderChecker
 
     def open_inherited(self) -> None:
         """Takes up the jobs that earlier leaders left open."""
@@ -72,11 +79,17 @@ class JobHandler:
         job = state.jobs[batch.job]
         state.leases.drop_settled(job, folded.settled)
         self._workloads[job].on_result(batch, folded, None if batch.saving else job.leases.get(batch.lease))
-        where = {"job": job.id, "member": batch.member}
-        if failed := folded.settled & batch.failed:
-            index = next(job.document.indexes.of(failed))
-            which = {"index": index, "count": len(failed)}
-            state.journal.log("warning", "items failed", **where, **which, error=batch.error)
+        where = {"job": job.id, "user": job.record.user, "member": batch.member}
+        spent = folded.settled & batch.failed
+        again = batch.failed & job.record.unsettled if not job.document.service else NOTHING
+        for event, failed in (("an attempt failed", again), ("items failed", spent)):
+            if failed:
+                which = {"index": next(job.document.indexes.of(failed)), "count": len(failed)}
+                state.journal.log(
+                    "warning", event, **where, **which, attempt=batch.attempt, error=batch.error
+                )
+        if job.owner and not batch.blank and not job.document.service and job.record.unsettled:
+            self._stop_if_over_limit(job)
         if batch.saving and batch.error:
             state.journal.log("warning", "a checkpoint was not saved", **where, why=batch.error)
         if batch.member in state.members:
@@ -97,6 +110,8 @@ class JobHandler:
             self.end(job, record.outcome, record.reason)
         else:
             self._scheduler.update_queue(job)
+            if job.entry:
+                self._folders.on_queued(job)
 
     def stop(self, job: OpenJob, outcome: JobState, reason: str | None = None) -> None:
         """Revokes the job's leases. It ends with `outcome` once its members have stopped them."""
@@ -122,7 +137,9 @@ class JobHandler:
         for timer in (Timer.DEADLINE, Timer.OVERLAP_HOLD, Timer.CLIENT):
             state.timers.cancel(timer, job.id)
         counts = {"succeeded": len(record.settled) - len(record.failed), "failed": len(record.failed)}
-        state.journal.log("info", "job ended", job=job.id, state=outcome.value, **counts, reason=reason)
+        state.journal.log(
+            "info", "job ended", job=job.id, user=record.user, state=outcome.value, **counts, reason=reason
+        )
         for dependent in dependents:
             if not {job.id, *record.aliases}.isdisjoint(dependent.document.after):
                 self._cancel_unless_done(dependent, job.id, record)
@@ -163,6 +180,11 @@ class JobHandler:
             action = partial(self.stop, job, JobState.CANCELLED, "its client went silent and did not return")
         state.timers.set(due, action, Timer.CLIENT, job.id)
 
+    def _stop_if_over_limit(self, job: OpenJob) -> None:
+        """As under a disk quota, it is the job that goes on writing which fails."""
+        if why := self._state.people.store_excess(job.owner):
+            self.stop(job, JobState.FAILED, f"it stored results, and {why}")
+
     def _cancel_unless_done(self, job: OpenJob, earlier_id: int, earlier: JobRecord) -> None:
         if earlier.outcome is not JobState.DONE:
             why = f"it comes after job {earlier_id}, which ended {earlier.outcome}"
@@ -191,6 +213,10 @@ class JobHandler:
     def _reason_if_stranded(self, job: OpenJob) -> str | None:
         """Decides about a job that refusals or marks have left with no member: wait, try again, or fail."""
         up, document, refusals = self._state.members.up, job.document, job.refusals
+        closed = any(each.cwd for each in refusals.values())
+        if closed and document.cwd_optional and not job.without_cwd:
+            self._state.eligibility.drop_cwd(job)
+            return None
         outlooks = {each: outlook(document, each.profile, refusals.get(name)) for name, each in up.items()}
         if sum(each is Outlook.WHEN_FREED for each in outlooks.values()) >= job.document.gang_size:
             return None
@@ -202,7 +228,8 @@ class JobHandler:
             for member in marked:
                 self._state.eligibility.unmark(member, job.document.program_key)
             return None
-        return self._workloads[job].shortfall() if job.refusals and not job.leases else None
+        reason = self._workloads[job].shortfall() if job.refusals and not job.leases else None
+        return reason + _WAYS_OUT if reason and closed else reason
 
 
 def _too_many_failures(job: OpenJob) -> bool:

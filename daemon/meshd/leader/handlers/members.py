@@ -74,14 +74,15 @@ class MemberHandler:
             if member not in self.deferred:
                 self._lose(member, "member lost")
 
-    def cordon(self, member: Member, request: api.MemberRequest) -> None:
+    def cordon(self, member: Member, request: api.MemberRequest, caller: str | None) -> None:
         """Carries out a cordon, an uncordon or a drain."""
         state, cordoned = self._state, not isinstance(request, api.UncordonRequest)
         evict_at = member.record.evict_at if cordoned else None
         if isinstance(request, api.DrainRequest):
             evict_at = None if request.timeout is None else state.journal.clock + request.timeout
         state.journal.record(Cordoned(member=member.name, cordoned=cordoned, evict_at=evict_at))
-        state.journal.log("info", "member cordoned" if cordoned else "member uncordoned", member=member.name)
+        event = "member cordoned" if cordoned else "member uncordoned"
+        state.journal.log("info", event, member=member.name, user=caller)
         state.eligibility.refresh(member)
         if isinstance(request, api.DrainRequest):
             for lease in member.leases.values():
@@ -110,9 +111,9 @@ class MemberHandler:
             return
         for refusal in heartbeat.refusals:
             job = state.jobs.find(refusal.job, refusal.token)
-            if job is None or member.name in job.refusals:
+            if job is None or member.name in job.refusals or (refusal.cwd and job.without_cwd):
                 continue
-            where = {"job": job.id, "member": member.name}
+            where = {"job": job.id, "user": job.record.user, "member": member.name}
             state.journal.log("warning", "member cannot run the job", **where, why=refusal.why)
             state.eligibility.refuse(job, member.name, refusal)
             if refusal.kind == "start":
@@ -210,6 +211,10 @@ class MemberHandler:
         for job in map(state.jobs.__getitem__, lost.running):
             # The loss may have brought items to the crash limit.
             state.leases.drop_settled(job, job.record.settled)
+            where = {"job": job.id, "user": job.record.user, "member": member.name}
+            state.journal.log(
+                "info", "items lost with their member", **where, count=len(lost.running[job.id])
+            )
             state.agenda.ask_for_review(job)
         state.leases.forget_member(member)
         state.orders.discard(member)

@@ -7,10 +7,11 @@ comes too late is refused with `unknown_upload`, and is never admitted without i
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import chain, filterfalse, islice
 from typing import Any
 
 from cachetools import TTLCache
@@ -30,7 +31,8 @@ from meshd.leader.state.leader_state import LeaderState
 from meshd_protocol import chunks
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
 from meshd_protocol.job import JobDocument
-from meshd_protocol.journal import Emptied, Fetched, Forgotten, Pulse
+from meshd_protocol.journal import Admitted, Emptied, Fetched, Forgotten, Pulse
+from meshd_protocol.people import content_token
 from meshd_protocol.units import format_size
 
 SWEEP_SECONDS = 3600.0
@@ -41,6 +43,16 @@ _MAX_TOKENS_A_PURGE = 64
 _SHA256_LENGTH = 64
 
 
+@dataclass(frozen=True)
+class FoundUploads:
+    """What the store holds of the uploads that a document names."""
+
+    # By token.
+    sizes: dict[str, int]
+    # Where the chunks of its inputs begin and end.
+    bounds: list[int]
+
+
 class ObjectLifetime:
     def __init__(self, state: LeaderState, procedures: Procedures) -> None:
         self._state = state
@@ -48,6 +60,10 @@ class ObjectLifetime:
         self._pins: Counter[str] = Counter()
         # By token, how many jobs are expected to name it.
         self._promises = TTLCache[str, int](_MAX_PROMISES, _PROMISE_SECONDS, lambda: state.now)
+        # By person and token, the size of each upload that no job has taken yet.
+        self._unclaimed = defaultdict[str, TTLCache[str, int]](
+            lambda: TTLCache(_MAX_PROMISES, 2 * SWEEP_SECONDS, lambda: state.now)
+        )
         self._answered: deque[str] = deque(maxlen=_MAX_ANSWERED)
         # Tokens to delete, in order. One purge runs at a time, so that they do not crowd out the journal.
         self._dead_results: dict[str, None] = {}
@@ -59,11 +75,13 @@ class ObjectLifetime:
         self._unowned_at = -math.inf
         self.sweep_soon()
 
-    def begin_upload(self, upload: BeginUpload) -> Procedure[dict[str, Any]]:
+    def begin_upload(self, upload: BeginUpload, caller: str | None) -> Procedure[dict[str, Any]]:
         if upload.size is not None:
             self._check_size("it is", upload.size)
         elif self._state.ledger.owned(upload.token):
             raise invalid("upload: a job uses these inputs already, so they cannot change")
+        if caller and not self._state.ledger.owned(upload.token):
+            self._charge(caller, upload)
         yield from self._pin([upload.token])
         return {}
 
@@ -75,31 +93,45 @@ class ObjectLifetime:
             self._answered.append(upload.message_id)
         self._promises[upload.token] = self._promises.get(upload.token, 0) + new_job
 
-    def check_uploads(self, document: JobDocument) -> Procedure[list[int]]:
-        """Raises unless the store has all that the document names. Returns the bounds of its input chunks.
+    def check_uploads(self, document: JobDocument, uploaders: Sequence[str]) -> Procedure[FoundUploads]:
+        """Raises unless the store has all that the document names, as its own person's or an uploader's.
 
         The check holds until the caller's next `yield`.
         """
-        if not (named := _named_by(document)):
-            return []
+        people = (document.person, *uploaders)
+        tokens = {sha256: [content_token(each, sha256) for each in people] for sha256 in document.contents}
+        contents = tuple(chain.from_iterable(tokens.values()))
+        if not (named := {*contents, *filter(None, [document.upload])}):
+            return FoundUploads({}, [])
         yield from self._pin(named)
         try:
-            sizes, chunk_names = yield FindUploads(tuple(document.contents), document.upload)
+            stored, chunk_names = yield FindUploads(contents, document.upload)
         finally:
             self._pins -= Counter(named)
+        sizes = {}
         for sha256, place in document.contents.items():
-            if sha256 not in sizes:
+            if not (token := next(filter(stored.__contains__, tokens[sha256]), None)):
                 fix = "upload it with api.upload"
                 why = f"{place} ({sha256[:12]}) was not uploaded, or it has expired; {fix}"
                 raise MeshdError(ErrorCode.UNKNOWN_UPLOAD, why)
+            sizes[token] = stored[token]
         self._check_size("send: the files are", sum(sizes.values()))
-        return chunks.bounds_of(chunk_names) if document.upload else []
+        return FoundUploads(sizes, chunks.bounds_of(chunk_names) if document.upload else [])
 
-    def on_job_arrived(self, document: JobDocument) -> None:
-        """Redeems one promise for each upload that the job names."""
-        for token in _named_by(document):
+    def on_job_arrived(self, tokens: Iterable[str]) -> None:
+        """Redeems one promise for each upload that a job names."""
+        for token in tokens:
             if (jobs := self._promises.pop(token, 0)) > 1:
                 self._promises[token] = jobs - 1
+
+    def size_of_inputs(self, owner: str, upload: str) -> int:
+        """As far as this leader has received them."""
+        return self._unclaimed[owner].get(upload, 0)
+
+    def on_job_admitted(self, admitted: Admitted) -> None:
+        """From now on the ledger counts the job's uploads."""
+        for token in admitted.sizes:
+            self._unclaimed[admitted.owner or ""].pop(token, None)
 
     def collect(self, results: Iterable[str], objects: Iterable[str]) -> None:
         """Deletes what is stored under these tokens, unless it is needed by then."""
@@ -163,14 +195,18 @@ class ObjectLifetime:
         yield Until(lambda: self._deleting.isdisjoint(tokens))
         self._pins.update(tokens)
 
+    def _charge(self, person: str, upload: BeginUpload) -> None:
+        unclaimed = self._unclaimed[person]
+        before = unclaimed.get(upload.token, 0)
+        if more := max(before + upload.added, upload.size or 0) - before:
+            if why := self._state.people.store_excess(person, sum(unclaimed.values()) + more):
+                raise over_limit(why)
+            unclaimed[upload.token] = before + more
+
     def _check_size(self, what: str, size: int) -> None:
         if size > (quota := self._state.job_quota):
             limit = f"the quota of {format_size(quota)} a job ([limits] job_bytes)"
             raise over_limit(f"{what} {format_size(size)}, over {limit}")
-
-
-def _named_by(document: JobDocument) -> set[str]:
-    return {*document.contents, *filter(None, [document.upload])}
 
 
 def _take_some(tokens: dict[str, None]) -> list[str]:

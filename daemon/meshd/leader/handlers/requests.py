@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from meshd.leader.events import Answer, Asked, BeginUpload, ObjectsPlan, Reply, Submit
+from meshd.leader.handlers.access import check_caller, check_request
 from meshd.leader.handlers.admission import Admission, check_retriable
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
+from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, catch_up_with_submissions
 from meshd.leader.handlers.results import plan_page, plan_record, plan_runs, undelivered
 from meshd.leader.handlers.sizing import ModelSizer
@@ -34,30 +36,53 @@ class RequestHandler:
     _retention: Retention
     _sizer: ModelSizer
     _reader: StatusReader
+    _people: PeopleHandler
 
     def __post_init__(self) -> None:
         # By job and ticket.
         self._parked: dict[int, dict[int, api.JobRequest]] = {}
         self._due: dict[int, api.Request] = {}
+        # By ticket, the caller of each request that is parked or due.
+        self._callers: dict[int, str | None] = {}
 
     def on_request(self, asked: Asked) -> None:
-        ticket, request = asked.ticket, asked.request
+        if (
+            isinstance(asked.request, api.JobRequest)
+            and asked.request.job > self._state.ledger.submissions_seq
+        ):
+            self._procedures.start(self._route_after_catching_up(asked))
+        else:
+            self._route(asked)
+
+    def _route(self, asked: Asked) -> None:
+        ticket, request, caller = asked.ticket, asked.request, asked.caller
+        try:
+            check_caller(self._state, caller)
+            if isinstance(request, api.Request):
+                check_request(self._state, caller, request)
+        except MeshdError as error:
+            self._reply(ticket, error)
+            return
         match request:
             case Submit():
-                self._answer_in_steps(ticket, self._admission.submit(request.data, asked.message_id))
+                self._answer_in_steps(ticket, self._admission.submit(request.data, asked.message_id, caller))
             case api.RetryRequest():
-                self._answer_in_steps(ticket, self._admission.retry(request, asked.message_id))
+                self._answer_in_steps(ticket, self._admission.retry(request, asked.message_id, caller))
             case BeginUpload():
-                self._answer_in_steps(ticket, self._objects.begin_upload(request), gated=False)
+                self._answer_in_steps(ticket, self._objects.begin_upload(request, caller), gated=False)
             case api.SizeModelRequest():
                 self._answer_in_steps(ticket, self._sizer.size(request), gated=False)
             case api.StoreRequest():
                 # At once: it is what `doctor` asks when the store is in trouble.
                 self._state.journal.emit_now(Reply(ticket, {"job_bytes": self._state.job_quota}))
-            case api.JobRequest() if request.job > self._state.ledger.submissions_seq:
-                self._procedures.start(self._take_after_catching_up(ticket, request))
+            case api.AddUserRequest():
+                self._answer_in_steps(ticket, self._people.add(request, caller))
+            case api.LoginRequest():
+                self._answer_in_steps(ticket, self._people.log_in(request))
+            case api.RemoveUserRequest():
+                self._answer_in_steps(ticket, self._people.remove(request, caller))
             case _:
-                self._take(ticket, request)
+                self._take(ticket, request, caller)
 
     def on_job_changed(self, job_id: int) -> None:
         for ticket, request in list(self._parked.get(job_id, {}).items()):
@@ -69,7 +94,9 @@ class RequestHandler:
         due, self._due = self._due, {}
         for ticket, request in due.items():
             try:
-                self._reply(ticket, self._answer(request), sure=self._holds_under_any_leader(request))
+                # Again, since the caller may have been removed while the request waited.
+                check_caller(self._state, caller := self._callers.pop(ticket))
+                self._reply(ticket, self._answer(request, caller), sure=self._holds_under_any_leader(request))
             except Exception as error:
                 self._reply(ticket, self._as_answer(error))
 
@@ -93,24 +120,25 @@ class RequestHandler:
         self._state.journal.log("error", "a request failed", why=repr(error))
         return MeshdError(ErrorCode.INTERNAL, f"the leader failed on this request: {error!r:.200}")
 
-    def _take_after_catching_up(self, ticket: int, request: api.JobRequest) -> Procedure[None]:
+    def _route_after_catching_up(self, asked: Asked) -> Procedure[None]:
         """The stream can acknowledge a job to its submitter before this leader has read it."""
         try:
             yield from catch_up_with_submissions(self._state)
         except MeshdError as error:
-            self._reply(ticket, error, sure=True)
+            self._reply(asked.ticket, error, sure=True)
         else:
-            self._take(ticket, request)
+            self._route(asked)
 
-    def _take(self, ticket: int, request: api.Request) -> None:
+    def _take(self, ticket: int, request: api.Request, caller: str | None) -> None:
         """Acts on a request, and then parks it or leaves it for `answer_due`."""
         state = self._state
         try:
             # Any other fault in here may have left the state half changed, so it ends the term.
-            self._act(request)
+            self._act(request, caller)
         except MeshdError as error:
             self._reply(ticket, error)
             return
+        self._callers[ticket] = caller
         if isinstance(request, api.JobRequest) and (wait := self._wait_or_zero(request)):
             # Under its own id, since an alias can be dropped meanwhile.
             job_id = state.ledger.known_job(request.job).admitted.job
@@ -156,13 +184,16 @@ class RequestHandler:
             return 0 if record.final or (placed and all(each.ready for each in placed)) else request.wait
         return 0 if record.final or undelivered(record, request) else request.wait
 
-    def _act(self, request: api.Request) -> None:
+    def _act(self, request: api.Request, caller: str | None) -> None:
         """Makes the change that a request asks for, if any."""
         state = self._state
         match request:
             case api.CancelRequest():
                 if job := state.jobs.find(state.ledger.known_job(request.job).admitted.job):
-                    self._jobs.stop(job, JobState.CANCELLED)
+                    if not job.record.outcome:
+                        state.journal.log("info", "job cancelled", job=job.id, user=caller)
+                    other = caller and caller not in job.record.readers
+                    self._jobs.stop(job, JobState.CANCELLED, f"{caller} cancelled it" if other else None)
             case api.ForgetRequest():
                 record = state.ledger.known_job(request.job)
                 if not record.final:
@@ -170,34 +201,43 @@ class RequestHandler:
                 if request.keep_status:
                     self._retention.empty(record)
                 else:
+                    state.journal.log("info", "job forgotten", job=record.admitted.job, user=caller)
                     self._retention.forget(record)
+            case api.SetUserRequest():
+                self._people.change(request, caller)
             case api.AttendRequest():
                 self._jobs.on_client(request.jobs)
             case api.MemberRequest():
                 if request.member not in state.members:
                     why = f"the fleet has no member named {request.member!r}"
                     raise MeshdError(ErrorCode.UNKNOWN_MEMBER, why)
-                self._members.cordon(state.members[request.member], request)
+                self._members.cordon(state.members[request.member], request, caller)
 
-    def _answer(self, request: api.Request) -> Answer:
+    def _answer(self, request: api.Request, caller: str | None) -> Answer:
         match request:
             case api.ForgetRequest():
                 return Forgot(job=request.job).model_dump()
             case api.JobRequest():
-                return self._answer_about(self._state.ledger.known_job(request.job), request)
+                return self._answer_about(self._state.ledger.known_job(request.job), request, caller)
             case api.MemberRequest():
                 return describe(self._state.members[request.member]).model_dump()
             case api.AttendRequest():
                 return self._jobs.attended(request.jobs).model_dump()
             case api.MembersRequest():
-                return self._reader.members(request).model_dump()
+                return self._reader.members(request, caller).model_dump()
             case api.JobsRequest():
-                return self._reader.jobs(request).model_dump()
+                return self._reader.jobs(request, caller).model_dump()
             case api.EventsRequest():
-                return self._reader.events().model_dump()
+                return self._reader.events(caller).model_dump()
+            case api.WhoamiRequest():
+                return self._state.people.view(caller).model_dump()
+            case api.SetUserRequest():
+                return self._state.people.view(request.user).model_dump()
+            case api.UsersRequest():
+                return self._people.listed().model_dump()
         raise invalid("this leader does not know that request")
 
-    def _answer_about(self, record: JobRecord, request: api.JobRequest) -> Answer:
+    def _answer_about(self, record: JobRecord, request: api.JobRequest, caller: str | None) -> Answer:
         match request:
             case (
                 api.ResultsRequest()
@@ -224,4 +264,4 @@ class RequestHandler:
                 return ObjectsPlan(record.tokens)
             case api.EndpointsRequest():
                 return self._reader.endpoints(record).model_dump()
-        return self._reader.status_fields(record)
+        return self._reader.status_for(caller, record)

@@ -8,12 +8,14 @@ from itertools import chain, islice
 from typing import Any, get_args
 
 from meshd.leader.events import Announce
+from meshd.leader.handlers.access import public_event, public_member, public_status
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.scheduler.picks import picks_for
-from meshd.leader.state.entities import Member, OpenJob
+from meshd.leader.state.entities import Member, OpenJob, Slot
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.score import natural
+from meshd.scheduling.shares import Holdings
 from meshd_protocol import answers
 from meshd_protocol.api import JobsRequest, MembersRequest
 from meshd_protocol.errors import invalid
@@ -22,11 +24,13 @@ from meshd_protocol.job import JobState
 from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.messages import Doing, Transfer
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.resources import WHOLE
 
 PROGRESS_SECONDS = 1.0
 # With more jobs than this making progress, each is heard from less often.
 _MAX_ANNOUNCED = 200
 _MAX_FIELD_LENGTH = 200
+_MAX_NAMED = 4
 _STORE_FULL = (
     "the objects stream is full, so members hold its files, outputs or checkpoints; forget some jobs"
 )
@@ -51,6 +55,10 @@ class StatusReader:
     def status(self, record: JobRecord) -> answers.JobStatus:
         return answers.JobStatus(**self.status_fields(record))
 
+    def status_for(self, caller: str | None, record: JobRecord) -> dict[str, Any]:
+        fields = self.status_fields(record)
+        return fields if self._state.people.may_read(caller, record) else public_status(fields)
+
     def status_fields(self, record: JobRecord) -> dict[str, Any]:
         """A `JobStatus` as it is sent, without the cost of a model."""
         state, admitted = self._state, record.admitted
@@ -67,7 +75,7 @@ class StatusReader:
             "state": state_of(record, job),
             "reason": record.reason or held or (self._obstacle(job) if job else None),
             "name": document.name if document else None,
-            "user": document.user if document else None,
+            "user": record.user,
             "program": document.label if document else None,
             "priority": document.priority if document else 0,
             "submitted_at": admitted.submitted_at,
@@ -77,10 +85,12 @@ class StatusReader:
             "running": running,
             "queued": 0 if record.outcome else unsettled - running,
             "by_member": record.credits,
+            "cpus": job.held.millicpus / 1000 if job else 0,
+            "gpus": job.held.device_millis / WHOLE if job else 0,
             "retry_of": admitted.retry_of,
             "inherited": sum(record.inherited.values()),
             "transfers": [each.model_dump() for each in transfers],
-            "warning": _unsaved_checkpoint(record, *record.unsaved) if record.unsaved else None,
+            "warning": _unsaved_checkpoint(record, *record.unsaved) if record.unsaved else admitted.warning,
             "service": bool(document and document.service),
             "seconds": until - record.admitted_clock,
         }
@@ -114,7 +124,7 @@ class StatusReader:
         job = self._state.jobs.find(record.admitted.job)
         return self._workloads[job].endpoints() if job else []
 
-    def jobs(self, request: JobsRequest) -> answers.JobPage:
+    def jobs(self, request: JobsRequest, caller: str | None) -> answers.JobPage:
         ledger, jobs = self._state.ledger, self._state.jobs.values()
         if rows := request.current:
             running = (job.id for job in jobs if job.leases)
@@ -123,20 +133,25 @@ class StatusReader:
         else:
             rows, start = PAGE_ROWS, bisect_right(ledger.ids, request.after)
             ids = ledger.ids[start : start + rows + 1]
-        page = [self.status(record) for each in ids[:rows] if (record := ledger.job(each))]
+        records = filter(None, map(ledger.job, ids[:rows]))
+        page = [answers.JobStatus(**self.status_for(caller, record)) for record in records]
         finished = len(ledger.ids) - len(ledger.open)
         return answers.JobPage(jobs=page, more=len(ids) > rows, open=len(ledger.open), finished=finished)
 
-    def members(self, request: MembersRequest) -> answers.MemberPage:
+    def members(self, request: MembersRequest, caller: str | None) -> answers.MemberPage:
         members, after = self._state.members, natural(request.after)
         names = nsmallest(PAGE_ROWS + 1, (name for name in members if natural(name) > after), key=natural)
         page = [describe(members[name]) for name in names[:PAGE_ROWS]]
+        if not self._state.people.is_admin(caller):
+            page = list(map(public_member, page))
         return answers.MemberPage(members=page, more=len(names) > PAGE_ROWS)
 
-    def events(self) -> answers.FleetEvents:
+    def events(self, caller: str | None) -> answers.FleetEvents:
         events = []
         for at, log in self._state.journal.recent:
             given = {name: value for name, value in log.fields.items() if value is not None}
+            if not self._may_see(caller, given):
+                given = public_event(given)
             cut = {name: text[:_MAX_FIELD_LENGTH] for name, text in given.items() if isinstance(text, str)}
             age = self._state.now - at
             events.append(answers.FleetEvent(age=age, level=log.level, event=log.event, fields=given | cut))
@@ -152,6 +167,11 @@ class StatusReader:
         unfinished = sum(each.admitted.total for each in records) - settled
         items = {"unfinished": unfinished, "succeeded": settled - failed, "failed": failed}
         return FleetFigures(state.epoch.number, jobs, items, list(map(describe, state.members.values())))
+
+    def _may_see(self, caller: str | None, event: dict[str, object]) -> bool:
+        job, people = event.get("job"), self._state.people
+        record = self._state.ledger.job(job) if isinstance(job, int) else None
+        return people.may_read(caller, record) if record else people.is_admin(caller)
 
     def _obstacle(self, job: OpenJob) -> str | None:
         """What keeps an open job waiting, other than its turn."""
@@ -176,10 +196,32 @@ class StatusReader:
             return "a new leader is waiting for the members to report their leases"
         if job.at_cap:
             return f"max_parallel allows {job.document.max_parallel} at a time"
+        if limit := self._workloads[job].over_limit():
+            return f"{limit}, and holds {self._state.people.held(job.owner)}"
         if job.entry and (names := [member.name for member in job.entry.reserved]):
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            return f"it has reserved {', '.join(names[:3])}{more}, and starts there when enough is free"
-        return self._workloads[job].why_full()
+            reserved = f"it has reserved {', '.join(names[:3])}{more}, and starts there when enough is free"
+            return reserved + self._holders(job)
+        return self._workloads[job].why_full() + self._holders(job)
+
+    def _holders(self, job: OpenJob) -> str:
+        """Names the users who hold the most of the members that the job waits for, and their jobs."""
+        slots: dict[str, list[Slot]] = {}
+        for name in job.eligible:
+            for slot in self._state.members[name].slots.values():
+                if slot.job.user:
+                    slots.setdefault(slot.job.user, []).append(slot)
+        held = {user: Holdings.of(slot.claim for slot in own) for user, own in slots.items()}
+        wants_devices = bool(job.document.slot_needs.device_count)
+        order = sorted(
+            held, key=lambda user: (-held[user].device_millis * wants_devices, -held[user].weight, user)
+        )
+        parts = []
+        for user in order[:_MAX_NAMED]:
+            ids = sorted({slot.job.id for slot in slots[user]})
+            named = ", ".join(map(str, ids[:_MAX_NAMED])) + (", ..." if len(ids) > _MAX_NAMED else "")
+            parts.append(f"; {user} holds {held[user]} (job{'s' if len(ids) > 1 else ''} {named})")
+        return "".join(parts)
 
     def _transfers(self, job: OpenJob) -> list[Transfer]:
         """Adds up the job's transfers of each kind, over all members."""
@@ -270,4 +312,5 @@ class Announcer:
         counts = status["succeeded"], status["failed"], status["running"]
         if event == "state" or counts != self._counts.get(job, (0, 0, 0)):
             self._counts[job] = counts
-            self._state.journal.emit(Announce(status | {"event": event, "job": job}))
+            listeners = self._state.people.listeners(record)
+            self._state.journal.emit(Announce(status | {"event": event, "job": job}, listeners))

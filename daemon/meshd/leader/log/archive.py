@@ -34,6 +34,8 @@ class ArchivedJob(NamedTuple):
     packed: bytes
     # Nothing of it is left to fetch.
     spare: bool = False
+    owner: str | None = None
+    sizes: dict[str, int] | None = None
 
 
 class PartContent(WireModel):
@@ -71,6 +73,8 @@ class Archive(Mapping[int, JobRecord]):
             record.owns,
             codec.pack(record.model_dump(exclude_none=True, by_alias=True)),
             spare=bool(admitted.rejected) or record.unfetched == "nothing",
+            owner=record.owner,
+            sizes=record.sizes or None,
         )
         if entry.job not in self._part_of and (not self._parts or len(self._parts[-1].jobs) >= _PART_JOBS):
             self._parts.append(_Part())

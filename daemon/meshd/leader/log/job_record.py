@@ -15,6 +15,7 @@ from meshd.leader.log.indexes import ReplicaExit, ResultIndex, RunHistory, Trace
 from meshd_protocol.job import JobDocument, JobState, unpacked_job
 from meshd_protocol.journal import Admitted, Judged
 from meshd_protocol.models import WireModel
+from meshd_protocol.people import SHARED
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
 
@@ -176,6 +177,30 @@ class JobRecord(BaseModel):
     @property
     def final(self) -> bool:
         return self.ended_clock is not None
+
+    @property
+    def owner(self) -> str | None:
+        """The person whose limits it counts toward."""
+        return self.admitted.owner or None
+
+    @property
+    def user(self) -> str | None:
+        """Its owner, or else the name that it was submitted under."""
+        return self.owner or (self.document.user if self.admitted.spec else None)
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        """The people that it belongs to. A job of format 1 is the shared login's, and its `user`'s."""
+        if self.admitted.owner is None:
+            return tuple(filter(None, (SHARED, self.user)))
+        return (self.owner,) if self.owner else ()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By token, the bytes that its owner is charged for."""
+        return (
+            self.admitted.sizes | {self.admitted.token: self.size} if self.owner and not self.emptied else {}
+        )
 
     @property
     def unsettled(self) -> Ranges:

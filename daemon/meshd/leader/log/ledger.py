@@ -1,7 +1,7 @@
 """The durable state. A live leader and a replay both build it with `apply` and `fold`, in one order."""
 
 from bisect import bisect_left, insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from functools import partial
 
@@ -15,6 +15,7 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import STORE_VERSION, Record, SnapshotPart
 from meshd_protocol.messages import Holding, Incarnation
+from meshd_protocol.people import Person
 from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
 
@@ -44,6 +45,8 @@ class Snapshot(BaseModel):
     # Format 1 has the ended jobs here, and no parts.
     ended: list[ArchivedJob] = []
     last_freed: list[str] = []
+    people: list[Person] = []
+    usage: dict[str, float] = {}
 
 
 class Ledger:
@@ -66,6 +69,12 @@ class Ledger:
         self._owners: dict[str, int] = {}
         # The tokens that were last left without a job. Their purge may have been cut short, early or undone.
         self.last_freed: deque[str] = deque(maxlen=1000)
+        self.people: dict[str, Person] = {}
+        self.admins: list[str] = []
+        self.usage: dict[str, float] = {}
+        # By person, their bytes in the store; and by token, to whom how many of those are charged.
+        self.stored: Counter[str] = Counter()
+        self._charges: dict[str, tuple[str, int]] = {}
         # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
         self._packed: dict[int, bytes] = {}
 
@@ -75,16 +84,20 @@ class Ledger:
         self.results_seq, self.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
         self.members = {member.incarnation.name: member for member in snapshot.members}
         self.last_freed.extend(snapshot.last_freed)
+        self.usage = snapshot.usage
+        self._put_people(snapshot.people)
         for packed in snapshot.jobs:
             job = codec.decode(JobRecord, packed)
             self.open[job.admitted.job], self._packed[job.admitted.job] = job, packed
             self._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
+            self._charge(job.owner, job.sizes)
         for each in snapshot.ended:
             self._archive_for(each).restore([each], None)
         for stored, entries in parts:
             self._archive_for(entries[0]).restore(entries, stored)
         for each in self.ended():
             self._index(each.job, each.key, each.aliases, each.owns)
+            self._charge(each.owner, each.sizes or {})
         self.ids = sorted([*self.open, *self.finished, *self.rejected])
 
     def snapshot(self) -> bytes:
@@ -101,6 +114,8 @@ class Ledger:
             jobs=list(self._packed.values()),
             members=list(self.members.values()),
             last_freed=list(self.last_freed),
+            people=list(self.people.values()),
+            usage=self.usage,
         )
         return codec.pack(snapshot.model_dump(exclude_defaults=True))
 
@@ -144,7 +159,9 @@ class Ledger:
         job = self.open.get(batch.job) if batch else None
         if batch is None or job is None or job.admitted.token != batch.token:
             return None
-        return self._changing(batch.job).fold(seq, batch)
+        folded = self._changing(batch.job).fold(seq, batch)
+        self._charge(job.owner, {batch.token: job.size})
+        return folded
 
     def apply(self, record: Record) -> None:
         self.clock = record.clock
@@ -171,6 +188,8 @@ class Ledger:
                 self._join(change.member)
             case journal.Snapshotted():
                 self._note_snapshot(change)
+            case journal.PersonChanged() | journal.Usage():
+                self._change_people(change)
             case journal.Pulse():
                 pass
             case _:
@@ -201,6 +220,7 @@ class Ledger:
             self._save(earlier)
         self._save(job)
         self._index(change.job, change.key, (), job.owns)
+        self._charge(job.owner, change.sizes)
         insort(self.ids, change.job)
 
     def _alias(self, change: journal.Aliased) -> None:
@@ -278,6 +298,25 @@ class Ledger:
             if not self._owners[token]:
                 del self._owners[token]
                 self.last_freed.append(token)
+                if charge := self._charges.pop(token, None):
+                    self.stored[charge[0]] -= charge[1]
+
+    def _charge(self, owner: str | None, sizes: dict[str, int]) -> None:
+        """Counts what is stored under each token, once, for the first person whose job needs it."""
+        for token, size in sizes.items() if owner else ():
+            payer, before = self._charges.get(token, (owner or "", 0))
+            self._charges[token] = payer, size
+            self.stored[payer] += size - before
+
+    def _change_people(self, change: journal.PersonChanged | journal.Usage) -> None:
+        if isinstance(change, journal.Usage):
+            self.usage = change.averages
+        else:
+            self._put_people([change.person])
+
+    def _put_people(self, people: Iterable[Person]) -> None:
+        self.people.update((each.name, each) for each in people)
+        self.admins = [name for name, each in self.people.items() if each.admin]
 
     def _join(self, incarnation: Incarnation) -> None:
         member = self.members.setdefault(incarnation.name, MemberRecord(incarnation=incarnation))

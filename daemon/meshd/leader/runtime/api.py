@@ -31,8 +31,8 @@ class ApiServer:
     _store: Store
     _cache: ResultCache
     _uploads: Uploads
-    # Takes a request and its message id to the state machine, and returns the answer.
-    _ask: Callable[[api.Request | Submit, str | None], Awaitable[Any]]
+    # Takes a request, its message id and its caller to the state machine, and returns the answer.
+    _ask: Callable[[api.Request | Submit, str | None, str | None], Awaitable[Any]]
     _feed: Callable[[Delivered], None]
 
     def __post_init__(self) -> None:
@@ -75,23 +75,23 @@ class ApiServer:
             link.publish(message.reply, fitted(answer, codec.format_of(message.data)))
 
     async def _answer(self, message: BusMessage) -> dict[str, Any]:
-        verb = message.subject.rpartition(".")[2]
+        verb, caller = message.subject.rpartition(".")[2], self._store.subjects.caller(message.subject)
         # Only the id is passed on. Some other headers can disable a replicated stream.
         message_id = (message.headers.get(MESSAGE_ID) or message.headers.get(REQUEST_ID, ""))[:200] or None
         request: api.Request | Submit
         if verb == "submit":
             request = Submit(message.data)
         elif verb == "upload":
-            return await self._uploads.receive(codec.load(message.data or b"{}"), message_id)
+            return await self._uploads.receive(message.data or b"{}", message_id, caller)
         elif verb in api.VERBS and issubclass(model := api.VERBS[verb].request, api.Request):
             request = validate(model, codec.load(message.data or b"{}"))
         else:
             raise invalid(f"unknown request {verb[:40]!r}; choose from {', '.join(api.VERBS)}")
-        answer = await self._ask(request, message_id)
-        return await self._complete(request, answer, codec.format_of(message.data))
+        answer = await self._ask(request, message_id, caller)
+        return await self._complete(request, caller, answer, codec.format_of(message.data))
 
     async def _complete(
-        self, request: api.Request | Submit, answer: Any, form: codec.Format
+        self, request: api.Request | Submit, caller: str | None, answer: Any, form: codec.Format
     ) -> dict[str, Any]:
         """Fills in what the state machine has only planned."""
         match request, answer:
@@ -104,7 +104,7 @@ class ApiServer:
                     self._feed(Delivered(page.status.id))
                 return sent
             case api.LogsRequest() as logs, RunsPlan() as runs:
-                return await self._inspector.logs(runs, logs, form, lambda: self._ask(logs, None))
+                return await self._inspector.logs(runs, logs, form, lambda: self._ask(logs, None, caller))
             case _, RunsPlan(item=item) as runs if item:
                 return (await self._inspector.status(runs, item)).model_dump()
             case api.DownloadRequest() as download, ObjectsPlan(tokens):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from meshd.base.logs import Logger
 from meshd.bus.link import BusError
-from meshd.bus.stream import FENCE, MESSAGE_ID, Reader, StoredMessage, Stream, StreamFullError
+from meshd.bus.stream import FENCE, MESSAGE_ID, REQUEST_ID, Reader, StoredMessage, Stream, StreamFullError
 from meshd.leader import events
 from meshd.leader.log.replay import JournalMessage
 from meshd.leader.log.writer import Append, Inspect, JournalTail
@@ -28,10 +28,10 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
             return await _append(store, operation)
         case Inspect():
             return await _inspect(store)
-        case events.StoreSubmission(data, message_id, retry_of):
-            headers = {RETRIES: retry_of} if retry_of else {}
-            ack = await store.submissions.append(store.subjects.submit, data, id=message_id, headers=headers)
-            return ack.seq
+        case events.StoreSubmission():
+            return await _store_submission(store, operation)
+        case events.NewPassword():
+            return secrets.token_hex(24)
         case events.StoreInputs():
             return await _store_inputs(store, operation)
         case events.FindUploads():
@@ -79,6 +79,18 @@ async def _inspect(store: Store) -> JournalTail | None:
     except BusError:
         return None
     return JournalTail(last.seq, last.headers.get(MESSAGE_ID, "")) if last else JournalTail(0, "")
+
+
+async def _store_submission(store: Store, submission: events.StoreSubmission) -> int:
+    subjects, message_id = store.subjects, submission.message_id
+    headers = {RETRIES: submission.retry_of} if submission.retry_of else {}
+    if submission.caller:
+        subjects = subjects.sent_by(submission.caller)
+        # The stream would take one person's message id for another's. The leader tells them apart.
+        headers, message_id = headers | ({REQUEST_ID: message_id} if message_id else {}), None
+    return (
+        await store.submissions.append(subjects.submit, submission.data, id=message_id, headers=headers)
+    ).seq
 
 
 async def _store_inputs(store: Store, operation: events.StoreInputs) -> str:

@@ -29,7 +29,17 @@ from meshd.store.streams import Store, erase
 from meshd_protocol.answers import StreamUse
 from meshd_protocol.api import Request
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.messages import Beacon, Busy, Epoch, Heartbeat, Inventory, Perf, Sized
+from meshd_protocol.messages import (
+    Beacon,
+    Busy,
+    Epoch,
+    FolderAnswer,
+    Heartbeat,
+    Inventory,
+    LoginsHeld,
+    Perf,
+    Sized,
+)
 from meshd_protocol.subjects import Subjects
 
 _RETRY_SECONDS = 0.1
@@ -87,7 +97,7 @@ class LeaderRuntime:
                 if (answer := self._asked.get(output.ticket)) and not answer.done():
                     answer.set_result(output.answer)
             case events.Announce():
-                self._publisher.announce(output.event)
+                self._publisher.announce(output)
             case events.ReadyForSubmission():
                 self._ready_for_submission.set()
             case events.AdoptionOver():
@@ -108,9 +118,12 @@ class LeaderRuntime:
         inbox.listen(subjects.every_member(Inventory.topic), Inventory, feed)
         inbox.listen(subjects.every_member(Perf.topic), Perf, feed)
         scope.listen(subjects.every_member(Sized.topic), Sized, feed)
+        scope.listen(subjects.every_member(FolderAnswer.topic), FolderAnswer, feed)
+        scope.listen(subjects.logins_held, LoginsHeld, feed)
         self._streams.watch()
         server = ApiServer(scope, self._store, self._cache, self._uploads, self._ask, feed)
         scope.subscribe(subjects.api("*"), server.receive)
+        scope.subscribe(subjects.sent_by(None).api("*"), server.receive)
         self._results.position, self._submissions.position = results_seq, submissions_seq
         scope.start(self._follow(self._results))
         scope.start(self._follow(self._submissions))
@@ -173,7 +186,7 @@ class LeaderRuntime:
     async def _on_submission(self, message: StoredMessage) -> None:
         await self._time_slice.share()
         self._ready_for_submission.clear()
-        headers = message.headers
+        headers, caller = message.headers, self._store.subjects.caller(message.subject)
         submission = events.SubmissionRead(
             message.seq,
             message.data,
@@ -181,19 +194,23 @@ class LeaderRuntime:
             token=secrets.token_hex(8),
             retry_of=headers.get(operations.RETRIES),
             message_id=headers.get(REQUEST_ID) or headers.get(MESSAGE_ID),
-            may_repeat=REQUEST_ID in headers,
+            may_repeat=REQUEST_ID in headers or caller is not None,
+            caller=caller,
         )
         self.feed(submission)
         await self._ready_for_submission.wait()
 
     async def _ask(
-        self, request: Request | events.Submit | events.BeginUpload, message_id: str | None
+        self,
+        request: Request | events.Submit | events.BeginUpload,
+        message_id: str | None,
+        caller: str | None,
     ) -> Any:
         """Returns the state machine's answer to a request, or raises its error."""
         ticket = next(self._tickets)
         future = self._asked[ticket] = asyncio.Future[events.Answer]()
         try:
-            self.feed(events.Asked(ticket, request, message_id))
+            self.feed(events.Asked(ticket, request, message_id, caller))
             answer = await future
         finally:
             del self._asked[ticket]
@@ -208,21 +225,23 @@ class EventPublisher:
     def __init__(self, scope: Scope, subjects: Subjects) -> None:
         self._link = scope.link
         self._subjects = subjects
-        self._events: list[dict[str, Any]] = []
+        self._events: list[events.Announce] = []
         scope.at_end(self._publish)
 
-    def announce(self, event: dict[str, Any]) -> None:
-        if event["state"].final:
+    def announce(self, announcement: events.Announce) -> None:
+        if announcement.event["state"].final:
             asyncio.get_running_loop().call_soon(self._publish)
         elif not self._events:
             asyncio.get_running_loop().call_later(_ANNOUNCE_SECONDS, self._publish)
-        self._events.append(event)
+        self._events.append(announcement)
 
     def _publish(self) -> None:
         pending, self._events = self._events, []
         with self._link.one_write():
-            for event in pending:
-                self._link.publish(self._subjects.events(event["job"]), json.dumps(event).encode())
+            for each in pending:
+                data = json.dumps(each.event).encode()
+                for subjects in (self._subjects, *map(self._subjects.sent_to, each.listeners)):
+                    self._link.publish(subjects.events(each.event["job"]), data)
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ Free slots are filled first, one at a time, so that the order among users is rec
 Then a second lease is queued behind short items, so that their slots never wait for the leader.
 """
 
+from meshd.leader.scheduler.preemption import Preemption
 from meshd.leader.state.agenda import Timer
 from meshd.leader.state.entities import Member, OpenJob, QueueEntry, Slot
 from meshd.leader.state.leader_state import LeaderState
@@ -14,6 +15,7 @@ from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.capacity import claim_for
 from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.lease_size import target_seconds
+from meshd.scheduling.shares import Holdings
 
 # Filling a large fleet takes several events, so that beacons and heartbeats get their turn.
 _MAX_SLOTS_AN_EVENT = 200
@@ -76,7 +78,9 @@ class Scheduler:
         wanted = {each for each in queue.classes if each.may_fit} - full
         for job in queue.in_order(wanted.__contains__) if wanted else ():
             workload = self._workloads[job]
-            if members := workload.grant_slot(self._placer):
+            if workload.over_limit():
+                self._placer.give_up(job)
+            elif members := workload.grant_slot(self._placer):
                 if job.at_cap or not workload.leasable:
                     queue.remove(job)
                 else:
@@ -111,6 +115,8 @@ class Scheduler:
     def _may_keep(self, member: Member, slot: Slot) -> bool:
         """Whether the slot may go on. It is left to drain if a job that goes first could use its claim."""
         queue, freed = self._state.queue, member.capacity_without([slot])
+        if self._state.people.claim_excess(slot.job.owner, Holdings()):
+            return False
         if not queue.capacity_for(slot.job, member, freed).admits(slot.claim, member.profile.devices):
             return False
         own_key, passed = queue.key(slot.job), set[SchedulingClass]()
@@ -119,7 +125,9 @@ class Scheduler:
                 break
             # A job that needs more than this member says so with a reservation.
             document = other.scheduling_class.document
-            if self._workloads[other].fits_one_member and claim_for(document, member.view, freed):
+            workload = self._workloads[other]
+            may_start = other.owner == slot.job.owner or not workload.over_limit()
+            if may_start and workload.fits_one_member and claim_for(document, member.view, freed):
                 return False
             passed.add(other.scheduling_class)
         return True
@@ -138,6 +146,7 @@ def review_reservations(state: LeaderState, workloads: Workloads) -> None:
         if workload.job.entry:
             _review(state, workload, workload.job.entry)
     if firsts:
+        Preemption(state, workloads).run()
         # The order changes with time, and with it whom a reservation binds.
         state.agenda.ask_for_dispatch(state.queue.reserved)
         state.timers.set(state.now + _PERIOD, state.agenda.ask_for_reservations, Timer.RESERVE)
@@ -145,6 +154,9 @@ def review_reservations(state: LeaderState, workloads: Workloads) -> None:
 
 def _review(state: LeaderState, workload: Workload, entry: QueueEntry) -> None:
     job, scheduling_class, queue = workload.job, workload.job.scheduling_class, state.queue
+    if workload.over_limit():
+        queue.unreserve(entry)
+        return
     if not all(member.name in job.eligible for member in entry.reserved):
         queue.unreserve(entry)
     if state.now >= scheduling_class.reserve_at and (not entry.reserved or state.now >= entry.review_at):

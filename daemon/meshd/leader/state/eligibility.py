@@ -105,6 +105,12 @@ class EligibilityTable:
             del job.refusals[member]
             self._reclassify(job)
 
+    def drop_cwd(self, job: OpenJob) -> None:
+        """Lets a job run without its `cwd`, on the members that could not enter it."""
+        job.without_cwd = True
+        job.refusals = {member: each for member, each in job.refusals.items() if not each.cwd}
+        self._reclassify(job)
+
     def mark(self, member: Member, job: OpenJob, why: str) -> None:
         """Keeps the job's program away from the member for a while."""
         program, until = job.document.program_key, self._journal.clock + MARK_SECONDS

@@ -16,6 +16,7 @@ from meshd.leader.log.ledger import MemberRecord
 from meshd.leader.state.lease_states import GangState, LeaseState
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.classes import SchedulingClass
+from meshd.scheduling.shares import Holdings
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.messages import Availability, Heartbeat, Holding, Incarnation, Inventory, Refusal
@@ -225,10 +226,13 @@ class OpenJob:
     scheduling_class: SchedulingClass
     # By member.
     refusals: dict[str, Refusal] = field(default_factory=dict)
+    # No member can enter its `cwd`, which is optional.
+    without_cwd: bool = False
 
     # Written by JobTable.
     # It is `no_overlap`, and the last leader's leases may not have run out yet.
     held_back: bool = False
+    was_queued: bool = False
     # The open jobs that it comes after.
     blockers: set[int] = field(default_factory=set)
 
@@ -249,6 +253,16 @@ class OpenJob:
     # Written by JobQueue.
     # Set while it waits for a slot.
     entry: QueueEntry | None = None
+    held: Holdings = field(default_factory=Holdings)
+
+    @property
+    def owner(self) -> str | None:
+        return self.record.owner
+
+    @property
+    def user(self) -> str:
+        """Whose share of the fleet it counts in."""
+        return self.document.user or ""
 
     @property
     def eligible(self) -> set[str]:

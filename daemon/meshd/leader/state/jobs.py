@@ -1,5 +1,7 @@
 """The open jobs, and which of them wait for which."""
 
+from collections import Counter
+
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import Ledger
 from meshd.leader.state.agenda import Agenda
@@ -19,7 +21,9 @@ class JobTable(Table[int, OpenJob]):
         # By job id, the jobs that come after it.
         self._dependents: dict[int, list[OpenJob]] = {}
         self.no_overlap: dict[int, OpenJob] = {}
+        self.preemptible: dict[int, OpenJob] = {}
         self.with_deadline: set[int] = set()
+        self.by_owner: Counter[str | None] = Counter()
 
     def find(self, job_id: int, token: str | None = None) -> OpenJob | None:
         """The open job with this id. A member's message also gives the token, since an id can be reused."""
@@ -51,7 +55,15 @@ class JobTable(Table[int, OpenJob]):
             self.with_deadline.add(job.id)
         if document.no_overlap:
             self.no_overlap[job.id] = job
+        if document.may_be_preempted:
+            self.preemptible[job.id] = job
+        self.by_owner[job.owner] += 1
         return job
+
+    def first_queued(self, job: OpenJob) -> bool:
+        """Notes that the job is in the queue, and returns whether that is new."""
+        first, job.was_queued = not job.was_queued, True
+        return first
 
     def stop_holding_back(self, job: OpenJob) -> None:
         job.held_back = False
@@ -68,6 +80,8 @@ class JobTable(Table[int, OpenJob]):
         """Takes out a job that has ended, and returns the open jobs that waited for it."""
         del self._rows[job.id]
         self.no_overlap.pop(job.id, None)
+        self.preemptible.pop(job.id, None)
+        self.by_owner[job.owner] -= 1
         self.with_deadline.discard(job.id)
         dependents = list(filter(self.is_open, self._dependents.pop(job.id, ())))
         for dependent in dependents:

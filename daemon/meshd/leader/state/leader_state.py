@@ -10,6 +10,7 @@ from meshd.leader.state.journal import Journal
 from meshd.leader.state.leases import LeaseTable
 from meshd.leader.state.members import MemberTable
 from meshd.leader.state.orders import OrderBook
+from meshd.leader.state.people import PeopleTable
 from meshd.leader.state.queue import JobQueue
 from meshd_protocol.messages import Epoch, Incarnation
 from meshd_protocol.subjects import Subjects
@@ -39,9 +40,9 @@ class LeaderState:
         self.members = members = MemberTable(journal, settings.me, silent_for)
         self.jobs = jobs = JobTable(journal.ledger, agenda, members)
         self.eligibility = EligibilityTable(journal, agenda, self.timers, members, jobs)
-        self.queue = JobQueue(journal, agenda, jobs)
+        self.people = PeopleTable(journal.ledger)
+        self.queue = JobQueue(journal, agenda, jobs, self.people)
         self.leases = LeaseTable(epoch, journal, agenda, self.orders, members, jobs, self.queue)
-        self._store_room = 2**61
 
     @property
     def now(self) -> float:
@@ -51,7 +52,7 @@ class LeaderState:
     def job_quota(self) -> int:
         """The bytes that one job may store."""
         chosen = self.settings.quotas.job_bytes
-        return self._store_room if chosen is None else chosen
+        return self.people.store_room if chosen is None else chosen
 
     def set_store_room(self, room: int) -> None:
-        self._store_room = room
+        self.people.store_room = room

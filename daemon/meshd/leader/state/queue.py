@@ -6,24 +6,26 @@ from meshd.leader.state.agenda import Agenda
 from meshd.leader.state.entities import Member, OpenJob, QueueEntry, Reservation
 from meshd.leader.state.jobs import JobTable
 from meshd.leader.state.journal import Journal
+from meshd.leader.state.people import PeopleTable
 from meshd.scheduling.backlog import Backlog, QueueKey
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.classes import SchedulingClass
-from meshd_protocol.resources import WHOLE, Claim
+from meshd.scheduling.shares import Holdings
+from meshd_protocol.journal import Usage
+from meshd_protocol.resources import Claim
 
 # A review of reservations visits every class. Beyond these, a new one waits for the next that is due.
 _FEW_CLASSES = 16
 _FIRST_PATIENCE = 5.0
-# In a user's share of the fleet, a whole device counts as this many CPUs.
-_CPUS_A_DEVICE = 8
 
 
 class JobQueue:
-    def __init__(self, journal: Journal, agenda: Agenda, jobs: JobTable) -> None:
+    def __init__(self, journal: Journal, agenda: Agenda, jobs: JobTable, people: PeopleTable) -> None:
         self._journal = journal
         self._agenda = agenda
         self._jobs = jobs
-        self._backlog = Backlog[SchedulingClass]()
+        self._backlog = Backlog[SchedulingClass](journal.ledger.usage, journal.now)
+        self._people = people
         self.reserved: set[str] = set()
 
     @property
@@ -37,7 +39,7 @@ class JobQueue:
 
     def key(self, job: OpenJob) -> QueueKey:
         """Where the job stands, or would stand if it were waiting. Lower goes first."""
-        return self._backlog.key(job.id, job.document.priority, job.document.user or "", self._journal.now)
+        return self._backlog.key(job.id, job.document.priority, job.user, self._journal.now)
 
     def add(self, job: OpenJob, retry_group: Hashable) -> None:
         """Queues a job, or moves it. `retry_group` is from its workload."""
@@ -51,7 +53,7 @@ class JobQueue:
             kind.may_fit |= self.reserved & job.eligible
         if kind not in self.classes and len(self.classes) < _FEW_CLASSES:
             self._agenda.ask_for_reservations()
-        user, overdue = document.user or "", job.entry.overdue
+        user, overdue = job.user, job.entry.overdue
         self._backlog.add(job.id, document.priority, user, kind, overdue=overdue, group=retry_group)
 
     def remove(self, job: OpenJob) -> None:
@@ -77,9 +79,18 @@ class JobQueue:
 
     def charge(self, job: OpenJob, claim: Claim, sign: int) -> None:
         """Counts a slot that begins (1) or ends (-1) in its user's share of the fleet."""
-        devices = sum(each.millis or WHOLE // 2 for each in claim.devices)
-        weight = sign * (claim.millicpus + _CPUS_A_DEVICE * devices)
-        self._backlog.charge(job.document.user or "", weight, self._journal.now)
+        change = Holdings.of([claim]) * sign
+        job.held += change
+        self._people.count(job.owner, change)
+        self._backlog.charge(job.user, change.weight, self._journal.now)
+
+    def standing(self, user: str) -> float:
+        """What the user holds now, plus their average of late."""
+        return self._backlog.standing(user, self._journal.now)
+
+    def record_usage(self) -> None:
+        """Journals the users' averages, so that the next leader's fair share goes on from them."""
+        self._journal.record(Usage(averages=self._backlog.averages(self._journal.now)))
 
     def reserve(
         self, job: OpenJob, entry: QueueEntry, claims: Mapping[Member, Claim], *, outsized: bool

@@ -17,6 +17,7 @@ from meshd.leader.state.leases import uncontested
 from meshd.leader.workloads.placer import Placer, Target, target_on
 from meshd.scheduling.capacity import others_hold
 from meshd.scheduling.lease_size import Pace, overrun_seconds, target_seconds, within_chunks
+from meshd.scheduling.shares import Holdings
 from meshd_protocol.answers import Endpoint
 from meshd_protocol.journal import Evicted
 from meshd_protocol.messages import Eviction, Grant, Sized
@@ -69,6 +70,19 @@ class Workload(ABC):
     def grant_slot(self, placer: Placer) -> list[Member]:
         """Grants the job's next slot, and returns the members that it is on: none if it fits nowhere."""
 
+    def over_limit(self) -> str | None:
+        """The limit of its owner's that keeps the job from another slot now."""
+        state, owner = self.state, self.job.owner
+        if not state.people.has_claim_limit(owner):
+            return None
+        if state.members.awaited:
+            return "a new leader is counting what its owner holds"
+        return state.people.claim_excess(owner, Holdings.least_for(self.job.document))
+
+    def has_work_for(self, member: Member) -> bool:
+        """Whether it would take a slot on that member."""
+        return True
+
     def wants_prefetch(self, member: Member) -> bool:
         """Whether a second lease should wait behind the running one in the job's slots on this member."""
         return False
@@ -108,7 +122,7 @@ class Workload(ABC):
         """Acts on a member's notice that it stopped items which had started."""
         job = self.job
         if not job.record.outcome and (items := eviction.items & job.record.unsettled):
-            self.state.journal.record(Evicted(job=job.id, member=member.name, items=items))
+            self._record_eviction(member, items)
 
     def blame_for_loss(self, lease: Lease) -> Ranges:
         """Returns the items that may have taken down the lost member on which this lease ran."""
@@ -172,16 +186,25 @@ class Workload(ABC):
         if chunks := admitted.chunks:
             items, chunks = within_chunks(items, chunks, self.job.document.batch or 1)
         lease = state.leases.grant(self.job, member, items, claim, slot, part)
+        own_quota = state.people.limits(self.job.owner).max_bytes
         grant = Grant(
             lease=lease.holding,
             attempt=work.attempt,
             start=work.start,
-            quota=state.job_quota,
+            quota=state.job_quota if own_quota is None else min(own_quota, state.job_quota),
             chunks=chunks,
             lineage=admitted.lineage,
+            uploaders=admitted.uploaders,
+            without_cwd=self.job.without_cwd,
             overrun=overrun_seconds(pace, len(items), target_seconds(state.leases.slots_held)),
         )
         state.orders.grant(lease, grant.model_copy(update=extras) if extras else grant)
+
+    def _record_eviction(self, member: Member, items: Ranges) -> None:
+        job, journal = self.job, self.state.journal
+        journal.record(Evicted(job=job.id, member=member.name, items=items))
+        which = {"index": next(job.document.indexes.of(items)), "count": len(items)}
+        journal.log("info", "items evicted", job=job.id, user=job.record.user, member=member.name, **which)
 
     def _cheapest_targets(self, members: Iterable[Member], limit: int | None) -> list[Target]:
         """Sorts the first `limit` members that could hold a slot of the job by how long that will take."""

@@ -55,6 +55,8 @@ class BatchWorkload(Workload):
     def grant_slot(self, placer: Placer) -> list[Member]:
         fits_somewhere = False
         for placement in placer.best_first(self.job):
+            if not self.state.people.admits(self.job.owner, [placement.claim]):
+                continue
             fits_somewhere, member = True, placement.member
             if work := self._next_work(member):
                 placer.prefer(self.job, member)
@@ -63,6 +65,9 @@ class BatchWorkload(Workload):
         if not fits_somewhere:
             placer.give_up(self.job)
         return []
+
+    def has_work_for(self, member: Member) -> bool:
+        return self._next_work(member) is not None
 
     def wants_prefetch(self, member: Member) -> bool:
         target = lease_size.target_seconds(self.state.leases.slots_held)

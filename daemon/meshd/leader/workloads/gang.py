@@ -14,7 +14,7 @@ from meshd.leader.state.lease_states import BREAKING_UP, GangState, LeaseState
 from meshd.leader.workloads.base import CHOICE, Work, Workload
 from meshd.leader.workloads.placer import Placement, Placer, Target
 from meshd.scheduling.picks import gang_shortfall, pick_gang
-from meshd_protocol.journal import Evicted, Judged
+from meshd_protocol.journal import Judged
 from meshd_protocol.messages import Eviction
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.resources import Part, Peer
@@ -33,10 +33,7 @@ class GangWorkload(Workload):
         fitting = self._best_first(placer, self._shunned(item)) if enough else ()
         profiles = (seen.setdefault(each.member.name, each).member.profile for each in fitting)
         chosen = pick_gang(job.document, profiles)
-        if not chosen:
-            placer.give_up(job)
-            return []
-        return self._grant_parts(item, [seen[each.name] for each in chosen], {})
+        return self._grant_parts(placer, item, [seen[each.name] for each in chosen or ()], {})
 
     def reservation_targets(self, members: Iterable[Member]) -> list[Target]:
         document, members = self.job.document, filter(has_passing_port, members)
@@ -131,7 +128,12 @@ class GangWorkload(Workload):
         for _, names in groupby(sorted(self.job.scheduling_class.may_fit, key=tier), tier):
             yield from placer.best_first(self.job, set(names), has_free_port)
 
-    def _grant_parts(self, item: int, by_rank: list[Placement], extras: dict[str, object]) -> list[Member]:
+    def _grant_parts(
+        self, placer: Placer, item: int, by_rank: list[Placement], extras: dict[str, object]
+    ) -> list[Member]:
+        if not by_rank or not self.state.people.admits(self.job.owner, (each.claim for each in by_rank)):
+            placer.give_up(self.job)
+            return []
         work, gang, members = self._work(item), self.state.leases.next_id, [each.member for each in by_rank]
         peers = [
             Peer(member=member.name, address=member.profile.address, port=_port(member, f"{gang}-{rank}"))
@@ -168,7 +170,7 @@ class GangWorkload(Workload):
         job = self.job
         if gang.state is not GangState.INTERRUPTED and not job.record.outcome:
             if gang.started and self._is_unsettled(gang):
-                self.state.journal.record(Evicted(job=job.id, member=member.name, items=gang.items))
+                self._record_eviction(member, gang.items)
             self.state.leases.break_gang(job, gang, interrupted=True)
             self._excuse(gang)
 

@@ -66,7 +66,7 @@ class ModelWorkload(ServiceWorkload):
             placer.give_up(job)
             return []
         candidate, by_rank = found
-        return self._grant_parts(item, by_rank, {"model": self._model, "placement": candidate})
+        return self._grant_parts(placer, item, by_rank, {"model": self._model, "placement": candidate})
 
     def reservation_targets(self, members: Iterable[Member]) -> list[Target]:
         usable = filter(has_passing_port, members)

@@ -105,7 +105,14 @@ class ServiceWorkload(GangWorkload):
         rest = min(_MAX_BACKOFF, _MIN_BACKOFF * 2 ** min(streak, 16))
         restart = partial(self._end_backoff, replica)
         state.timers.set(state.now + rest, restart, Timer.BACKOFF, job.id, replica)
-        fields = {"job": job.id, "index": replica, "member": batch.member, "why": why, "rest": rest}
+        fields = {
+            "job": job.id,
+            "user": job.record.user,
+            "index": replica,
+            "member": batch.member,
+            "why": why,
+            "rest": rest,
+        }
         state.journal.log("warning", "replica ended", **fields)
 
     def _end_backoff(self, replica: int) -> None:

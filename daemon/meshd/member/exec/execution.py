@@ -10,6 +10,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from meshd.base.clock import now
+from meshd.member.accounts import Accounts
 from meshd.member.core.events import Progress, Run, Shed
 from meshd.member.exec import workloads
 from meshd.member.exec.batches import INLINE_BYTES, ItemResults
@@ -83,6 +84,7 @@ def _select(values: list[Any], offset: int, items: Ranges) -> list[Any]:
 class ExecutionContext:
     """What all of a member's leases share."""
 
+    accounts: Accounts
     launcher: Launcher
     pool: RunnerPool
     inputs: InputCache
@@ -141,11 +143,12 @@ class LeaseExecution:
 
     async def _prepare(self) -> tuple[Launch, Runner]:
         run, context = self._run, self._context
-        launch = context.launcher.launch(run)
+        account = await context.accounts.of(run.job.person)
+        launch = context.launcher.launch(run, account)
         runner = self._runner = context.pool.acquire(launch, run.present)
         if wants_scratch(run.job):
-            runner.scratch = runner.scratch or await Scratch.create(context.workspace, run)
-            launch = context.launcher.launch(run, runner.scratch)
+            runner.scratch = runner.scratch or await Scratch.create(context.workspace, run, account)
+            launch = context.launcher.launch(run, account, runner.scratch)
         if run.devices or launch.claim.memory:
             await context.pool.wait_for_release(launch)
         if (port := launch.claim.port) is not None:

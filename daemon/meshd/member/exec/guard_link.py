@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import os
-import pwd
 import socket
 import subprocess
 import sys
@@ -19,9 +18,10 @@ import psutil
 from meshd.base.clock import now
 from meshd.config.daemon import Config
 from meshd.guard import tree
+from meshd.guard.account import Account
 from meshd.guard.cgroups import Cgroup
 from meshd.guard.channel import GuardChannel
-from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.errors import ErrorCode, MeshdError
 
 # Long enough for the kernel to free the memory of a very large process.
 _STUCK_SECONDS = 15
@@ -44,17 +44,11 @@ class RunnerExit:
 
 class GuardLink:
     def __init__(self, config: Config, member_id: str, lock: int) -> None:
-        if config.run.user:
-            try:
-                pwd.getpwnam(config.run.user)
-            except KeyError:
-                raise invalid(f"run.user: this machine has no account named {config.run.user!r}") from None
         settings = {
             "member_id": member_id,
             "hang_seconds": config.timings.lease,
             "stuck_seconds": _STUCK_SECONDS,
             "idle": config.owner.policy != "off",
-            "user": config.run.user,
             "cgroups": config.run.cgroups,
         }
         # If the guard itself is killed, its runners fall to this process, which kills them as it ends.
@@ -118,12 +112,12 @@ class GuardLink:
         return self._cpu_seconds
 
     def spawn(
-        self, argv: list[str], env: dict[str, str], descriptors: Sequence[int]
+        self, argv: list[str], env: dict[str, str], account: Account | None, descriptors: Sequence[int]
     ) -> tuple[int, asyncio.Future[RunnerExit]]:
         """Has the guard start a runner, and returns its id and its exit. The descriptors are closed."""
         runner = next(self._ids)
         runner_exit = self._exits[runner] = asyncio.Future[RunnerExit]()
-        self.send("spawn", descriptors, id=runner, argv=argv, env=env)
+        self.send("spawn", descriptors, id=runner, argv=argv, env=env, account=account and vars(account))
         return runner, runner_exit
 
     def heartbeat(self, *, items_run: bool) -> None:

@@ -47,8 +47,9 @@ class Outcome:
     done: bool = True
 
 
-def refusal(lease: Holding, kind: Literal["path", "start"], why: str) -> Refusal:
-    return Refusal(job=lease.job, token=lease.token, kind=kind, why=why[:500])
+def refusal(lease: Holding, kind: Literal["cwd", "path", "start"], why: str) -> Refusal:
+    general: Literal["path", "start"] = "start" if kind == "start" else "path"
+    return Refusal(job=lease.job, token=lease.token, kind=general, why=why[:500], cwd=kind == "cwd")
 
 
 @dataclass(eq=False)

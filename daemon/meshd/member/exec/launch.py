@@ -2,7 +2,6 @@
 
 import math
 import os
-import pwd
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Literal
 
 from meshd.base.system_files import current_umask
 from meshd.config.daemon import Config, ProgramSettings
+from meshd.guard.account import Account
 from meshd.member.core.events import Run
 from meshd.member.devices import visibility
 from meshd.member.exec import workloads
@@ -40,8 +40,12 @@ _THREAD_VARIABLES = (
 
 @dataclass(frozen=True)
 class Interpreter:
+    """What a runner is started with, and cannot change afterwards."""
+
     path: str = sys.executable
     env: tuple[tuple[str, str], ...] = ()
+    # None is the daemon's own.
+    account: Account | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Launch:
     token: str
     program: str
     kind: Kind
-    # A runner that has served a launch can serve any other with the same key. None serves one lease only.
+    # A runner that has served a launch can serve others of its key and account. None serves one lease only.
     key: bytes | None
     # Whether the key can be that of another job's launch.
     shared: bool
@@ -80,16 +84,19 @@ class Launch:
 
 
 class Launcher:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, shared: Account | None = None) -> None:
         self.address = config.address
-        self.environment = _clean_environment(config.run.user)
+        self.environment = _clean_environment()
+        self.shared = shared
         self._config = config
         self._umask = current_umask()
         self._directory = os.getcwd()
+        # The shared account can write in its own home, so a person's programs must not look there.
+        self._in_shared_home = shared is not None and os.path.realpath(shared.home) == self._directory
         self._folder = str(config.folder or "")
         self._python_path = [*map(os.path.abspath, _python_path(os.environ))]
 
-    def launch(self, run: Run, scratch: Scratch | None = None) -> Launch:
+    def launch(self, run: Run, account: Account | None = None, scratch: Scratch | None = None) -> Launch:
         job, lease, config = run.job, run.grant.lease, self._config
         claim = lease.claim or claim_of(job.needs)
         engine = workloads.engine_command(run, claim, self.address, config)
@@ -99,12 +106,10 @@ class Launcher:
             raise invalid(f"batch goes with a function, and {job.program} is a {kind}")
         if job.stdin and kind != "command":
             raise invalid(f"stdin goes with a command, and {job.program} is a {kind}")
-        # The member's own folder, never the job's: a submitter must not choose which `./solver` a name means.
-        home = os.path.join(self._folder or self._directory, program.cwd) if program.cwd else self._directory
+        home, cwd = self._folders(run, program, account)
         homes = [home, self._folder or home]
-        # An engine loads libraries from its folder. Only ad-hoc arguments could name a sent file anyway.
-        sent = scratch.folder if scratch and (job.args or not engine) else None
-        cwd = home if program.cwd else sent or job.cwd or home
+        if scratch and scratch.folder and not program.cwd and self._may_run_among_sent(job, program, engine):
+            cwd = scratch.folder
         argv = [*(program.command or program.resident or ())]
         given = job.env | program.env
         threads = _thread_variables(claim.millicpus, given)
@@ -119,7 +124,7 @@ class Launcher:
         argv += () if engine else job.args
         if job.append_input and job.has_items and kind == "command":
             argv = template.with_input(argv)
-        own_paths = homes if job.program else [cwd, job.cwd or cwd]
+        own_paths = homes if job.program else [cwd] if run.grant.without_cwd else [cwd, job.cwd or cwd]
         order = {
             "kind": kind,
             "argv": argv,
@@ -143,11 +148,12 @@ class Launcher:
         own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **workloads.identity_variables(run)}
         # The caller's may name the same folder through a link.
         own["PWD"] = added.get("PWD", cwd) if cwd == job.cwd else cwd
-        env = {**self.environment, **added, **visible, **own, **(scratch.env if scratch else {})}
+        base = self.environment | (account.variables if account else {})
+        env = {**base, **added, **visible, **own, **(scratch.env if scratch else {})}
         order["env"] = {name: value for name, value in env.items() if value is not None}
-        changed = ((name, value) for name, value in added.items() if self.environment.get(name) != value)
+        changed = ((name, value) for name, value in added.items() if base.get(name) != value)
         early = (each for each in changed if each[0].startswith(_READ_AT_START) and each[0] != "PYTHONPATH")
-        python = Interpreter(program.python or sys.executable, tuple(early))
+        python = Interpreter(program.python or sys.executable, tuple(early), account)
         return Launch(
             job=lease.job,
             token=lease.token,
@@ -155,13 +161,34 @@ class Launcher:
             kind=kind,
             key=key,
             shared=_shared_between_jobs(job, kind),
-            interpreter=python if program.function else Interpreter(),
+            interpreter=python if program.function else Interpreter(account=account),
             memory_limit=job.needs.memory,
             claim=claim,
             release_seconds=visibility.release_seconds(run.devices),
             order=order,
             arguments=[program.function, *argv] if program.function else argv,
         )
+
+    def _folders(self, run: Run, program: ProgramSettings, account: Account | None) -> tuple[str, str]:
+        """The member's own folder for the program, and where it runs if not among sent files."""
+        job, personal = run.job, account.home if account and run.job.person else None
+        directory = personal if personal and self._in_shared_home else self._directory
+        # Never the job's folder: a submitter must not choose which `./solver` a name means.
+        if program.cwd:
+            return (own := os.path.join(self._folder or directory, program.cwd)), own
+        if job.cwd and not run.grant.without_cwd:
+            return directory, job.cwd
+        return directory, directory if job.program else personal or directory
+
+    def _may_run_among_sent(
+        self, job: JobDocument, program: ProgramSettings, engine: engines.EngineCommand | None
+    ) -> bool:
+        """A program may read a Makefile or load libraries from its folder, which amounts to ad-hoc work."""
+        if engine:
+            return bool(job.args)
+        if job.program:
+            return self._config.allows_adhoc if program.in_scratch is None else program.in_scratch
+        return True
 
     def _umask_for(self, job: JobDocument) -> int:
         """The items' umask. A submitter can make a member's own program more private, and no less."""
@@ -224,10 +251,8 @@ def _is_relative_path(executable: str) -> bool:
     return "/" in executable and not executable.startswith("{")
 
 
-def _clean_environment(user: str | None) -> dict[str, str]:
-    account = {"HOME": pwd.getpwnam(user).pw_dir, "USER": user, "LOGNAME": user} if user else {}
-    names = (name for name in os.environ if name in _INHERITED or name.startswith("LC_"))
-    return {name: os.environ[name] for name in names} | account
+def _clean_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")}
 
 
 def _python_path(env: Mapping[str, str]) -> list[str]:

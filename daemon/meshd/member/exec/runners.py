@@ -20,7 +20,7 @@ from meshd.base.logs import Logger
 from meshd.bus.driver import Scope
 from meshd.guard import tree
 from meshd.member.exec.guard_link import GuardLink, RunnerExit
-from meshd.member.exec.launch import Interpreter, Launch
+from meshd.member.exec.launch import Interpreter, Launch, Launcher
 from meshd.member.exec.output import CommandOutput, OutputCapture
 from meshd.member.scratch.scratch import Scratch
 from meshd.runner import channel
@@ -49,6 +49,7 @@ class Runner:
     def __init__(self, guard: GuardLink, interpreter: Interpreter, env: dict[str, str], log: Logger) -> None:
         self.scratch: Scratch | None = None
         self._launch: Launch | None = None
+        self.interpreter = interpreter
         self._guard = guard
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -59,8 +60,9 @@ class Runner:
             self.cursor[channel.OFFSET] = channel.SETTING_UP
             self.capture = OutputCapture(self.cursor, log)
             descriptors = [theirs.detach(), os.dup(shared.fileno()), *self.capture.write_ends]
-            argv, env = [interpreter.path, _START], env | dict(interpreter.env)
-            self._id, self.exited = guard.spawn(argv, env, descriptors)
+            account = interpreter.account
+            env = env | (account.variables if account else {}) | dict(interpreter.env)
+            self._id, self.exited = guard.spawn([interpreter.path, _START], env, account, descriptors)
         self._unread, self._arrived, self._reading = bytearray(), asyncio.Event(), True
         self._wanted, self._paused = 0, False
         asyncio.get_running_loop().add_reader(self._socket, self._read)
@@ -170,10 +172,12 @@ def _memory_file() -> BinaryIO:
 class RunnerPool:
     """Idle runners, and one spare that has loaded nothing, so that a new job need not wait for Python."""
 
-    def __init__(self, scope: Scope, guard: GuardLink, env: dict[str, str], slots: int, memory: int) -> None:
+    def __init__(self, scope: Scope, guard: GuardLink, launcher: Launcher, slots: int, memory: int) -> None:
         self._scope = scope
         self._guard = guard
-        self._env = env
+        self._env = launcher.environment
+        # The spare is for whoever came last.
+        self._spare_for = Interpreter(account=launcher.shared)
         self._slots = max(1, slots)
         self._memory = memory
         # Each with its last launch. The idle ones are in the order that they became so.
@@ -259,16 +263,17 @@ class RunnerPool:
         for runner, until in list(self._kept_until.items()):
             if until < now() or runner.exited.done():
                 self._retire(runner)
-        if self._spare and self._spare.exited.done():
+        if self._spare and (self._spare.exited.done() or self._spare.interpreter != self._spare_for):
             self._spare.discard()
             self._spare = None
         if self._spare is None and not self._busy:
             with contextlib.suppress(OSError):
-                self._spare = Runner(self._guard, Interpreter(), self._env, self._scope.log)
+                self._spare = Runner(self._guard, self._spare_for, self._env, self._scope.log)
 
     def _take_idle(self, launch: Launch) -> Runner | None:
         for runner, earlier in reversed(self._idle.items()):
-            if earlier.key == launch.key and not runner.exited.done():
+            same = earlier.key == launch.key and earlier.interpreter.account == launch.interpreter.account
+            if same and not runner.exited.done():
                 del self._idle[runner], self._kept_until[runner]
                 return runner
         return None
@@ -276,7 +281,8 @@ class RunnerPool:
     def _take_fresh(self, launch: Launch) -> Runner:
         if self._idle:
             asyncio.get_running_loop().call_later(_MAINTENANCE_DELAY, self._trim)
-        if self._spare and not self._spare.exited.done() and launch.interpreter == Interpreter():
+        self._spare_for = Interpreter(account=launch.interpreter.account)
+        if self._spare and not self._spare.exited.done() and launch.interpreter == self._spare.interpreter:
             runner, self._spare = self._spare, None
             return runner
         return Runner(self._guard, launch.interpreter, self._env, self._scope.log)

@@ -1,4 +1,4 @@
-"""`meshd pause` and `resume`: their socket (a line of JSON each way), device names, and the pause file."""
+"""The daemon's end of its control socket, for `pause`, `resume` and local logins; and the pause file."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,14 @@ import re
 import socket
 import struct
 import sys
-import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from meshd.base.control_socket import exchange, short_address
 from meshd.base.state_dir import write_private
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
@@ -23,11 +23,8 @@ from meshd_protocol.resources import Backend, device_key
 from meshd_protocol.units import Duration
 
 SOCKET_NAME = "control.sock"
-# `sun_path` holds 104 bytes on macOS and 108 on Linux.
-_MAX_ADDRESS_BYTES = 100
 _MAX_LINE_BYTES = 4096
 _REQUEST_SECONDS = 2
-_ANSWER_SECONDS = 15
 # Any local user can connect, and must not be able to use up the daemon's descriptors.
 _MAX_CALLERS = 64
 _DEVICE_NAME = re.compile(r"(?:(?:(?P<member>.+):)?(?P<backend>[^:]+):)?(?P<index>[0-9]{1,9})")
@@ -35,7 +32,7 @@ _VERSION = 1
 
 
 class ControlRequest(InputModel):
-    verb: Literal["pause", "resume"]
+    verb: Literal["pause", "resume", "login"]
     seconds: Duration | None = None
     # As the owner wrote them. With none, it is about the whole machine.
     devices: list[str] = []
@@ -47,7 +44,10 @@ class ControlReply(WireModel):
     unavailable: str | None = None
     # By key, the devices that the request named, and why each is still kept from the fleet.
     devices: dict[str, str | None] = {}
+    # For `login`, in the form of `client.toml`.
+    address: dict[str, Any] | None = None
     error: str | None = None
+    code: str | None = None
 
 
 Handler = Callable[[ControlRequest, int], Awaitable[ControlReply]]
@@ -55,16 +55,7 @@ Handler = Callable[[ControlRequest, int], Awaitable[ControlReply]]
 
 def send_request(path: Path, request: ControlRequest) -> ControlReply:
     """Send a request to the daemon and return its answer. Raises OSError when no daemon answers there."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_ANSWER_SECONDS)
-        with _address(path) as address:
-            connection.connect(address)
-        connection.sendall(request.model_dump_json().encode() + b"\n")
-        with connection.makefile("rb") as lines:
-            line = lines.readline(_MAX_LINE_BYTES)
-    if not line:
-        raise ConnectionResetError("the daemon hung up")
-    return validate(ControlReply, codec.load_json(line))
+    return validate(ControlReply, codec.load_json(exchange(path, request.model_dump_json())))
 
 
 @contextlib.asynccontextmanager
@@ -103,7 +94,7 @@ def _bind(path: Path, mode: int) -> socket.socket:
     _remove(path)
     listener = socket.socket(socket.AF_UNIX)
     try:
-        with _address(path) as address:
+        with short_address(path) as address:
             listener.bind(address)
         path.chmod(mode)
     except OSError:
@@ -115,19 +106,6 @@ def _bind(path: Path, mode: int) -> socket.socket:
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
-
-
-@contextlib.contextmanager
-def _address(path: Path) -> Iterator[str]:
-    """A name for `path` that fits a socket address: itself, or a way there through a short-lived link."""
-    if len(bytes(path)) <= _MAX_ADDRESS_BYTES:
-        yield str(path)
-        return
-    # Not TMPDIR, which may be as long.
-    with tempfile.TemporaryDirectory(prefix="meshd-", dir="/tmp") as folder:
-        link = Path(folder, "to")
-        link.symlink_to(path.absolute().parent)
-        yield str(link / path.name)
 
 
 def _peer_uid(connection: socket.socket) -> int:

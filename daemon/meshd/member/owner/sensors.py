@@ -137,7 +137,7 @@ def _attribute(supply: Path, name: str) -> str | None:
         return None
 
 
-def terminal_idle(host_root: Path, items_uid: int | None) -> float | None:
+def terminal_idle(host_root: Path, runs_items: Callable[[int], bool]) -> float | None:
     """Seconds since the last input at any terminal. As `w` knows, only input sets its access time."""
     inputs: list[float] = []
     seen = False
@@ -145,18 +145,18 @@ def terminal_idle(host_root: Path, items_uid: int | None) -> float | None:
         with contextlib.suppress(OSError):
             path = os.path.join(host_root, folder)
             for name in filter(names.fullmatch, os.listdir(path)):
-                inputs.append(_last_input(path, name, items_uid))
+                inputs.append(_last_input(path, name, runs_items))
             seen = True
     # A time far in the future is from before the clock was set back, and is no sign of input.
     return min((abs(time.time() - each) for each in inputs), default=math.inf) if seen else None
 
 
-def _last_input(folder: str, name: str, items_uid: int | None) -> float:
+def _last_input(folder: str, name: str, runs_items: Callable[[int], bool]) -> float:
     with contextlib.suppress(OSError):
         status = os.stat(f"{folder}/{name}")
         # A console that nobody has logged in at is root's, and was touched at boot.
         unused = name.startswith("tty") and status.st_uid == 0
-        if status.st_uid != items_uid and not unused:
+        if not runs_items(status.st_uid) and not unused:
             return status.st_atime
     return -math.inf
 
@@ -226,7 +226,11 @@ class Sensors:
     """Takes readings of every sensor. Of the slow ones, it starts only those that the settings need."""
 
     def __init__(
-        self, settings: OwnerSettings, host_root: Path, our_cpu: Callable[[], float], items_uid: int | None
+        self,
+        settings: OwnerSettings,
+        host_root: Path,
+        our_cpu: Callable[[], float],
+        runs_items: Callable[[int], bool],
     ) -> None:
         self._counters = KernelCounters(host_root)
         self._our_cpu = our_cpu
@@ -236,7 +240,7 @@ class Sensors:
             self._slow["battery"] = SlowSensor(lambda: on_battery(host_root))
         if settings.policy != "off" and settings.idle_after:
             self._slow["desktop"] = SlowSensor(lambda: desktop_idle(host_root))
-            self._slow["terminals"] = SlowSensor(lambda: terminal_idle(host_root, items_uid))
+            self._slow["terminals"] = SlowSensor(lambda: terminal_idle(host_root, runs_items))
         for sensor in self._slow.values():
             sensor.answered.wait(_FIRST_ANSWER_SECONDS)
 

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
-import pwd
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,9 +35,11 @@ class OwnerWatch:
     # Whether the member holds anything that the owner could want stopped.
     occupied: Callable[[], bool]
     on_verdict: Callable[[Verdict, Load], None]
+    # Whether only items have a user id.
+    runs_items: Callable[[int], bool]
+    log_in: Callable[[int], Awaitable[ControlReply]]
 
     def __post_init__(self) -> None:
-        self._items_uid = _other_uid(self.config.run.user)
         self._policy = OwnerPolicy(self.config.owner)
         self._pause = control.PauseFile(self.config.state_dir)
         self._saving = asyncio.Lock()
@@ -56,7 +57,7 @@ class OwnerWatch:
         self._restore_pause()
         own = OwnCpu(None if config.bus.servers else config.state_dir / "bus")
         sensors = Sensors(
-            config.owner, config.host_root, lambda: own.seconds() + self.items_cpu(), self._items_uid
+            config.owner, config.host_root, lambda: own.seconds() + self.items_cpu(), self.runs_items
         )
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(sensors.close)
@@ -107,9 +108,10 @@ class OwnerWatch:
             self.log.error("`meshd pause` cannot reach this daemon", socket=path, why=error)
 
     async def _handle_request(self, request: ControlRequest, uid: int) -> ControlReply:
-        if uid == self._items_uid:
-            user = self.config.run.user
-            return ControlReply(error=f"items run as {user}, so that user cannot pause or resume")
+        if request.verb == "login":
+            return await self.log_in(uid)
+        if self.runs_items(uid):
+            return ControlReply(error="items run under this account, so it cannot pause or resume")
         try:
             keys = await self._resolve_devices(request.devices)
         except MeshdError as error:
@@ -141,11 +143,3 @@ class OwnerWatch:
         # A paused device can be resumed after it has gone.
         known = {each.key for each in self._devices} | self._policy.devices_paused_until.keys()
         return list(dict.fromkeys(control.resolve_device(name, self.config.name, known) for name in names))
-
-
-def _other_uid(user: str | None) -> int | None:
-    """The id of `[run] user`, where that tells items apart from the person who runs the daemon."""
-    with contextlib.suppress(KeyError):
-        if user and (uid := pwd.getpwnam(user).pw_uid) != os.geteuid():
-            return uid
-    return None

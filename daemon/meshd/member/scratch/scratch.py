@@ -13,11 +13,12 @@ from meshd.files import archive
 from meshd.files.archive import ArchiveFile
 from meshd.files.listing import FileKind, Globs, Listing, listing_of
 from meshd.files.tree import Tree, explained
+from meshd.guard.account import Account
 from meshd.member.core.events import Run
 from meshd.member.scratch.checkpoints import Checkpoint, FolderCopy, Signatures, consistent_copy
 from meshd.member.scratch.sent_files import SentFolder
 from meshd.member.scratch.transfers import JobTransfers
-from meshd.member.scratch.workspace import FileWorker, Workspace
+from meshd.member.scratch.workspace import FileWorker, Workspace, opened_root
 from meshd.runner import template
 from meshd_protocol.errors import MeshdError, invalid, over_limit
 from meshd_protocol.files import Collected, parts_of
@@ -50,13 +51,15 @@ class Scratch:
     # The current item's stored checkpoint. `begin` sets it.
     saves: Checkpoint
 
-    def __init__(self, workspace: Workspace, name: str, run: Run) -> None:
+    def __init__(self, workspace: Workspace, name: str, run: Run, account: Account | None) -> None:
         self._workspace = workspace
         self._name = name
         job = self._job = run.job
         self._quota = run.grant.quota
         self._transfers = JobTransfers(workspace.tracker, run.grant.lease.job)
-        self._worker = FileWorker(workspace.config.run.user)
+        self._worker = FileWorker(account)
+        self._root, self._uid = workspace.root_for(account), account.uid if account else os.geteuid()
+        self._uploaders = job.person, *run.grant.uploaders
         self._sent = SentFolder(job.send)
         # The SHA-256 of the save that the item's checkpoint was restored from, and of its latest.
         self._restored: str | None = None
@@ -68,10 +71,10 @@ class Scratch:
         self.checkpoint = self._path(_CHECKPOINT) if job.checkpoint else None
 
     @classmethod
-    async def create(cls, workspace: Workspace, run: Run) -> "Scratch":
+    async def create(cls, workspace: Workspace, run: Run, account: Account | None) -> "Scratch":
         """Makes a runner's folders, with the job's files in them. It waits out a bus outage."""
         await workspace.ready()
-        scratch = cls(workspace, f"{run.grant.lease.job}-{secrets.token_hex(4)}", run)
+        scratch = cls(workspace, f"{run.grant.lease.job}-{secrets.token_hex(4)}", run, account)
         try:
             await scratch.fill()
         except BaseException:
@@ -123,11 +126,11 @@ class Scratch:
         size = 0
         for what, sha256, _ in copies:
             with _error_context(what):
-                size += await cache.warm(sha256, transfers)
+                size += await cache.warm(sha256, self._uploaders, transfers)
         async with self._workspace.disk.reserved(self, size):
             for what, sha256, copy_in in copies:
                 # If this is cancelled, closing the file is what stops the worker.
-                with _error_context(what), await cache.open(sha256, transfers) as content:
+                with _error_context(what), await cache.open(sha256, self._uploaders, transfers) as content:
                     await self._worker.run(partial(copy_in, content))
         self._has_stdin = True
 
@@ -216,7 +219,7 @@ class Scratch:
         item.details["files"] = files.model_dump(exclude_defaults=True)
 
     def _path(self, subfolder: str) -> str:
-        return os.path.join(self._workspace.path, self._name, subfolder)
+        return os.path.join(self._root, self._name, subfolder)
 
     def _packed(self, subfolder: str, found: Listing) -> AsyncIterator[bytes]:
         return self._worker.iterate(self._pieces(subfolder, found))
@@ -241,7 +244,7 @@ class Scratch:
     @contextlib.contextmanager
     def _opened(self, subfolder: str) -> Iterator[Tree]:
         with contextlib.ExitStack() as stack:
-            tree = stack.enter_context(self._workspace.opened())
+            tree = stack.enter_context(opened_root(self._root, self._uid))
             for name in (self._name, *subfolder.split("/")):
                 tree = stack.enter_context(tree.reclaimed(name))
             yield tree
@@ -282,7 +285,7 @@ class Scratch:
 
     def _remove(self) -> None:
         try:
-            with self._workspace.opened() as root, contextlib.suppress(FileNotFoundError):
+            with opened_root(self._root, self._uid) as root, contextlib.suppress(FileNotFoundError):
                 root.remove(self._name)
         except OSError as error:
             self._workspace.log.warning("a scratch folder cannot be removed", why=explained(error))

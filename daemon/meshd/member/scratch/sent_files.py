@@ -21,10 +21,13 @@ from meshd.store import objects
 from meshd_protocol.errors import invalid
 from meshd_protocol.files import SentFile, parts_of
 from meshd_protocol.limits import KIB
+from meshd_protocol.people import content_token
 
 # What the smallest file is taken to cost, which also bounds their number.
 _MIN_FILE_BYTES = 64 * KIB
 _SUFFIX = ".sha256"
+# The people who may have uploaded a job's files. The leader has checked that one of them did.
+Uploaders = tuple[str | None, ...]
 _Signature = tuple[int, ...]
 _FOLDER: _Signature = ()
 # File times move in ticks, so a write right after the copy could leave them as they were.
@@ -49,20 +52,23 @@ class ContentCache:
             elif path.is_file():
                 path.unlink()
 
-    async def open(self, sha256: str, transfers: JobTransfers) -> ArchiveFile:
+    async def open(self, sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> ArchiveFile:
         """Opens content, fetched if need be. It stays readable if it is evicted, or is too large to keep."""
         async with self._locks.setdefault(sha256, asyncio.Lock()):
-            file = await self._open_cached(sha256) or await self._fetch(sha256, transfers)
+            file = await self._open_cached(sha256) or await self._fetch(sha256, uploaders, transfers)
             status = os.fstat(file.fileno())
             self._checked[sha256] = status.st_ctime_ns
             self._touch(sha256, status.st_size)
             return file
 
-    async def warm(self, sha256: str, transfers: JobTransfers) -> int:
+    async def warm(self, sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> int:
         """Fetches it, unless it is too large to keep. Returns the room that a copy of it will take."""
-        if sha256 not in self._sizes and (size := await _size_of(sha256, transfers)) > self._limit:
+        if (
+            sha256 not in self._sizes
+            and (size := (await _find(sha256, uploaders, transfers))[1]) > self._limit
+        ):
             return 2 * size
-        with await self.open(sha256, transfers) as file:
+        with await self.open(sha256, uploaders, transfers) as file:
             return os.fstat(file.fileno()).st_size
 
     async def spool(
@@ -102,11 +108,11 @@ class ContentCache:
             on_failure.pop_all()
         return file
 
-    async def _fetch(self, sha256: str, transfers: JobTransfers) -> ArchiveFile:
-        size = await _size_of(sha256, transfers)
+    async def _fetch(self, sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> ArchiveFile:
+        token, size = await _find(sha256, uploaders, transfers)
 
         def subject(_: int, offset: int) -> str | None:
-            return objects.piece_subject(transfers.store, sha256, offset) if offset < size else None
+            return objects.piece_subject(transfers.store, token, offset) if offset < size else None
 
         pieces = transfers.get(subject, size)
         if size > self._limit:
@@ -137,11 +143,12 @@ class ContentCache:
         return self._folder / (sha256 + _SUFFIX)
 
 
-async def _size_of(sha256: str, transfers: JobTransfers) -> int:
-    size = await transfers.repeated(partial(objects.size_of, transfers.store, sha256))
-    if size is None:
-        raise invalid("the store no longer holds it")
-    return size
+async def _find(sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> tuple[str, int]:
+    """The token that the content is stored under, and its size."""
+    for token in (content_token(person, sha256) for person in uploaders):
+        if (size := await transfers.repeated(partial(objects.size_of, transfers.store, token))) is not None:
+            return token, size
+    raise invalid("the store no longer holds it")
 
 
 class SentFolder:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-import pwd
+import secrets
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +13,7 @@ from typing import TypeVar
 from meshd.base.logs import Logger
 from meshd.config.daemon import Config
 from meshd.files.tree import Tree, explained
-from meshd.guard.account import acting_as
+from meshd.guard.account import Account, acting_as
 from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import TransferTracker
 from meshd_protocol.job import JobDocument
@@ -29,8 +29,8 @@ _SHARED_FOLDER = Path("/var/tmp")
 class FileWorker:
     """Works on an item's files with the item's rights. One thread, so cancelled work ends before the next."""
 
-    def __init__(self, user: str | None) -> None:
-        self._user = user
+    def __init__(self, account: Account | None) -> None:
+        self._account = account
         self._thread = ThreadPoolExecutor(1, "meshd-files")
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -47,7 +47,7 @@ class FileWorker:
         return done
 
     def _acting(self, work: Callable[[], T]) -> T:
-        with acting_as(self._user):
+        with acting_as(self._account):
             return work()
 
 
@@ -89,50 +89,56 @@ def wants_scratch(job: JobDocument) -> bool:
 
 
 class Workspace:
-    """The root of the scratch folders. What a dead daemon left there is removed at the next start."""
+    """The roots of the scratch folders, one for each account. A start removes what a dead daemon left."""
 
     def __init__(self, config: Config, tracker: TransferTracker, log: Logger, member_id: str) -> None:
         self.config = config
         self.tracker = tracker
         self.log = log
-        self._user = config.run.user
-        shared = config.files.scratch or (_SHARED_FOLDER if self._user else None)
-        name = f"meshd-{member_id}" if shared else "scratch"
-        self._root = os.path.realpath(shared or config.state_dir), name
-        self.path = os.path.join(*self._root)
+        shared = config.files.scratch or (_SHARED_FOLDER if config.run.user else None)
+        self._parent = os.path.realpath(shared or config.state_dir)
+        self._prefix = f"meshd-{member_id}" if shared else "scratch"
+        self._names: dict[int, str] = {}
         self.cache = ContentCache(config.state_dir / "cache", config.files.cache_bytes)
-        self.disk = DiskReservations(self._root[0])
-        self._cleanup = FileWorker(self._user).finish_with(self._remove_all)
+        self.disk = DiskReservations(self._parent)
+        self._cleanup = FileWorker(None).finish_with(self._remove_all)
 
     async def ready(self) -> None:
         """Returns once the folders that an earlier daemon left have been removed."""
         await asyncio.shield(asyncio.wrap_future(self._cleanup))
 
     async def close(self) -> None:
-        # A daemon that may not act as the items' user has made no folder.
-        with contextlib.suppress(PermissionError):
-            await asyncio.wrap_future(FileWorker(self._user).finish_with(self._remove_all))
+        await asyncio.wrap_future(FileWorker(None).finish_with(self._remove_all))
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Tree]:
-        parent, name = self._root
-        os.makedirs(parent, exist_ok=True)
-        with Tree.at(parent) as above:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(name, 0o700, dir_fd=above.descriptor)
-            # Anyone can make a folder of this name in /var/tmp.
-            if above.status(name).st_uid != (pwd.getpwnam(self._user).pw_uid if self._user else os.geteuid()):
-                raise PermissionError(f"{parent}/{name} belongs to another account")
-            above.unlock(name)
-            with above.below((name,)) as root:
-                yield root
+    def root_for(self, account: Account | None) -> str:
+        if account is None or account.uid == os.geteuid():
+            return os.path.join(self._parent, self._prefix)
+        # Anyone can make a folder in /var/tmp, and must not be able to take another's name beforehand.
+        name = self._names.setdefault(account.uid, f"{self._prefix}-{secrets.token_hex(4)}")
+        return os.path.join(self._parent, name)
 
     def _remove_all(self) -> None:
-        parent, name = self._root
-        try:
-            if os.path.lexists(self.path):
-                with self.opened() as root:
-                    root.empty()
-                os.rmdir(os.path.join(parent, name))
-        except OSError as error:
-            self.log.warning("old scratch folders cannot be removed", why=explained(error))
+        for path in Path(self._parent).glob(f"{self._prefix}*"):
+            try:
+                found = path.lstat()
+                with acting_as(Account(str(found.st_uid), found.st_uid, found.st_gid, (), "/")):
+                    with opened_root(str(path), found.st_uid) as root:
+                        root.empty()
+                    path.rmdir()
+            except OSError as error:
+                self.log.warning("old scratch folders cannot be removed", why=explained(error))
+
+
+@contextlib.contextmanager
+def opened_root(path: str, uid: int) -> Iterator[Tree]:
+    """Opens the root of an account's scratch folders, and makes it if need be. Call it as that account."""
+    parent, name = os.path.split(path)
+    os.makedirs(parent, exist_ok=True)
+    with Tree.at(parent) as above:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, 0o700, dir_fd=above.descriptor)
+        if above.status(name).st_uid != uid:
+            raise PermissionError(f"{path} belongs to another account")
+        above.unlock(name)
+        with above.below((name,)) as root:
+            yield root

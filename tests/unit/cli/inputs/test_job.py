@@ -25,7 +25,16 @@ def document(arguments):
 def test_every_field_of_the_document_has_an_option():
     options = {parameter.name for parameter in submit.params}
     fields = {name.removeprefix("needs.") for name in KNOWN_FIELDS}
-    assert fields - options == {"args", "inputs", "upload", "needs", "attached", "code"}
+    assert fields - options == {
+        "args",
+        "inputs",
+        "upload",
+        "needs",
+        "attached",
+        "code",
+        "cwd_optional",
+        "person",
+    }
 
 
 def test_options_become_a_valid_document(monkeypatch, tmp_path):

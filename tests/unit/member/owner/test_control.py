@@ -16,6 +16,7 @@ import pytest
 
 from meshd.base.logs import make_logger
 from meshd.config.daemon import Config
+from meshd.member.accounts import Accounts
 from meshd.member.owner.control import ControlReply, ControlRequest, PauseFile, send_request
 from meshd.member.owner.watch import OwnerWatch
 from meshd_protocol.fleet import Device
@@ -30,8 +31,9 @@ async def watching(
     """Gives the actions told so far."""
     actions: list[str] = []
     config = Config(name="ws", state_dir=state_dir, owner={"policy": "off"}, **more)
+    log, runs_items = make_logger("error", "text"), Accounts(config).runs_items
     watch = OwnerWatch(
-        config, make_logger("error", "text"), lambda: 0, lambda: True, lambda v, _: actions.append(v.action)
+        config, log, lambda: 0, lambda: True, lambda v, _: actions.append(v.action), runs_items, None
     )
     watch.observe_devices([Device(backend="cuda", index=index) for index in range(2)])
     task = asyncio.create_task(watch.run())
@@ -154,7 +156,7 @@ def test_any_local_user_can_pause_but_not_the_one_that_items_run_as(tmp_path, mo
     async def converse() -> None:
         async with watching(tmp_path, shared / "control.sock", run={"user": "nobody"}) as actions:
             assert stat.S_IMODE((tmp_path / "control.sock").stat().st_mode) == 0o600
-            assert "items run as nobody" in (await pause_as(pwd.getpwnam("nobody").pw_uid)).error
+            assert "items run under this account" in (await pause_as(pwd.getpwnam("nobody").pw_uid)).error
             assert actions[-1] == "run"
             assert (await pause_as(12345)).error is None
             assert actions[-1] == "evict"

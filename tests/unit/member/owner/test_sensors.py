@@ -146,12 +146,12 @@ def test_only_the_machines_own_battery_counts_and_only_off_mains(host, supplies,
 
 def test_terminal_idle_time_is_that_of_the_latest_input_but_for_items_terminals(host):
     host.type(terminal="pts/ptmx")
-    assert terminal_idle(host.root, None) == math.inf
+    assert terminal_idle(host.root, lambda _: False) == math.inf
     host.type(ago=5000, terminal="pts/0")
     host.type(ago=1000, terminal="pts/1")
     host.type(ago=-30 * 86400, terminal="pts/2")
-    assert 1000 <= terminal_idle(host.root, None) < 2000
-    assert terminal_idle(host.root, os.getuid()) == math.inf
+    assert 1000 <= terminal_idle(host.root, lambda _: False) < 2000
+    assert terminal_idle(host.root, lambda uid: uid == os.getuid()) == math.inf
 
 
 @pytest.mark.parametrize(("script", "expected"), [("echo no", 0), ("echo yes", math.inf), ("exit 1", None)])
