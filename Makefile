@@ -34,9 +34,9 @@ soak: $(READY)
 bench-field: $(READY)
 	$(APART) tests.field.benchmarks
 
-# Needs root, debootstrap and systemd-container. It changes nothing outside its containers.
+# Needs root, debootstrap, systemd-container and iproute2. It changes nothing outside its containers.
 test-systemd: $(READY)
-	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py
+	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py tests/systemd/lab.py
 
 # Needs llama.cpp's llama-server on PATH, or LLAMA_SERVER=/path/to/it.
 test-llama: $(READY)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from meshd_protocol.errors import MeshdError
     from meshd_protocol.fleet import MemberView
     from meshd_protocol.job import JobState
+    from meshd_protocol.people import PersonView
 
 __all__ = [
     "AsyncClient",
@@ -33,6 +34,7 @@ __all__ = [
     "MemberView",
     "MeshdError",
     "Patience",
+    "PersonView",
     "ResultPage",
     "StoreUse",
 ]
@@ -45,6 +47,7 @@ _MODULES = {
     "meshd.client.local_fleet": ("LocalFleet",),
     "meshd.client.results": ("ItemFailedError", "JobFailedError", "ResultPage"),
     "meshd_protocol.answers": ("FleetEvent", "ItemStatus", "JobPage", "JobStatus", "LogEntry", "StoreUse"),
+    "meshd_protocol.people": ("PersonView",),
     "meshd_protocol.errors": ("MeshdError",),
     "meshd_protocol.fleet": ("MemberView",),
     "meshd_protocol.job": ("JobState",),

@@ -220,6 +220,8 @@ class SizeRequest(Message):
     token: Token
     job: Count
     model: ModelSpec
+    # It is read with the rights of this person's items.
+    person: str | None = None
 
 
 class Sized(FromMember):

@@ -69,6 +69,9 @@ class ResultBatch(Message):
     stopped: Ranges = NOTHING
     # In a batch with no `items`: an item whose checkpoint has been saved or, with `error`, could not be.
     saving: Ranges = NOTHING
+    # The size of that checkpoint, and which part of a gang it is of.
+    saved_bytes: Count = 0
+    saved_rank: Count = 0
     # Its items have all succeeded, and left no output, value or file.
     blank: bool = False
     # The bytes of its items' collected files and stored outputs. They count towards the job's quota.

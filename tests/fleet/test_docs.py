@@ -18,7 +18,7 @@ import pytest
 
 from meshd.cli.main import meshd
 from tests.fleet.conftest import PATIENT
-from tests.fleet.harness import PATIENCE, Fleet
+from tests.fleet.harness import PATIENCE, Fleet, find_server
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -80,11 +80,28 @@ def test_the_examples_run(lab, page, tmp_path):
     run_page(lab, page, tmp_path)
 
 
+def test_the_recipe_for_several_members_works_as_typed_and_lets_nobody_else_in(sandbox):
+    (recipe,) = (text for _, text in blocks(ROOT / "docs/configuration.md", "bash") if "nats-server" in text)
+    # On a port of its own.
+    port = sandbox.reserve_port()
+    recipe = recipe.replace("4222", str(port)).replace("--jetstream", f"--port {port} --jetstream")
+    path = os.pathsep.join(
+        (str(Path(sys.executable).parent), str(Path(find_server()).parent), os.environ["PATH"])
+    )
+    script = f"{recipe} until meshd run --members c -- true; do :; done"
+    assert sandbox.spawn("bash", "-c", script, env={"PATH": path}).wait(PATIENCE) == 0
+    assert "Authorization Violation" in sandbox.cli("jobs", "--server", f"127.0.0.1:{port}", code=3).stderr
+    assert (sandbox.folder / "trial").stat().st_mode & 0o077 == 0
+
+
 def test_examples_that_cannot_run_here_use_commands_and_options_that_exist():
     shown = [words for page in PAGES for _, text in blocks(page, "bash") for words in meshd_commands(text)]
     assert shown
     for name, *arguments in shown:
-        context = click.Context(command := meshd.commands[name], **command.context_settings)
+        command = meshd.commands[name]
+        if isinstance(command, click.Group):
+            command = command.commands[arguments.pop(0)]
+        context = click.Context(command, **command.context_settings)
         _, left_over, _ = command.make_parser(context).parse_args(arguments)
         assert not left_over, name
 
@@ -92,7 +109,7 @@ def test_examples_that_cannot_run_here_use_commands_and_options_that_exist():
 def test_the_manual_names_every_command_and_option():
     manual = "".join(page.read_text() for page in PAGES)
     missing = [name for name in meshd.commands if not re.search(rf"`(meshd )?{name}\b", manual)]
-    for command in meshd.commands.values():
+    for command in (*meshd.commands.values(), *meshd.commands["user"].commands.values()):
         options = (each for each in command.params if isinstance(each, click.Option))
         missing += [each.opts[0] for each in options if not any(flag in manual for flag in each.opts)]
     assert missing == []

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.fleet.harness import wait_until
-from tests.systemd.container import Container, base_root, build_wheels
+from tests.systemd.container import CALM, Container, base_root, build_wheels
 
 
 @pytest.fixture(scope="module")
@@ -22,17 +22,13 @@ def first(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Container]:
     if os.geteuid() or not (shutil.which("systemd-nspawn") and shutil.which("debootstrap")):
         pytest.exit("run this as root, after `apt install debootstrap systemd-container`", 2)
     with Container(base_root(), tmp_path_factory.mktemp("roots") / "first") as machine:
-        build_wheels(machine.root / "opt/wheels")
-        machine.sh("""
-            python3 -m venv /opt/meshd
-            /opt/meshd/bin/pip install --quiet --no-index --find-links /opt/wheels meshd
-            ln -s /opt/meshd/bin/meshd /usr/local/bin/
+        build_wheels(wheels := tmp_path_factory.mktemp("wheels"))
+        machine.install_package(wheels)
+        machine.sh(f"""
             mkdir -m 777 '/srv/open 100%' /srv/closed
             meshd init /root/fleet --bus localhost --allow-adhoc
             sed -i 's|^writable = .*|writable = ["/srv/open 100%"]|' /root/fleet/member.toml
-            # This machine's load and logins must not make the member busy.
-            echo 'others_cpu = 1\ncpu_pressure = 1' >> /root/fleet/member.toml
-            echo 'memory_pressure = 1\nidle_after = 0' >> /root/fleet/member.toml
+            echo '{CALM}' >> /root/fleet/member.toml
             systemctl start nats-server
         """)
         wait_until(lambda: "ready" in machine.sh("journalctl -u nats-server"), "the package's own server")
@@ -46,7 +42,7 @@ def first(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Container]:
 def item(machine: Container, script: str) -> str:
     """What a shell script prints when it runs as an item."""
     return machine.sh(
-        f"meshd run --members first --attempts 1 -- sh -c {shlex.quote(f'exec 2>&1; {script}; :')}"
+        f"meshd run --members first --cwd / --attempts 1 -- sh -c {shlex.quote(f'exec 2>&1; {script}; :')}"
     )
 
 
@@ -106,6 +102,19 @@ def test_an_unprivileged_submitter_gets_whole_answers_from_items_under_another_a
     assert printed.split() == ["fitted012", "a", "b", "0077", "late", str(100 << 20)]
 
 
+def test_from_a_private_home_a_command_fails_at_once_even_on_a_full_member_and_a_function_runs(
+    first: Container,
+):
+    first.sh("useradd --create-home --groups meshd-submit closed; chmod 700 /home/closed")
+    assert first.sh("runuser -l closed -c 'meshd run --function math:factorial'") == "1"
+    job = start_sleepers(first, int(first.sh("nproc")))
+    refused = first.sh("runuser -l closed -c 'meshd submit -- true'")
+    first.sh(f"meshd wait {refused} || true")
+    status = json.loads(first.sh(f"meshd status {refused} --json"))
+    end(first, job)
+    assert (status["state"], "--scratch" in status["reason"], status["seconds"] < 2) == ("failed", True, True)
+
+
 def test_journalctl_tells_one_jobs_story(first: Container):
     failing = "printf '\\033[2J' >&2; exit 1"
     job = first.sh(f"meshd submit --attempts 1 -- sh -c {shlex.quote(failing)}")
@@ -119,10 +128,9 @@ def test_journalctl_tells_one_jobs_story(first: Container):
 
 def test_items_cannot_read_credentials_or_signal_the_daemon(first: Container):
     daemon = first.show("MainPID")
-    assert item(first, "id -un") == "meshd-job"
+    assert item(first, "id -un") == "meshd-60706"
     for path in (
         "/etc/meshd/member.toml",
-        "/etc/meshd/client.toml",
         "/etc/meshd/bus/bus.conf",
         "/etc/meshd/bus/bus.key",
         "/var/lib/meshd/member.json",
@@ -186,7 +194,7 @@ def test_a_later_machine_needs_only_member_toml(first: Container):
         shutil.copytree(first.root / "opt/meshd", second.root / "opt/meshd", symlinks=True)
         shutil.copy(first.root / "root/fleet/member.toml", second.root / "root")
         second.sh("/opt/meshd/bin/meshd install /root/member.toml")
-        assert first.sh("meshd run --members second -- id -un") == "meshd-job"
+        assert first.sh("meshd run --members second -- id -un") == "meshd-60706"
         assert second.sh("ls /etc/meshd") == "member.toml"
 
 
@@ -202,10 +210,10 @@ def test_the_watchdog_restarts_a_hung_daemon_and_the_job_goes_on(first: Containe
 
 def test_stopping_is_clean_and_leaves_no_process(first: Container):
     job = start_sleepers(first)
-    assert processes_of(first, "meshd-job")
+    assert processes_of(first, "meshd-60706")
     first.sh("systemctl stop meshd meshd-bus")
     assert [first.show("Result", unit) for unit in ("meshd", "meshd-bus")] == ["success"] * 2
-    assert [processes_of(first, user) for user in ("meshd", "meshd-job", "meshd-bus")] == [[], [], []]
+    assert [processes_of(first, user) for user in ("meshd", "meshd-60706", "meshd-bus")] == [[], [], []]
     assert first.run("meshd doctor").returncode == 1
     first.sh("systemctl start meshd-bus meshd")
     wait_until(lambda: sleepers(first), "the job to go on")

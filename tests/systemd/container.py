@@ -14,6 +14,8 @@ import psutil
 from tests.fleet.harness import wait_until
 
 CHECKOUT = Path(__file__).parents[2]
+# For the end of member.toml. This machine's load and logins must not make a member busy.
+CALM = "others_cpu = 1\ncpu_pressure = 1\nmemory_pressure = 1\nidle_after = 0"
 _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _POWER_OFF = signal.SIGRTMIN + 4
 # Its own /run and cgroup mount let nspawn start on a machine that has no systemd.
@@ -38,18 +40,37 @@ def base_root() -> Path:
     return root
 
 
-def build_wheels(folder: Path) -> None:
+def build_wheels(folder: Path, source: Path = CHECKOUT) -> None:
     """meshd's own wheel, and its locked dependencies for Debian 12's Python."""
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, CHECKOUT], check=True)
-    wanted = ["--python-version=3.11", "--only-binary=:all:", "-c", CHECKOUT / "requirements.lock"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source], check=True)
+    wanted = ["--python-version=3.11", "--only-binary=:all:", "-c", source / "requirements.lock"]
     subprocess.run([*pip, "download", *wanted, "-d", folder, *folder.glob("meshd-*.whl")], check=True)
 
 
-class Container:
-    """A copy of `image`. With `beside`, it shares that container's loopback."""
+def connect(*machines: "Container") -> None:
+    """Joins two containers by a link of their own, on which each has an address and a name."""
+    ends = [
+        word
+        for each in machines
+        for word in ("name", "lab0", "netns", str(each.init), "type", "veth", "peer")
+    ]
+    subprocess.run(["ip", "link", "add", *ends[:-3]], check=True)
+    # Set aside for documentation.
+    addresses = {f"192.0.2.{number}": machine for number, machine in enumerate(machines, 1)}
+    for address, machine in addresses.items():
+        for command in (f"address add {address}/24 dev lab0", "link set lab0 up"):
+            subprocess.run(["nsenter", "-t", str(machine.init), "--net", "ip", *command.split()], check=True)
+        with (machine.root / "etc/hosts").open("a") as hosts:
+            hosts.writelines(f"{known} {each.root.name}\n" for known, each in addresses.items())
 
-    def __init__(self, image: Path, root: Path, beside: "Container | None" = None) -> None:
+
+class Container:
+    """A copy of `image`. With `beside`, it shares that container's loopback. `home` is mounted on /home."""
+
+    def __init__(
+        self, image: Path, root: Path, beside: "Container | None" = None, home: Path | None = None
+    ) -> None:
         subprocess.run(["cp", "-a", "--reflink=auto", image, root], check=True)
         (root / "etc/hostname").write_text(root.name)
         (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
@@ -58,12 +79,13 @@ class Container:
         self._network = ["nsenter", "-t", str(beside.init), "--net"] if beside else ["unshare", "--net"]
         mount = next(each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2")
         self._cgroup = Path(mount, f"meshd-test-{os.getpid()}-{root.name}")
-        self._private = [] if beside else ["--private-network"]
+        self._options = [] if beside else ["--private-network"]
+        self._options += [f"--bind={home}:/home"] if home else []
 
     def __enter__(self) -> Self:
         self._cgroup.mkdir()
         self._process = subprocess.Popen(
-            [*self._network, "sh", "-c", _BOOT, "sh", self._cgroup, "-D", self.root, *self._private],
+            [*self._network, "sh", "-c", _BOOT, "sh", self._cgroup, "-D", self.root, *self._options],
             stdout=subprocess.DEVNULL,
         )
         try:
@@ -99,6 +121,17 @@ class Container:
                 f"{script}\nexited with {done.returncode}:\n{done.stdout}{done.stderr}\n{log}"
             )
         return done.stdout.strip()
+
+    def install_package(self, wheels: Path) -> None:
+        """As the README says, with no network. Only root uses the `sudo` that it also makes."""
+        shutil.rmtree(self.root / "opt/wheels", ignore_errors=True)
+        shutil.copytree(wheels, self.root / "opt/wheels")
+        self.sh("""
+            python3 -m venv /opt/meshd
+            /opt/meshd/bin/pip install --quiet --force-reinstall --no-index --find-links /opt/wheels meshd
+            ln -sf /opt/meshd/bin/meshd /usr/local/bin/
+            ln -sf /usr/bin/env /usr/local/bin/sudo
+        """)
 
     def show(self, name: str, unit: str = "meshd") -> str:
         return self.sh(f"systemctl show --value -p {name} {unit}")

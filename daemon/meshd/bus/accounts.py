@@ -82,10 +82,11 @@ def _exports(subjects: Subjects) -> str:
 
 
 def _account(account: str, person: str, password: str, subjects: Subjects, clustered: bool) -> str:
+    user = SHARED if account == _SHARED_ACCOUNT else json.dumps(person, ensure_ascii=False)
     return f"""\
   {account} {{
     users: [{{
-      user: {json.dumps(person, ensure_ascii=False)}, password: "{password}"
+      user: {user}, password: "{password}"
       permissions {{ publish: ["{subjects.api("*")}", "{subjects.submit}", "_INBOX.>"] }}
     }}]
 {_imports(person, subjects, clustered)}

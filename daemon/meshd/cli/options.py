@@ -86,7 +86,8 @@ def complete_paths(_context: click.Context, _parameter: click.Parameter, typed: 
 
 def complete_job_ids(context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     def current(client: "Client") -> list[tuple[str, str]]:
-        return [(str(job.id), f"{job.state} {job.name or job.program}") for job in client.current_jobs().jobs]
+        jobs = client.current_jobs().jobs
+        return [(str(job.id), f"{job.state} {job.name or job.program or job.user}") for job in jobs]
 
     return _fleet_completions(context, typed, current)
 

@@ -110,7 +110,7 @@ class MemberRuntime:
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
         folders = FolderProbe(scope, subjects, self.machine.me, self._accounts)
         scope.listen(subjects.member("enter", config.name), FolderQuestion, folders.on_question)
-        scope.start(sizing.serve(scope, subjects, self.machine.me))
+        scope.start(sizing.serve(scope, subjects, self.machine.me, self._accounts.of))
         while True:
             self._guard.heartbeat(items_run=bool(self._executions))
             self._pool.maintain()

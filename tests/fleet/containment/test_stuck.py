@@ -14,7 +14,7 @@ from tests.fleet.harness import PATIENCE, wait_until
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containment is Linux's")
 
 PTRACE_SEIZE = 0x4206
-SETTINGS = {"hang_seconds": 600, "stuck_seconds": 0.3, "idle": False, "user": None, "cgroups": False}
+SETTINGS = {"hang_seconds": 600, "stuck_seconds": 0.3, "idle": False, "cgroups": False}
 
 
 def tell(channel, descriptors=(), **order):
@@ -33,7 +33,9 @@ def test_a_process_that_will_not_die_holds_up_neither_its_lease_nor_other_work(s
 
         def spawn(runner, script):
             argv = ["/bin/sh", "-c", script]
-            tell(ours, [nothing.fileno()] * 4, do="spawn", id=runner, argv=argv, env=sandbox.env)
+            tell(
+                ours, [nothing.fileno()] * 4, do="spawn", id=runner, argv=argv, env=sandbox.env, account=None
+            )
 
         note = tmp_path / "pid"
         spawn(1, f"sleep 600 & echo {stuck} > {note}; wait")

@@ -1,6 +1,6 @@
 """Writes this version's store fixture: `python -m tests.fleet.faults.make_store`.
 
-Run it once after raising STORE_VERSION. The fixtures of earlier versions are never rewritten.
+Run it after raising STORE_VERSION. The fixture of a version that has been released is never rewritten.
 """
 
 import base64
@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION
-from meshd_protocol.messages import Heartbeat
+from meshd_protocol.messages import Heartbeat, LoginsHeld
 from tests.fleet.faults import streams
 from tests.fleet.harness import Fleet, Json, wait_until
 
@@ -76,6 +77,21 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     return {"retry": retry, "gang": gang, "timed_out": timed_out, "unattended": unattended}
 
 
+def people(fleet: Fleet) -> Json:
+    """This bus has no accounts, so these are the subjects that one with accounts would use."""
+    with fleet.connect() as connection:
+        connection.publish("meshd.logins.held", codec.encode(LoginsHeld(server="bus", digest="none")))
+        connection.request("meshd.api.user_add", {"user": "ann"})
+        fleet.api("user_set", user="ann", max_cpus=1)
+        sent = connection.request("meshd.from.ann.api.upload", {"data": base64.b64encode(b"hers\n").decode()})
+        document = {"program": "files", "send": [{"path": "sent.txt", "sha256": sent["sha256"]}]}
+        job = fleet.wait(connection.request("meshd.from.ann.api.submit", document)["job"])["id"]
+        connection.subscribe(streams.JOURNAL)
+        while b"usage" not in connection.receive(timeout=90)[1]:
+            pass
+    return {"anns": job}
+
+
 def written_store(fleet: Fleet) -> Json:
     (daemon,) = fleet.start("a", programs=EVERYWHERE)
     fleet.start("gone", cpus=3, programs=EVERYWHERE | ELSEWHERE, election={"eligible": False})
@@ -85,7 +101,7 @@ def written_store(fleet: Fleet) -> Json:
     daemon.stop()
     daemon.start()
     fleet.wait_up("a", "gone")
-    jobs |= after_the_snapshot(fleet, jobs["service"])
+    jobs |= after_the_snapshot(fleet, jobs["service"]) | people(fleet)
 
     jobs["open"] = fleet.submit(program="p", upload=upload)
     wait_until(lambda: fleet.status(jobs["open"])["succeeded"] == 2, "the open job to block")

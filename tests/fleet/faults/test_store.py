@@ -136,6 +136,13 @@ def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, versio
     if version >= 2:
         assert fleet.cli("results", jobs["long"]).stdout == b"y\n" * 550_000
         assert "its client is silent" in fleet.status(jobs["unattended"])["reason"]
+        with fleet.connect() as connection:
+            ann = connection.request("meshd.from.ann.api.whoami", {})
+            assert (ann["max_cpus"], ann["stored_bytes"] > 600_000) == (1, True)
+            assert connection.request("meshd.from.ann.api.results", {"job": jobs["anns"]})["final"]
+    else:
+        with fleet.connect() as connection:
+            assert connection.request("meshd.from.submitter.api.results", {"job": jobs["finished"]})["final"]
     assert fleet.members()["gone"]["cordoned"]
     me = streams.next_message(fleet, "meshd.heartbeat.a", Heartbeat).member
     assert (me.id, me.start) == (store["member"]["id"], store["member"]["start"] + 1)

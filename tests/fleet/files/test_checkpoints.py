@@ -47,7 +47,7 @@ def test_an_evicted_item_resumes_on_another_member(lab, client, tmp_path, progra
     (record,) = job.results()
     assert record.get("stdout", record.get("value")) == f"from {first}\n"
     assert record["member"] != first
-    assert not stored(lab, "*.checkpoint.*")
+    wait_until(lambda: not stored(lab, "*.checkpoint.*"), "the checkpoint to go")
 
 
 def test_a_retry_resumes_each_item_from_its_own_and_forgetting_removes_them(lab, client):

@@ -63,6 +63,25 @@ def test_limits_are_set_listed_and_put_back(lab):
     assert "nobody named" in lab.daemons.cli("user", "set", "nobody", "--max-gpus", 1, code=2).stderr
 
 
+def test_a_checkpoint_counts_as_stored_until_its_item_succeeds(lab):
+    person, go = lab.add("di"), lab.sandbox.folder / "go"
+    script = f'head -c 300000 /dev/zero > "$MESHD_CHECKPOINT/state"; until [ -e {go} ]; do sleep 0.05; done'
+    job = person.api("submit", command=["sh", "-c", script], checkpoint=True, checkpoint_every=0.1)["job"]
+    wait_until(lambda: person.api("whoami")["stored_bytes"] > 300_000, "the checkpoint to count")
+    go.touch()
+    assert person.api("wait", job=job, timeout=8)["state"] == "done"
+    assert person.api("whoami")["stored_bytes"] < 10_000
+
+
+def test_the_views_of_a_fleet_show_anothers_job_without_its_command(lab):
+    owner, other = lab.add("ann"), lab.add("bob")
+    job = owner.api("submit", command=["sh", "-c", "sleep 600 # hush"])["job"]
+    for view in (("top",), ("top", "--json"), ("jobs",), ("status", job), ("members", "--json")):
+        text = other.cli(*view).text
+        assert ("hush" in text, "ann" in text or view[0] == "members") == (False, True), text
+    owner.api("cancel", job=job)
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root is known to every machine")
 def test_on_a_member_root_is_an_administrator_with_no_set_up(lab, laptop):
     me = laptop.cli(

@@ -148,6 +148,7 @@ def test_a_member_cannot_let_a_removed_person_back_in_and_an_administrator_can()
     rig.request("user_remove", user="bob")
     rig.snapshot()
     rig.elect()
+    rig.send(None, LoginsHeld(server="bus", digest="earlier"))
     with pytest.raises(MeshdError, match="bob was removed"):
         rig.ask("login", user="bob")
     ticket = rig.request("user_add", user="bob")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from meshd.bus import accounts
 from meshd.bus.server import server_version
 from meshd.config.daemon import load_config
 from meshd.setup import bus_config
@@ -14,6 +15,8 @@ from meshd.setup.hosts import BusHost, parse_hosts
 from meshd.setup.installer import IMPORT_CHECK
 from meshd.setup.layout import BUS_FILE, BUS_STORE, MEMBER_FILE, Layout, lay_out
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.messages import Logins
+from meshd_protocol.subjects import Subjects
 from tests.fleet.harness import Sandbox, find_server
 
 EXAMPLES = Path(__file__).parents[3] / "config"
@@ -164,3 +167,41 @@ def test_the_doctor_names_a_fix_for_each_fault(sandbox: Sandbox, tmp_path: Path)
     findings = sandbox.cli("doctor", "--config", member, "--json", code=1).json()
     fixed = {each["check"] for each in findings if each["state"] == "failed" and each["fix"]}
     assert fixed == {"credentials", "run user", "writable", "program p", "fleet"}
+
+
+FORMAT_1_ACCOUNTS = """\
+accounts {
+  # The daemons. They trust each other, and own the streams.
+  MEMBERS {
+    jetstream: enabled
+    users: [{ user: member, password: "one" }]
+    exports: [
+      { service: "meshd.api.*", accounts: [SUBMITTERS] }
+      { service: "meshd.submit", accounts: [SUBMITTERS] }
+      { stream: "meshd.events.*", accounts: [SUBMITTERS] }
+    ]
+  }
+  SUBMITTERS {
+    users: [{
+      user: submitter, password: "other"
+      permissions { publish: ["meshd.api.*", "meshd.submit", "_INBOX.>"] }
+    }]
+    imports: [
+      { service: { account: MEMBERS, subject: "meshd.api.*" } }
+      { service: { account: MEMBERS, subject: "meshd.submit" } }
+      { stream: { account: MEMBERS, subject: "meshd.events.*" } }
+    ]
+  }
+}
+"""
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_an_installed_bus_of_format_1_runs_with_todays_accounts(tmp_path: Path, shared: bool):
+    logins = Logins(passwords={"zoë.b": "third"}, shared=shared)
+    today = accounts.render(Subjects(), "member", "one", "other", clustered=False)
+    old, new = (accounts.with_people(text, logins, Subjects()) for text in (FORMAT_1_ACCOUNTS, today))
+    assert old.splitlines()[2:] == new.splitlines()[2:]
+    assert ('password: "other"' in old, "meshd.from.zo%C3%AB%2Eb.api.*" in old) == (shared, True)
+    (tmp_path / "bus.conf").write_text(old)
+    subprocess.run([find_server(), "-t", "-c", tmp_path / "bus.conf"], check=True)

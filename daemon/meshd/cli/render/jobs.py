@@ -46,6 +46,10 @@ def print_job(now: "JobStatus") -> None:
         "program": now.program,
         "retry of": now.retry_of and f"job {now.retry_of}, where {now.inherited:,} succeeded",
         "user": now.user,
+        "holds": ", ".join(
+            f"{kind} {count:g}" for kind, count in (("cpus", now.cpus), ("gpus", now.gpus)) if count
+        )
+        or None,
         "priority": now.priority or None,
         "submitted": _local_time(now.submitted_at),
         "elapsed": format_duration(now.seconds),

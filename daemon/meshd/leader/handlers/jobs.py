@@ -88,7 +88,7 @@ class JobHandler:
                 state.journal.log(
                     "warning", event, **where, **which, attempt=batch.attempt, error=batch.error
                 )
-        if job.owner and not batch.blank and not job.document.service and job.record.unsettled:
+        if job.owner and (batch.saving or not (batch.blank or job.document.service)) and job.record.unsettled:
             self._stop_if_over_limit(job)
         if batch.saving and batch.error:
             state.journal.log("warning", "a checkpoint was not saved", **where, why=batch.error)

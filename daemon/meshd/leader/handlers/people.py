@@ -38,13 +38,17 @@ class PeopleHandler:
     def __post_init__(self) -> None:
         # By server, its last report and when that came.
         self._servers: dict[str, tuple[LoginsHeld, float]] = {}
+        # Those whose logins the servers may not all hold yet. A new leader knows of none for sure.
+        self._unconfirmed = set(self._state.ledger.people)
         self._elected_at = self._state.now
         self._logins = self._current_logins()
 
     def on_logins_held(self, report: LoginsHeld) -> None:
-        self._servers[report.server] = report, self._state.now
+        self._servers = self._live_servers() | {report.server: (report, self._state.now)}
         if report.digest != self._logins.digest:
             self._publish()
+        elif self._servers_agree():
+            self._unconfirmed.clear()
 
     def listed(self) -> answers.People:
         people = self._state.people
@@ -90,13 +94,8 @@ class PeopleHandler:
 
     def _login(self, name: str, caller: str | None, *, admin: bool) -> Procedure[dict[str, Any]]:
         state = self._state
-        if not self._servers and not self._logins.passwords:
-            if state.now < self._elected_at + _SERVER_SILENCE:
-                self._publish()
-                yield Until(lambda: self._servers, _PATIENCE_SECONDS)
-            if not self._servers:
-                early = state.now < self._elected_at + _SERVER_SILENCE
-                raise MeshdError(ErrorCode.UNAVAILABLE if early else ErrorCode.NO_LOGINS, _NO_LOGINS)
+        if not self._servers:
+            yield from self._await_servers()
         password = "" if state.people.find(name) else (yield NewPassword())
         if not (person := state.people.find(name)):
             if name not in state.ledger.people and len(state.ledger.people) >= MAX_PEOPLE:
@@ -105,15 +104,26 @@ class PeopleHandler:
             self._record(person, "person added", caller, admin=admin)
         elif admin and not person.admin:
             self._record(person.model_copy(update={"admin": True}), "person changed", caller, admin=True)
-        if not self._servers:
-            self._publish()
-        yield Until(self._servers_agree, _PATIENCE_SECONDS)
-        if not self._servers_agree():
+        yield Until(lambda: name not in self._unconfirmed, _PATIENCE_SECONDS)
+        # One server that is stuck must not keep everyone out of the others.
+        if name in self._unconfirmed and self._logins.digest not in self._digests_held():
             why = "the bus has not taken the login yet; see `journalctl -u meshd-bus`"
             raise MeshdError(ErrorCode.UNAVAILABLE, why)
         members = state.members.up.items()
         shared = [name for name, each in members if each.inventory and not each.inventory.offer.accounts]
         return answers.Login(user=name, password=person.password, one_account=sorted(shared)).model_dump()
+
+    def _await_servers(self) -> Procedure[None]:
+        """Raises if no server reports. A new leader gives them a moment, and so does a fleet with people."""
+
+        def expected() -> bool:
+            return self._state.now < self._elected_at + _SERVER_SILENCE or bool(self._logins.passwords)
+
+        if expected():
+            self._publish()
+            yield Until(lambda: self._servers, _PATIENCE_SECONDS)
+        if not self._servers and not self._logins.passwords:
+            raise MeshdError(ErrorCode.UNAVAILABLE if expected() else ErrorCode.NO_LOGINS, _NO_LOGINS)
 
     def _known(self, name: str) -> Person:
         if person := self._state.people.find(name):
@@ -125,6 +135,7 @@ class PeopleHandler:
         self._state.journal.log("info", event, person=person.name, user=caller, **fields)
         if (logins := self._current_logins()).digest != self._logins.digest:
             self._logins = logins
+            self._unconfirmed.add(person.name)
             self._publish()
 
     def _current_logins(self) -> Logins:
@@ -138,7 +149,12 @@ class PeopleHandler:
         self._state.journal.writer.confirm()
         self._state.journal.emit(Publish(self._state.settings.subjects.logins, self._logins))
 
-    def _servers_agree(self) -> bool:
+    def _live_servers(self) -> dict[str, tuple[LoginsHeld, float]]:
         since = self._state.now - _SERVER_SILENCE
-        held = {report.digest for report, heard in self._servers.values() if heard > since}
-        return held == {self._logins.digest}
+        return {name: (report, heard) for name, (report, heard) in self._servers.items() if heard > since}
+
+    def _digests_held(self) -> set[str]:
+        return {report.digest for report, _ in self._live_servers().values()}
+
+    def _servers_agree(self) -> bool:
+        return self._digests_held() == {self._logins.digest}

@@ -71,7 +71,7 @@ class RequestHandler:
             case BeginUpload():
                 self._answer_in_steps(ticket, self._objects.begin_upload(request, caller), gated=False)
             case api.SizeModelRequest():
-                self._answer_in_steps(ticket, self._sizer.size(request), gated=False)
+                self._answer_in_steps(ticket, self._sizer.size(request, caller), gated=False)
             case api.StoreRequest():
                 # At once: it is what `doctor` asks when the store is in trouble.
                 self._state.journal.emit_now(Reply(ticket, {"job_bytes": self._state.job_quota}))

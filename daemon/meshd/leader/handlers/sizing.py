@@ -12,6 +12,7 @@ from meshd_protocol.answers import SizedModel
 from meshd_protocol.api import SizeModelRequest
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.messages import Sized, SizeRequest
+from meshd_protocol.people import SHARED
 
 _PATIENCE_SECONDS = 8
 
@@ -30,16 +31,17 @@ class ModelSizer:
             if token == sized.token and sized.member.name in answers:
                 answers[sized.member.name] = sized
 
-    def size(self, request: SizeModelRequest) -> Procedure[dict[str, Any]]:
+    def size(self, request: SizeModelRequest, caller: str | None) -> Procedure[dict[str, Any]]:
         """Asks all the members at once, since a person waits, and takes the first that has the model."""
         state = self._state
         allowed = state.members if request.members is None else request.members
         names = sorted(name for name in state.members.up if name in allowed)
         answers: dict[str, Sized | None] = dict.fromkeys(names)
         # By the model, so that a repeated request joins the work that a member has begun.
-        token = hashlib.sha256(codec.encode(request.model)).hexdigest()[:16]
+        person = None if caller == SHARED else caller
+        token = hashlib.sha256(codec.encode(request.model) + codec.pack(person)).hexdigest()[:16]
         for name in names:
-            message = SizeRequest(token=token, job=0, model=request.model)
+            message = SizeRequest(token=token, job=0, model=request.model, person=person)
             state.journal.emit_now(Publish(state.settings.subjects.member("size", name), message))
         self._asking[key := object()] = token, answers
         replies = answers.values()

@@ -169,6 +169,9 @@ class JobRecord(BaseModel):
     emptied: bool = False
     # The last item whose checkpoint could not be saved, and why.
     unsaved: tuple[int, str] | None = None
+    # For a job with an owner: by item and rank, the size of each checkpoint in the store; and their sum.
+    saves: dict[int, dict[int, int]] = Field(default_factory=dict)
+    saved_bytes: int = 0
 
     @cached_property
     def document(self) -> JobDocument:
@@ -198,9 +201,9 @@ class JobRecord(BaseModel):
     @property
     def sizes(self) -> dict[str, int]:
         """By token, the bytes that its owner is charged for."""
-        return (
-            self.admitted.sizes | {self.admitted.token: self.size} if self.owner and not self.emptied else {}
-        )
+        if not self.owner or self.emptied:
+            return {}
+        return self.admitted.sizes | {self.admitted.token: self.size + self.saved_bytes}
 
     @property
     def unsettled(self) -> Ranges:
@@ -247,6 +250,7 @@ class JobRecord(BaseModel):
         self.size += batch.size + batch.files_size + _BATCH_OVERHEAD
         if batch.saving:
             self._fold_save(batch.saving & every, batch.error)
+            self._count_save(batch)
             return Folded(NOTHING)
         if not batch.blank and self.unfetched != "files":
             self.unfetched = "files" if batch.files_size else "records"
@@ -256,6 +260,8 @@ class JobRecord(BaseModel):
             folded = self._fold_part(seq, batch, items - self.settled)
         else:
             folded = self._fold_items(seq, batch, items - self.settled)
+        for item in folded.settled - self.failed if self.saves else ():
+            self.saved_bytes -= sum(self.saves.pop(item, {}).values())
         unrecorded = items if batch.part else items - folded.settled
         self.history.add(unrecorded | (batch.stopped & every), Trace(seq))
         return folded
@@ -350,6 +356,12 @@ class JobRecord(BaseModel):
         self.retries += [each.without_losses() for each in earlier]
         if self.unsaved and self.unsaved[0] in items:
             self.unsaved = None
+
+    def _count_save(self, batch: ResultBatch) -> None:
+        if self.owner and not batch.error and batch.saving - self.settled:
+            by_rank = self.saves.setdefault(batch.saving.first, {})
+            self.saved_bytes += batch.saved_bytes - by_rank.get(batch.saved_rank, 0)
+            by_rank[batch.saved_rank] = batch.saved_bytes
 
     def _fold_exit(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
         # Its output is trimmed, and so does not count toward the quota.

@@ -160,7 +160,7 @@ class Ledger:
         if batch is None or job is None or job.admitted.token != batch.token:
             return None
         folded = self._changing(batch.job).fold(seq, batch)
-        self._charge(job.owner, {batch.token: job.size})
+        self._charge(job.owner, {batch.token: job.size + job.saved_bytes})
         return folded
 
     def apply(self, record: Record) -> None:

@@ -189,7 +189,9 @@ class BatchWorkload(Workload):
         if batch.failed == batch.items:
             streak = self._streaks.setdefault(batch.member, _FailureStreak())
             streak.failed += len(batch.failed)
-            streak.why = batch.error or "its items fail"
+            # A named program's mark is shown to everyone who uses that program.
+            private = self.job.owner and self.job.document.program
+            streak.why = f"items of job {self.job.id} fail" if private else batch.error or "its items fail"
         else:
             self._streaks.pop(batch.member, None)
         for name, count in sorted(folded.redeemed.items()):

@@ -85,7 +85,7 @@ class ModelWorkload(ServiceWorkload):
             if mains <= self._asked:
                 self._asked.clear()
             self._asked.add(name := min(mains - self._asked))
-            request = SizeRequest(job=job.id, token=job.token, model=self._model)
+            request = SizeRequest(job=job.id, token=job.token, model=self._model, person=job.document.person)
             state.journal.emit(Publish(state.settings.subjects.member("size", name), request))
             state.timers.set(state.now + _SIZING_SECONDS, review, Timer.SIZING, job.id)
         elif job.eligible:

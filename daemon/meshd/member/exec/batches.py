@@ -125,11 +125,16 @@ class BatchPacker:
         batch = self._batch(ItemResults(offset, [None], {}, 0), body.packed())
         return batch.model_copy(update={"items": NOTHING, "stopped": batch.items, "blank": False})
 
-    def saving(self, error: str | None) -> ResultBatch:
+    def saving(self, error: str | None, size: int) -> ResultBatch:
         """A batch that says that the item's checkpoint has been saved, or why not."""
         batch = self._batch(ItemResults(0, [None], {}, 0), b"")
         text = error and error[:_ERROR_CHARACTERS]
-        return batch.model_copy(update={"items": NOTHING, "saving": batch.items, "part": None, "error": text})
+        save = {
+            "saving": batch.items,
+            "saved_bytes": size,
+            "saved_rank": batch.part.rank if batch.part else 0,
+        }
+        return batch.model_copy(update=save | {"items": NOTHING, "part": None, "error": text})
 
     def _packed_body(self, finished: ItemResults) -> bytes:
         keep = self.run.job.results

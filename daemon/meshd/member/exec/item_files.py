@@ -148,4 +148,6 @@ class Checkpointer:
         lease = self.invocation.run.grant.lease
         if error:
             self.log.warning("a checkpoint was not saved", job=lease.job, why=error)
-        self.on_progress(Progress(lease.id, (self.invocation.packer.saving(error),)))
+        self.on_progress(
+            Progress(lease.id, (self.invocation.packer.saving(error, self.scratch.saved_bytes),))
+        )

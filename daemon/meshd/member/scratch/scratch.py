@@ -64,6 +64,7 @@ class Scratch:
         # The SHA-256 of the save that the item's checkpoint was restored from, and of its latest.
         self._restored: str | None = None
         self._saved: str | None = None
+        self.saved_bytes = 0
         self._saved_signatures: Signatures | None = None
         self._closed = self._has_stdin = False
         self.stdin = os.path.join(self._path(_INPUT), _STDIN) if job.stdin else None
@@ -165,6 +166,7 @@ class Scratch:
             found = await self._worker.run(self._list_checkpoint)
             if found.entries:
                 self._saved = await self.saves.save(self._packed(_CHECKPOINT, found), found.size)
+                self.saved_bytes = found.size
         return bool(found.entries)
 
     async def copy_checkpoint(self, pids: list[int]) -> FolderCopy | None:
@@ -183,6 +185,7 @@ class Scratch:
             if new := copy.sha256 != self._saved:
                 pieces = self._worker.iterate(iter(partial(copy.file.read, CHUNK_BYTES), b""))
                 self._saved = await self.saves.save(pieces, copy.size)
+                self.saved_bytes = copy.size
         self._saved_signatures = copy.signatures
         return new
 

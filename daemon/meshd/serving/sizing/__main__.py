@@ -1,8 +1,13 @@
-"""The process that sizes a model for a member. It reads a `ModelSpec` and writes a `SizingResult`."""
+"""The process that sizes a model for a member. It reads a `ModelSpec` and writes a `SizingResult`.
 
+Its argument is the account whose rights it takes, as JSON.
+"""
+
+import json
 import os
 import sys
 
+from meshd.guard.account import Account, switch_user
 from meshd.serving.sizing import SizingResult, sized
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
@@ -24,4 +29,6 @@ def _size(model: ModelSpec) -> SizingResult:
 
 
 if __name__ == "__main__":
+    if (account := json.loads(sys.argv[1])) and account["uid"] != os.getuid():
+        switch_user(Account(**account))
     sys.stdout.buffer.write(codec.encode(_size(codec.decode(ModelSpec, sys.stdin.buffer.read()))))

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from subprocess import PIPE
 from typing import Literal
 
 from meshd.bus.driver import Scope
+from meshd.guard.account import Account
 from meshd.serving.sizing import SizingResult
 from meshd_protocol import codec
+from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import Incarnation, Refusal, Sized, SizeRequest
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.subjects import Subjects
@@ -18,7 +22,12 @@ _MAX_WAITING = 64
 _TIMEOUT_SECONDS = 60
 
 
-async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
+async def serve(
+    scope: Scope,
+    subjects: Subjects,
+    me: Incarnation,
+    account_of: Callable[[str | None], Awaitable[Account | None]],
+) -> None:
     waiting: dict[str, SizeRequest] = {}
     arrived = asyncio.Event()
 
@@ -32,7 +41,10 @@ async def serve(scope: Scope, subjects: Subjects, me: Incarnation) -> None:
     while await arrived.wait():
         arrived.clear()
         while request := next(iter(waiting.values()), None):
-            result = await _size_in_child(request.model)
+            try:
+                result = await _size_in_child(request.model, await account_of(request.person))
+            except MeshdError as error:
+                result = SizingResult(why=error.message)
             del waiting[request.token]
             scope.link.publish(subjects.member("sized", me.name), codec.encode(_answer(me, request, result)))
 
@@ -44,10 +56,10 @@ def _answer(me: Incarnation, request: SizeRequest, result: SizingResult) -> Size
     return Sized(member=me, token=token, job=job, model=result.model, refusal=refusal)
 
 
-async def _size_in_child(model: ModelSpec) -> SizingResult:
+async def _size_in_child(model: ModelSpec, account: Account | None) -> SizingResult:
     try:
         child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "meshd.serving.sizing"),
+            *(sys.executable, "-P", "-m", "meshd.serving.sizing", json.dumps(account and vars(account))),
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
