@@ -181,7 +181,11 @@ class Invariants:
         # The cursor can differ by results that have been purged since.
         del live["results_seq"], replayed["results_seq"]
         require(live == replayed, 14, _difference(live, replayed))
-        require(+state.ledger.stored == +replay.ledger.stored, 14, "people's stored bytes differ")
+        require(
+            state.ledger.stored.by_person == replay.ledger.stored.by_person,
+            14,
+            "people's stored bytes differ",
+        )
         self._world.seen["replays compared"] += 1
         return True
 

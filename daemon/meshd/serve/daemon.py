@@ -25,6 +25,7 @@ from meshd.member.core.machine import LEAVING_GRACE
 from meshd.member.exec.guard_link import GuardLink
 from meshd.member.runtime import MemberRuntime
 from meshd.serve.local_logins import LocalLogins
+from meshd.serve.memory import MemoryReleaser
 from meshd.store.streams import Store
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.messages import Incarnation
@@ -165,7 +166,7 @@ class _Daemon:
         await serve_metrics(self._config.metrics.address, port, figures)
 
     async def _keep_watch(self) -> None:
-        releaser = tuning.MemoryReleaser()
+        releaser = MemoryReleaser()
         while not self._embedded or self._embedded.running:
             releaser.tick()
             self._notifier.watchdog()

@@ -1,7 +1,7 @@
 """The durable state. A live leader and a replay both build it with `apply` and `fold`, in one order."""
 
 from bisect import bisect_left, insort
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from meshd.config.fleet import Quotas
 from meshd.leader.log.archive import Archive, ArchivedJob
 from meshd.leader.log.job_record import Folded, JobRecord, PastRun
+from meshd.leader.log.stored_bytes import StoredBytes
 from meshd_protocol import codec, journal
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState
@@ -72,9 +73,7 @@ class Ledger:
         self.people: dict[str, Person] = {}
         self.admins: list[str] = []
         self.usage: dict[str, float] = {}
-        # By person, their bytes in the store; and by token, to whom how many of those are charged.
-        self.stored: Counter[str] = Counter()
-        self._charges: dict[str, tuple[str, int]] = {}
+        self.stored = StoredBytes()
         # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
         self._packed: dict[int, bytes] = {}
 
@@ -90,14 +89,14 @@ class Ledger:
             job = codec.decode(JobRecord, packed)
             self.open[job.admitted.job], self._packed[job.admitted.job] = job, packed
             self._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
-            self._charge(job.owner, job.sizes)
+            self.stored.add(job.owner, job.sizes)
         for each in snapshot.ended:
             self._archive_for(each).restore([each], None)
         for stored, entries in parts:
             self._archive_for(entries[0]).restore(entries, stored)
         for each in self.ended():
             self._index(each.job, each.key, each.aliases, each.owns)
-            self._charge(each.owner, each.sizes or {})
+            self.stored.add(each.owner, each.sizes or {})
         self.ids = sorted([*self.open, *self.finished, *self.rejected])
 
     def snapshot(self) -> bytes:
@@ -160,7 +159,7 @@ class Ledger:
         if batch is None or job is None or job.admitted.token != batch.token:
             return None
         folded = self._changing(batch.job).fold(seq, batch)
-        self._charge(job.owner, {batch.token: job.size + job.saved_bytes})
+        self.stored.resize(job.owner, batch.token, job.size + job.saved_bytes)
         return folded
 
     def apply(self, record: Record) -> None:
@@ -220,7 +219,7 @@ class Ledger:
             self._save(earlier)
         self._save(job)
         self._index(change.job, change.key, (), job.owns)
-        self._charge(job.owner, change.sizes)
+        self.stored.add(job.owner, job.sizes)
         insort(self.ids, change.job)
 
     def _alias(self, change: journal.Aliased) -> None:
@@ -253,6 +252,7 @@ class Ledger:
             job = self.finished[job_id]
             if isinstance(change, journal.Emptied):
                 self._disown(job.owns)
+                self.stored.remove(job.owner, job.sizes)
                 job.emptied = True
             job.unfetched = "nothing"
             self._save(job)
@@ -291,6 +291,7 @@ class Ledger:
             if self.keys.get(key := job.admitted.key or "") == job_id:
                 del self.keys[key]
             self._disown(job.owns)
+            self.stored.remove(job.owner, job.sizes)
 
     def _disown(self, tokens: Iterable[str]) -> None:
         for token in tokens:
@@ -298,15 +299,6 @@ class Ledger:
             if not self._owners[token]:
                 del self._owners[token]
                 self.last_freed.append(token)
-                if charge := self._charges.pop(token, None):
-                    self.stored[charge[0]] -= charge[1]
-
-    def _charge(self, owner: str | None, sizes: dict[str, int]) -> None:
-        """Counts what is stored under each token, once, for the first person whose job needs it."""
-        for token, size in sizes.items() if owner else ():
-            payer, before = self._charges.get(token, (owner or "", 0))
-            self._charges[token] = payer, size
-            self.stored[payer] += size - before
 
     def _change_people(self, change: journal.PersonChanged | journal.Usage) -> None:
         if isinstance(change, journal.Usage):

@@ -65,7 +65,7 @@ class PeopleTable:
             admin=self.is_admin(name),
             cpus=held.millicpus / 1000,
             gpus=held.device_millis / WHOLE,
-            stored_bytes=self._ledger.stored[name or ""],
+            stored_bytes=self._ledger.stored.by_person[name or ""],
             **self.limits(name).model_dump(),
         )
 
@@ -95,7 +95,7 @@ class PeopleTable:
     def store_excess(self, owner: str | None, more: int = 0) -> str | None:
         """Says so if the owner's stored bytes, with `more`, are over their limit."""
         limit = self.limits(owner).max_bytes
-        if limit is None or (total := self._ledger.stored[owner or ""] + more) <= limit:
+        if limit is None or (total := self._ledger.stored.by_person[owner or ""] + more) <= limit:
             return None
         sizes = f"{format_size(total)}, over their limit of {format_size(limit)} (max_bytes)"
         return f"{owner} would store {sizes}; forget some jobs, or ask an administrator"
