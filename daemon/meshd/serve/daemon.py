@@ -25,7 +25,7 @@ from meshd.member.core.machine import LEAVING_GRACE
 from meshd.member.exec.guard_link import GuardLink
 from meshd.member.runtime import MemberRuntime
 from meshd.serve.local_logins import LocalLogins
-from meshd.serve.memory import MemoryReleaser
+from meshd.serve.memory import MemoryReleaser, use_one_arena
 from meshd.store.streams import Store
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.messages import Incarnation
@@ -42,6 +42,7 @@ def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None =
     Returns whether every runner that was no longer needed exited by itself.
     """
     tuning.started()
+    use_one_arena()
     log = make_logger(config.log_level, config.log_format)
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:

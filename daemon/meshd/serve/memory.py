@@ -7,6 +7,13 @@ import time
 # A second in which the process used less CPU time than this was a quiet one.
 _QUIET_CPU_SECONDS = 0.05
 _MIN_CPU_BETWEEN_RELEASES, _MAX_RELEASE_SHARE = 0.5, 0.02
+_M_ARENA_MAX = -8
+
+
+def use_one_arena() -> None:
+    """Call it before any thread starts. glibc gives each thread a heap, whose top it never gives back."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 class MemoryReleaser:
