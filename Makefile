@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= 5
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-thorough test-field soak test-systemd test-llama lint bench bench-field simulate
+.PHONY: setup demo test test-thorough test-field soak test-systemd test-suites test-llama lint bench bench-field simulate
 
 setup: $(READY)
 
@@ -37,6 +37,12 @@ bench-field: $(READY)
 # Needs root, debootstrap, systemd-container and iproute2. It changes nothing outside its containers.
 test-systemd: $(READY)
 	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py tests/systemd/lab.py
+
+# CPython's and joblib's own tests, and a notebook. Needs apt, unshare, a package index and a model hub.
+test-suites: $(READY)
+	scripts/setup_suites.sh
+	PYTHONPATH=.venv/suites/cpython $(BIN)/python -m pytest --quiet -rs --timeout 900 \
+		tests/suites/executors.py tests/suites/joblibs.py tests/suites/notebook.py
 
 # Needs llama.cpp's llama-server on PATH, or LLAMA_SERVER=/path/to/it.
 test-llama: $(READY)

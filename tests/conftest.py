@@ -14,7 +14,7 @@ from tests.fleet.harness import XDG_FOLDERS, Fleet, Sandbox
 STARTED = pytest.StashKey[list[Sandbox]]()
 _SHARING = {
     *("containment", "devices", "files", "gangs", "models", "secured", "simulation", "slots"),
-    *("test_access.py", "test_logins.py", "test_unix_accounts.py"),
+    *("test_access.py", "test_logins.py", "test_unix_accounts.py", "test_environments.py"),
     *("test_async_client.py", "test_docs.py", "test_job_controls.py"),
 }
 

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from meshd.client.async_job import AsyncJob
     from meshd.client.blocking import Client, Job
     from meshd.client.connection import Patience
+    from meshd.client.executor import BrokenFleetError, Executor
     from meshd.client.local_fleet import LocalFleet
+    from meshd.client.pickling import Shared
     from meshd.client.results import ItemFailedError, JobFailedError, ResultPage
     from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry, StoreUse
     from meshd_protocol.errors import MeshdError
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "AsyncJob",
+    "BrokenFleetError",
     "Client",
+    "Executor",
     "FleetEvent",
     "ItemFailedError",
     "ItemStatus",
@@ -36,6 +40,7 @@ __all__ = [
     "Patience",
     "PersonView",
     "ResultPage",
+    "Shared",
     "StoreUse",
 ]
 
@@ -47,6 +52,8 @@ _MODULES = {
     "meshd.client.local_fleet": ("LocalFleet",),
     "meshd.client.results": ("ItemFailedError", "JobFailedError", "ResultPage"),
     "meshd_protocol.answers": ("FleetEvent", "ItemStatus", "JobPage", "JobStatus", "LogEntry", "StoreUse"),
+    "meshd.client.executor": ("BrokenFleetError", "Executor"),
+    "meshd.client.pickling": ("Shared",),
     "meshd_protocol.people": ("PersonView",),
     "meshd_protocol.errors": ("MeshdError",),
     "meshd_protocol.fleet": ("MemberView",),

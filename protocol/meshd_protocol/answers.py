@@ -44,6 +44,8 @@ class JobStatus(WireModel):
     program: str | None = None
     priority: int = 0
     service: bool = False
+    # More items may be appended.
+    open: bool = False
     submitted_at: float
     # On the fleet's clock, from its admission until now or until it ended.
     seconds: float = 0
@@ -77,6 +79,14 @@ class Retried(Accepted):
     """The answer to `retry`: `items` run again. If all had succeeded it is 0, and `job` is the old job."""
 
     items: int
+
+
+class Added(WireModel):
+    """The answer to `append`: its `count` items have the indexes from `first`."""
+
+    job: int
+    first: int
+    count: int
 
 
 class Forgot(WireModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 
 from meshd_protocol import answers, limits
-from meshd_protocol.files import FileProgress
+from meshd_protocol.files import FileProgress, Sha256
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument
 from meshd_protocol.models import Count, InputModel, Name, Token, WireModel
@@ -60,8 +60,26 @@ class ResultsRequest(JobRequest):
     # Stop at the first unfinished item, rather than pass over it.
     in_order: StrictBool = False
     failed: StrictBool = False
+    # An earlier cursor. In an `open` job, the records and inputs of its items are deleted.
+    discard: Cursor = Field(Ranges(), json_schema_extra={"default": None})
     # Stored batches in place of records: the leader then decodes nothing. For meshd's own client.
     batches: StrictBool = False
+
+
+class AppendRequest(JobRequest):
+    """Adds items to an `open` job. With `offset`, `key` or a message id, a repeat adds nothing."""
+
+    inputs: list[Any] = Field(min_length=1)
+    # The number of items that the job has before these. It suits a job with one writer.
+    offset: Count | None = None
+    key: Name | None = None
+    # The uploads that pickled inputs name. Those in `keep` stay when the items' results are discarded.
+    objects: list[Sha256] = Field(default_factory=list, max_length=1000)
+    keep: list[Sha256] = Field(default_factory=list, max_length=1000)
+
+
+class CloseRequest(JobRequest):
+    """Says that an `open` job gets no more items, so that it ends once it has run them."""
 
 
 class RecordRequest(JobRequest):
@@ -224,6 +242,8 @@ class Verb(NamedTuple):
 
 VERBS = {
     "submit": Verb(Access.ANYONE, JobDocument, [answers.Accepted]),
+    "append": Verb(Access.OWNER, AppendRequest, [answers.Added]),
+    "close": Verb(Access.OWNER, CloseRequest, [answers.JobStatus]),
     "status": Verb(Access.ANYONE, StatusRequest, [answers.JobStatus, answers.ItemStatus]),
     "wait": Verb(Access.ANYONE, WaitRequest, [answers.JobStatus]),
     "results": Verb(Access.OWNER, ResultsRequest, [answers.RecordPage, answers.BatchPage]),

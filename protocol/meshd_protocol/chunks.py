@@ -18,6 +18,17 @@ class Chunk(NamedTuple):
     data: bytes
 
 
+class AppendedChunk(NamedTuple):
+    """Some inputs of a job that is `open`. They are one object, stored under the job's token."""
+
+    start: int
+    stop: int
+    name: str
+    size: int
+    # The tokens of the uploads that they name.
+    contents: tuple[str, ...] = ()
+
+
 def chunk_name(start: int, stop: int) -> str:
     return f"{start}-{stop}"
 

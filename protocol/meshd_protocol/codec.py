@@ -6,7 +6,7 @@ Text keeps lone surrogates, so a file name that is not UTF-8 comes out as it wen
 import base64
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial
 from typing import Any, Generic
@@ -34,6 +34,11 @@ def pack(data: object) -> bytes:
         return msgpack.packb(data, default=_packable, unicode_errors="surrogatepass")
     except (TypeError, ValueError) as error:
         raise invalid(str(error)) from None
+
+
+def packer() -> Callable[[object], bytes]:
+    """Like `pack` for plain data, and quicker for many small values. It is for one thread."""
+    return msgpack.Packer(default=_packable, unicode_errors="surrogatepass").pack
 
 
 def pack_as_read(values: Iterable[object]) -> tuple[int, bytes]:

@@ -12,6 +12,7 @@ class ErrorCode(StrEnum):
     UNKNOWN_USER = "unknown_user"
     UNKNOWN_MEMBER = "unknown_member"
     UNKNOWN_UPLOAD = "unknown_upload"
+    CLOSED = "closed"
     NOT_FINAL = "not_final"
     RESULTS_LOST = "results_lost"
     UNAVAILABLE = "unavailable"
@@ -27,6 +28,7 @@ ERROR_DESCRIPTIONS = {
     ErrorCode.UNKNOWN_USER: "The fleet has no person of that name.",
     ErrorCode.UNKNOWN_MEMBER: "The fleet has no member of that name.",
     ErrorCode.UNKNOWN_UPLOAD: "The store lacks content that the document names. Upload it again.",
+    ErrorCode.CLOSED: "The job takes no more items.",
     ErrorCode.NOT_FINAL: "The job or item has to end first.",
     ErrorCode.RESULTS_LOST: "The store no longer holds the results.",
     ErrorCode.UNAVAILABLE: "The leader is changing or the store is out of reach. Try again.",

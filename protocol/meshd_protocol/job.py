@@ -8,6 +8,7 @@ whose `fields_used` has any other, so a fleet of mixed versions needs nothing mo
 import hashlib
 import re
 import shlex
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import cache, cached_property, lru_cache
 from posixpath import basename
@@ -20,6 +21,7 @@ from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.files import CodeFolder, Collect, Send, Sha256
 from meshd_protocol.models import Argv, Environment, FunctionName, InputModel, Name, OsText, Token, validate
 from meshd_protocol.placement import ModelSpec
+from meshd_protocol.python import PythonEnvironment, Requirements
 from meshd_protocol.ranges import Indexes
 from meshd_protocol.resources import Needs
 from meshd_protocol.tpu import SliceType
@@ -75,12 +77,24 @@ class JobDocument(InputModel):
     array: str | None = None
     inputs: list[Any] | None = None
     upload: Token | None = None
+    # More items may be appended, until the job is closed.
+    open: StrictBool = False
     append_input: StrictBool = False
 
     setup: Any = None
     setup_timeout: Annotated[Duration, Field(gt=0)] = 3600
     batch: Annotated[StrictInt, Field(ge=1, le=limits.BATCH)] | None = None
     python: OsText | None = None
+    # Packages to run among. Without them, `environment` is copied where the member lacks it.
+    requirements: Requirements | None = None
+    environment: PythonEnvironment | None = None
+    # A function's inputs may stand for pickled objects, and a value that is not plain data is pickled too.
+    pickled: StrictBool = False
+    # The function itself, marked as a pickled input is. `function` is then only its name.
+    callable: dict[str, Any] | None = None
+    # An uploaded archive of the caller's own modules, and the other uploads that pickles name.
+    modules: Sha256 | None = None
+    objects: list[Sha256] = Field(default_factory=list)
     runner_key: Name | None = None
     env: Environment = Field(default_factory=dict)
     cwd: OsText | None = None
@@ -167,6 +181,18 @@ class JobDocument(InputModel):
             raise ValueError("collect cannot be combined with a service, whose replicas never finish")
         return self
 
+    @model_validator(mode="after")
+    def _check_python(self) -> Self:
+        if self.open and (others := self._given("count", "array", "replicas", "model")):
+            raise ValueError(f"open cannot be combined with {others[0]}; its items are inputs")
+        if (self.pickled or self.callable or self.objects) and not (self.function and self.pickled):
+            raise ValueError("pickled goes with function, and callable and objects go with pickled")
+        if (named := self._given("requirements", "environment", "modules")) and (self.program or self.model):
+            raise ValueError(f"{named[0]} goes with a function or a command; a member's program has its own")
+        if self.python and (named := self._given("requirements", "environment")):
+            raise ValueError(f"{named[0]} cannot be combined with python, which names an environment too")
+        return self
+
     def _given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name) is not None]
 
@@ -181,14 +207,14 @@ class JobDocument(InputModel):
             return self.replicas or 1
         if self.array is not None:
             return self.indexes.total
-        if self.inputs is not None:
-            return len(self.inputs)
+        if self.inputs is not None or self.open:
+            return len(self.inputs or ())
         return 1 if self.count is None else self.count
 
     @property
     def has_items(self) -> bool:
         """Whether it names its items. Otherwise it has one, and its arguments are taken as typed."""
-        return bool(self._given("count", "array", "inputs", "upload", "replicas"))
+        return self.open or bool(self._given("count", "array", "inputs", "upload", "replicas"))
 
     @property
     def max_attempts(self) -> int:
@@ -211,7 +237,22 @@ class JobDocument(InputModel):
     def contents(self) -> dict[str, str]:
         """The SHA-256 of each upload that it names, mapped to the naming field, for error messages."""
         sent = {entry.sha256: f"send: the content of {entry.path[:200]!r}" for entry in self.send}
-        return sent | {self.stdin: "stdin: its content"} if self.stdin else sent
+        others: dict[str, Sequence[str | None]] = {
+            "stdin": [self.stdin],
+            "modules": [self.modules],
+            "objects": self.objects,
+        }
+        return sent | {
+            each: f"{field}: its content" for field, named in others.items() for each in named if each
+        }
+
+    @cached_property
+    def environment_key(self) -> str | None:
+        """Equal for jobs that name the same Python environment. None if it names none."""
+        if self.requirements is None and self.environment is None:
+            return None
+        named = [self.requirements, self.environment and self.environment.model_dump()]
+        return hashlib.sha256(codec.pack(named)).hexdigest()
 
     @property
     def service(self) -> bool:
@@ -256,6 +297,9 @@ class JobDocument(InputModel):
             self.args,
             [each.model_dump() for each in self.send],
             self.person,
+            self.callable,
+            self.modules,
+            self.environment_key,
         ]
         parts = [self.command, self.function, self.python, self.cwd, self.env, *filter(None, extra)]
         identity = codec.pack(parts)

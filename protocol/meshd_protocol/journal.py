@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Epoch, Holding, Incarnation
 from meshd_protocol.models import Count, Token, WireModel
@@ -62,6 +63,31 @@ class Aliased(WireModel):
     kind: Literal["aliased"] = "aliased"
     alias: Count
     job: Count
+
+
+class Appended(WireModel):
+    """Items were added to an `open` job. `contents` has the sizes of the uploads that they name, by token."""
+
+    kind: Literal["appended"] = "appended"
+    job: Count
+    chunks: list[AppendedChunk]
+    key: str | None = None
+    contents: dict[Token, Count] = Field(default_factory=dict)
+    # Those of them that stay for as long as the job does.
+    kept: list[Token] = Field(default_factory=list)
+
+
+class Closed(WireModel):
+    kind: Literal["closed"] = "closed"
+    job: Count
+
+
+class Discarded(WireModel):
+    """The reader of an `open` job has taken these items' records. The next snapshot frees their room."""
+
+    kind: Literal["discarded"] = "discarded"
+    job: Count
+    items: Ranges
 
 
 class Stopped(WireModel):
@@ -217,7 +243,8 @@ class Pulse(WireModel):
 
 _OfJobs = Admitted | Aliased | Stopped | Ended | Attendance | Evicted | Judged | Forgotten | Fetched | Emptied
 _OfMembers = Joined | Lost | Hosting | Cordoned | Marked | Unmarked
-Change = Elected | _OfJobs | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
+OfOpenJobs = Appended | Closed | Discarded
+Change = Elected | _OfJobs | OfOpenJobs | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
 
 
 class Record(WireModel):

@@ -11,6 +11,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from meshd_protocol import codec
+from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.fleet import Device, Pick
 from meshd_protocol.limits import GIB, KIB
 from meshd_protocol.models import Count, Message, Name, Share, Token, WireModel
@@ -154,7 +155,7 @@ class Eviction(WireModel):
     number: Count = 0
 
 
-Doing = Literal["fetching", "storing", "saving"]
+Doing = Literal["fetching", "storing", "saving", "preparing"]
 
 
 class Transfer(WireModel):
@@ -167,6 +168,8 @@ class Transfer(WireModel):
     waits_for_room: bool = False
 
     def __str__(self) -> str:
+        if self.doing == "preparing":
+            return "preparing its Python environment"
         return f"{self.doing} {format_size(self.done)} of {format_size(self.size)}"
 
 
@@ -290,6 +293,8 @@ class Grant(WireModel):
     quota: Count = 4 * GIB
     # Where the chunks that hold these items' inputs begin and end, when they were uploaded.
     chunks: list[Count] = Field(default_factory=list)
+    # In their place, for inputs that were appended.
+    appended: list[AppendedChunk] = Field(default_factory=list)
     # How long the lease may run before its unstarted items are handed back. None is the usual time.
     overrun: float | None = Field(None, gt=0)
     # The tokens of the jobs that this one retries, the latest first. Their checkpoints are its own.

@@ -76,6 +76,8 @@ class ResultBatch(Message):
     blank: bool = False
     # The bytes of its items' collected files and stored outputs. They count towards the job's quota.
     files_size: Count = 0
+    # For a job that is `open`, the names of those objects, which go when the batch does.
+    objects: list[Token] = Field(default_factory=list)
 
     @property
     def size(self) -> int:

@@ -24,6 +24,7 @@ BENCHMARKS = {
     each.__name__: each
     for each in (
         throughput.calls,
+        throughput.futures,
         throughput.long_calls,
         throughput.commands,
         throughput.latency,

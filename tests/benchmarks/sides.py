@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -122,6 +123,20 @@ def _pool() -> Iterator[Work]:
         yield lambda count: _check(pool.imap(square, range(count), CHUNK), count)
 
 
+@contextmanager
+def _futures(pool: Executor) -> Iterator[Work]:
+    with pool:
+        yield lambda count: _check(
+            (each.result() for each in [pool.submit(square, n) for n in range(count)]), count
+        )
+
+
+@contextmanager
+def _meshd_futures() -> Iterator[Work]:
+    with _meshd_client() as client, _futures(client.executor()) as work:
+        yield work
+
+
 def _run_true(_: int) -> None:
     subprocess.run([TRUE], capture_output=True, check=True)
 
@@ -213,6 +228,8 @@ SIDES = {
     "meshd, map of a range": Side(partial(_meshd_map, range)),
     "meshd, map of any iterable": Side(partial(_meshd_map, lambda count: iter(range(count)))),
     "meshd, a member's function": Side(_meshd_program),
+    "meshd, futures": Side(_meshd_futures),
+    "ProcessPoolExecutor": Side(lambda: _futures(ProcessPoolExecutor(SLOTS))),
     "xargs": Side(partial(_piped, "xargs", f"-P{SLOTS}", "-n1"), program="xargs"),
     "GNU parallel": Side(partial(_piped, "parallel", f"-j{SLOTS}"), program="parallel"),
     "Pool, chunks of 1,000": Side(_pool),

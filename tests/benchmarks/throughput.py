@@ -35,6 +35,10 @@ def calls(rounds: int) -> Figures:
     yield from _rates(dict.fromkeys(sides, 2_000_000) | {"Dask": 500}, rounds)
 
 
+def futures(rounds: int) -> Figures:
+    yield from _rates(dict.fromkeys(("ProcessPoolExecutor", "meshd, futures"), 50_000), rounds)
+
+
 def long_calls(rounds: int) -> Figures:
     """Long enough for the client and the bus to be taken for an owner at work, which shortens leases."""
     yield from _rates(dict.fromkeys(("Pool, chunks of 1,000", "meshd, map of a range"), 20_000_000), rounds)

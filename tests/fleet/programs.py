@@ -8,7 +8,8 @@ from tests.fleet.harness import Json, wait_until
 WORKLOADS = str(Path(__file__).with_name("workloads"))
 
 _GATED = (
-    'echo $$ > "$0/new"$$; mv "$0/new"$$ "$0/$MESHD_INDEX.pid"; until [ -e "$0/open" ]; do sleep 0.05; done'
+    'echo $$ > "$0/new"$$; mv "$0/new"$$ "$0/${MESHD_INDEX:-$$}.pid"; '
+    'until [ -e "$0/open" ]; do sleep 0.05; done'
 )
 
 PROGRAMS = {

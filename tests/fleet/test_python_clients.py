@@ -27,7 +27,7 @@ def test_map_returns_a_million_values_in_order(client):
 def test_a_value_is_the_same_however_many_come_with_it(client):
     plain, awkward = [[1, 2.5], {(1, 2): None}, "\udcff", b"a", b"b", 2], [[3], 2**70]
     kinds = [0] * 30_000 + [1] + [0] * 10_000 + [2]
-    values = client.map(calls.assorted, kinds, attempts=1)
+    values = client.map(calls.assorted, kinds, attempts=1, pickled=False)
     in_order = list(islice(values, len(kinds) - 1)) == [(plain, awkward)[kind] for kind in kinds[:-1]]
     assert in_order
     with pytest.raises(ItemFailedError, match="it holds a module"):
@@ -51,7 +51,7 @@ def test_map_raises_at_the_item_that_failed(client):
     assert list(islice(values, 3)) == [0, 1, 2]
     with pytest.raises(ItemFailedError, match="three is not welcome") as raised:
         next(values)
-    assert "in refuse_three" in str(raised.value)
+    assert "in refuse_three" in str(raised.value.__cause__)
 
 
 def test_a_pipeline_with_a_bad_sample_is_debugged_and_retried(team):

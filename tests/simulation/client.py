@@ -42,8 +42,12 @@ class Client:
         self._asking: dict[int, Callable] = {}
 
     @property
+    def all_acknowledged(self) -> bool:
+        return not self._unacknowledged
+
+    @property
     def satisfied(self) -> bool:
-        return not self._unacknowledged and all(each.last_page for each in self.submissions)
+        return self.all_acknowledged and all(each.last_page for each in self.submissions)
 
     def submit_after_others(self, script: Script) -> None:
         world, name = self._world, script.document.name
@@ -153,12 +157,18 @@ class Client:
     def _follow(self, submission: Submission) -> None:
         self.submissions.append(submission)
         self._read(submission)
+        if submission.script.document.open:
+            self._world.appends.feed(submission)
 
     def _read(self, submission: Submission) -> None:
         if submission in self.submissions:
             in_order = self._world.random.random() < 0.3
             request = api.ResultsRequest(
-                job=submission.id, cursor=submission.cursor, wait=_WAIT, in_order=in_order
+                job=submission.id,
+                cursor=submission.cursor,
+                wait=_WAIT,
+                in_order=in_order,
+                discard=self._world.appends.to_discard(submission),
             )
             self.ask(request, lambda answer: self._take(submission, answer))
 

@@ -12,7 +12,7 @@ _WEATHER = (*_LOSSY, "duplicates", "unknown outcomes", "store outage")
 # These are part of the fleet and its jobs, rather than something that strikes.
 _STANDING = ("poison", "defects", "tight quotas", "no_overlap")
 # Each is in about a third of the seeds, whatever their faults.
-_WORKLOADS = ("devices", "gangs", "services", "after", "retries", "uploads", "people")
+_WORKLOADS = ("devices", "gangs", "services", "after", "retries", "uploads", "people", "open")
 _OF_DEVICES = ("device fault", "owner's device")
 # These can also strike a leader in the instant after it was elected or wrote.
 _SUDDEN = ("crash", "disconnection", "partition", "pause")
@@ -51,7 +51,7 @@ class Faults:
             self.kinds |= {"devices", self._random.choice(_OF_DEVICES)}
         if "rollback" in self.kinds:
             # An id means another job once the store has gone back, and a forgotten job can return.
-            self.kinds -= {"after", "retries", "uploads", "people"}
+            self.kinds -= {"after", "retries", "uploads", "people", "open"}
         if "people" in self.kinds:
             # The files of `uploads.py` are nobody's.
             self.kinds.discard("uploads")

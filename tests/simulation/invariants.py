@@ -132,6 +132,8 @@ class Invariants:
                     require(job.model or job.program in offer.programs, 6, "it does not offer the program")
                     require(lease.epoch == daemon.member.epoch, 4, "a member obeyed an old epoch")
                     granted.holder = daemon
+                    if job.open:
+                        self._world.appends.check_grant(grant, job.name)
                     if lease.part:
                         self._world.gangs.held(grant, daemon.me.name)
         if running := daemon.slots.running:

@@ -13,6 +13,8 @@ class Records:
         self._world = world
         self.losses: list[Lost] = []
         self.purged: set[str] = set()
+        # By sequence, the batches that jobs had when they were trimmed.
+        self.trimmed: dict = {}
 
     @property
     def _tight(self) -> bool:
@@ -72,6 +74,7 @@ class Records:
         places = dict.fromkeys(record.settled)
         for start, stop, seq in record.segments.find(record.settled):
             places |= dict.fromkeys(range(start, stop), seq)
+        places |= {item: submission.places[item] for item in record.discarded}
         require(places == submission.places, 2, f"the records of {what} changed after they were read")
 
     def _check_record(self, submission: Submission, token: str, item: int, seq: int) -> None:
@@ -81,7 +84,9 @@ class Records:
         require(batch and item in batch.items, 2, f"the record of {what} is not at {seq}")
         require(batch.token == token and batch.body.decode() == document.name, 15, f"{what} is another job's")
         earlier = [
-            each for at, each in results.items() if at < seq and each.token == token and item in each.items
+            each
+            for at, each in (self.trimmed | results).items()
+            if at < seq and each.token == token and item in each.items
         ]
         if batch.part:
             self._check_gang(document, batch, what)
@@ -93,7 +98,7 @@ class Records:
             require(spent, 9, f"{what} was given up after {failures} failures")
 
     def _check_gang(self, document, batch, what: str) -> None:
-        results = self._world.store.results.messages.values()
+        results = (self.trimmed | self._world.store.results.messages).values()
         parts = [each for each in results if (each.token, each.items) == (batch.token, batch.items)]
         if batch.failed:
             failures = len({each.part.gang for each in parts if each.failed})
@@ -114,7 +119,7 @@ class Records:
         losses = sum(item in loss.running.get(job, ()) for loss in self.losses)
         require(losses >= CRASH_LIMIT, 9, f"item {item} of job {job} was given up after {losses} losses")
         # Not with retries: each crashes the member anew, and an item beside them all reaches the limit.
-        if not self._world.faults.kinds - {"poison", "services", "after", "uploads"}:
+        if not self._world.faults.kinds - {"poison", "services", "after", "uploads", "open"}:
             require(
                 submission.script.poison == item, 9, f"item {item} of job {job} paid for another's crashes"
             )
@@ -123,7 +128,7 @@ class Records:
         status, document, world = page.status, submission.script.document, self._world
         what = f"job {submission.id} is {status.state} ({status.reason})"
         require(status.succeeded + status.failed == len(submission.places), 2, f"{what} with other counts")
-        complete = len(submission.places) == document.total
+        complete = len(submission.places) == submission.script.total
         too_many = document.max_failures is not None and status.failed > document.max_failures
         cannot_start = any(host.defects.get(document.program) == "cannot start" for host in world.hosts)
         justified = {

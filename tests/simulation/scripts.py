@@ -27,6 +27,12 @@ class Script:
     # The item that takes its member down.
     poison: int | None
     owner: str | None = None
+    # How many items its writer appends, if it is open.
+    appended: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.document.total + self.appended
 
     def succeeds(self, item: int, start: int) -> bool:
         return item not in self.hopeless and (start > 1 or item not in self.flaky)
@@ -69,11 +75,15 @@ def random_script(
         fields["send"] = [{"path": "data", "sha256": random.choice("aab") * 64}]
     if "uploads" in kinds and random.random() < 0.3:
         fields |= {"count": None, "inputs": ["x" * (5000 // count)] * count}
+    elif "open" in kinds and random.random() < 0.7:
+        # With the key, a repeated submission cannot make a second job that nobody closes.
+        fields |= {"count": None, "open": True, "idempotency_key": name}
     document = JobDocument.model_validate({key: value for key, value in fields.items() if value is not None})
     hopeless, flaky = (
         frozenset(random.choices(range(count), k=random.choice((0, 0, 1, 3)))) for _ in range(2)
     )
-    return Script(document, seconds, hopeless, flaky, random.randrange(count) if poisoned else None)
+    poison = random.randrange(count) if poisoned else None
+    return Script(document, seconds, hopeless, flaky, poison, appended=count * document.open)
 
 
 def random_service(random: Random, name: str, hosts: list, kinds: set[str]) -> Script:

@@ -36,6 +36,8 @@ class Store:
         self.journal, self.snapshots, self.submissions, self.results = (Stream() for _ in self.STREAMS)
         # By token: the size of a file, or the names of the chunks of some inputs.
         self.objects: dict[str, int | list[str]] = {}
+        # Appended inputs, by job token and name.
+        self.chunks: dict[tuple[str, str], bytes] = {}
         self.full = False
         # How many blobs of a snapshot it still takes.
         self.snapshot_room = math.inf
@@ -78,6 +80,8 @@ class Store:
                     chunk_name(each.start, each.stop) for each in chunks
                 ]
                 return f"inputs{self._uploads}"
+            case events.StoreChunks(token, named):
+                self.chunks.update({(token, name): data for name, data in named.items()})
             case events.FindUploads(contents, upload):
                 sizes = {each: self.objects[each] for each in contents if each in self.objects}
                 return sizes, self.objects.get(upload, [])
@@ -90,6 +94,8 @@ class Store:
                 self.submissions.keep(lambda at, _: at >= operation.submissions)
                 self.snapshots.keep(lambda _, blob: blob[0] not in operation.snapshots)
             case events.Trim():
+                for name in operation.objects:
+                    self.chunks.pop((operation.token, name), None)
                 self.results.keep(
                     lambda at, batch: batch.token != operation.token or at > operation.through_seq
                 )

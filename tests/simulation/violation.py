@@ -25,6 +25,7 @@ INVARIANTS = {
     22: "a retry keeps the successes of the job before it",
     23: "nobody is granted more than their limits",
     24: "only a preemptible item is preempted",
+    25: "an appended item is added once, with its own input",
 }
 
 

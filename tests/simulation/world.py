@@ -17,6 +17,7 @@ from meshd_protocol.messages import Beacon, FromMember, Logins, Offer, Orders
 from meshd_protocol.models import Message
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
+from tests.simulation.appends import Appends
 from tests.simulation.bus import Bus
 from tests.simulation.client import Client
 from tests.simulation.clock import Clock
@@ -60,6 +61,7 @@ class World:
         self.seen: Counter[str] = Counter()
         self.client = Client(self)
         self.uploads = Uploads(self)
+        self.appends = Appends(self)
         self.people = People(self)
         self.records = Records(self)
         self.invariants = Invariants(self)
@@ -132,6 +134,15 @@ class World:
             case events.Purge():
                 self.uploads.purging(operation)
                 self.records.purged |= operation.results
+            case events.Trim():
+                self.seen["inputs trimmed"] += any(
+                    (operation.token, each) in self.store.chunks for each in operation.objects
+                )
+                self.records.trimmed |= {
+                    at: each
+                    for at, each in self.store.results.messages.items()
+                    if each.token == operation.token
+                }
             case events.SaveSnapshot(blobs):
                 self.store.snapshot_room = (
                     self.random.randrange(len(blobs)) if self.store.full else len(blobs)
@@ -207,7 +218,7 @@ class World:
     def _plan(self, script: Script, within: float) -> None:
         if "people" in self.faults.kinds:
             script = self.people.assign(script)
-        for _ in range(2 if script.document.idempotency_key else 1):
+        for _ in range(2 if script.document.idempotency_key and not script.document.open else 1):
             self.clock.after(self.random.uniform(0, within), self.client.submit_after_others, script)
         self.faults.calm_at = max(self.faults.calm_at, self.clock.now + within)
 
@@ -219,6 +230,7 @@ class World:
                     self.invariants.check_replay(daemon.leadership)
                 if self.clock.now > self.faults.calm_at:
                     cancel_restored(self, daemon.leadership.leader)
+                    self.appends.close_strays(daemon.leadership.leader.state)
             crashing = _SECONDS_A_CRASH * min(self.seen["poisoned runs"], _MAX_CRASHES)
             overdue = self.clock.now > self.faults.calm_at + _PATIENCE + crashing
             require(

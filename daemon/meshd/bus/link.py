@@ -203,10 +203,19 @@ class Link:
         raise BusError(f"cannot reach the bus at {'; '.join(sorted(causes))}")
 
     async def _reconnect_forever(self) -> None:
+        # nats-py can swallow a cancellation while it connects or closes, so each round looks for one.
+        task = asyncio.current_task()
+        assert task is not None
         while connection := self._connection:
+            if task.cancelling():
+                self._connection = None
+                await connection.abort()
+                return
             await connection.closing.wait()
             await self._on_lost(connection)
             while not self._connection:
+                if task.cancelling():
+                    return
                 try:
                     await self._connect()
                 except BusError:

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from itertools import chain
+from contextlib import aclosing
 from typing import Any, Self
 
+from meshd.client.appending import Appender, InputReader
 from meshd.client.async_job import AsyncJob
 from meshd.client.builder import Function, JobBuilder, map_fields
-from meshd.client.connection import JobProxy, Notify, Patience
+from meshd.client.connection import JobProxy, Notify, Patience, abandon
 from meshd.client.local_fleet import LocalFleet
-from meshd.client.results import value_lists
+from meshd.client.outcomes import Outcomes, map_outcomes, values_for_map
+from meshd.client.pickling import Pickler, Shared
 from meshd.client.session import ClientSession, InputUpload, Server
 from meshd.client.tokens import token_for
 from meshd_protocol.answers import (
@@ -24,7 +26,7 @@ from meshd_protocol.answers import (
     SizedModel,
     StoreUse,
 )
-from meshd_protocol.errors import invalid
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.models import validate
@@ -32,6 +34,7 @@ from meshd_protocol.people import PersonView
 
 warn: Notify = logging.getLogger("meshd").warning
 _DRAIN_POLL_SECONDS = 0.2
+_READ_SECONDS = 0.01
 
 
 class AsyncClient:
@@ -82,19 +85,33 @@ class AsyncClient:
         An `attached` job is cancelled if the client closes first, and starts no item while it is silent.
         """
         builder = self._session.build({**(document or {}), **fields}, attached=attached)
-        return AsyncJob(await self._submit(builder))
+        return AsyncJob(await self._submit(builder), builder.pickler if builder.document.pickled else None)
 
     async def map(
-        self, function: Function, inputs: Iterable[Any], **fields: Any
+        self, function: Function, inputs: Iterable[Any], *, progress: bool | None = None, **fields: Any
     ) -> AsyncGenerator[Any, None]:
         """Yields `function(input)` for each input, in order. Leaving early cancels the rest."""
-        job = await self._submit(self._session.build(map_fields(function, inputs, fields), attached=True))
+        builder = self._session.build(map_fields(function, inputs, fields), attached=True)
+        job, appender, reader = await self._submit(builder), None, None
+        if builder.document.open:
+            appender = Appender(job)
+            reader = InputReader(iter(inputs), builder.pickler, appender, builder.document.batch or 1)
         try:
-            async for lists in value_lists(job):
-                for value in chain.from_iterable(lists):
-                    yield value
+            async with aclosing(fed_outcomes(job, appender, progress, reader)) as pages:
+                async for ready in pages:
+                    for values, error in map(values_for_map, ready):
+                        for value in values:
+                            yield value
+                        if error:
+                            raise error
+                        if reader:
+                            reader.on_delivered(len(values))
         finally:
             self._session.release(job)
+
+    def put(self, value: Any) -> Shared:
+        """Pickles a value once, to be given to many calls. Each member fetches it once."""
+        return Pickler({}).put(value)
 
     def job(self, job_id: int) -> AsyncJob:
         return AsyncJob(JobProxy(self._connection, job_id))
@@ -189,6 +206,31 @@ class AsyncClient:
             rows += page[verb]
             if not page["more"]:
                 return rows
+
+
+async def fed_outcomes(
+    job: JobProxy, appender: Appender | None, progress: bool | None, reader: InputReader | None = None
+) -> AsyncGenerator[list[Outcomes], None]:
+    """A map's outcomes. Meanwhile its inputs are sent and, with a `reader`, read on this loop."""
+    tasks = [asyncio.create_task(appender.send_all())] if appender else []
+    tasks += [asyncio.create_task(_keep_reading(reader))] if reader else []
+    try:
+        async with aclosing(map_outcomes(job, progress)) as pages:
+            async for ready in pages:
+                yield ready
+                for error in (task.exception() for task in tasks if task.done()):
+                    # If the job has ended, its status says why.
+                    if error and not (isinstance(error, MeshdError) and error.code == ErrorCode.CLOSED):
+                        raise error
+    finally:
+        for task in tasks:
+            abandon(task)
+
+
+async def _keep_reading(reader: InputReader) -> None:
+    while not reader.exhausted:
+        reader.read(_READ_SECONDS)
+        await asyncio.sleep(0 if reader.has_room else _READ_SECONDS)
 
 
 def _member(row: dict[str, Any]) -> MemberView:

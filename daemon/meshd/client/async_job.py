@@ -3,17 +3,21 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Iterable
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from meshd.client.builder import with_environment
+from meshd.client.builder import with_environment, with_needs
 from meshd.client.code import code_of_retry
 from meshd.client.connection import POLL_SECONDS, JobProxy
 from meshd.client.download import FileDownloader, Folder
+from meshd.client.environment import read_requirements
+from meshd.client.outcomes import has_objects, with_objects
+from meshd.client.pickling import Pickler
 from meshd.client.results import ResultPage, read_pages
-from meshd.client.upload import FileBundle
-from meshd_protocol import answers, codec
+from meshd.client.upload import Blob, FileBundle, upload_blob
+from meshd_protocol import answers, chunks, codec
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
 from meshd_protocol.results import stored_outputs, with_text, without_stored
@@ -25,7 +29,8 @@ _STRAGGLER_SECONDS = 30
 class AsyncJob:
     """A handle on one job. `AsyncClient` makes it."""
 
-    def __init__(self, proxy: JobProxy) -> None:
+    def __init__(self, proxy: JobProxy, pickler: Pickler | None = None) -> None:
+        self._pickler = pickler
         self.id = proxy.id
         self._proxy = proxy
         self._downloaders: dict[tuple[str, bool], FileDownloader] = {}
@@ -68,6 +73,24 @@ class AsyncJob:
             if error.code != ErrorCode.UNKNOWN_JOB:
                 raise
 
+    async def append(self, inputs: Iterable[Any]) -> list[int]:
+        """Adds items to an `open` job, and returns their indexes."""
+        indexes: list[int] = []
+        blobs: list[Blob] = []
+        pickler = self._pickler
+        for chunk in chunks.cut(pickler.input(each, blobs) if pickler else each for each in inputs):
+            for blob in (named := {each.sha256: each for each in blobs}).values():
+                await upload_blob(self._proxy.connection, blob)
+            request = {"inputs": codec.unpack(chunk.data), "key": uuid4().hex, "objects": list(named)}
+            added = validate(answers.Added, await self._proxy.call("append", following=True, **request))
+            indexes += range(added.first, added.first + added.count)
+            blobs.clear()
+        return indexes
+
+    async def close(self) -> answers.JobStatus:
+        """Says that an `open` job gets no more items, so that it ends once it has run them."""
+        return self._proxy.observe(validate(answers.JobStatus, await self._proxy.call("close")))
+
     async def explain(self) -> dict[str, Any]:
         """`job`, `state`, the `reason` why it waits, and `picks`, best first."""
         return await self._proxy.call("explain")
@@ -83,7 +106,11 @@ class AsyncJob:
         """
         # The key makes one job of a request that is repeated.
         options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
-        options = with_environment(options)
+        options = with_needs(with_environment(options))
+        if isinstance(options.get("requirements"), str | os.PathLike):
+            options["requirements"] = read_requirements(Path(options["requirements"]))
+        if options.get("environment") is False:
+            options["environment"] = None
         files = FileBundle(
             options.pop("send", ()), options.pop("stdin", None), scratch=options.pop("scratch", False)
         )
@@ -159,11 +186,7 @@ class AsyncJob:
         """Result records in item order: until the job ends, or without `follow` those there are now."""
         async for page in self.pages(failed=failed, follow=follow):
             for record in page.records():
-                if "stored" in record:
-                    pieces = {stream: self.output(record, stream) for stream in record["stored"]}
-                    outputs = {stream: b"".join([each async for each in pieces[stream]]) for stream in pieces}
-                    record = without_stored(record) | outputs
-                yield with_text(record)
+                yield await whole_record(self._proxy, record)
 
     def pages(self, *, failed: bool = False, follow: bool = True) -> AsyncGenerator[ResultPage, None]:
         """`results`, a page at a time. With `follow` one comes every second, even if it is empty."""
@@ -171,11 +194,8 @@ class AsyncJob:
 
     async def output(self, record: dict[str, Any], stream: str) -> AsyncGenerator[bytes, None]:
         """The whole "stdout" or "stderr" of a page's record, in pieces."""
-        if stored := stored_outputs(record).get(stream):
-            async for chunk in self._proxy.chunks(stored.name, stored.chunks):
-                yield chunk
-        if end := record.get(stream):
-            yield end
+        async for piece in _output(self._proxy, record, stream):
+            yield piece
 
     async def record_json(self, index: int) -> AsyncGenerator[str, None]:
         """One item's whole record as JSON text, in pieces."""
@@ -206,3 +226,23 @@ class AsyncJob:
         if key not in self._downloaders:
             self._downloaders[key] = FileDownloader(self._proxy, folder, failed=failed)
         return await self._downloaders[key].save(page)
+
+
+async def _output(job: JobProxy, record: dict[str, Any], stream: str) -> AsyncGenerator[bytes, None]:
+    if stored := stored_outputs(record).get(stream):
+        async for chunk in job.chunks(stored.name, stored.chunks):
+            yield chunk
+    if end := record.get(stream):
+        yield end
+
+
+async def whole_record(job: JobProxy, record: dict[str, Any]) -> dict[str, Any]:
+    """A page's record as `results` gives it: with its objects, and its outputs whole and as text."""
+    if has_objects(record):
+        record = await with_objects(job, record)
+    if "stored" in record:
+        outputs = {
+            name: b"".join([each async for each in _output(job, record, name)]) for name in record["stored"]
+        }
+        record = without_stored(record) | outputs
+    return with_text(record)

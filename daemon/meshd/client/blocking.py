@@ -5,22 +5,31 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from functools import partial, wraps
 from itertools import chain
+from queue import SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
-from meshd.client.async_client import AsyncClient, warn
-from meshd.client.async_job import AsyncJob
+from meshd.client.appending import Appender, InputReader
+from meshd.client.async_client import AsyncClient, fed_outcomes, warn
+from meshd.client.async_job import AsyncJob, whole_record
 from meshd.client.builder import Function, JobBuilder, map_fields
 from meshd.client.connection import JobProxy, Notify, Patience
+from meshd.client.executor import Executor
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.loop_thread import LoopThread
-from meshd.client.results import value_lists
+from meshd.client.outcomes import Outcomes, has_objects, values_for_map
+from meshd.client.pickling import Shared
 from meshd.client.session import ClientSession, InputUpload, Server
+from meshd.runner.objects import CALLS
+from meshd.scheduling.capacity import slots_for
 from meshd_protocol.answers import LogEntry
-from meshd_protocol.results import with_text, without_stored
+from meshd_protocol.errors import invalid
+from meshd_protocol.results import with_text
 
 Inner = TypeVar("Inner")
 T = TypeVar("T")
 P = ParamSpec("P")
+# `map` reads an iterator for up to this long before it returns. Most have ended by then.
+_FIRST_READ_SECONDS = 1.0
 
 
 class Values(chain[Any]):
@@ -74,6 +83,8 @@ class Job(_Wrapper[AsyncJob]):
     wait = _waiting(AsyncJob.wait)
     cancel = _waiting(AsyncJob.cancel)
     forget = _waiting(AsyncJob.forget)
+    append = _waiting(AsyncJob.append)
+    close = _waiting(AsyncJob.close)
     explain = _waiting(AsyncJob.explain)
     item = _waiting(AsyncJob.item)
     endpoints = _waiting(AsyncJob.endpoints)
@@ -87,6 +98,7 @@ class Job(_Wrapper[AsyncJob]):
     def __init__(self, job: AsyncJob, thread: LoopThread) -> None:
         super().__init__(job, thread)
         self.id = job.id
+        self._proxy = job._proxy  # noqa: SLF001
 
     def logs(
         self,
@@ -118,10 +130,8 @@ class Job(_Wrapper[AsyncJob]):
         """Result records in item order: until the job ends, or without `follow` those there are now."""
         for page in self.pages(failed=failed, follow=follow):
             for record in page.records():
-                if "stored" in record:
-                    outputs = {stream: b"".join(self.output(record, stream)) for stream in record["stored"]}
-                    record = without_stored(record) | outputs
-                yield with_text(record)
+                plain = "stored" not in record and not has_objects(record)
+                yield with_text(record) if plain else self._thread.run(whole_record(self._proxy, record))
 
 
 class Client(_Wrapper[AsyncClient]):
@@ -191,12 +201,45 @@ class Client(_Wrapper[AsyncClient]):
         An `attached` job is cancelled if the client closes first, and starts no item while it is silent.
         """
         builder = self._session.build({**(document or {}), **fields}, attached=attached)
-        return Job(AsyncJob(self._submit(builder)), self._thread)
+        return Job(
+            AsyncJob(self._submit(builder), builder.pickler if builder.document.pickled else None),
+            self._thread,
+        )
 
-    def map(self, function: Function, inputs: Iterable[Any], **fields: Any) -> Values:
+    def map(
+        self, function: Function, inputs: Iterable[Any], *, progress: bool | None = None, **fields: Any
+    ) -> Values:
         """Submits now, and yields `function(input)` for each, in order. Leaving early cancels the rest."""
-        job = self._submit(self._session.build(map_fields(function, inputs, fields), attached=True))
-        return Values(self._lists(job), partial(self._release, job))
+        builder = self._session.build(map_fields(function, inputs, fields), attached=True)
+        iterator = iter(inputs) if builder.document.open else None
+        job = self._submit(builder)
+        if iterator is None:
+            pages = self._thread.iterate(fed_outcomes(job, None, progress))
+        else:
+            pages = self._stream(job, builder, iterator, progress)
+        return Values(self._lists(job, pages), partial(self._release, job))
+
+    def put(self, value: Any) -> Shared:
+        """Pickles a value once, to be given to many calls. Each member fetches it once."""
+        return self._inner.put(value)
+
+    def executor(self, max_workers: int | None = None, **fields: Any) -> Executor:
+        """A `concurrent.futures.Executor`. `fields` are those of its job, such as `memory` or `gpus`."""
+        if max_workers is not None and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        if taken := {"function", "batch", "setup", "inputs", "results", "open"}.intersection(fields):
+            raise invalid(f"an executor takes its calls from submit, and has no {min(taken)}")
+        builder = self._session.build(_calls(fields, max_workers), attached=True)
+        slots, job = self._slots(builder), self._submit(builder)
+        appender = self._thread.run(_appender_for(job))
+        return Executor(job, appender, builder.pickler, self._thread, slots, partial(self._release, job))
+
+    def joblib_backend(self, **fields: Any) -> Any:
+        """A backend for `joblib.parallel_config`. `fields` are as for `executor`."""
+        from meshd.client.joblib_backend import MeshdBackend
+
+        builder = self._session.build(_calls(fields, None), attached=True)
+        return MeshdBackend(partial(self.executor, **fields), partial(self._slots, builder))
 
     def job(self, job_id: int) -> Job:
         return Job(self._inner.job(job_id), self._thread)
@@ -212,12 +255,64 @@ class Client(_Wrapper[AsyncClient]):
             raise
         return self._thread.run(self._session.submit(builder, upload))
 
-    def _lists(self, job: JobProxy) -> Generator[list[Any], None, None]:
+    def _slots(self, builder: JobBuilder) -> int:
+        """How many of the job's items the fleet could run at once."""
+        job = builder.document
+        slots = sum(slots_for(job, member) for member in self.members())
+        return max(1, min(slots, job.max_parallel or slots))
+
+    def _stream(
+        self, job: JobProxy, builder: JobBuilder, inputs: Iterator[Any], progress: bool | None
+    ) -> Iterator[list[Outcomes]]:
+        """Starts to feed an open job. Its inputs are read on the caller's thread, between its outcomes."""
+        appender, arrived = (
+            self._thread.run(_appender_for(job)),
+            SimpleQueue[list[Outcomes] | BaseException | None](),
+        )
+        reader = InputReader(inputs, builder.pickler, appender, builder.document.batch or 1)
+        stop = self._thread.pump(fed_outcomes(job, appender, progress), arrived)
         try:
-            for lists in self._thread.iterate(value_lists(job)):
-                yield from lists
+            reader.read(_FIRST_READ_SECONDS)
+        except BaseException:
+            stop()
+            self._release(job)
+            raise
+
+        def pages() -> Iterator[list[Outcomes]]:
+            try:
+                while True:
+                    while reader.has_room and arrived.empty():
+                        reader.read(_FIRST_READ_SECONDS, unless=arrived.qsize)
+                    if (ready := arrived.get()) is None:
+                        return
+                    if isinstance(ready, BaseException):
+                        raise ready
+                    yield ready
+                    reader.on_delivered(sum(len(each.plain) for each in ready))
+            finally:
+                stop()
+
+        return pages()
+
+    def _lists(self, job: JobProxy, pages: Iterator[list[Outcomes]]) -> Generator[list[Any], None, None]:
+        try:
+            for values, error in map(values_for_map, chain.from_iterable(pages)):
+                yield values
+                if error:
+                    raise error
         finally:
+            if isinstance(pages, Generator):
+                pages.close()
             self._release(job)
 
     def _release(self, job: JobProxy) -> None:
         self._thread.soon(lambda: self._session.release(job))
+
+
+def _calls(fields: Mapping[str, Any], max_workers: int | None) -> dict[str, Any]:
+    """The job of an executor. As in a process pool, a call that raises is not made again."""
+    return {"attempts": 1, "max_parallel": max_workers, **fields, "function": CALLS, "open": True}
+
+
+async def _appender_for(job: JobProxy) -> Appender:
+    return Appender(job)

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from meshd.bus.link import BusError, Link
 from meshd.bus.stream import MESSAGE_ID, REQUEST_ID
-from meshd.client.discovery import Address
+from meshd.client.discovery import Address, login_name
 from meshd_protocol import codec
 from meshd_protocol.answers import Accepted, JobStatus
 from meshd_protocol.errors import ErrorCode, MeshdError
@@ -197,6 +197,9 @@ class JobProxy:
         self.ended = False
         # Set by a `map` that has given all of its values, if they are worth deleting from the store.
         self.consumed = False
+        # Set by a reader that will not ask again for the results that it has had, if its job is open.
+        self.discarding = self.is_open = False
+        self._own: bool | None = None
         # It has an idempotency key, so it may be asked for again.
         self.keyed = False
         self._notified_reason: str | None = None
@@ -213,6 +216,16 @@ class JobProxy:
 
     async def status(self) -> JobStatus:
         return self.observe(validate(JobStatus, await self.call("status")))
+
+    def mark_own(self) -> None:
+        self._own = True
+
+    async def is_own(self) -> bool:
+        """Whether it is the caller's job. Only then may its results be unpickled, which runs their code."""
+        if self._own is None:
+            me = (await self.connection.call("whoami", {}))["user"] or login_name()
+            self._own = me is not None and (await self.status()).user == me
+        return self._own
 
     async def cancel(self) -> JobStatus:
         if self._submitted_at is not None:

@@ -4,11 +4,14 @@ In order: the given address; `NATS_URL`; this user's `client.toml`; the login th
 for this user; the machine's `client.toml`; this user's own daemon.
 """
 
+import getpass
 import json
 import os
 import socket
 import time
 import tomllib
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from pydantic import Field
@@ -34,6 +37,14 @@ class Address(InputModel):
 
 class NoFleetError(MeshdError):
     """Nothing names a fleet, as opposed to a named fleet that is out of reach."""
+
+
+@cache
+def login_name() -> str | None:
+    # A container's user may have no name.
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return None
 
 
 def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:

@@ -89,6 +89,27 @@ class LoopThread:
             if not relay.done:
                 self.soon(relay.cancel)
 
+    def pump(
+        self, source: AsyncGenerator[T, None], into: SimpleQueue[T | BaseException | None]
+    ) -> Callable[[], None]:
+        """Queues the source's values as they come, then its error or None. Returns how to stop it."""
+        self._check_running()
+
+        async def run() -> None:
+            end: BaseException | None = RuntimeError(_CLOSED)
+            try:
+                async with aclosing(source):
+                    async for value in source:
+                        into.put(value)
+                end = None
+            except Exception as error:
+                end = error
+            finally:
+                into.put(end)
+
+        running = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        return lambda: self.soon(running.cancel)  # type: ignore[arg-type]
+
     def soon(self, callback: Callable[[], None]) -> None:
         """Schedules a callback. It never blocks, so a generator's clean-up may call it on any thread."""
         with suppress(RuntimeError):

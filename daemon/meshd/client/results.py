@@ -7,11 +7,9 @@ from typing import Any
 from meshd.client.connection import POLL_SECONDS, JobProxy, abandon, start_request
 from meshd_protocol.answers import BatchPage, JobStatus, cursor_text
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.job import JobState
-from meshd_protocol.limits import KIB
 from meshd_protocol.models import validate
 from meshd_protocol.ranges import Indexes, Ranges
-from meshd_protocol.results import Body, ResultBatch, records_at, with_text
+from meshd_protocol.results import Body, ResultBatch, records_at
 
 
 class ItemFailedError(MeshdError):
@@ -38,10 +36,6 @@ class JobFailedError(MeshdError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status,)
-
-
-# A smaller map keeps its values and logs, like any other job.
-_MAX_KEPT_BYTES = 16 * KIB
 
 
 @dataclass
@@ -118,25 +112,28 @@ def _slices(page: BatchPage, indexes: Indexes) -> Iterator[BatchSlice]:
 
 
 async def read_pages(
-    job: JobProxy, *, failed: bool = False, follow: bool = True, inputs: bool = True
+    job: JobProxy, *, failed: bool = False, follow: bool = True, inputs: bool = True, in_order: bool = True
 ) -> AsyncGenerator[ResultPage, None]:
     """Yields the job's results. With `follow` a page comes at least every `POLL_SECONDS`, even an empty one.
 
     Without `inputs`, only the records of a batch with a failure have theirs.
     """
     wait = POLL_SECONDS if follow else 0.0
-    request = {"batches": True, "in_order": follow, "failed": failed, "wait": wait}
+    request = {"batches": True, "in_order": follow and in_order, "failed": failed, "wait": wait}
     first = page = await _request_page(job, request)
     indexes, tokens = Indexes.of_job(page.array), (page.token, *page.lineage)
     due = page.status.failed + (0 if failed else page.status.succeeded)
+    # The cursor of the pages that have been handed over whole.
+    taken = None
     while page.token == first.token:
         waiting = sorted(_slices(page, indexes), key=lambda each: -each.start)
         # Gaps count as delivered, so that an item that finishes late cannot come out of order.
-        cursor = cursor_text(Ranges.span(0, waiting[0].stop)) if waiting else page.cursor
+        cursor = cursor_text(Ranges.span(0, waiting[0].stop)) if waiting and in_order else page.cursor
         due -= sum(each.stop - each.start for each in waiting)
         last = page.final or (not follow and (due <= 0 or not page.parts))
         # The leader fills the next page while this one is decoded and used.
-        prefetch = None if last else await start_request(_request_page(job, {**request, "cursor": cursor}))
+        following = {**request, "cursor": cursor} | ({"discard": taken} if job.discarding and taken else {})
+        prefetch = None if last else await start_request(_request_page(job, following))
         try:
             ready: list[BatchSlice] = []
             while waiting:
@@ -149,14 +146,14 @@ async def read_pages(
             yield ResultPage(page.status, ready, tokens)
             if prefetch is None:
                 return
-            page = await prefetch
+            page, taken = await prefetch, cursor
         finally:
             abandon(prefetch)
     raise job.id_reused()
 
 
 async def _request_page(job: JobProxy, request: dict[str, Any]) -> BatchPage:
-    following = request["in_order"]
+    following = bool(request["wait"])
     page = validate(BatchPage, await job.call("results", following=following, **request))
     job.observe(page.status, following=following)
     return page
@@ -169,26 +166,3 @@ async def _load_body(job: JobProxy, source: _SharedBatch, *, inputs: bool) -> No
     if stored := source.batch.spilled:
         pieces += [chunk async for chunk in job.chunks(stored.name, stored.chunks)]
     source.body = Body.unpacked(b"".join(pieces), inputs=inputs or bool(source.batch.failed))
-
-
-async def value_lists(job: JobProxy) -> AsyncGenerator[list[list[Any]], None]:
-    """Yields every item's value for `map`, in order, in a few lists a page. Raises where one is missing."""
-    position, size, left_files = 0, 0, False
-    async for page in read_pages(job, inputs=False):
-        if not left_files and page.has_files:
-            left_files = True
-            job.connection.notify(f"job {job.id} left files; to get them, call job({job.id}).fetch(folder)")
-        lists: list[list[Any]] = []
-        for each in page.slices:
-            if each.start != position:
-                yield lists
-                raise JobFailedError(page.status)
-            lists.append(each.values())
-            if failed := each.failed:
-                yield lists
-                raise ItemFailedError(job.id, with_text(next(each.records(failed))))
-            position, size = each.stop, size + each.source.batch.size
-        yield lists
-    if page.status.state is not JobState.DONE and (position < page.status.total or not position):
-        raise JobFailedError(page.status)
-    job.consumed = size > _MAX_KEPT_BYTES and not left_files

@@ -118,7 +118,10 @@ class ClientSession:
         submit = partial(self.connection.submit, or_store=not attached)
         answer = await builder.files.deliver(self.connection, lambda fields: submit(builder.packed(fields)))
         job = JobProxy.accepted(self.connection, validate(Accepted, answer))
-        job.keyed = builder.document.idempotency_key is not None
+        job.keyed, job.is_open = builder.document.idempotency_key is not None, builder.document.open
+        # A key may lead to an earlier job, which on a bus with no accounts can be anyone's.
+        if not job.keyed:
+            job.mark_own()
         if attached:
             self._attached[job] = None
             if self._attending is None or self._attending.done():

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from heapq import nlargest
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from meshd.client.connection import Connection
 from meshd.files import archive
@@ -42,6 +42,23 @@ class _Content:
     pieces: Callable[[], Iterator[bytes]]
 
 
+class Blob(NamedTuple):
+    """Bytes to upload for a job's calls. One that is `kept` stays for as long as the job does."""
+
+    sha256: str
+    data: bytes
+    kept: bool = False
+
+
+async def upload_blob(connection: Connection, blob: Blob) -> None:
+    await _upload(connection, _in_memory("an object", blob.data), blob.sha256, len(blob.data))
+
+
+def _in_memory(name: str, data: bytes) -> _Content:
+    starts = range(0, len(data), PIECE_BYTES)
+    return _Content({"path": name}, lambda: (data[at : at + PIECE_BYTES] for at in starts))
+
+
 class FileBundle:
     """The files that go with one job. A missing path is refused at once; `deliver` reads the contents."""
 
@@ -53,6 +70,8 @@ class FileBundle:
         self._scratch = scratch
         # Entries that name content which has been uploaded already.
         self.references: list[Any] = []
+        # What its pickles name, and the archive of the caller's modules.
+        self.blobs: list[Blob] = []
         # The real path of each file or folder, by where it arrives.
         self._sources: dict[Parts, str] = {}
         for each in send:
@@ -81,7 +100,7 @@ class FileBundle:
         try:
             return await request(await self._uploaded(connection))
         except MeshdError as error:
-            has_content = self._sources or self._scratch or isinstance(self._stdin, _Content)
+            has_content = self._sources or self.blobs or self._scratch or isinstance(self._stdin, _Content)
             if error.code != ErrorCode.UNKNOWN_UPLOAD or not has_content:
                 raise
         # The store had it, and then the leader changed and the last job to use it was forgotten.
@@ -111,6 +130,8 @@ class FileBundle:
                 stored.add(sha256)
             return sha256
 
+        for blob in {each.sha256: each for each in self.blobs}.values():
+            await upload_blob(connection, blob)
         try:
             empty = [_archive((), [])] if self._scratch else []
             for content in await asyncio.to_thread(self._contents) if self._sources else empty:
@@ -141,8 +162,7 @@ class FileBundle:
 def _standard_input(given: object) -> _Content | str | None:
     """Checks the `stdin` field. Text is the hash of content that has been uploaded already."""
     if isinstance(given, bytes):
-        starts = range(0, len(given), PIECE_BYTES)
-        return _Content({"path": "stdin"}, lambda: (given[at : at + PIECE_BYTES] for at in starts))
+        return _in_memory("stdin", given)
     if isinstance(given, os.PathLike) and os.path.isfile(given):
         return _file(FileEntry(("stdin",), FileKind.FILE, os.fsdecode(given)))
     if given is None or (isinstance(given, str) and re.fullmatch("[0-9a-fA-F]{64}", given)):

@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from meshd.base.system_files import read_limited
 from meshd.config.bus import BusSettings
 from meshd.config.fleet import Quotas, Timings
-from meshd.config.member import DeviceSettings, EngineSettings, FileSettings, MetricsSettings
+from meshd.config.member import DeviceSettings, EngineSettings, FileSettings, MetricsSettings, PythonSettings
 from meshd.config.owner import OwnerSettings
 from meshd_protocol import models
 from meshd_protocol.errors import invalid
@@ -115,6 +115,7 @@ class Config(BaseSettings):
     owner: OwnerSettings = Field(default_factory=OwnerSettings)
     devices: DeviceSettings = Field(default_factory=DeviceSettings)
     files: FileSettings = Field(default_factory=FileSettings)
+    python: PythonSettings = Field(default_factory=PythonSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     timings: Timings = Field(default_factory=Timings)
     limits: Quotas = Field(default_factory=Quotas)

@@ -1,4 +1,4 @@
-"""A member's settings: `[devices]`, `[engines]`, `[files]` and `[metrics]`."""
+"""A member's settings: `[devices]`, `[engines]`, `[files]`, `[python]` and `[metrics]`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -98,6 +98,15 @@ class FileSettings(InputModel):
     cache_bytes: Size = 10 * GIB
     # Unset, a checkpoint may be as large as its job's quota.
     checkpoint_bytes: Size | None = None
+
+
+class PythonSettings(InputModel):
+    # The package index that environments are built from. Unset, it is uv's default.
+    index: str | None = None
+    # Folders with more interpreters than the daemon's own and those on its path.
+    search: list[Annotated[Path, AfterValidator(Path.expanduser)]] = []
+    # For each account's environments.
+    cache_bytes: Size = 20 * GIB
 
 
 class MetricsSettings(InputModel):

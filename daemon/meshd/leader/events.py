@@ -14,7 +14,7 @@ from meshd.leader.log.indexes import Trace
 from meshd.leader.log.writer import Append, Inspect, StepDown
 from meshd_protocol.answers import JobStatus
 from meshd_protocol.api import Request
-from meshd_protocol.chunks import Chunk
+from meshd_protocol.chunks import AppendedChunk, Chunk
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.job import JobDocument
 from meshd_protocol.journal import Admitted, Snapshotted
@@ -66,7 +66,10 @@ class RunsPlan:
 
     admitted: Admitted
     document: JobDocument
+    total: int
     item: ItemPlan | None
+    # Where the item's input is, if it was appended and is still stored.
+    appended: AppendedChunk | None
     first_seq: int
     last_seq: int
     # Members that may be running them now.
@@ -156,6 +159,14 @@ class StoreInputs:
 
 
 @dataclass(frozen=True)
+class StoreChunks:
+    """Stores each piece of appended inputs as an object of that name, under a job's token."""
+
+    token: str
+    named: dict[str, bytes]
+
+
+@dataclass(frozen=True)
 class FindUploads:
     """Gives the size of each of `contents` that is stored whole, and the names of the chunks of `upload`."""
 
@@ -186,7 +197,7 @@ class Compact:
 
 @dataclass(frozen=True)
 class Trim:
-    """Drops a service's batches up to this sequence, and the objects that held their bodies."""
+    """Drops the batches of a job that runs on, up to this sequence, and these objects of its."""
 
     token: str
     through_seq: int
@@ -207,7 +218,7 @@ class Purge:
 
 
 _Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | SizeStore
-_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | FindUploads | NewPassword
+_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | StoreChunks | FindUploads | NewPassword
 _Tidying = SaveSnapshot | Compact | Trim | ListStore | Purge
 Operation = Append | Inspect | CatchUpResults | _Campaigning | _Admitting | _Tidying
 

@@ -8,6 +8,7 @@ from meshd.base.effects import Publish, Tick
 from meshd.leader import events
 from meshd.leader.events import Effect, Event
 from meshd.leader.handlers.admission import Admission
+from meshd.leader.handlers.appends import AppendHandler
 from meshd.leader.handlers.folders import FolderChecker
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
@@ -43,8 +44,8 @@ class Leader:
         self._procedures = procedures = Procedures(state)
         self._scheduler = Scheduler(state, workloads)
         self._picks = PickPublisher(state)
-        self._snapshots = Snapshots(state, procedures)
         self._objects = objects = ObjectLifetime(state, procedures)
+        self._snapshots = Snapshots(state, procedures, objects)
         self._retention = retention = Retention(state, objects)
         self._sizer = ModelSizer(state, workloads)
         self._folders = FolderChecker(state, procedures)
@@ -65,6 +66,7 @@ class Leader:
             self._sizer,
             reader,
             self._people,
+            AppendHandler(state, objects, self._snapshots),
         )
         self._usage_at = state.now + _USAGE_SECONDS
         state.timers.set(state.now, self._beat, Timer.BEACON)

@@ -22,6 +22,7 @@ from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import OwnUse, Survey
 from meshd.member.devices.watch import DeviceWatch
+from meshd.member.exec.environments import Environments
 from meshd.member.exec.execution import ExecutionContext, InputCache, LeaseExecution, MemoryEvictor
 from meshd.member.exec.folders import FolderProbe
 from meshd.member.exec.guard_link import GuardLink
@@ -80,8 +81,11 @@ class MemberRuntime:
         self._memory_available: int | None = None
         self._workspace = Workspace(config, self._tracker, scope.log, me.id)
         log, inputs = scope.log, InputCache(self._tracker)
+        environments = Environments(
+            config.python, guard, self._tracker, self._launcher.environment, self._pool.interpreters
+        )
         self._context = ExecutionContext(
-            accounts, self._launcher, self._pool, inputs, self._workspace, self._feed
+            accounts, environments, self._launcher, self._pool, inputs, self._workspace, self._feed
         )
         self._owner = OwnerWatch(
             config,

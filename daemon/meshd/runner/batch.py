@@ -11,7 +11,7 @@ import os
 from itertools import chain
 
 from .channel import frame, now
-from .packing import messages
+from .packing import INLINE_BLOB_BYTES, messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MAX_UNREPORTED_BYTES = 4 << 20
+_PIECE_BYTES = 1 << 20
+_sending = _thread.allocate_lock()
 
 
 class Batch:
@@ -51,7 +53,7 @@ class Batch:
     def finish(self, value: object = None, **details: Any) -> None:
         if details:
             self.details[len(self.values)] = details
-            self._bytes += len(details.get("stdout", b"")) + len(details.get("stderr", b""))
+            self._bytes += sum(len(details.get(key, b"")) for key in ("stdout", "stderr", "pickle"))
         self.values.append(value)
         if self._bytes > _MAX_UNREPORTED_BYTES or "skipped" in details:
             self.hand_back_rest()
@@ -67,6 +69,16 @@ class Batch:
         """Sends the next bytes of the current item's long output. It blocks while the daemon is behind."""
         with self._lock:
             send(self._channel, frame({"output": stream, "offset": len(self.values), "data": data}))
+
+    def take_blob(self, pieces: list[Any]) -> bytes:
+        """Returns the current item's `pickle` detail. A large blob goes ahead, as a long output does."""
+        if (size := sum(map(len, pieces))) <= INLINE_BLOB_BYTES:
+            return b"".join(pieces)
+        for view in (memoryview(each) for each in pieces):
+            for start in range(0, len(view), _PIECE_BYTES):
+                self.send_output("pickle", bytes(view[start : start + _PIECE_BYTES]))
+        self._bytes += size
+        return b""
 
     def hand_back_rest(self) -> None:
         if rest := list(self.todo):
@@ -98,5 +110,6 @@ class Batch:
 
 def send(channel: int, data: bytes) -> None:
     view = memoryview(data)
-    while view:
-        view = view[os.write(channel, view) :]
+    with _sending:
+        while view:
+            view = view[os.write(channel, view) :]

@@ -11,11 +11,14 @@ import os
 import sys
 from itertools import islice
 
+from . import objects
 from .channel import EXTRA_ITEMS, GROWTH, OFFSET, UNKNOWN, stamp
 from .code_copies import SourceTracker
+from .contents import Contents
 from .memory import own_peak
 from .new_files import NewFiles
-from .packing import IMMUTABLE, Unsendable, snapshot
+from .objects import IMMUTABLE
+from .packing import INLINE_BLOB_BYTES, Detailed, exact_snapshot, snapshot
 from .process_state import ProcessState, replace_streams
 from .programs import CannotStartError, Program
 
@@ -46,6 +49,9 @@ class FunctionProgram(Program):
             self._state.set_variable("MESHD_JOB", launch["env"]["MESHD_JOB"])
             self._outdated = self._sources.changed
             return
+        self._pickled = bool(launch["cloudpickle"])
+        self._snapshot = exact_snapshot if self._pickled else snapshot
+        objects.fallback_cloudpickle[:] = [launch["cloudpickle"]]
         self._sources: SourceTracker = SourceTracker(launch["import_paths"])
         self._outdated = False
         os.environ.update(launch["env"])
@@ -55,7 +61,7 @@ class FunctionProgram(Program):
         self._due: list[bool] = []
         replace_streams(self._offset, self._due)
         self._state: ProcessState = ProcessState(self._due, self._sources)
-        self._function = load(launch["function"], launch["setup"])
+        self._function = self._loaded = load(launch, self.contents)
         self._state.save()
         self._state.flush()
         self._peak_at_setup = own_peak()
@@ -65,6 +71,8 @@ class FunctionProgram(Program):
     def run(self, batch: Batch) -> None:
         self.reap_orphans()
         self._batch, self._checking = batch, batch.size <= _MAX_CHECKED_CALLS
+        marked = self._pickled and dict in set(map(type, batch.order["inputs"] or ()))
+        self._function = self._call_with_objects if marked else self._loaded
         if self._outdated or not self._restore():
             # The items go back unstarted, and come to a new runner.
             batch.hand_back_rest()
@@ -78,7 +86,11 @@ class FunctionProgram(Program):
 
     def close(self) -> None:
         # The standard streams refer to this object, and outlast the modules that closing a file may need.
-        self._function = None
+        self._function = self._loaded = None  # type: ignore[assignment]
+
+    def _call_with_objects(self, given: Any) -> Any:
+        load = self.contents.load
+        return self._loaded(list(map(load, given)) if self._width else load(given))
 
     def _offset(self) -> int:
         """The offset of the item whose call is running."""
@@ -92,6 +104,7 @@ class FunctionProgram(Program):
         stdin, stdout, stderr = sys.stdin, sys.stdout, sys.stderr
         step = 1 if self._checking or self._timed or batch.order["start"] > 1 else _CURSOR_STEP
         immutable: type = int
+        snapshot = self._snapshot
         if self._timed:
             stamp(cursor)
         while (left := batch.kept - len(values)) > 0:
@@ -109,17 +122,17 @@ class FunctionProgram(Program):
                     if type(value) is not immutable:
                         if type(value) in IMMUTABLE:
                             immutable = type(value)
-                        elif type(value := snapshot(value)) is Unsendable:
+                        elif type(value := snapshot(value)) is Detailed:
                             break
                     values.append(value)
                 else:
                     continue
             except BaseException as error:
                 self._state.exit_if_forked(error)
-                value, details = None, _failure(error)
+                value, details = None, self._failure(error)
             else:
                 self._state.exit_if_forked(None)
-                value, details = value if type(value) is Unsendable else snapshot(value), {}
+                value, details = value if type(value) is Detailed else snapshot(value), {}
             self._finish(batch, [value], {**self._after_call(batch, len(values)), **details})
 
     def _run_batched(self, batch: Batch, width: int) -> None:
@@ -141,10 +154,10 @@ class FunctionProgram(Program):
         values, details = [None] * count, {}
         try:
             answer = self._function(given)
-            listed = _listed(answer, count)
+            listed = _listed(answer, count, self._snapshot)
         except BaseException as error:
             self._state.exit_if_forked(error)
-            details = _failure(error)
+            details = self._failure(error)
         else:
             self._state.exit_if_forked(None)
             if listed is not None and len(listed) == count:
@@ -190,12 +203,22 @@ class FunctionProgram(Program):
         return whole
 
     def _finish(self, batch: Batch, values: list[Any], details: dict[str, Any]) -> None:
-        if not details and Unsendable not in map(type, values):
+        if not details and Detailed not in map(type, values):
             batch.values.extend(values)
             return
         for value in values:
-            own = {"error": value.error, **details} if type(value) is Unsendable else details
+            own = details
+            if type(value) is Detailed:
+                blob = (
+                    {"pickle": batch.take_blob(value.blob)} if value.blob and "error" not in details else {}
+                )
+                value, own = value.plain, {**value.details, **blob, **details}
             batch.finish(None if "error" in own else value, **own)
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        details = _failure(error)
+        blob = objects.dumps_error(error) if self._pickled else None
+        return {**details, "pickle": blob} if blob and len(blob) <= INLINE_BLOB_BYTES else details
 
     def _stamped(self, value: Any) -> Any:
         assert self._function is not None
@@ -206,7 +229,7 @@ class FunctionProgram(Program):
             stamp(self.cursor)
 
 
-def _listed(answer: Any, expected: int) -> list[Any] | None:
+def _listed(answer: Any, expected: int, snapshot: Callable[[Any], Any]) -> list[Any] | None:
     """A batch's values, or None for what only happens to be iterable. Reads at most one past `expected`."""
     if hasattr(answer, "tolist"):
         answer = answer.tolist()
@@ -233,10 +256,20 @@ def _failure(error: BaseException) -> dict[str, Any]:
     return {"error": summary(error), "stderr": text[-20_000:].encode(errors="replace")}
 
 
-def load(name: str, setup_value: Any) -> Callable[[Any], Any]:
-    """Imports `module:function`, and calls the module's `setup`."""
+def _make_call(call: list[Any]) -> Any:
+    function, (arguments, keywords) = call
+    return function(*arguments, **keywords)
+
+
+def load(launch: dict[str, Any], contents: Contents) -> Callable[[Any], Any]:
+    """Unpickles the function. Or imports `module:function`, and calls the module's `setup`."""
+    name, setup_value = launch["function"], launch["setup"]
     module_name, _, attributes = name.partition(":")
     try:
+        if launch["modules"]:
+            contents.install(launch["modules"])
+        if launch["callable"] or name == objects.CALLS:
+            return contents.load(launch["callable"]) if launch["callable"] else _make_call
         __import__(module_name)
         function: Any = sys.modules[module_name]
         setup = getattr(function, "setup", None)

@@ -10,6 +10,7 @@ from . import channel
 from .batch import Batch, send
 from .code_copies import first_that_differs
 from .commands import CommandProgram
+from .contents import ContentError, Contents
 from .functions import FunctionProgram
 from .programs import CannotStartError, Program, kill_own_tree
 from .residents import ResidentProgram
@@ -77,7 +78,7 @@ def serve(socket: int, shared_descriptor: int) -> None:
     os.set_inheritable(socket, False)
     program: Program | None = None
     launch: dict[str, Any] = {}
-    watchdog = Watchdog()
+    watchdog, contents = Watchdog(), Contents(socket)
     with open(socket, "rb", closefd=False) as orders:
         while header := orders.read(channel.HEADER_BYTES):
             order = channel.unframe(orders.read(int.from_bytes(header, "big")))
@@ -90,7 +91,8 @@ def serve(socket: int, shared_descriptor: int) -> None:
                     _enter(launch)
                 if order["launch"]:
                     _check_code(launch)
-                    program.prepare(launch)
+                    program.contents = contents
+                    program.prepare(_with_modules(launch, contents))
                 cursor[channel.OFFSET] = channel.IDLE
                 _run(program, Batch(socket, order), watchdog)
             except CannotStartError as error:
@@ -116,6 +118,17 @@ def _enter(launch: dict[str, Any]) -> None:
     for path, field in launch["paths"]:
         if not os.path.exists(path):
             raise CannotStartError(f"{path}: it is not there ({field})", "path")
+
+
+def _with_modules(launch: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    """Puts the caller's editable packages on a command's Python path."""
+    if launch["kind"] != "command" or not launch["modules"]:
+        return launch
+    try:
+        path = [*contents.folders(launch["modules"]), *filter(None, [launch["env"].get("PYTHONPATH")])]
+    except (ContentError, OSError) as error:
+        raise CannotStartError(str(error)) from None
+    return {**launch, "env": {**launch["env"], "PYTHONPATH": os.pathsep.join(path)}}
 
 
 def _check_code(launch: dict[str, Any]) -> None:

@@ -11,15 +11,15 @@ import os
 import sys
 from functools import lru_cache, partial
 
+from . import objects
 from .channel import TooLargeError, frame
+from .objects import IMMUTABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-# These need no copy.
-IMMUTABLE = frozenset((type(None), bool, int, float, str, bytes))
 # Each takes a byte at least, so no value with more can be stored.
 _MAX_PARTS = 40 << 20
 _SCALARS: list[tuple[Any, Any]] = [
@@ -35,21 +35,39 @@ _MAX_MESSAGE_BYTES = 8 << 20
 # Several times what an item may store, since a pickle can be that much larger than msgpack.
 _MAX_UNDIVIDED_BYTES = 128 << 20
 _SPLIT_PARTS = 16
+_MAX_PLAIN_BYTES = 32 << 20
+# A larger blob is stored apart from its batch.
+INLINE_BLOB_BYTES = 192 << 10
 
 
-class Unsendable:
-    """Stands for a value that fails its item."""
+class Detailed:
+    """Stands for a value that gives its item details: an error, or the pieces of a blob."""
 
-    def __init__(self, cause: Exception) -> None:
-        self.error = f"its value cannot be sent: {cause}"
+    def __init__(self, plain: Any, error: Exception | None = None, blob: list[Any] | None = None) -> None:
+        self.plain = plain
+        self.details = {"error": f"its value cannot be sent: {error}"} if error else {}
+        self.blob = blob
 
 
 def snapshot(value: Any) -> Any:
-    """Copies a value into plain data before the next call can change it, or returns an `Unsendable`."""
+    """Copies a value into plain data before the next call can change it, or returns a `Detailed`."""
     try:
         return _plain(value, [_MAX_PARTS])
     except Exception as error:
-        return Unsendable(error)
+        return Detailed(None, error)
+
+
+def exact_snapshot(value: Any) -> Any:
+    """Like `snapshot`, but what would lose its types is pickled too."""
+    if objects.is_plain(value, _MAX_PLAIN_BYTES):
+        return snapshot(value)
+    try:
+        blob = objects.dumps(value)
+    except Exception as error:
+        return Detailed(None, error)
+    if sum(map(len, blob)) > INLINE_BLOB_BYTES or type(plain := snapshot(value)) is Detailed:
+        plain = f"<pickled {type(value).__module__}.{type(value).__qualname__}>"
+    return Detailed(plain, blob=blob)
 
 
 def _plain(value: Any, parts_left: list[int]) -> Any:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .batch import Batch
+    from .contents import Contents
     from .new_files import NewFiles
 
 # Python ignores these, and a child would inherit that.
@@ -31,6 +32,9 @@ class CannotStartError(Exception):
 
 
 class Program:
+    # The runner sets it before `prepare`.
+    contents: Contents
+
     def __init__(self, cursor: memoryview) -> None:
         self.cursor = cursor
         # Set where its items share a scratch folder, and their new files are kept.

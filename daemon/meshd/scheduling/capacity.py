@@ -129,6 +129,17 @@ def claim_for(job: JobDocument, member: MemberView, capacity: Capacity) -> Claim
     return None
 
 
+def slots_for(job: JobDocument, member: MemberView) -> int:
+    """How many items of the job the member could run at once, if it had nothing else to do."""
+    if not member.up or member.cpus is None or (job.members and member.name not in job.members):
+        return 0
+    capacity, slots = Capacity(member.cpus, member.memory or 2**62), 0
+    while claim := claim_for(job, member, capacity):
+        capacity.add(claim)
+        slots += 1
+    return slots
+
+
 def others_hold(device: Device) -> int:
     others = device.others_memory or 0
     return others if others > _DRIVER_BYTES else 0

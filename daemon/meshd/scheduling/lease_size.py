@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.limits import KIB
 from meshd_protocol.ranges import Ranges
 
@@ -23,6 +24,8 @@ _MAX_BYTES = 1500 * KIB
 # A member holds a lease's inputs in memory. Only to fill one batch does it take more than a few chunks.
 _MAX_CHUNKS = 4
 _MAX_CHUNKS_A_BATCH = 256
+# Appended chunks can be as small as one input.
+_MAX_APPENDED, _MAX_APPENDED_BYTES = 16, 1024 * KIB
 
 
 @dataclass(frozen=True)
@@ -120,3 +123,17 @@ def within_chunks(items: Ranges, bounds: list[int], batch: int = 1) -> tuple[Ran
     if count < len(items):
         items = items.slice(0, min(whole_batches(count, batch), count_in(_MAX_CHUNKS_A_BATCH)))
     return items, bounds[first : bisect_left(bounds, items.bounds[-1]) + 1]
+
+
+def within_appended(
+    items: Ranges, chunks: list[AppendedChunk], batch: int = 1
+) -> tuple[Ranges, list[AppendedChunk]]:
+    """Like `within_chunks`, for the inputs of an `open` job."""
+    taken, rest, size = list[AppendedChunk](), items, 0
+    while rest and len(taken) < _MAX_CHUNKS_A_BATCH:
+        enough = len(taken) >= _MAX_APPENDED or size >= _MAX_APPENDED_BYTES
+        if enough and len(items) - len(rest) >= batch:
+            break
+        taken.append(chunk := chunks[bisect_right(chunks, rest.first, key=lambda each: each.start) - 1])
+        rest, size = rest - Ranges.span(0, chunk.stop), size + chunk.size
+    return items - rest, taken

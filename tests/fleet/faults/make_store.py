@@ -71,10 +71,23 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     timed_out = ended(fleet, program="p", inputs=["block"], timeout=0.2)
     unattended = fleet.submit(program="p", inputs=["held"], members=["a"], attached=True, after_any=[service])
     wait_until(lambda: "silent" in (fleet.status(unattended)["reason"] or ""), "the job to be held")
+    appended = fleet.submit(program="p", open=True)
+    fleet.api("append", job=appended, inputs=["read"])
+    cursor = fleet.api("results", job=appended, wait=30)["cursor"]
+    fleet.api("append", job=appended, inputs=["unread"], key="second")
+    fleet.api("results", job=appended, wait=30, cursor=cursor, discard=cursor)
+    fleet.api("close", job=appended)
+    fleet.wait(appended)
     fleet.api("drain", member="gone", timeout=0)
     wait_until(lambda: fleet.members()["gone"]["slots"] == 0, "the member to be empty")
     fleet.daemons["gone"].stop()
-    return {"retry": retry, "gang": gang, "timed_out": timed_out, "unattended": unattended}
+    return {
+        "retry": retry,
+        "gang": gang,
+        "timed_out": timed_out,
+        "unattended": unattended,
+        "appended": appended,
+    }
 
 
 def people(fleet: Fleet) -> Json:
@@ -105,7 +118,9 @@ def written_store(fleet: Fleet) -> Json:
 
     jobs["open"] = fleet.submit(program="p", upload=upload)
     wait_until(lambda: fleet.status(jobs["open"])["succeeded"] == 2, "the open job to block")
-    records = {name: fleet.records(jobs[name]) for name in ("finished", "retry", "gang", "timed_out")}
+    records = {
+        name: fleet.records(jobs[name]) for name in ("finished", "retry", "gang", "timed_out", "appended")
+    }
     member = streams.next_message(fleet, "meshd.heartbeat.a", Heartbeat).member
     daemon.kill()
     with fleet.connect() as connection:

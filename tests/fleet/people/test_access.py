@@ -40,6 +40,8 @@ RULES = {
     "explain": (OWNERS, {"job": "WAITING"}),
     "endpoints": (OWNERS, {"job": "WAITING"}),
     "attend": (OWNERS, {"jobs": ["WAITING"]}),
+    "append": (OWNERS, {"job": "OPEN", "inputs": [1]}),
+    "close": (OWNERS, {"job": "OPEN"}),
     "retry": (OWNERS, {"job": "FAILED"}),
     "cancel": (OWNERS, {"job": "NEW"}),
     "forget": (OWNERS, {"job": "NEW"}),
@@ -78,6 +80,7 @@ def scene(any_lab):
         "job"
     ]
     named = {"FAILED": failed, "WAITING": waiting, "OBJECT": record["files"]["object"]}
+    named["OPEN"] = owner.api("submit", open=True, **JOB)["job"]
     return SimpleNamespace(lab=any_lab, people=people, named=named, sent=sent, **people)
 
 

@@ -18,6 +18,7 @@ from meshd_protocol.ranges import Ranges
 PRINT_JOB = """
 from meshd.client.builder import JobBuilder
 def work(x): ...
+def setup(value): ...
 print(JobBuilder({"function": work}).document.model_dump_json())
 """
 
@@ -63,9 +64,8 @@ def test_only_ad_hoc_work_runs_in_the_callers_directory():
         ({"program": "p", "inputs": "abc"}, "should be a list"),
         ({"program": "p", "inputs": [1], "count": 1}, "cannot be combined"),
         ({"program": "p", "atempts": 1}, "did you mean 'attempts'"),
-        ({"function": lambda x: x}, "cannot import"),
-        ({"function": partial(pow, 2)}, "cannot import"),
-        ({"function": json.JSONEncoder().encode}, "cannot import"),
+        ({"function": partial(pow, 2), "setup": 1}, "setup is for a function of a module"),
+        ({"function": abs, "open": True, "count": 1}, "open cannot be combined with count"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_sent(fields, cause):
@@ -82,15 +82,15 @@ def test_an_installed_function_needs_only_its_name(function, name):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "name", "root"),
-    [(["lib/pkg/tool.py"], "tool:work", "lib/pkg"), (["-m", "pkg.tool"], "pkg.tool:work", "lib")],
+    ("arguments", "name"), [(["lib/pkg/tool.py"], "tool:work"), (["-m", "pkg.tool"], "pkg.tool:work")]
 )
-def test_a_scripts_function_is_named_with_the_folder_to_import_it_from(tmp_path, arguments, name, root):
+def test_a_script_with_a_setup_is_imported_by_name(tmp_path, arguments, name):
     (tmp_path / "lib/pkg").mkdir(parents=True)
     (tmp_path / "lib/pkg/tool.py").write_text(PRINT_JOB)
     env = os.environ | {"PYTHONPATH": str(tmp_path / "lib")}
     job = json.loads(subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=env))
-    assert (job["function"], job["env"]) == (name, {"PYTHONPATH": str(tmp_path / root)})
+    assert (job["function"], job["callable"]) == (name, None)
+    assert job["modules"]
 
 
 def test_an_unguarded_script_cannot_submit_itself_again_from_a_runner(tmp_path):

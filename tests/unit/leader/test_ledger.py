@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.leader.log.indexes import ReplicaExit, RunHistory, Trace, TraceKind, exits_to_trim
+from meshd.leader.log.indexes import LoggedBatch, RunHistory, Trace, TraceKind, exits_to_trim
 from meshd.leader.runtime.inspection import with_interruptions
 from meshd_protocol.answers import ItemRun
 from meshd_protocol.limits import MIB
@@ -76,7 +76,7 @@ def test_pages_of_jobs_give_each_once_and_the_current_ones_begin_with_those_that
 
 
 def test_a_services_old_exits_go_by_count_or_by_size_but_never_the_last_or_any_past_the_snapshot():
-    small, large = ([ReplicaExit(seq, size, None) for seq in range(1, 201)] for size in (1, 40 * MIB))
+    small, large = ([LoggedBatch(seq, size, None) for seq in range(1, 201)] for size in (1, 40 * MIB))
     assert exits_to_trim(small, replicas=1, through_seq=200) == small[:97]
     assert exits_to_trim(small, replicas=1, through_seq=10) == small[:10]
     assert exits_to_trim(large, replicas=1, through_seq=200) == large[:199]

@@ -16,7 +16,9 @@ from tests.unit.protocol.seeded import seeded
 PLAN = RunsPlan(
     admitted=Admitted(job=1, token="t", submitted_at=0, total=2),
     document=parse_job({"program": "p", "array": "5-6"}),
+    total=2,
     item=None,
+    appended=None,
     first_seq=0,
     last_seq=0,
     holders=["a"],

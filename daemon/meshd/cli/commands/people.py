@@ -118,7 +118,7 @@ def login(token: str) -> None:
 @fleet_options
 def whoami(token: bool, as_json: bool) -> None:
     """Print who the fleet takes you for."""
-    from meshd.client.builder import login_name
+    from meshd.client.discovery import login_name
 
     with connect() as client:
         me = client.whoami()

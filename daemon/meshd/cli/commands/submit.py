@@ -127,7 +127,8 @@ def _checked_job(options: dict[str, Any]) -> tuple[dict[str, Any], "JobBuilder"]
     from meshd.client.builder import JobBuilder
 
     # No other job will come from this client, so its runners need not wait for one.
-    document = {"runner_key": None} | document_from(options)
+    # Its values are printed, so they stay plain. The environment is the shell's, not this command's own.
+    document = {"runner_key": None, "pickled": False, "environment": "active"} | document_from(options)
     builder = JobBuilder(document)
     if model := builder.document.model:
         # With its figures, so that its files are read once.

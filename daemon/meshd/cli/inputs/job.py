@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -100,6 +101,9 @@ _SETTING_OPTIONS = (
     _option("--setup-timeout", "T", "Time for a function's import and set-up. Default: 1h."),
     _option("--batch", "N", "Items a call: the function takes and returns lists.", int),
     _option("--python", "PATH", "The interpreter for --function.", _interpreter),
+    _option("--with with_packages", "PACKAGE", "Run in a Python environment that has this.", multiple=True),
+    _option("--requirements", "FILE", "The same for a requirements file, or a uv.lock."),
+    _flag("--no-environment", "Use the members' own Python, not your active environment or a copy of it."),
     _option("--runner-key", "KEY", "Jobs with one key and --function share warm runners."),
     _option("--env", "NAME[=VALUE]", "Set a variable, or copy yours.", _variable, multiple=True),
     _flag("--export-env", "Copy your whole environment. A private fleet always does."),
@@ -198,6 +202,13 @@ def fields_from(options: dict[str, Any]) -> dict[str, Any]:
         given["code"] = []
     if given.pop("no_collect", False) and given.setdefault("collect", []):
         raise invalid("--collect and --no-collect cannot be combined")
+    if given.pop("no_environment", False):
+        given["environment"] = False
+    if given.keys() & {"with_packages", "requirements"}:
+        from meshd.client.environment import read_requirements
+
+        listed = read_requirements(Path(given["requirements"])) if "requirements" in given else []
+        given["requirements"] = [*listed, *given.pop("with_packages", ())]
     if "checkpoint_every" in given:
         given.setdefault("checkpoint", True)
     if inputs is not None:

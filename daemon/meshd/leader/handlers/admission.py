@@ -39,13 +39,14 @@ _REPEAT_SECONDS = 120
 _MESSAGE_KEY = "\0message "
 # Every grant names the whole lineage.
 LONGEST_CHAIN = 100
-_ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas")
+_ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas", "open")
 _PROGRAM_FIELDS = {
     "program": {"args"},
     "command": {"stdin"},
-    "function": {"python", "batch"},
+    "function": {"python", "batch", "pickled", "objects"},
     "model": {"args"},
 }
+_ENVIRONMENT_FIELDS = ("environment", "requirements", "modules")
 _MERGED_BY_KEY = ("needs", "env", "model")
 _SIZED_FROM = {"engine", "path", "context"}
 _MODEL_OPTIONS = {*_SIZED_FROM, "cpu_offload", "distributed", "utilization"}
@@ -227,7 +228,7 @@ class Admission:
             self._retention.expire()
         else:
             job = self._jobs.open(state.ledger.open[admitted.job], inherited=False)
-            self._objects.on_job_admitted(admitted)
+            self._objects.on_claimed(admitted.owner, admitted.sizes)
             who = {"job": job.id, "user": job.record.user}
             state.journal.log("info", "job admitted", **who, program=job.document.label, items=admitted.total)
 
@@ -299,6 +300,8 @@ def check_retriable(record: JobRecord) -> None:
         raise MeshdError(ErrorCode.NOT_FINAL, f"job {job} has not ended; wait for it, or cancel it first")
     if record.admitted.rejected:
         raise invalid(f"job {job} was rejected, so it has no items to retry: {record.admitted.rejected}")
+    if record.document.open:
+        raise invalid(f"job {job} was open, and cannot be retried; append its failed inputs to another")
     if record.emptied and record.outcome is not JobState.DONE:
         raise invalid(f"the inputs and results of job {job} have been deleted; submit it anew")
     if len(record.admitted.lineage) >= LONGEST_CHAIN:
@@ -334,7 +337,7 @@ def retry_reference(record: JobRecord) -> str:
 
 
 def linked_to_retried(record: JobRecord, admitted: Admitted) -> Admitted:
-    if len(record.admitted.lineage) >= LONGEST_CHAIN or not _same_items(record, admitted):
+    if len(record.admitted.lineage) >= LONGEST_CHAIN or record.appended or not _same_items(record, admitted):
         raise invalid(f"it is not a retry that job {record.admitted.job} can have")
     kept = {token: size for token, size in record.sizes.items() if token in (*record.tokens, admitted.upload)}
     sizes = admitted.sizes | kept if admitted.owner else {}
@@ -360,7 +363,11 @@ def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     elif new and old not in new:
         fields = {name: value for name, value in fields.items() if name not in {old, *_PROGRAM_FIELDS[old]}}
     if new:
-        fields = {name: value for name, value in fields.items() if name != "code"}
+        fields = {name: value for name, value in fields.items() if name not in ("code", "callable")}
+    if options.get("python") or {"program", "model"} & {*new}:
+        fields = {name: value for name, value in fields.items() if name not in _ENVIRONMENT_FIELDS}
+    elif options.get("requirements") is not None:
+        fields.pop("python", None)
     if new or "cwd" in options:
         options.setdefault("cwd_optional", None)
     model = options.get("model")

@@ -100,7 +100,7 @@ class JobHandler:
         """Moves a job on after a change: to its end, or into or out of the queue."""
         record = job.record
         self._workloads[job].review()
-        complete = record.settled.bounds == (0, record.admitted.total) or not record.admitted.total
+        complete = (record.settled.bounds == (0, record.total) or not record.total) and not record.takes_items
         if record.outcome is None and complete and not job.blockers and not _too_many_failures(job):
             self.end(job, JobState.DONE_WITH_FAILURES if record.failed else JobState.DONE)
             return

@@ -31,7 +31,7 @@ from meshd.leader.state.leader_state import LeaderState
 from meshd_protocol import chunks
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
 from meshd_protocol.job import JobDocument
-from meshd_protocol.journal import Admitted, Emptied, Fetched, Forgotten, Pulse
+from meshd_protocol.journal import Emptied, Fetched, Forgotten, Pulse
 from meshd_protocol.people import content_token
 from meshd_protocol.units import format_size
 
@@ -98,25 +98,35 @@ class ObjectLifetime:
 
         The check holds until the caller's next `yield`.
         """
-        people = (document.person, *uploaders)
-        tokens = {sha256: [content_token(each, sha256) for each in people] for sha256 in document.contents}
+        return (yield from self._find(document.contents, [document.person, *uploaders], document.upload))
+
+    def check_contents(
+        self, places: dict[str, str], people: Sequence[str | None]
+    ) -> Procedure[dict[str, int]]:
+        """The same for some files. `places` says where each is named. Returns their sizes, by token."""
+        return (yield from self._find(places, people, None)).sizes
+
+    def _find(
+        self, places: dict[str, str], people: Sequence[str | None], upload: str | None
+    ) -> Procedure[FoundUploads]:
+        tokens = {sha256: [content_token(each, sha256) for each in people] for sha256 in places}
         contents = tuple(chain.from_iterable(tokens.values()))
-        if not (named := {*contents, *filter(None, [document.upload])}):
+        if not (named := {*contents, *filter(None, [upload])}):
             return FoundUploads({}, [])
         yield from self._pin(named)
         try:
-            stored, chunk_names = yield FindUploads(contents, document.upload)
+            stored, chunk_names = yield FindUploads(contents, upload)
         finally:
             self._pins -= Counter(named)
         sizes = {}
-        for sha256, place in document.contents.items():
+        for sha256, place in places.items():
             if not (token := next(filter(stored.__contains__, tokens[sha256]), None)):
                 fix = "upload it with api.upload"
                 why = f"{place} ({sha256[:12]}) was not uploaded, or it has expired; {fix}"
                 raise MeshdError(ErrorCode.UNKNOWN_UPLOAD, why)
             sizes[token] = stored[token]
         self._check_size("send: the files are", sum(sizes.values()))
-        return FoundUploads(sizes, chunks.bounds_of(chunk_names) if document.upload else [])
+        return FoundUploads(sizes, chunks.bounds_of(chunk_names) if upload else [])
 
     def on_job_arrived(self, tokens: Iterable[str]) -> None:
         """Redeems one promise for each upload that a job names."""
@@ -128,10 +138,10 @@ class ObjectLifetime:
         """As far as this leader has received them."""
         return self._unclaimed[owner].get(upload, 0)
 
-    def on_job_admitted(self, admitted: Admitted) -> None:
-        """From now on the ledger counts the job's uploads."""
-        for token in admitted.sizes:
-            self._unclaimed[admitted.owner or ""].pop(token, None)
+    def on_claimed(self, owner: str | None, tokens: Iterable[str]) -> None:
+        """From now on the ledger counts these uploads, as a job's."""
+        for token in tokens if owner else ():
+            self._unclaimed[owner or ""].pop(token, None)
 
     def collect(self, results: Iterable[str], objects: Iterable[str]) -> None:
         """Deletes what is stored under these tokens, unless it is needed by then."""

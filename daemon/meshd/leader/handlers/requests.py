@@ -8,6 +8,7 @@ from typing import Any
 from meshd.leader.events import Answer, Asked, BeginUpload, ObjectsPlan, Reply, Submit
 from meshd.leader.handlers.access import check_caller, check_request
 from meshd.leader.handlers.admission import Admission, check_retriable
+from meshd.leader.handlers.appends import AppendHandler
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
@@ -37,6 +38,7 @@ class RequestHandler:
     _sizer: ModelSizer
     _reader: StatusReader
     _people: PeopleHandler
+    _appends: AppendHandler
 
     def __post_init__(self) -> None:
         # By job and ticket.
@@ -68,6 +70,8 @@ class RequestHandler:
                 self._answer_in_steps(ticket, self._admission.submit(request.data, asked.message_id, caller))
             case api.RetryRequest():
                 self._answer_in_steps(ticket, self._admission.retry(request, asked.message_id, caller))
+            case api.AppendRequest():
+                self._answer_in_steps(ticket, self._appends.append(request, asked.message_id))
             case BeginUpload():
                 self._answer_in_steps(ticket, self._objects.begin_upload(request, caller), gated=False)
             case api.SizeModelRequest():
@@ -203,6 +207,10 @@ class RequestHandler:
                 else:
                     state.journal.log("info", "job forgotten", job=record.admitted.job, user=caller)
                     self._retention.forget(record)
+            case api.CloseRequest():
+                self._appends.close(request)
+            case api.ResultsRequest() if request.discard:
+                self._appends.discard(request.job, request.discard)
             case api.SetUserRequest():
                 self._people.change(request, caller)
             case api.AttendRequest():

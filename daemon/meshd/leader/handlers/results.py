@@ -20,7 +20,7 @@ _MAX_CURSOR_SPANS = 1000
 
 
 def undelivered(record: JobRecord, request: ResultsRequest) -> Ranges:
-    ready = (record.failed if request.failed else record.settled) - request.cursor
+    ready = (record.failed if request.failed else record.settled) - request.cursor - record.discarded
     # A cursor has a span for each gap that it passed over, and has to stay small.
     if (request.in_order or request.cursor.span_count > _MAX_CURSOR_SPANS) and not record.final:
         unsettled = record.unsettled
@@ -42,16 +42,16 @@ def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> 
     sources += [PageSource(items, _crash_batch(record, retry)) for items, retry in crashed if items]
     sources.sort(key=lambda source: source.items.first)
     # What can never be delivered counts as delivered, which closes the cursor's gaps.
-    possible = Ranges.span(0, record.admitted.total) if record.final else record.settled
+    possible = Ranges.span(0, record.total) if record.final else record.settled
     skipped = possible - (record.failed if request.failed else record.settled)
-    skipped &= Ranges.span(0, planned.first if planned else record.admitted.total)
+    skipped &= Ranges.span(0, planned.first if planned else record.total)
     return PagePlan(
         token=record.admitted.token,
         lineage=record.admitted.lineage,
         array=record.document.array if record.admitted.spec else None,
         indexes=record.document.indexes if record.admitted.spec else Indexes(()),
         sources=sources,
-        delivered=request.cursor | skipped,
+        delivered=request.cursor | skipped | record.discarded,
         final=record.final and planned == ready,
         status=status,
     )
@@ -63,7 +63,11 @@ def plan_record(record: JobRecord, index: int, status: JobStatus) -> PagePlan:
     if position not in record.settled:
         why = f"item {index} of job {status.id} has no record"
         raise invalid(why) if record.final else MeshdError(ErrorCode.NOT_FINAL, f"{why} yet")
-    others = Ranges.span(0, record.admitted.total) - Ranges.span(position, position + 1)
+    if position in record.discarded:
+        raise MeshdError(
+            ErrorCode.RESULTS_LOST, f"the record of item {index} of job {status.id} was discarded"
+        )
+    others = Ranges.span(0, record.total) - Ranges.span(position, position + 1)
     return plan_page(record, ResultsRequest(job=status.id, cursor=others), status)
 
 
@@ -92,7 +96,11 @@ def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:
     return RunsPlan(
         admitted=record.admitted,
         document=_not_rejected(record).document,
+        total=record.total,
         item=item,
+        appended=next((each for each in record.chunks if each.start <= item.position < each.stop), None)
+        if item
+        else None,
         first_seq=record.first_seq,
         last_seq=record.last_seq,
         holders=sorted({lease.member.name for lease in leases if lease.member.record.up}),
@@ -102,7 +110,7 @@ def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:
 
 
 def position_of(record: JobRecord, index: int) -> int:
-    indexes, total = _not_rejected(record).document.indexes, record.admitted.total
+    indexes, total = _not_rejected(record).document.indexes, record.total
 
     def index_at(position: int) -> int:
         return next(indexes.of(Ranges.span(position, position + 1)))

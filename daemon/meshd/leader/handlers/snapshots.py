@@ -1,6 +1,7 @@
 """Takes snapshots of the ledger, so that the journal and the submissions behind them can be purged."""
 
 from meshd.leader.events import Compact, SaveSnapshot, Trim
+from meshd.leader.handlers.objects import ObjectLifetime
 from meshd.leader.handlers.procedures import Procedure, Procedures, wait_for_journal, with_retries
 from meshd.leader.log.replay import replay_cost
 from meshd.leader.log.writer import entry_id
@@ -14,18 +15,23 @@ _RETRY_SECONDS = 2.0
 
 
 class Snapshots:
-    def __init__(self, state: LeaderState, procedures: Procedures) -> None:
+    def __init__(self, state: LeaderState, procedures: Procedures, objects: ObjectLifetime) -> None:
         self._state = state
         self._procedures = procedures
+        self._objects = objects
         self._saving = False
         self._tries = 0
-        # Set when a snapshot is due whatever a replay would cost: the last one has failed, or is gone.
+        # Set when a snapshot is due whatever a replay would cost: to replace a failed one, or to free room.
         self._owed_at: float | None = None
 
     def on_lost(self) -> None:
         """Has a snapshot taken at once. Nobody else can lead until then, since the journal was purged."""
         self._owed_at = self._state.now
         self._keep_parts(frozenset())
+
+    def save_soon(self) -> None:
+        if self._owed_at is None and not self._saving:
+            self._owed_at = self._state.now
 
     def save_if_due(self) -> None:
         state = self._state
@@ -46,12 +52,20 @@ class Snapshots:
         self._saving = False
         # Each deletion waits for a record, which shows that no successor has saved a snapshot of its own.
         if whole and present >= {snapshot.name, *(each.name for each in snapshot.parts)}:
-            trims = [
-                Trim(job.admitted.token, going[-1].seq, tuple(each.spilled for each in going if each.spilled))
+            going = (
+                (job, job.to_trim(snapshot.results_seq))
                 for job in ledger.open.values()
-                if (going := job.exits_to_trim(snapshot.results_seq))
+                if job.exit_log or job.discarded
+            )
+            trims = [
+                Trim(job.admitted.token, each.batches[-1].seq if each.batches else 0, each.objects)
+                for job, each in going
+                if each
             ]
+            contents = [token for job in ledger.open.values() for token in job.contents]
             state.journal.record(snapshot)
+            if contents:
+                self._objects.collect((), contents)
             replaced = present - ledger.snapshot_names
             self._delete(Compact(journal_seq + 1, snapshot.submissions_seq + 1, replaced))
             for trim in trims:

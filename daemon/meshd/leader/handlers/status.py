@@ -64,11 +64,12 @@ class StatusReader:
         state, admitted = self._state, record.admitted
         job = state.jobs.find(admitted.job)
         document = record.document if admitted.spec else None
-        unsettled = admitted.total - len(record.settled)
+        unsettled = record.total - len(record.settled)
         # A slot runs one item at a time; the rest of its leases are queued like any other items.
         running = min(job.running, unsettled) if job else 0
         transfers = self._transfers(job) if job and state.members.transferring else []
         held = _STORE_FULL if any(each.waits_for_room for each in transfers) else None
+        held = held or next((str(each) for each in transfers if each.doing == "preparing"), None)
         until = state.journal.clock if record.ended_clock is None else record.ended_clock
         return {
             "id": admitted.job,
@@ -79,7 +80,7 @@ class StatusReader:
             "program": document.label if document else None,
             "priority": document.priority if document else 0,
             "submitted_at": admitted.submitted_at,
-            "total": admitted.total,
+            "total": record.total,
             "succeeded": len(record.settled) - len(record.failed),
             "failed": len(record.failed),
             "running": running,
@@ -92,6 +93,7 @@ class StatusReader:
             "transfers": [each.model_dump() for each in transfers],
             "warning": _unsaved_checkpoint(record, *record.unsaved) if record.unsaved else admitted.warning,
             "service": bool(document and document.service),
+            "open": record.takes_items,
             "seconds": until - record.admitted_clock,
         }
 
@@ -164,7 +166,7 @@ class StatusReader:
         records = state.ledger.open.values()
         settled = sum(len(each.settled) for each in records)
         failed = sum(len(each.failed) for each in records)
-        unfinished = sum(each.admitted.total for each in records) - settled
+        unfinished = sum(each.total for each in records) - settled
         items = {"unfinished": unfinished, "succeeded": settled - failed, "failed": failed}
         return FleetFigures(state.epoch.number, jobs, items, list(map(describe, state.members.values())))
 
@@ -188,6 +190,8 @@ class StatusReader:
 
     def _why_waiting(self, job: OpenJob) -> str | None:
         """Unlike a status's reason, this includes the ordinary wait for a turn."""
+        if job.record.takes_items and not job.record.unsettled:
+            return "it is open, and waits for more items"
         if job.record.outcome or not job.pending:
             return None
         if obstacle := self._obstacle(job):

@@ -57,6 +57,20 @@ class ResultIndex:
     def within(self, items: Ranges) -> "ResultIndex":
         return ResultIndex(b"".join(_INDEX_ROW.pack(*row) for row in self.find(items)))
 
+    def drop(self, items: Ranges) -> None:
+        first, stop = max(0, self._after(items.first) - 1), self._after(items.bounds[-1] - 1)
+        span = slice(first * _INDEX_ROW.size, stop * _INDEX_ROW.size)
+        left = (
+            (Ranges.span(low, high) - items, seq)
+            for low, high, seq in _INDEX_ROW.iter_unpack(self._rows[span])
+        )
+        self._rows[span] = b"".join(
+            _INDEX_ROW.pack(*each, seq) for rest, seq in left for each in rest.spans()
+        )
+
+    def oldest_seq(self) -> int | None:
+        return min((seq for _, _, seq in _INDEX_ROW.iter_unpack(self._rows)), default=None)
+
     def drop_after(self, seq: int) -> Ranges:
         """Forgets the rows that point past `seq`, and returns their items."""
         rows = list(_INDEX_ROW.iter_unpack(self._rows))
@@ -144,17 +158,21 @@ class RunHistory:
         return bisect_right(offsets, position, key=lambda at: _TRACE_ROW.unpack_from(self._rows, at)[0])
 
 
-class ReplicaExit(NamedTuple):
+class LoggedBatch(NamedTuple):
+    """A batch that may be deleted while its job runs: a replica's exit, or any of an `open` job."""
+
     seq: int
     size: int
     # The object that holds the batch's body, if it is not in the batch.
     spilled: str | None
+    # The other objects that it names.
+    objects: tuple[str, ...] = ()
 
 
-def exits_to_trim(exits: list[ReplicaExit], replicas: int, through_seq: int) -> list[ReplicaExit]:
+def exits_to_trim(exits: list[LoggedBatch], replicas: int, through_seq: int) -> list[LoggedBatch]:
     """Picks the oldest exits to delete, so that a crash loop stays small. Those after `through_seq` stay."""
     count, size = len(exits) - _MIN_EXITS - _EXITS_A_REPLICA * replicas, sum(each.size for each in exits)
-    going: list[ReplicaExit] = []
+    going: list[LoggedBatch] = []
     for each in exits[:-1]:
         if each.seq > through_seq or (len(going) >= count and size <= _MAX_EXIT_BYTES):
             break

@@ -7,13 +7,15 @@ attempt, or by the crash limit. Nothing reopens it, so a record that a reader ha
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from meshd.leader.log.indexes import ReplicaExit, ResultIndex, RunHistory, Trace, TraceKind, exits_to_trim
+from meshd.leader.log.indexes import LoggedBatch, ResultIndex, RunHistory, Trace, TraceKind, exits_to_trim
+from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.job import JobDocument, JobState, unpacked_job
-from meshd_protocol.journal import Admitted, Judged
+from meshd_protocol.journal import Admitted, Appended, Closed, Discarded, Judged, OfOpenJobs
 from meshd_protocol.models import WireModel
 from meshd_protocol.people import SHARED
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -24,6 +26,7 @@ CRASH_LIMIT = 3
 _WEAK_LOSSES_FOR_ONE = 4
 # What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
 _BATCH_OVERHEAD = 512
+_MAX_APPEND_KEYS = 1000
 
 
 class PastRun(WireModel):
@@ -116,6 +119,26 @@ class Folded:
     redeemed: Counter[str] = field(default_factory=Counter)
 
 
+@dataclass(frozen=True)
+class Trimmed:
+    """What a snapshot lets go of a job that runs on: its oldest batches, and inputs that are done with."""
+
+    batches: list[LoggedBatch]
+    chunks: list[AppendedChunk]
+
+    def __bool__(self) -> bool:
+        return bool(self.batches or self.chunks)
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.batches) + sum(each.size for each in self.chunks)
+
+    @property
+    def objects(self) -> tuple[str, ...]:
+        named = (name for each in self.batches for name in (each.spilled, *each.objects) if name)
+        return *named, *(each.name for each in self.chunks)
+
+
 class GangRun(BaseModel):
     """One start of a gang's item, as far as its parts have reported. The numbers are results sequences."""
 
@@ -157,7 +180,7 @@ class JobRecord(BaseModel):
     size: int = 0
 
     history: RunHistory = Field(default_factory=RunHistory)
-    exit_log: list[ReplicaExit] = Field(default_factory=list)
+    exit_log: list[LoggedBatch] = Field(default_factory=list)
     # The results sequences between which its own batches lie.
     first_seq: int = 0
     last_seq: int = 0
@@ -173,6 +196,17 @@ class JobRecord(BaseModel):
     saves: dict[int, dict[int, int]] = Field(default_factory=dict)
     saved_bytes: int = 0
 
+    # Of a job that is `open`. `chunks` are the appended inputs that are still stored, in order.
+    appended: int = 0
+    closed: bool = False
+    chunks: list[AppendedChunk] = Field(default_factory=list)
+    discarded: Ranges = NOTHING
+    # By key, the first index of each of the latest appends.
+    append_keys: dict[str, int] = Field(default_factory=dict)
+    # By token, the size of each upload that appends have named; and those that stay to the end.
+    contents: dict[str, int] = Field(default_factory=dict)
+    kept: list[str] = Field(default_factory=list)
+
     @cached_property
     def document(self) -> JobDocument:
         return unpacked_job(self.admitted.spec)
@@ -180,6 +214,14 @@ class JobRecord(BaseModel):
     @property
     def final(self) -> bool:
         return self.ended_clock is not None
+
+    @property
+    def total(self) -> int:
+        return self.admitted.total + self.appended
+
+    @property
+    def takes_items(self) -> bool:
+        return bool(self.admitted.spec) and self.document.open and not (self.closed or self.outcome)
 
     @property
     def owner(self) -> str | None:
@@ -203,11 +245,11 @@ class JobRecord(BaseModel):
         """By token, the bytes that its owner is charged for."""
         if not self.owner or self.emptied:
             return {}
-        return self.admitted.sizes | {self.admitted.token: self.size + self.saved_bytes}
+        return self.admitted.sizes | self.contents | {self.admitted.token: self.size + self.saved_bytes}
 
     @property
     def unsettled(self) -> Ranges:
-        return Ranges.span(0, self.admitted.total) - self.settled
+        return Ranges.span(0, self.total) - self.settled
 
     @property
     def tokens(self) -> tuple[str, ...]:
@@ -219,7 +261,7 @@ class JobRecord(BaseModel):
         """The tokens of all that it needs in the store. Other jobs may need the same."""
         if self.emptied:
             return ()
-        uploads = [*self.admitted.sent, *filter(None, [self.admitted.upload])]
+        uploads = [*self.admitted.sent, *filter(None, [self.admitted.upload]), *self.contents]
         return tuple(dict.fromkeys([*self.tokens, *uploads]))
 
     @property
@@ -244,10 +286,13 @@ class JobRecord(BaseModel):
 
     def fold(self, seq: int, batch: ResultBatch) -> Folded:
         """Counts a stored batch. This is the one place that says what a result means for each kind of job."""
-        every = Ranges.span(0, self.admitted.total)
+        every = Ranges.span(0, self.total)
         items = batch.items & every
         self.first_seq, self.last_seq = self.first_seq or seq, seq
-        self.size += batch.size + batch.files_size + _BATCH_OVERHEAD
+        self.size += (size := batch.size + batch.files_size + _BATCH_OVERHEAD)
+        if self.document.open:
+            spilled = batch.spilled.name if batch.spilled else None
+            self.exit_log.append(LoggedBatch(seq, size, spilled, tuple(batch.objects)))
         if batch.saving:
             self._fold_save(batch.saving & every, batch.error)
             self._count_save(batch)
@@ -314,14 +359,64 @@ class JobRecord(BaseModel):
         self.exit_log = [each for each in self.exit_log if each.seq <= seq]
         self.first_seq, self.last_seq = min(self.first_seq, seq), min(self.last_seq, seq)
 
-    def exits_to_trim(self, through_seq: int) -> list[ReplicaExit]:
-        return exits_to_trim(self.exit_log, self.admitted.total, through_seq) if self.exit_log else []
+    def change_open(self, change: OfOpenJobs) -> None:
+        match change:
+            case Appended():
+                if change.key:
+                    self.append_keys[change.key] = self.total
+                    if len(self.append_keys) > _MAX_APPEND_KEYS:
+                        del self.append_keys[next(iter(self.append_keys))]
+                self.chunks += change.chunks
+                self.appended = change.chunks[-1].stop - self.admitted.total
+                self.size += sum(each.size for each in change.chunks)
+                self.contents |= {
+                    token: size for token, size in change.contents.items() if token not in self.admitted.sent
+                }
+                self.kept += [token for token in change.kept if token not in self.kept]
+            case Closed():
+                self.closed = True
+            case Discarded():
+                self.discarded |= change.items
+                self.segments.drop(change.items)
 
-    def trim(self, through_seq: int) -> None:
-        if going := self.exits_to_trim(through_seq):
-            del self.exit_log[: len(going)]
-            self.first_seq = going[-1].seq + 1
+    def to_trim(self, through_seq: int) -> Trimmed:
+        """What can go at a snapshot that has folded the results up to this sequence."""
+        if not self.discarded:
+            service = self.exit_log and self.document.service
+            return Trimmed(exits_to_trim(self.exit_log, self.total, through_seq) if service else [], [])
+        # Results are deleted from the oldest, so up to the first that still holds a record, or a gang's part.
+        parts = (
+            seq for run in self.gangs.values() for seq in (*run.succeeded.values(), *(run.failure or ())[:1])
+        )
+        before = min(through_seq + 1, self.segments.oldest_seq() or 2**62, *parts)
+        taken = [each for each in self.chunks if not Ranges.span(each.start, each.stop) - self.discarded]
+        return Trimmed(list(takewhile(lambda each: each.seq < before, self.exit_log)), taken)
+
+    def freeable(self) -> int:
+        """About how many bytes a snapshot would free now."""
+        going = self.to_trim(self.last_seq)
+        return going.size + sum(map(self.contents.__getitem__, self._unneeded_without(going.chunks)))
+
+    def trim(self, through_seq: int) -> list[str]:
+        """Lets go of what `to_trim` names. Returns the tokens of the uploads that it no longer needs."""
+        going = self.to_trim(through_seq)
+        if going.batches:
+            del self.exit_log[: len(going.batches)]
+            self.first_seq = going.batches[-1].seq + 1
             self.history = self.history.between(self.first_seq, 2**62)
+        if not self.discarded:
+            return []
+        unneeded, gone = self._unneeded_without(going.chunks), set(going.chunks)
+        self.size -= going.size
+        self.chunks = [each for each in self.chunks if each not in gone]
+        for token in unneeded:
+            del self.contents[token]
+        return unneeded
+
+    def _unneeded_without(self, chunks: list[AppendedChunk]) -> list[str]:
+        gone = set(chunks)
+        needed = {token for each in self.chunks if each not in gone for token in each.contents}
+        return [token for token in self.contents if token not in needed and token not in self.kept]
 
     def _note_interruption(self, items: Ranges, trace: Trace) -> list[RetryState]:
         """Notes a run that ended with no batch, and takes its items' retry states."""
@@ -366,7 +461,7 @@ class JobRecord(BaseModel):
     def _fold_exit(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
         # Its output is trimmed, and so does not count toward the quota.
         self.size = _BATCH_OVERHEAD
-        self.exit_log.append(ReplicaExit(seq, batch.size, batch.spilled.name if batch.spilled else None))
+        self.exit_log.append(LoggedBatch(seq, batch.size, batch.spilled.name if batch.spilled else None))
         run = batch.part.gang if batch.part else batch.lease
         for item in items:
             count, last = self.exits.get(item, (0, ""))

@@ -159,7 +159,7 @@ class Ledger:
         if batch is None or job is None or job.admitted.token != batch.token:
             return None
         folded = self._changing(batch.job).fold(seq, batch)
-        self.stored.resize(job.owner, batch.token, job.size + job.saved_bytes)
+        self._resize(job)
         return folded
 
     def apply(self, record: Record) -> None:
@@ -173,12 +173,10 @@ class Ledger:
                 self._alias(change)
             case journal.Stopped() | journal.Ended():
                 self._stop(change)
-            case journal.Evicted():
-                self._changing(change.job).evict(change.member, change.items, record.at)
-            case journal.Judged():
-                self._changing(change.job).judge(change)
-            case journal.Attendance():
-                self._changing(change.job).unattended_since = None if change.present else self.clock
+            case journal.Evicted() | journal.Judged() | journal.Attendance():
+                self._change_job(self._changing(change.job), change, record.at)
+            case journal.Appended() | journal.Closed() | journal.Discarded():
+                self._change_open_job(self._changing(change.job), change)
             case journal.Forgotten():
                 self._remove(change.job)
             case journal.Fetched() | journal.Emptied():
@@ -194,6 +192,27 @@ class Ledger:
             case _:
                 self._change_member(self.members[change.member], change, record.at)
 
+    def _change_job(self, job: JobRecord, change: journal.Change, results_seq: int) -> None:
+        match change:
+            case journal.Evicted():
+                job.evict(change.member, change.items, results_seq)
+            case journal.Judged():
+                job.judge(change)
+            case journal.Attendance():
+                job.unattended_since = None if change.present else self.clock
+
+    def _change_open_job(self, job: JobRecord, change: journal.OfOpenJobs) -> None:
+        known = set(job.contents) if isinstance(change, journal.Appended) and change.contents else None
+        job.change_open(change)
+        if known is not None:
+            new = {token: size for token, size in job.contents.items() if token not in known}
+            self._index(change.job, None, (), new)
+            self.stored.add(job.owner, new)
+        self._resize(job)
+
+    def _resize(self, job: JobRecord) -> None:
+        self.stored.resize(job.owner, job.admitted.token, job.size + job.saved_bytes)
+
     def _elect(self, change: journal.Elected, results_seq: int) -> None:
         self.submissions_seq = change.submissions_seq
         if results_seq < self.results_seq:
@@ -204,8 +223,10 @@ class Ledger:
     def _note_snapshot(self, change: journal.Snapshotted) -> None:
         self.snapshot_names = frozenset((change.name, *(each.name for each in change.parts)))
         for job_id, job in self.open.items():
-            if job.exit_log:
-                self._changing(job_id).trim(change.results_seq)
+            if job.exit_log or job.discarded:
+                self._disown(unneeded := self._changing(job_id).trim(change.results_seq))
+                self.stored.remove(job.owner, unneeded)
+                self._resize(job)
 
     def _admit(self, change: journal.Admitted) -> None:
         self._take_id(change.job)

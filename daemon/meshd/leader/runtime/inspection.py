@@ -162,6 +162,13 @@ class Inspector:
 
     async def _input(self, plan: RunsPlan, item: ItemPlan) -> Any:
         """Reads the item's input, which `{}` stands for."""
+        if item.position >= plan.admitted.total:
+            if not (where := plan.appended):
+                return None
+            chunk = await self._store.blobs.get(
+                self._store.subjects.object(plan.admitted.token, where.name, "0")
+            )
+            return codec.unpack(chunk)[item.position - where.start]
         if upload := plan.admitted.upload:
             at = bisect_right(plan.admitted.chunks, item.position)
             start, stop = plan.admitted.chunks[at - 1 : at + 1]

@@ -34,6 +34,9 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
             return secrets.token_hex(24)
         case events.StoreInputs():
             return await _store_inputs(store, operation)
+        case events.StoreChunks():
+            await _store_chunks(store, operation)
+            return None
         case events.FindUploads():
             return await _find_uploads(store, operation)
         case events.SaveSnapshot():
@@ -102,6 +105,14 @@ async def _store_inputs(store: Store, operation: events.StoreInputs) -> str:
         # As `unavailable`, it would be tried again, and hold up every later job.
         raise over_limit(error.message) from None
     return upload
+
+
+async def _store_chunks(store: Store, operation: events.StoreChunks) -> None:
+    try:
+        for name, data in operation.named.items():
+            await store.blobs.put(store.subjects.object(operation.token, name, "0"), data)
+    except StreamFullError as error:
+        raise over_limit(error.message) from None
 
 
 async def _find_uploads(store: Store, operation: events.FindUploads) -> tuple[dict[str, int], list[str]]:

@@ -103,7 +103,8 @@ class Transcript:
         for position, details in self._details(batch, body):
             sent = self._offsets.get((batch.lease, position))
             for stream, stored in stored_outputs(details).items():
-                yield LongOutput(position, stream, stored, details[stream], getattr(sent, stream, 0))
+                if stream in _STREAMS:
+                    yield LongOutput(position, stream, stored, details[stream], getattr(sent, stream, 0))
 
     def passed(self, seq: int) -> None:
         self.seq, self._item = seq, 0
@@ -120,7 +121,7 @@ class Transcript:
 
     def live(self, member: str, run: LiveRun) -> None:
         known = self._offsets.get((run.lease, run.item))
-        wanted = self.wants(run.attempt, run.rank) and run.item < self._plan.admitted.total
+        wanted = self.wants(run.attempt, run.rank) and run.item < self._plan.total
         if not wanted or not (known or len(self._offsets) < _MAX_FOLLOWED):
             return
         whole = self.room > 0 and self._add(member, run, ending=None)
@@ -147,7 +148,7 @@ class Transcript:
             if offset is not None and offset in body.details:
                 yield item.position, body.details[offset]
         elif body.details:
-            items = (batch.items or batch.stopped) & Ranges.span(0, self._plan.admitted.total)
+            items = (batch.items or batch.stopped) & Ranges.span(0, self._plan.total)
             for offset, position in enumerate(items):
                 if offset in body.details and position >= self._item:
                     yield position, body.details[offset]

@@ -49,7 +49,7 @@ class JobTable(Table[int, OpenJob]):
             # A member that this leader cannot hear may still run items under the last leader's answer.
             held_back=inherited and document.no_overlap,
             pending=record.unsettled,
-            started=bool(record.size),
+            started=bool(record.last_seq),
         )
         if document.deadline is not None:
             self.with_deadline.add(job.id)

@@ -100,6 +100,12 @@ class LeaseTable:
             # Only now is it known what the leader's own member brought from earlier epochs.
             self._unjournalled = member
 
+    def add_items(self, job: OpenJob, items: Ranges) -> None:
+        job.pending |= items
+        self._agenda.ask_for_review(job)
+        # Nothing else would offer these items to the slots that the job holds already.
+        self._agenda.ask_for_dispatch(job.slots)
+
     def drop_settled(self, job: OpenJob, items: Ranges) -> None:
         """Takes items that the ledger has settled out of the pending ones."""
         job.pending -= items
@@ -324,7 +330,7 @@ def _move_gang(gang: Gang, to: GangState) -> None:
 
 def _unreported(job: OpenJob, holding: Holding) -> Ranges:
     """The listed items that have no result yet. The list can be older than results that are folded."""
-    items = holding.items & Ranges.span(0, job.record.admitted.total)
+    items = holding.items & Ranges.span(0, job.record.total)
     return items - job.record.settled - job.record.failed_under(holding.id)
 
 
@@ -332,7 +338,7 @@ def _validate_job(job: OpenJob, slots: list[tuple[Member, Slot]]) -> None:
     settled, leased = job.record.settled, Ranges.union(lease.items for lease in job.leases.values())
     assert not job.pending & settled, f"job {job.id} has settled items pending"
     assert not job.pending & leased, f"job {job.id} has leased items pending"
-    every = Ranges.span(0, job.record.admitted.total)
+    every = Ranges.span(0, job.record.total)
     assert job.pending | leased | settled == every, f"job {job.id} lost items"
     assert job.slots == Counter(member.name for member, _ in slots), f"job {job.id} miscounts its slots"
     alone = sum(not slot.leases[0].holding.part for _, slot in slots)

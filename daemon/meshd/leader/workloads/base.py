@@ -16,9 +16,10 @@ from meshd.leader.state.lease_states import LeaseState
 from meshd.leader.state.leases import uncontested
 from meshd.leader.workloads.placer import Placer, Target, target_on
 from meshd.scheduling.capacity import others_hold
-from meshd.scheduling.lease_size import Pace, overrun_seconds, target_seconds, within_chunks
+from meshd.scheduling.lease_size import Pace, overrun_seconds, target_seconds, within_appended, within_chunks
 from meshd.scheduling.shares import Holdings
 from meshd_protocol.answers import Endpoint
+from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.journal import Evicted
 from meshd_protocol.messages import Eviction, Grant, Sized
 from meshd_protocol.placement import Candidate
@@ -183,8 +184,13 @@ class Workload(ABC):
     ) -> None:
         """Leases `items` of `work` to the member, and tells it. `extras` are more fields of the `Grant`."""
         state, admitted = self.state, self.job.record.admitted
-        if chunks := admitted.chunks:
-            items, chunks = within_chunks(items, chunks, self.job.document.batch or 1)
+        chunks, appended, batch = admitted.chunks, list[AppendedChunk](), self.job.document.batch or 1
+        if items.first >= admitted.total:
+            chunks, (items, appended) = [], within_appended(items, self.job.record.chunks, batch)
+        else:
+            items &= Ranges.span(0, admitted.total)
+            if chunks:
+                items, chunks = within_chunks(items, chunks, batch)
         lease = state.leases.grant(self.job, member, items, claim, slot, part)
         own_quota = state.people.limits(self.job.owner).max_bytes
         grant = Grant(
@@ -193,6 +199,7 @@ class Workload(ABC):
             start=work.start,
             quota=state.job_quota if own_quota is None else min(own_quota, state.job_quota),
             chunks=chunks,
+            appended=appended,
             lineage=admitted.lineage,
             uploaders=admitted.uploaders,
             without_cwd=self.job.without_cwd,

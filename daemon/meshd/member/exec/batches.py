@@ -169,6 +169,9 @@ class BatchPacker:
             part=lease.part,
             blank=self._blank(finished),
             files_size=sum(map(_size_of_objects, finished.details.values())),
+            objects=[name for each in finished.details.values() for name in _objects(each)]
+            if self.run.job.open
+            else [],
         )
 
     def _blank(self, finished: ItemResults) -> bool:
@@ -185,6 +188,11 @@ def _at_offsets(items: Ranges, offsets: Collection[int]) -> Ranges:
 def _size_of_objects(details: dict[str, Any]) -> int:
     size = sum(each.size for each in stored_outputs(details).values()) if "stored" in details else 0
     return size + int(details["files"]["size"]) if "files" in details else size
+
+
+def _objects(details: dict[str, Any]) -> list[str]:
+    names = [each.name for each in stored_outputs(details).values()] if "stored" in details else []
+    return [*names, details["files"]["object"]] if "files" in details else names
 
 
 def _estimated_size(column: list[Any]) -> int:

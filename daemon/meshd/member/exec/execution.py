@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +16,7 @@ from meshd.member.accounts import Accounts
 from meshd.member.core.events import Progress, Run, Shed
 from meshd.member.exec import workloads
 from meshd.member.exec.batches import INLINE_BYTES, ItemResults
+from meshd.member.exec.environments import Environments
 from meshd.member.exec.invocation import Invocation, Outcome, refusal, slice_of
 from meshd.member.exec.item_files import Checkpointer, collect, collect_outbox
 from meshd.member.exec.launch import Launch, Launcher
@@ -21,6 +24,7 @@ from meshd.member.exec.runners import Runner, RunnerPool
 from meshd.member.exec.supervisor import IoPhase, StoppedError, Supervisor
 from meshd.member.scratch.checkpoints import Checkpoint
 from meshd.member.scratch.scratch import Scratch
+from meshd.member.scratch.sent_files import find_content
 from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.member.scratch.workspace import Workspace, wants_scratch
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
@@ -48,29 +52,40 @@ class InputCache:
 
     def __init__(self, tracker: TransferTracker) -> None:
         self._tracker = tracker
-        self._chunks: LRUCache[tuple[str, int], list[Any]] = LRUCache(_CACHED_CHUNKS)
+        self._chunks: LRUCache[tuple[str, str], list[Any]] = LRUCache(_CACHED_CHUNKS)
 
     async def fetch(self, run: Run) -> list[Any] | None:
         """The lease's inputs, or None when its items have only indexes. It waits out a bus outage."""
         items = run.grant.lease.items
+        if run.grant.appended:
+            return await self._appended(run)
         if run.job.upload is None:
             return None if run.job.inputs is None else _select(run.job.inputs, 0, items)
         values: list[Any] = []
+        subject = partial(self._tracker.store.inputs_subject, run.job.upload)
         for start, stop in pairwise(run.grant.chunks):
             if wanted := items & Ranges.span(start, stop):
-                values += _select(await self._chunk(run, run.job.upload, start, stop), start, wanted)
+                values += _select(await self._chunk(run, subject(start, stop), start, stop), start, wanted)
         return values
 
-    async def _chunk(self, run: Run, upload: str, start: int, stop: int) -> list[Any]:
-        key = run.grant.lease.token, start
-        if key not in self._chunks:
-            store = self._tracker.store
+    async def _appended(self, run: Run) -> list[Any]:
+        lease, values = run.grant.lease, []
+        for start, stop, name, *_ in run.grant.appended:
+            chunk = await self._chunk(
+                run, self._tracker.store.subjects.object(lease.token, name, "0"), start, stop
+            )
+            values += _select(chunk, start, lease.items & Ranges.span(start, stop))
+        return values
+
+    async def _chunk(self, run: Run, subject: str, start: int, stop: int) -> list[Any]:
+        key = run.grant.lease.token, subject
+        if (values := self._chunks.get(key)) is None:
             with self._tracker.tracking(run.grant.lease.job, "fetching", 0):
-                values = codec.unpack(await store.blobs.fetch(store.inputs_subject(upload, start, stop)))
+                values = codec.unpack(await self._tracker.store.blobs.fetch(subject))
             if not isinstance(values, list) or len(values) != stop - start:
                 raise invalid(f"the stored inputs {start} to {stop} are damaged")
             self._chunks[key] = values
-        return self._chunks[key]
+        return values
 
 
 def _select(values: list[Any], offset: int, items: Ranges) -> list[Any]:
@@ -85,6 +100,7 @@ class ExecutionContext:
     """What all of a member's leases share."""
 
     accounts: Accounts
+    environments: Environments
     launcher: Launcher
     pool: RunnerPool
     inputs: InputCache
@@ -144,11 +160,12 @@ class LeaseExecution:
     async def _prepare(self) -> tuple[Launch, Runner]:
         run, context = self._run, self._context
         account = await context.accounts.of(run.job.person)
-        launch = context.launcher.launch(run, account)
+        python = await context.environments.interpreter(self._lease.job, run.job, account)
+        launch = context.launcher.launch(run, account, python)
         runner = self._runner = context.pool.acquire(launch, run.present)
         if wants_scratch(run.job):
             runner.scratch = runner.scratch or await Scratch.create(context.workspace, run, account)
-            launch = context.launcher.launch(run, account, runner.scratch)
+            launch = context.launcher.launch(run, account, python, runner.scratch)
         if run.devices or launch.claim.memory:
             await context.pool.wait_for_release(launch)
         if (port := launch.claim.port) is not None:
@@ -201,6 +218,9 @@ class LeaseExecution:
                 if "output" in report:
                     await invocation.spool(report)
                     continue
+                if "want" in report:
+                    await self._hand_over(runner, str(report["want"]))
+                    continue
                 outcome = invocation.on_report(report)
                 if invocation.has_spools:
                     async with self.supervisor.io_phase(IoPhase.STORING):
@@ -220,6 +240,20 @@ class LeaseExecution:
         finally:
             self.invocation = None
             invocation.close_spools()
+
+    async def _hand_over(self, runner: Runner, sha256: str) -> None:
+        """Gives a runner an upload of its job's, as an open file."""
+        uploaders = self._run.job.person, *self._run.grant.uploaders
+        try:
+            async with self.supervisor.io_phase(IoPhase.PREPARING):
+                if not re.fullmatch("[0-9a-f]{64}", sha256):
+                    raise invalid("its name is no SHA-256")
+                # The cache holds everyone's, so the store has to say that it is this person's.
+                await find_content(sha256, uploaders, self._transfers)
+                with await self._context.workspace.cache.open(sha256, uploaders, self._transfers) as file:
+                    runner.hand_over(b"+", [file.fileno()])
+        except (MeshdError, OSError, StoppedError) as error:
+            runner.hand_over(f"{error} "[:500].encode(errors="replace"), [])
 
     async def _run_item_by_item(
         self, inputs: list[Any] | None, launch: Launch, runner: Runner, scratch: Scratch

@@ -31,6 +31,7 @@ from meshd_protocol.units import format_size
 
 # Of the memory limit. If earlier calls grew a runner by more, its death is not the last call's fault.
 _BLOATED_SHARE = 1 / 8
+_REFUSAL_CHARACTERS = 1000
 # Over all the runs of a tail, so that it fits a message beside their output.
 _ARGUMENT_CHARACTERS = 64 * KIB
 
@@ -49,7 +50,9 @@ class Outcome:
 
 def refusal(lease: Holding, kind: Literal["cwd", "path", "start"], why: str) -> Refusal:
     general: Literal["path", "start"] = "start" if kind == "start" else "path"
-    return Refusal(job=lease.job, token=lease.token, kind=general, why=why[:500], cwd=kind == "cwd")
+    return Refusal(
+        job=lease.job, token=lease.token, kind=general, why=why[:_REFUSAL_CHARACTERS], cwd=kind == "cwd"
+    )
 
 
 @dataclass(eq=False)
@@ -129,6 +132,10 @@ class Invocation:
             if (details := finished.details.get(offset - finished.first)) is not None:
                 position = self.items.slice(offset, offset + 1).first
                 spool, name = self._spools[offset, stream], f"{lease.id}-{position}-{stream}"
+                if spool.error:
+                    details["error"] = f"its value cannot be held on the member: {spool.error}"
+                    del details[stream], self._spools[offset, stream]
+                    continue
                 written = await transfers.put(lease.token, name, spool.pieces(), spool.size)
                 text = spool.is_text(details[stream])
                 stored = StoredOutput(name=name, chunks=written.chunks, size=spool.size, text=text)

@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -61,6 +63,8 @@ class Launch:
     # Whether the key can be that of another job's launch.
     shared: bool
     interpreter: Interpreter
+    # The interpreter of the environment that its job names.
+    python: str | None
     memory_limit: int
     claim: Claim
     # How long its devices stay busy after its processes are killed.
@@ -96,11 +100,17 @@ class Launcher:
         self._folder = str(config.folder or "")
         self._python_path = [*map(os.path.abspath, _python_path(os.environ))]
 
-    def launch(self, run: Run, account: Account | None = None, scratch: Scratch | None = None) -> Launch:
+    def launch(
+        self,
+        run: Run,
+        account: Account | None = None,
+        python: str | None = None,
+        scratch: Scratch | None = None,
+    ) -> Launch:
         job, lease, config = run.job, run.grant.lease, self._config
         claim = lease.claim or claim_of(job.needs)
         engine = workloads.engine_command(run, claim, self.address, config)
-        program = self._program(run, engine)
+        program = self._program(run, engine, python)
         kind = _kind(program, engine)
         if job.batch and kind != "function":
             raise invalid(f"batch goes with a function, and {job.program} is a {kind}")
@@ -114,6 +124,9 @@ class Launcher:
         given = job.env | program.env
         threads = _thread_variables(claim.millicpus, given)
         added = (engine.env if engine else workloads.torch_variables(run) | threads) | given
+        if python:
+            path = added.get("PATH", self.environment.get("PATH", os.defpath))
+            added |= {"PATH": f"{os.path.dirname(python)}{os.pathsep}{path}"}
         if (job.program or engine) and argv and _is_relative_path(argv[0]):
             argv[0] = os.path.join(home, argv[0])
         if job.program and argv and cwd != home:
@@ -130,6 +143,9 @@ class Launcher:
             "argv": argv,
             "function": program.function,
             "import_paths": [*dict.fromkeys(own_paths), *_python_path(added), *self._python_path],
+            "callable": job.callable,
+            "modules": job.modules,
+            "cloudpickle": _cloudpickle_folder() if job.pickled else None,
             "setup": job.setup,
             "batch": job.batch,
             "cwd": cwd,
@@ -153,7 +169,7 @@ class Launcher:
         order["env"] = {name: value for name, value in env.items() if value is not None}
         changed = ((name, value) for name, value in added.items() if base.get(name) != value)
         early = (each for each in changed if each[0].startswith(_READ_AT_START) and each[0] != "PYTHONPATH")
-        python = Interpreter(program.python or sys.executable, tuple(early), account)
+        interpreter = Interpreter(program.python or sys.executable, tuple(early), account)
         return Launch(
             job=lease.job,
             token=lease.token,
@@ -161,7 +177,8 @@ class Launcher:
             kind=kind,
             key=key,
             shared=_shared_between_jobs(job, kind),
-            interpreter=python if program.function else Interpreter(account=account),
+            interpreter=interpreter if program.function else Interpreter(account=account),
+            python=python,
             memory_limit=job.needs.memory,
             claim=claim,
             release_seconds=visibility.release_seconds(run.devices),
@@ -196,12 +213,22 @@ class Launcher:
             return self._umask
         return job.umask | self._umask if job.program else job.umask
 
-    def _program(self, run: Run, engine: engines.EngineCommand | None) -> ProgramSettings:
+    def _program(self, run: Run, engine: engines.EngineCommand | None, python: str | None) -> ProgramSettings:
         job = run.job
         if job.program:
             return self._config.programs[job.program]
         argv = engine.argv if engine else job.command
-        return ProgramSettings.model_construct(command=argv, function=job.function, python=job.python, env={})
+        return ProgramSettings.model_construct(
+            command=argv, function=job.function, python=job.python or python, env={}
+        )
+
+
+@cache
+def _cloudpickle_folder() -> str:
+    """For a runner whose environment lacks it. The daemon itself never imports it."""
+    spec = find_spec("cloudpickle")
+    assert spec is not None
+    return os.path.dirname(spec.origin or "")
 
 
 def _job_settings(run: Run, kind: Kind, scratch: Scratch | None) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Runner:
         self._guard = guard
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
-        with theirs, _memory_file() as shared:
+        with theirs, memory_file() as shared:
             shared.truncate(channel.SHARED_BYTES)
             self.cursor, rings = channel.open_shared(shared.fileno())
             self.command_output = CommandOutput(self.cursor, rings)
@@ -102,6 +102,14 @@ class Runner:
             return dict(channel.unframe(payload))
         except Exception:
             return None
+
+    def hand_over(self, message: bytes, descriptors: list[int]) -> None:
+        """Answers a runner that waits for a file. It has read all that came before, so this never blocks."""
+        with contextlib.suppress(OSError):
+            if descriptors:
+                socket.send_fds(self._socket, [message], descriptors)
+            else:
+                self._socket.send(message)
 
     def pids(self) -> list[int]:
         return self._guard.pids(self._id)
@@ -161,7 +169,7 @@ class Runner:
             self._arrived.set()
 
 
-def _memory_file() -> BinaryIO:
+def memory_file() -> BinaryIO:
     """A file to share, off the disk if possible: on a full one, writing to a mapping kills the writer."""
     # conda's builds of Python lack it even on Linux.
     if hasattr(os, "memfd_create"):
@@ -197,6 +205,10 @@ class RunnerPool:
     @property
     def occupied(self) -> bool:
         return bool(self._busy or self.warm)
+
+    def interpreters(self) -> list[str]:
+        """Those of the environments that runners are in, or start commands in."""
+        return [each.python for each in (*self._busy.values(), *self._idle.values()) if each.python]
 
     def devices(self) -> set[str]:
         """The keys of the devices that a runner may be using."""

@@ -65,7 +65,7 @@ class ContentCache:
         """Fetches it, unless it is too large to keep. Returns the room that a copy of it will take."""
         if (
             sha256 not in self._sizes
-            and (size := (await _find(sha256, uploaders, transfers))[1]) > self._limit
+            and (size := (await find_content(sha256, uploaders, transfers))[1]) > self._limit
         ):
             return 2 * size
         with await self.open(sha256, uploaders, transfers) as file:
@@ -109,7 +109,7 @@ class ContentCache:
         return file
 
     async def _fetch(self, sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> ArchiveFile:
-        token, size = await _find(sha256, uploaders, transfers)
+        token, size = await find_content(sha256, uploaders, transfers)
 
         def subject(_: int, offset: int) -> str | None:
             return objects.piece_subject(transfers.store, token, offset) if offset < size else None
@@ -143,7 +143,7 @@ class ContentCache:
         return self._folder / (sha256 + _SUFFIX)
 
 
-async def _find(sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> tuple[str, int]:
+async def find_content(sha256: str, uploaders: Uploaders, transfers: JobTransfers) -> tuple[str, int]:
     """The token that the content is stored under, and its size."""
     for token in (content_token(person, sha256) for person in uploaders):
         if (size := await transfers.repeated(partial(objects.size_of, transfers.store, token))) is not None:

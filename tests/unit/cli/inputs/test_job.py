@@ -34,6 +34,7 @@ def test_every_field_of_the_document_has_an_option():
         "code",
         "cwd_optional",
         "person",
+        *("open", "pickled", "callable", "modules", "objects", "environment"),
     }
 
 
