@@ -226,7 +226,8 @@ def _hyperqueue() -> Iterator[Work]:
 SIDES = {
     "meshd, a command": Side(_meshd_commands),
     "meshd, map of a range": Side(partial(_meshd_map, range)),
-    "meshd, map of any iterable": Side(partial(_meshd_map, lambda count: iter(range(count)))),
+    "meshd, map of a list": Side(partial(_meshd_map, lambda count: list(range(count)))),
+    "meshd, map of an iterator": Side(partial(_meshd_map, lambda count: iter(range(count)))),
     "meshd, a member's function": Side(_meshd_program),
     "meshd, futures": Side(_meshd_futures),
     "ProcessPoolExecutor": Side(lambda: _futures(ProcessPoolExecutor(SLOTS))),

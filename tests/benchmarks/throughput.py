@@ -28,7 +28,8 @@ def calls(rounds: int) -> Figures:
     sides = (
         "Pool, chunks of 1,000",
         "meshd, map of a range",
-        "meshd, map of any iterable",
+        "meshd, map of a list",
+        "meshd, map of an iterator",
         "Dask, chunks of 1,000",
     )
     # With a task for each call, Dask would take more than an hour over two million.

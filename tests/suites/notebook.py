@@ -134,6 +134,7 @@ import onnxruntime
 name = "Xenova/all-MiniLM-L6-v2"
 model = open(hf_hub_download(name, "onnx/model.onnx"), "rb").read()
 tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+tokenizer.enable_padding()
 def embed(model, texts):
     encoded = tokenizer.encode_batch(texts)
     ids, mask = (np.array([getattr(each, key) for each in encoded]) for key in ("ids", "attention_mask"))

@@ -5,6 +5,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import count, groupby, islice, repeat, takewhile
+from operator import itemgetter
 from typing import Any
 
 from meshd.client.connection import JobProxy
@@ -20,6 +22,8 @@ _MAX_BLOBS_AN_APPEND = 64
 # How far `map` reads ahead of the values that have been taken.
 _MAX_INPUTS_AHEAD, _MAX_BYTES_AHEAD = 100_000, 64 * MIB
 _MIN_INPUTS_AHEAD = 4
+_NUMBER_BYTES, _POLL_SECONDS = 9, 0.005
+_END = object()
 
 # A packed input, what it needs uploaded, and what `Appender.starts` is asked about it.
 Entry = tuple[bytes, list[Blob], Any]
@@ -29,7 +33,8 @@ class Appender:
     """Make it on the client's loop, and run `send_all` there."""
 
     def __init__(self, job: JobProxy) -> None:
-        self.waiting: deque[Entry] = deque()
+        # Each is an `Entry`, or a bare number.
+        self.waiting: deque[Any] = deque()
         # How many inputs have been taken for sending, and up to how many may be.
         self.taken = 0
         self.allowed: float = math.inf
@@ -38,12 +43,22 @@ class Appender:
         self._job = job
         self._loop = asyncio.get_running_loop()
         self._stirred = asyncio.Event()
-        self._asleep = self._ended = False
+        self._asleep = self._ended = self._polling = False
         self._uploaded: set[str] = set()
 
     def add(self, entry: Entry) -> None:
         self.waiting.append(entry)
         self.wake()
+
+    def add_numbers(self, numbers: Iterator[float]) -> None:
+        """The iterator may block at any point, so meanwhile the sender looks for itself."""
+        self._polling = True
+        self.wake()
+        try:
+            self.waiting.extend(numbers)
+        finally:
+            self._polling = False
+            self.wake()
 
     def end(self) -> None:
         """Closes the job once all that waits has been sent."""
@@ -59,13 +74,16 @@ class Appender:
         while True:
             # Before the look, so that whatever is added after it wakes this task.
             self._stirred.clear()
-            self._asleep, ended = True, self._ended
+            self._asleep = True
+            ended, polling = self._ended, self._polling
             if self.waiting and self.taken < self.allowed:
                 self._asleep = False
                 await self._send_some()
             elif ended and not self.waiting:
                 await self._job.call("close", following=True)
                 return
+            elif polling:
+                await asyncio.sleep(_POLL_SECONDS)
             else:
                 await self._stirred.wait()
 
@@ -73,6 +91,10 @@ class Appender:
         offset, inputs, size, blobs = self.taken, list[bytes](), 0, dict[str, Blob]()
         while size < _APPEND_BYTES and len(blobs) < _MAX_BLOBS_AN_APPEND and self.taken < self.allowed:
             try:
+                if type(self.waiting[0]) is not tuple:
+                    inputs += (numbers := self._take_numbers((_APPEND_BYTES - size) // _NUMBER_BYTES + 1))
+                    self.taken, size = self.taken + len(numbers), size + _NUMBER_BYTES * len(numbers)
+                    continue
                 packed, needed, ticket = self.waiting.popleft()
             except IndexError:
                 break
@@ -97,6 +119,11 @@ class Appender:
             self._uploaded.clear()
             await self._append(request, blobs)
 
+    def _take_numbers(self, most: int) -> list[bytes]:
+        kinds = list(map(type, islice(self.waiting, most)))
+        taken = map(deque.popleft, repeat(self.waiting, kinds.index(tuple) if tuple in kinds else len(kinds)))
+        return list(map(codec.packer(), taken))
+
     async def _append(self, request: bytes, blobs: dict[str, Blob]) -> None:
         for sha256 in blobs.keys() - self._uploaded:
             await upload_blob(self._job.connection, blobs[sha256])
@@ -110,7 +137,9 @@ class InputReader:
 
     def __init__(self, inputs: Iterator[Any], pickler: Pickler, appender: Appender, batch: int) -> None:
         self.exhausted = False
-        self._inputs = inputs
+        # Runs of inputs of one type, and what is left of the current one.
+        self._runs, self._run = groupby(inputs, type), iter(list[Any]())
+        self._pack = codec.packer()
         self._pickler = pickler
         self._appender = appender
         self._least = _MIN_INPUTS_AHEAD * batch
@@ -130,24 +159,41 @@ class InputReader:
         while self._marks and self._marks[0][0] <= self._delivered:
             self._freed = self._marks.popleft()[1]
 
-    def read(self, seconds: float, unless: Callable[[], object] = lambda: False) -> None:
+    def read(self, seconds: float, while_: Callable[[], bool] = lambda: True) -> None:
         """Reads for up to that long. Each input is sent at once, even if the next is slow to come."""
-        until, pack, add = time.monotonic() + seconds, codec.packer(), self._appender.add
+        until = time.monotonic() + seconds
+        # Iterators that run in C, for `_read_numbers`. Each ends when the reading has to.
+        turns = zip(takewhile(until.__gt__, iter(time.monotonic, None)), iter(while_, False), strict=False)
         while self.has_room:
-            try:
-                value = next(self._inputs)
-            except StopIteration:
-                self.exhausted = True
-                self._appender.end()
+            if (value := next(self._run, _END)) is _END:
+                if (following := next(self._runs, None)) is None:
+                    self.exhausted = True
+                    self._appender.end()
+                    return
+                self._run = following[1]
+                continue
+            self._add(value)
+            if type(value) in (int, float):
+                self._read_numbers(turns)
+            if not next(turns, None):
                 return
-            blobs: list[Blob] = []
-            packed = pack(self._pickler.input(value, blobs))
-            self._read, self._bytes = self._read + 1, self._bytes + len(packed)
-            if blobs:
-                self._bytes += sum(len(each.data) for each in blobs if not each.kept)
-            if self._bytes - self._marked > MIB:
-                self._marks.append((self._read, self._bytes))
-                self._marked = self._bytes
-            add((packed, blobs, None))
-            if unless() or time.monotonic() > until:
-                return
+
+    def _add(self, value: Any) -> None:
+        blobs: list[Blob] = []
+        packed = self._pack(self._pickler.input(value, blobs))
+        self._read, self._bytes = self._read + 1, self._bytes + len(packed)
+        if blobs:
+            self._bytes += sum(len(each.data) for each in blobs if not each.kept)
+        if self._bytes - self._marked > MIB:
+            self._marks.append((self._read, self._bytes))
+            self._marked = self._bytes
+        self._appender.add((packed, blobs, None))
+
+    def _read_numbers(self, turns: Iterator[object]) -> None:
+        """Numbers cannot change, so they are packed later and many at a time."""
+        room, counter = max(0, _MAX_INPUTS_AHEAD - self._read + self._delivered), count()
+        # In this order, no number is taken that is not handed over, and only those are counted.
+        self._appender.add_numbers(
+            map(itemgetter(1), zip(turns, islice(self._run, room), counter, strict=False))
+        )
+        self._read += next(counter)

@@ -282,7 +282,7 @@ class Client(_Wrapper[AsyncClient]):
             try:
                 while True:
                     while reader.has_room and arrived.empty():
-                        reader.read(_FIRST_READ_SECONDS, unless=arrived.qsize)
+                        reader.read(_FIRST_READ_SECONDS, while_=arrived.empty)
                     if (ready := arrived.get()) is None:
                         return
                     if isinstance(ready, BaseException):

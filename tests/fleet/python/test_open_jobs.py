@@ -37,11 +37,12 @@ def test_a_job_that_is_not_open_says_so(client):
 
 def test_map_starts_before_its_iterator_ends(team, client):
     def inputs():
-        yield 1
-        wait_until(lambda: team.api("jobs")["jobs"][0]["succeeded"], "the first item to run")
-        yield 2
+        for done, each in enumerate(given, 1):
+            yield each
+            wait_until(lambda n=done: team.api("jobs")["jobs"][0]["succeeded"] == n, "the item to run")
 
-    assert list(client.map(abs, inputs())) == [1, 2]
+    given = [1, 2, 2**70, 0.5, "a", (1,), True, 3]
+    assert list(client.map(repr, inputs())) == list(map(repr, given))
 
 
 def test_map_takes_an_endless_iterator_on_the_callers_thread(team, client):
