@@ -102,6 +102,31 @@ def test_work_is_private_and_the_journal_tells_who_did_what(lab):
     wait_until(lambda: "job admitted" in story("ann") and "job cancelled" in story("root"), "the journal")
 
 
+def test_python_work_leaves_a_private_home_that_its_items_cannot_read(lab):
+    machine, home = lab[1], "/home/outsider"
+    token = machine.sh("meshd user add visitor")
+    script = """
+import rates
+from meshd import Client
+with Client() as fleet, fleet.executor() as pool:
+    data = fleet.put(bytes(1 << 20))
+    print(*pool.submit(lambda given: (len(given) * rates.RATE, rates.__file__), data).result())
+"""
+    printed = machine.sh(
+        as_user(
+            "outsider",
+            f"""meshd login {token} >/dev/null; echo 'RATE = 2' > rates.py
+            /opt/meshd/bin/python -c {shlex.quote(script)}
+            python3 -m venv --without-pip own; . own/bin/activate
+            meshd run --scratch -- python -c 'import sys; print(sys.prefix)'""",
+        )
+    )
+    value, module, prefix = printed.split()[-3:]
+    assert (value, home in printed) == (str(2 << 20), False)
+    assert "meshd/modules" in module
+    assert "meshd/environments" in prefix
+
+
 def test_a_token_lets_someone_in_and_removal_shuts_both_ways_in(lab):
     first, second = lab
     bus = first.show("MainPID", "meshd-bus")

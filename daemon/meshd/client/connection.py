@@ -223,8 +223,17 @@ class JobProxy:
     async def is_own(self) -> bool:
         """Whether it is the caller's job. Only then may its results be unpickled, which runs their code."""
         if self._own is None:
-            me = (await self.connection.call("whoami", {}))["user"] or login_name()
-            self._own = me is not None and (await self.status()).user == me
+            caller, status = await self.connection.call("whoami", {}), await self.status()
+            own = status.user is not None and status.user == (caller["user"] or login_name())
+            if own and status.retry_of and caller["user"] and caller["admin"]:
+                # An administrator may retry anyone's job, and the retry inherits its results.
+                try:
+                    own = await JobProxy(self.connection, status.retry_of).is_own()
+                except MeshdError as error:
+                    if error.code != ErrorCode.UNKNOWN_JOB:
+                        raise
+                    own = False
+            self._own = own
         return self._own
 
     async def cancel(self) -> JobStatus:

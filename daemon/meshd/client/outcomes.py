@@ -13,6 +13,7 @@ from meshd.client.connection import JobProxy
 from meshd.client.progress import ProgressBar
 from meshd.client.results import BatchSlice, ItemFailedError, JobFailedError, read_pages
 from meshd.runner import objects
+from meshd_protocol.errors import invalid
 from meshd_protocol.job import JobState
 from meshd_protocol.limits import KIB
 from meshd_protocol.results import stored_outputs, with_text
@@ -55,6 +56,8 @@ async def outcomes_of(job: JobProxy, items: BatchSlice) -> Outcomes:
     plain = values[items.offset : items.offset + count] if values else [None] * count
     offsets = sorted(at for at in items.body.details if items.offset <= at < items.offset + count)
     details = {at - items.offset: items.body.details[at] for at in offsets}
+    if any("pickle" in each for each in details.values()) and not await job.is_own():
+        raise invalid(f"its idempotency_key leads to job {job.id}, which is not yours; give another")
     blobs = {at: await blob_of(job, each) for at, each in details.items() if "pickle" in each}
     records = zip(failed, items.records(failed), strict=True)
     failures = {position - items.start: with_text(without_pickle(record)) for position, record in records}

@@ -195,6 +195,16 @@ def test_an_administrators_retry_is_their_own_and_has_the_jobs_files(scene):
     assert scene.admin.api("results", job=job)["records"][0]["stdout"] == SECRET
 
 
+def test_an_administrator_unpickles_nothing_of_anothers_even_through_a_retry(scene):
+    with scene.owner.client() as client:
+        job = client.submit(function=lambda n: (1 // n,), inputs=[1, 0], attempts=1)
+        assert next(job.results())["value"] == (1,)
+        job.wait()
+    with scene.admin.client() as client:
+        for theirs in (client.job(job.id), client.job(job.id).retry()):
+            assert next(theirs.results())["value"] == [1]
+
+
 def test_the_verified_name_counts_and_keys_are_each_persons_own(scene):
     document = JOB | {"user": "admin", "person": "admin", "priority": 1000, "idempotency_key": "k"}
     jobs = [each.api("submit", **document)["job"] for each in (scene.owner, scene.other, scene.owner)]
