@@ -1,6 +1,7 @@
 """A quick set of seeds, and proof that the simulation can fail."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -86,26 +87,27 @@ class WorldWithoutLimits(World):
         self.client.ask = unlimited
 
 
-def run_all(world):
+def first_violation(world, pattern=""):
+    """A broken world can break several invariants, so which one comes first depends on the seed."""
     for seed in SEEDS:
-        # A rollback excuses a stray append, which would then be caught only by its consequences.
-        if "rollback" not in (each := world(seed)).faults.kinds:
-            each.run()
+        try:
+            world(seed).run()
+        except ViolationError as error:
+            if re.search(pattern, str(error)):
+                return error
+    return None
 
 
 def test_it_catches_a_removed_fence():
-    with pytest.raises(ViolationError, match="one epoch has one leader"):
-        run_all(WorldWithoutFence)
+    assert first_violation(WorldWithoutFence, "one epoch has one leader")
 
 
 def test_it_catches_removed_adoption():
-    with pytest.raises(ViolationError, match=r"went to m\d while m\d holds them"):
-        run_all(WorldWithoutAdoption)
+    assert first_violation(WorldWithoutAdoption, r"went to m\d while m\d holds them")
 
 
 def test_it_catches_a_limit_that_is_passed():
-    with pytest.raises(ViolationError, match="more than their limits"):
-        run_all(WorldWithoutLimits)
+    assert first_violation(WorldWithoutLimits, "more than their limits")
 
 
 def test_it_catches_a_part_that_does_not_wait_for_its_peers():
@@ -115,12 +117,11 @@ def test_it_catches_a_part_that_does_not_wait_for_its_peers():
 
 
 def test_a_failure_names_the_seed_that_replays_it():
-    with pytest.raises(ViolationError) as first:
-        run_all(WorldWithoutAdoption)
-    seed = int(first.value.__notes__[0].split("--first ")[1].split()[0])
+    first = first_violation(WorldWithoutAdoption)
+    seed = int(first.__notes__[0].split("--first ")[1].split()[0])
     with pytest.raises(ViolationError) as again:
         WorldWithoutAdoption(seed).run()
-    assert (str(again.value), again.value.__notes__) == (str(first.value), first.value.__notes__)
+    assert (str(again.value), again.value.__notes__) == (str(first), first.__notes__)
 
 
 @pytest.mark.thorough

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from meshd.client.connection import JobProxy
-from meshd.client.progress import ProgressBar
+from meshd.client.progress import MapProgress
 from meshd.client.results import BatchSlice, ItemFailedError, JobFailedError, read_pages
 from meshd.runner import objects
 from meshd_protocol.errors import invalid
@@ -142,7 +142,7 @@ def also_item_failure(error: BaseException) -> BaseException:
 async def map_outcomes(job: JobProxy, progress: bool | None) -> AsyncGenerator[list[Outcomes], None]:
     """Yields every item's outcome for `map`, in order, a few at a time. Raises where one is missing."""
     position, size, left_files = 0, 0, False
-    with ProgressBar(progress) as bar:
+    with MapProgress(progress) as bar:
         async for page in read_pages(job, inputs=False):
             bar.show(page.status)
             if not left_files and page.has_files:

@@ -11,7 +11,7 @@ _WIDTH = 24
 _FIRST_SECONDS, _PERIOD = 1.0, 0.2
 
 
-class ProgressBar:
+class MapProgress:
     """With `wanted` None, it shows only where a person watches."""
 
     def __init__(self, wanted: bool | None) -> None:

@@ -3,8 +3,8 @@
 Directly means under xargs, or in a fresh process for each input. `MESHD_TEST_SEEDS` sets how many are made.
 """
 
-import ast
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -73,19 +73,13 @@ def batched(rows):
 # What a call does to its process rightly reaches the inputs that share that call.
 NOT_IN_A_BATCH = ("umask", "chdir", "environ", "stdout.close()", "StringIO")
 FRESH = """
-import ast, os, sys, work
-def plain(value):
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(plain, value))
-    return bytes(value) if isinstance(value, bytearray) else value
+import ast, os, pickle, sys, work
 work.setup()
 try:
-    outcome = True, plain(work.call(ast.literal_eval(sys.argv[1])))
+    outcome = True, work.call(ast.literal_eval(sys.argv[1]))
 except BaseException as error:
     outcome = False, f"{type(error).__name__}: {error}"
-os.write(2, repr(outcome).encode())
+os.write(2, pickle.dumps(outcome))
 """
 ENV = {"SEED": "7", "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -148,7 +142,7 @@ def test_functions(client, tmp_path, seed):
     for row in rows:
         folder = folders[row["n"]] = plant(tmp_path / f"direct{row['n'] * sent}", module)
         ran = directly([sys.executable, "-c", FRESH, repr(row)], folder)
-        expected[row["n"]] = ast.literal_eval(ran.stderr.decode())
+        expected[row["n"]] = pickle.loads(ran.stderr)
 
     fields = {"function": "work:batched" if batch else "work:call", "batch": batch, "inputs": inputs}
     folder = plant(tmp_path / "meshd", module)

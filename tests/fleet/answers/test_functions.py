@@ -43,7 +43,7 @@ def test_a_value_is_kept_as_it_was_when_it_was_returned(client, work, body, batc
 
 def test_that_holds_for_what_is_inside_a_tuple_and_in_the_longest_leases(client, work):
     work("inner = {}\ndef call(n): inner['n'] = n; return (n, inner)")
-    assert list(client.map("work:call", range(50_000))) == [[n, {"n": n}] for n in range(50_000)]
+    assert list(client.map("work:call", range(50_000))) == [(n, {"n": n}) for n in range(50_000)]
 
 
 @pytest.mark.parametrize("count", [200, 100_000])
@@ -56,9 +56,12 @@ def test_an_input_is_kept_as_it_was_when_it_was_read(client, count):
     assert list(client.map("copy:copy", rows())) == [{"n": n} for n in range(count)]
 
 
-def test_a_value_that_holds_itself_fails_only_its_own_item(client, work):
+def test_a_value_that_holds_itself_comes_back_whole_or_as_plain_data_fails_only_its_own_item(client, work):
     work("def call(n):\n    value = [n]\n    value += [value] * (n == 1)\n    return value")
-    first, second, third = outcomes(client, count=3)
+    looped = outcomes(client, count=3)[1]
+    assert looped[0] == 1
+    assert looped[1] is looped
+    first, second, third = outcomes(client, count=3, pickled=False)
     assert (first, "cannot be sent" in second, third) == ([0], True, [2])
 
 
@@ -176,7 +179,7 @@ def test_what_a_call_does_to_its_process_does_not_reach_the_next(client, work, t
     fields = {"env": {"KEPT": "1"}, "umask": 0o027, "attempts": 1, "max_parallel": 1, "batch": batch}
     job = client.submit(function=function, count=at + 5, **fields)
     values = [each.get("value", each) for each in job.results()]
-    fresh = [str(tmp_path), None, "1", 0o027, 0, ""]
+    fresh = (str(tmp_path), None, "1", 0o027, 0, "")
     assert values == [fresh if n in (0, at + 1) else None for n in range(at + 5)]
     (log,) = job.logs(at + 1)
     assert (log.stdout, log.stderr) == (b"out %d\n" % (at + 1), b"err %d\n" % (at + 1))
@@ -194,7 +197,7 @@ def test_what_the_setup_and_imports_do_to_the_process_lasts_through_jobs(client,
             return os.getcwd(), os.environ["EARLY"], os.environ["LATE"]
     """)
     for _ in range(2):
-        assert outcomes(client, count=3) == [["/", "set up", "imported"]] * 3
+        assert outcomes(client, count=3) == [("/", "set up", "imported")] * 3
 
 
 def test_a_crash_in_a_long_lease_is_laid_on_one_item(client, work):
