@@ -38,11 +38,11 @@ bench-field: $(READY)
 test-systemd: $(READY)
 	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py tests/systemd/lab.py
 
-# CPython's and joblib's own tests, and a notebook. Needs apt, unshare, a package index and a model hub.
+# CPython's and joblib's own tests, a notebook and Snakemake. Needs apt, unshare, a package index and a model hub.
 test-suites: $(READY)
 	scripts/setup_suites.sh
 	PYTHONPATH=.venv/suites/cpython $(BIN)/python -m pytest --quiet -rs --timeout 900 \
-		tests/suites/executors.py tests/suites/joblibs.py tests/suites/notebook.py
+		tests/suites/executors.py tests/suites/joblibs.py tests/suites/notebook.py tests/suites/workflows.py
 
 # Needs llama.cpp's llama-server on PATH, or LLAMA_SERVER=/path/to/it.
 test-llama: $(READY)

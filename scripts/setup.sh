@@ -49,6 +49,12 @@ if ! PATH="$PATH:/usr/sbin:.venv/bin" command -v "${NATS_SERVER_BIN:-nats-server
     cp "$work/root/usr/sbin/nats-server" .venv/bin/
 fi
 
+# Tests compare command lines with GNU parallel, where it can be had.
+if ! PATH="$PATH:.venv/bin" command -v parallel >/dev/null && command -v apt-get >/dev/null; then
+    unpack parallel
+    cp "$work/root/usr/bin/parallel" .venv/bin/
+fi
+
 # The example client is tested where there is a Node to run it.
 if command -v npm >/dev/null; then
     npm install --silent --no-package-lock --no-audit --no-fund --prefix examples/node

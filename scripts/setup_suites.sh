@@ -7,7 +7,8 @@ export UV_NATIVE_TLS=1
 
 .venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python "$suites/caller"
 .venv/bin/uv pip install --quiet --python "$suites/caller" --editable . \
-    'dask[array]' huggingface-hub ipykernel onnxruntime optuna pandas scikit-learn 'tokenizers<1'
+    'dask[array]' huggingface-hub ipykernel onnxruntime optuna pandas scikit-learn 'tokenizers<1' \
+    snakemake snakemake-executor-plugin-cluster-sync
 
 cd "$suites"
 apt-get download -qq -o "APT::Sandbox::User=$(id -un)" libpython3.11-testsuite

@@ -16,6 +16,14 @@ _SHARING = {
     *("containment", "devices", "files", "gangs", "models", "secured", "simulation", "slots"),
     *("test_access.py", "test_logins.py", "test_unix_accounts.py", "test_environments.py"),
     *("test_async_client.py", "test_docs.py", "test_job_controls.py"),
+    *(
+        "test_live.py",
+        "test_sent_folders.py",
+        "test_own_files.py",
+        "test_parallel.py",
+        "test_stages.py",
+        "test_steering.py",
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WithJsonSchema
 
 from meshd_protocol.errors import ErrorCode
-from meshd_protocol.files import CodeFolder, Collected
+from meshd_protocol.files import CodeFolder, Collected, SentFile, SentFrom
 from meshd_protocol.fleet import MemberView, Pick
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Transfer
@@ -43,6 +43,8 @@ class JobStatus(WireModel):
     user: str | None = None
     program: str | None = None
     priority: int = 0
+    max_parallel: int | None = None
+    held: bool = False
     service: bool = False
     # More items may be appended.
     open: bool = False
@@ -79,6 +81,8 @@ class Retried(Accepted):
     """The answer to `retry`: `items` run again. If all had succeeded it is 0, and `job` is the old job."""
 
     items: int
+    # The new job of each other stage of its pipeline that runs again, by the old one's id.
+    stages: dict[int, int] = {}
 
 
 class Added(WireModel):
@@ -118,11 +122,43 @@ class Checkpoints(WireModel):
 
 
 class JobCode(WireModel):
-    """The answer to `code`: what a client needs of a job to make the `code` of its retry."""
+    """The answer to `code`: what a client needs of a job to bring its retry's code and files up to date."""
 
+    # In a pipeline, its latest retry.
+    job: int
+    ended: bool
     cwd: str | None
     in_scratch: bool
+    keeps_files: bool
     code: list[CodeFolder]
+    sent_from: list[SentFrom]
+    send: list[SentFile]
+    send_each: str | None
+    # The other stages that a retry would run again.
+    stages: list[int]
+
+
+class ItemFiles(WireModel):
+    index: int
+    # Of the job that ran the item, which may be one that this job retries.
+    token: str
+    files: Collected
+
+
+class FilesPage(WireModel):
+    """Ask again with `cursor` while there is `more`."""
+
+    token: str
+    items: list[ItemFiles]
+    cursor: str
+    more: bool
+
+
+class InputsPage(WireModel):
+    """Items as pairs of index and input. Ask again with `after` set to `next`, until that is null."""
+
+    items: list[tuple[int, Any]]
+    next: int | None
 
 
 class Uploaded(WireModel):
@@ -166,6 +202,8 @@ class LogEntry(WireModel):
     index: int
     attempt: int
     member: str
+    # The same for all entries of one start of the item.
+    run: str = ""
     rank: int | None = None
     stdout: _OutputBytes = b""
     stderr: _OutputBytes = b""

@@ -6,13 +6,14 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 
 from meshd_protocol import answers, limits
-from meshd_protocol.files import FileProgress, Sha256
+from meshd_protocol.files import Bytes, FileProgress, Sha256
 from meshd_protocol.fleet import MemberView
-from meshd_protocol.job import JobDocument
+from meshd_protocol.job import JobDocument, Positive
 from meshd_protocol.models import Count, InputModel, Name, Token, WireModel
 from meshd_protocol.people import Amount, PersonName, PersonView, Priority
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.ranges import Ranges
+from meshd_protocol.terminal import TERMINAL_BYTES, TerminalOutput, TerminalSize
 from meshd_protocol.units import Duration, Size
 
 LONGEST_WAIT = 60.0
@@ -96,6 +97,32 @@ class LogsRequest(JobRequest):
     rank: Count | None = None
     cursor: str | None = None
     wait: Wait = 0
+    # Leave out the ended runs that are their items' records, for a reader who reads those too.
+    unrecorded: StrictBool = False
+
+
+class FilesRequest(JobRequest):
+    """Lists the collected files of the items that have succeeded, but for those that `cursor` has."""
+
+    cursor: Cursor = Field(Ranges(), json_schema_extra={"default": None})
+
+
+class InputsRequest(JobRequest):
+    # The `next` of the last answer.
+    after: Count = 0
+    # Only the items that a retry would run.
+    unsuccessful: StrictBool = False
+
+
+class TerminalRequest(JobRequest):
+    """Types into the job's terminal, resizes it, or reads it. The fields are those of `TerminalInput`."""
+
+    run: Token | None = None
+    typed_at: Count = 0
+    typed: Annotated[Bytes, Field(max_length=TERMINAL_BYTES)] = b""
+    size: TerminalSize | None = None
+    shown: Count | None = None
+    wait: Wait = 0
 
 
 class EndpointsRequest(JobRequest):
@@ -107,6 +134,8 @@ class RetryRequest(JobRequest):
     """Runs unsuccessful items again. `options` are job fields; `needs`, `env` and `send` add to the old."""
 
     options: dict[str, Any] = {}
+    # By job, more of them, for any stage of its pipeline that runs again with it.
+    stages: dict[int, dict[str, Any]] = {}
 
 
 class ExplainRequest(JobRequest):
@@ -114,7 +143,31 @@ class ExplainRequest(JobRequest):
 
 
 class CancelRequest(JobRequest):
-    """Stops a job's running items, and starts no more."""
+    """Stops a job's running items, and starts no more. With `index`, only that item."""
+
+    index: Count | None = None
+
+
+class HoldRequest(JobRequest):
+    """Starts no more items of the job. Those that run go on."""
+
+
+class ReleaseRequest(JobRequest):
+    """Lets a held job go on."""
+
+
+class UpdateRequest(JobRequest):
+    """Changes the fields that it names. Null puts one back to its default."""
+
+    max_parallel: Positive | None = None
+    priority: Priority | None = None
+
+
+class FindRequest(Request):
+    """Asks for the caller's latest job of a name. `user` counts where the bus does not know the caller."""
+
+    name: Name
+    user: Name | None = None
 
 
 class ForgetRequest(JobRequest):
@@ -145,7 +198,7 @@ class CheckpointsRequest(JobRequest):
 
 
 class CodeRequest(JobRequest):
-    """Asks for the working directory and the `code` of a job that has ended."""
+    """Asks where the code and the files of a job came from."""
 
 
 class JobsRequest(Request):
@@ -256,6 +309,13 @@ VERBS = {
     "code": Verb(Access.OWNER, CodeRequest, [answers.JobCode]),
     "explain": Verb(Access.OWNER, ExplainRequest, [answers.Explanation]),
     "cancel": Verb(Access.OWNER, CancelRequest, [answers.JobStatus]),
+    "hold": Verb(Access.OWNER, HoldRequest, [answers.JobStatus]),
+    "release": Verb(Access.OWNER, ReleaseRequest, [answers.JobStatus]),
+    "update": Verb(Access.OWNER, UpdateRequest, [answers.JobStatus]),
+    "find": Verb(Access.ANYONE, FindRequest, [answers.JobStatus]),
+    "files": Verb(Access.OWNER, FilesRequest, [answers.FilesPage]),
+    "inputs": Verb(Access.OWNER, InputsRequest, [answers.InputsPage]),
+    "terminal": Verb(Access.OWNER, TerminalRequest, [TerminalOutput]),
     "forget": Verb(Access.OWNER, ForgetRequest, [answers.Forgot]),
     "download": Verb(Access.OWNER, DownloadRequest, [answers.Downloaded]),
     "upload": Verb(Access.ANYONE, UploadRequest, [answers.Uploaded, FileProgress]),

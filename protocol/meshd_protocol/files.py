@@ -93,6 +93,8 @@ def _from_base64(data: object) -> object:
         raise ValueError("is not base64") from None
 
 
+# In JSON, they are base64.
+Bytes = Annotated[bytes, BeforeValidator(_from_base64)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
@@ -103,12 +105,29 @@ class SentFile(InputModel):
     sha256: Sha256
     executable: StrictBool = False
     archive: StrictBool = False
+    # When the file was last changed, in nanoseconds since 1970.
+    mtime: Count | None = None
 
     @model_validator(mode="after")
     def _check_name(self) -> Self:
         if self.path == "." and not self.archive:
             raise ValueError("path: a file needs a name")
         return self
+
+
+class SentFrom(InputModel):
+    """What the caller named in `send`, so that a retry can read it again. `inode` is that of `folder`."""
+
+    folder: OsText
+    inode: Annotated[int, Field(ge=0, lt=2**64)]
+    paths: list[OsText]
+    exclude: list[OsText] = Field(default_factory=list)
+
+
+class OwnFiles(InputModel):
+    """The content that a job's `send_each` names, as JSON or msgpack: each item's files, by its index."""
+
+    files: dict[int, list[SentFile]]
 
 
 class FileUpload(InputModel):
@@ -121,7 +140,7 @@ class FileUpload(InputModel):
     sha256: Sha256 | None = None
     size: Count | None = None
     offset: Count = 0
-    data: Annotated[bytes, BeforeValidator(_from_base64), Field(max_length=PIECE_BYTES)] | None = None
+    data: Annotated[Bytes, Field(max_length=PIECE_BYTES)] | None = None
 
     @model_validator(mode="after")
     def _check_named(self) -> Self:
@@ -148,6 +167,8 @@ class Collected(WireModel):
     size: Count
     count: Count
     skipped: list[str] = []
+    # Format 1 has none.
+    sha256: Sha256 | None = None
 
 
 class CodeFolder(InputModel):

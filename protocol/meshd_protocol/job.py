@@ -18,14 +18,16 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_valida
 
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import invalid, over_limit
-from meshd_protocol.files import CodeFolder, Collect, Send, Sha256
+from meshd_protocol.files import CodeFolder, Collect, Send, SentFrom, Sha256
 from meshd_protocol.models import Argv, Environment, FunctionName, InputModel, Name, OsText, Token, validate
+from meshd_protocol.people import Priority
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.python import PythonEnvironment, Requirements
 from meshd_protocol.ranges import Indexes
 from meshd_protocol.resources import Needs
+from meshd_protocol.terminal import TerminalSize
 from meshd_protocol.tpu import SliceType
-from meshd_protocol.units import Duration, check_memory_size, format_size
+from meshd_protocol.units import Duration, Size, check_memory_size, format_size
 
 
 class JobState(StrEnum):
@@ -61,7 +63,10 @@ def _parse_octal(value: object) -> object:
 DEFAULT_ATTEMPTS = 3
 Umask = Annotated[StrictInt, Field(ge=0, le=0o777), BeforeValidator(_parse_octal)]
 Positive = Annotated[StrictInt, Field(ge=1, le=limits.ITEMS)]
-JobIds = Annotated[list[Annotated[StrictInt, Field(ge=1, lt=2**62)]], Field(max_length=limits.DEPENDENCIES)]
+JobId = Annotated[StrictInt, Field(ge=1, lt=2**62)]
+JobIds = Annotated[list[JobId], Field(max_length=limits.DEPENDENCIES)]
+# The fields that give a job its items. A job has at most one.
+ITEM_SOURCES = ("count", "array", "inputs", "upload")
 
 
 class JobDocument(InputModel):
@@ -72,6 +77,10 @@ class JobDocument(InputModel):
     command: Argv | None = None
     function: FunctionName | None = None
     model: ModelSpec | None = None
+    # The words of `command` are one line for bash.
+    shell: StrictBool = False
+    # The command runs in a pseudo-terminal of this size, which `terminal` requests read and write.
+    terminal: TerminalSize | None = None
 
     count: Annotated[StrictInt, Field(ge=0)] | None = None
     array: str | None = None
@@ -104,10 +113,15 @@ class JobDocument(InputModel):
     stdin: Sha256 | None = None
     code: list[CodeFolder] = Field(default_factory=list)
     send: Send = Field(default_factory=list)
+    # An uploaded `OwnFiles`: what each item gets beside `send`.
+    send_each: Sha256 | None = None
+    sent_from: list[SentFrom] = Field(default_factory=list)
+    scratch: StrictBool = False
     # None keeps every file that an item adds or changes among the sent ones.
     collect: Collect | None = None
 
     needs: Needs = Field(default_factory=Needs)
+    max_memory: Size | None = None
     members: Annotated[list[Name], Field(min_length=1)] | None = None
     prefer: dict[str, str] = Field(default_factory=dict)
     avoid: dict[str, str] = Field(default_factory=dict)
@@ -120,11 +134,14 @@ class JobDocument(InputModel):
     timeout: Annotated[Duration, Field(gt=0)] | None = None
     deadline: Annotated[Duration, Field(gt=0)] | None = None
     grace: Duration = 10
-    priority: StrictInt = Field(0, ge=-(10**9), le=10**9)
+    priority: Priority = 0
     max_parallel: Positive | None = None
     max_failures: Annotated[StrictInt, Field(ge=0, le=limits.ITEMS)] | None = None
     after: JobIds = Field(default_factory=list)
     after_any: JobIds = Field(default_factory=list)
+    # The leader copies that job's items into this document.
+    after_each: JobId | None = None
+    gather: JobId | None = None
     no_overlap: StrictBool = False
     attached: StrictBool = False
     checkpoint: StrictBool = False
@@ -143,7 +160,7 @@ class JobDocument(InputModel):
     def _check_choices(self) -> Self:
         if len(self._given("program", "command", "function", "model")) != 1:
             raise ValueError("a job needs exactly one of program, command, function and model")
-        if len(sources := self._given("count", "array", "inputs", "upload")) > 1:
+        if len(sources := self._given(*ITEM_SOURCES)) > 1:
             raise ValueError(f"{' and '.join(sources)} cannot be combined; give one of them")
         if self.args and self.program is None and self.model is None:
             raise ValueError("args goes with program or model; a command holds its own arguments")
@@ -161,7 +178,7 @@ class JobDocument(InputModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.service and (sources := self._given("count", "array", "inputs", "upload")):
+        if self.service and (sources := self._given(*ITEM_SOURCES)):
             raise ValueError(f"{sources[0]} cannot be combined with a service; replicas says how many run")
         if self.model and self.gang != 1:
             raise ValueError(
@@ -193,6 +210,25 @@ class JobDocument(InputModel):
             raise ValueError(f"{named[0]} cannot be combined with python, which names an environment too")
         return self
 
+    @model_validator(mode="after")
+    def _check_items(self) -> Self:
+        if (self.shell or self.terminal) and not self.command:
+            raise ValueError(f"{'shell' if self.shell else 'terminal'} goes with command")
+        several = ["open"] * self.open + ["gang"] * (self.gang != 1) + self._given("replicas", "model")
+        barred = {
+            "terminal": several + self._given(*ITEM_SOURCES, "after_each", "stdin"),
+            "after_each": several + self._given("gather"),
+            "gather": self._given("model"),
+            "send_each": [each for each in several if each != "gang"],
+            "max_memory": [each for each in several if each != "open"],
+        }
+        for name in self._given(*barred):
+            if barred[name]:
+                raise ValueError(f"{name} cannot be combined with {barred[name][0]}")
+        if self.max_memory is not None and not 0 < self.needs.memory <= self.max_memory:
+            raise ValueError("max_memory goes with a needs.memory to start from, which is no larger")
+        return self
+
     def _given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name) is not None]
 
@@ -214,7 +250,7 @@ class JobDocument(InputModel):
     @property
     def has_items(self) -> bool:
         """Whether it names its items. Otherwise it has one, and its arguments are taken as typed."""
-        return self.open or bool(self._given("count", "array", "inputs", "upload", "replicas"))
+        return self.open or bool(self._given(*ITEM_SOURCES, "replicas"))
 
     @property
     def max_attempts(self) -> int:
@@ -227,11 +263,33 @@ class JobDocument(InputModel):
     @property
     def runs_in_cwd(self) -> bool:
         """Whether its items run in `cwd` on every member, and not in a scratch folder or a program's own."""
-        return bool(self.cwd and (self.command or self.function)) and not (self.send or self.collect)
+        return bool(self.cwd and (self.command or self.function)) and not self.in_scratch
+
+    @property
+    def starts_among_files(self) -> bool:
+        return bool(self.send or self.send_each or self.scratch or self.gather)
+
+    @property
+    def in_scratch(self) -> bool:
+        return self.starts_among_files or bool(self.collect)
+
+    @property
+    def has_own_files(self) -> bool:
+        """Whether each item starts among files of its own."""
+        return bool(self.send_each or (self.after_each and self.in_scratch))
 
     @property
     def keeps_new_files(self) -> bool:
-        return self.collect is None and bool(self.send) and not self.service
+        return self.collect is None and self.starts_among_files and not self.service
+
+    @property
+    def keeps_files(self) -> bool:
+        return self.keeps_new_files or bool(self.collect)
+
+    @property
+    def earlier_stage(self) -> int | None:
+        """The job whose files it takes."""
+        return self.after_each or self.gather
 
     @property
     def contents(self) -> dict[str, str]:
@@ -239,6 +297,7 @@ class JobDocument(InputModel):
         sent = {entry.sha256: f"send: the content of {entry.path[:200]!r}" for entry in self.send}
         others: dict[str, Sequence[str | None]] = {
             "stdin": [self.stdin],
+            "send_each": [self.send_each],
             "modules": [self.modules],
             "objects": self.objects,
         }
@@ -284,7 +343,8 @@ class JobDocument(InputModel):
     def label(self) -> str:
         """What runs, short enough for a table."""
         engine = self.model and " ".join(filter(None, (self.model.engine, basename(self.model.path or ""))))
-        text = self.program or self.function or engine or shlex.join(self.command or ())
+        command = (" ".join if self.shell else shlex.join)(self.command or ())
+        text = self.program or self.function or engine or command
         return text if self.program or len(text) <= 60 else text[:57] + "..."
 
     @cached_property
@@ -295,7 +355,7 @@ class JobDocument(InputModel):
         extra = [
             self.model and self.model.path,
             self.args,
-            [each.model_dump() for each in self.send],
+            [each.model_dump(exclude={"mtime"}) for each in self.send],
             self.person,
             self.callable,
             self.modules,

@@ -55,6 +55,10 @@ class Admitted(WireModel):
     retry_of: Count | None = None
     # The tokens of the jobs that this one retries, the latest first.
     lineage: list[Token] = Field(default_factory=list)
+    # The latest retry of the job whose files it takes.
+    earlier_stage: Count | None = None
+    # By token, the size of each upload that `send_each` names.
+    own_files: dict[Token, Count] = Field(default_factory=dict)
 
 
 class Aliased(WireModel):
@@ -97,6 +101,35 @@ class Stopped(WireModel):
     job: Count
     state: JobState
     reason: str | None = None
+    # Its earlier stage is the cause, so a retry of that runs this job again too.
+    held_up: bool = False
+
+
+class Dropped(WireModel):
+    """These items fail without a run: they were cancelled, or are `held_up` by an earlier stage."""
+
+    kind: Literal["dropped"] = "dropped"
+    job: Count
+    items: Ranges
+    why: str
+    held_up: bool = False
+
+
+class Held(WireModel):
+    """No item of the job starts while it is held. `by` is someone other than its owner."""
+
+    kind: Literal["held"] = "held"
+    job: Count
+    held: bool
+    by: str | None = None
+
+
+class Updated(WireModel):
+    """The job's document was changed in what only the leader reads."""
+
+    kind: Literal["updated"] = "updated"
+    job: Count
+    spec: bytes
 
 
 class Ended(WireModel):
@@ -244,7 +277,8 @@ class Pulse(WireModel):
 _OfJobs = Admitted | Aliased | Stopped | Ended | Attendance | Evicted | Judged | Forgotten | Fetched | Emptied
 _OfMembers = Joined | Lost | Hosting | Cordoned | Marked | Unmarked
 OfOpenJobs = Appended | Closed | Discarded
-Change = Elected | _OfJobs | OfOpenJobs | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
+Steering = Dropped | Held | Updated
+Change = Elected | _OfJobs | OfOpenJobs | Steering | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
 
 
 class Record(WireModel):

@@ -19,6 +19,11 @@ STDIN_BYTES = GIB
 # A job document, a fleet file or a configuration file.
 FILE_BYTES = 64 * MIB
 CODE_FILES = 1000
+# The distinct files and folders that a job's items have of their own. One journal record names them all.
+OWN_FILES = 10_000
+# The list of which item has which.
+OWN_FILES_BYTES = 8 * MIB
+LATER_STAGES = 1000
 BATCH = 100_000
 GANG = 1024
 REPLICAS = 10_000

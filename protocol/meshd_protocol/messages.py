@@ -301,6 +301,10 @@ class Grant(WireModel):
     lineage: list[Token] = Field(default_factory=list)
     # The owners of those jobs, where they differ. Its sent files may be stored as theirs.
     uploaders: list[str] = Field(default_factory=list)
+    # The id and the token of the job whose files its items take.
+    earlier_stage: tuple[Count, Token] | None = None
+    # In place of `needs.memory`, for an item that has outgrown that.
+    memory: Count = 0
     # No member can enter the job's `cwd`, and the job does not need it.
     without_cwd: bool = False
     # Every part of the gang, by rank.

@@ -1,6 +1,7 @@
 """Results as members store them: a batch of items in columns, under a header that the leader folds."""
 
 import base64
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,12 @@ from meshd_protocol.ranges import NOTHING, Indexes, Ranges
 from meshd_protocol.resources import Part
 
 # Details that `logs` and an item's status show, and that are no part of its record.
-_DEBUG_DETAILS = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry"))
+_DEBUG_DETAILS = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry", "outgrew"))
 CHUNK_BYTES = 512 * KIB
+# What tells one item's message from another's: quoted text, and words that hold a digit or a slash.
+_PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|[^\s:]*[\d/][^\s:]*""")
+# The member of a record whose item never ran.
+NO_MEMBER = "-"
 
 
 class StoredObject(WireModel):
@@ -59,6 +64,8 @@ class ResultBatch(Message):
     failed: Ranges = NOTHING
     # Failed items that are not tried again, whatever attempts they have left.
     spent: Ranges = NOTHING
+    # Its one item was killed for using more than this much memory, and may run again with more.
+    outgrew: Count = 0
     # The cause of the first failure, in one line.
     error: str | None = None
     seconds: float = Field(ge=0)
@@ -149,3 +156,8 @@ def with_text(record: dict[str, Any]) -> dict[str, Any]:
             except UnicodeDecodeError:
                 decoded[f"{stream}_base64"] = base64.b64encode(decoded.pop(stream)).decode()
     return decoded
+
+
+def likeness(error: str) -> str:
+    """Return an error without its particulars, so that like errors compare equal."""
+    return _PARTICULARS.sub("0", error)

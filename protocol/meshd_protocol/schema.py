@@ -12,6 +12,7 @@ from meshd_protocol.files import FileUpload
 from meshd_protocol.job import JobDocument
 from meshd_protocol.models import WIRE_VERSION, InputModel
 from meshd_protocol.results import ResultBatch
+from meshd_protocol.terminal import TerminalInput, TerminalOutput
 
 Models = tuple[type[BaseModel], ...]
 
@@ -32,6 +33,7 @@ _SUBJECTS: dict[str, Models] = {
     "lease.<member>": (messages.Orders,),
     "size.<member>": (messages.SizeRequest,),
     "tail.<member>": (messages.TailRequest, messages.Tail),
+    "terminal.<member>": (TerminalInput, TerminalOutput),
     "store.results.<token>": (ResultBatch,),
 }
 

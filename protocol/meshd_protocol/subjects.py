@@ -63,7 +63,7 @@ class Subjects:
         return f"{self.fleet}.api.{verb}"
 
     def member(self, topic: str, name: str) -> str:
-        """`topic` is heartbeat, busy, inventory, perf, sized, entered, lease, size, enter or tail."""
+        """`topic` is that of a message from the member, or lease, size, enter, tail or terminal."""
         return f"{self.fleet}.{topic}.{escape(name)}"
 
     def every_member(self, topic: str) -> str:

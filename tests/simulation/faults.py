@@ -12,7 +12,7 @@ _WEATHER = (*_LOSSY, "duplicates", "unknown outcomes", "store outage")
 # These are part of the fleet and its jobs, rather than something that strikes.
 _STANDING = ("poison", "defects", "tight quotas", "no_overlap")
 # Each is in about a third of the seeds, whatever their faults.
-_WORKLOADS = ("devices", "gangs", "services", "after", "retries", "uploads", "people", "open")
+_WORKLOADS = ("devices", "gangs", "services", "after", "retries", "uploads", "people", "open", "pipeline")
 _OF_DEVICES = ("device fault", "owner's device")
 # These can also strike a leader in the instant after it was elected or wrote.
 _SUDDEN = ("crash", "disconnection", "partition", "pause")
@@ -52,6 +52,8 @@ class Faults:
         if "rollback" in self.kinds:
             # An id means another job once the store has gone back, and a forgotten job can return.
             self.kinds -= {"after", "retries", "uploads", "people", "open"}
+        if self.kinds & {"rollback", "tight quotas", "poison"}:
+            self.kinds.discard("pipeline")
         if "people" in self.kinds:
             # The files of `uploads.py` are nobody's.
             self.kinds.discard("uploads")

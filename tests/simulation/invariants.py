@@ -110,6 +110,7 @@ class Invariants:
         require(
             set(endings[0]) <= {JobState.DONE} and all(endings[1]), 20, f"{job.name} started at {endings}"
         )
+        self._world.pipeline.item_started(job, running.item)
         self._world.people.check_running(job.person)
         if job.no_overlap:
             for other in (each for peer in self._world.daemons for each in peer.slots.running.values()):

@@ -184,6 +184,7 @@ class Slots:
             items=Ranges.of(running.finished),
             failed=failed,
             part=lease.part,
+            files_size=int(running.run.job.scratch),
             error="exit code 1" if failed else None,
             seconds=self._clock.now - running.flushed_at,
             # A reader can then tell whose results it was given.

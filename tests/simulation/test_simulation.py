@@ -34,6 +34,7 @@ def test_the_quick_seeds_meet_every_kind_of_fault():
     outcomes |= {"peers lost", "gangs charged", "ports taken", "services restored", "snapshots failed"}
     outcomes |= {"jobs retried", "files uploaded", "uploads purged", "items preempted", "limits reached"}
     outcomes |= {"appended", "closed", "discarded", "inputs trimmed"}
+    outcomes |= {"pipelines done", "stages carried", "dropped", "held", "updated"}
     unseen = outcomes | World(0).faults.strikes.keys()
     for seed in SEEDS:
         if unseen:

@@ -26,6 +26,7 @@ INVARIANTS = {
     23: "nobody is granted more than their limits",
     24: "only a preemptible item is preempted",
     25: "an appended item is added once, with its own input",
+    26: "an item follows its earlier stage, and a retry carries it through the later ones",
 }
 
 

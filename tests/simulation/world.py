@@ -27,6 +27,7 @@ from tests.simulation.gangs import Gangs
 from tests.simulation.hardware import PORTS, PROGRAMS, random_devices, random_offer
 from tests.simulation.invariants import Invariants
 from tests.simulation.people import People
+from tests.simulation.pipelines import Pipeline
 from tests.simulation.records import Records
 from tests.simulation.scripts import Script, random_script, random_service
 from tests.simulation.services import cancel_restored
@@ -62,6 +63,7 @@ class World:
         self.client = Client(self)
         self.uploads = Uploads(self)
         self.appends = Appends(self)
+        self.pipeline = Pipeline(self)
         self.people = People(self)
         self.records = Records(self)
         self.invariants = Invariants(self)
@@ -204,6 +206,8 @@ class World:
         self._founders = list(self.hosts)
         if "people" in kinds:
             self.people.start()
+        if "pipeline" in kinds:
+            self.pipeline.start(self._founders)
         if "services" in kinds:
             self._plan(random_service(random, "service", self.hosts, kinds), _STORM_SECONDS / 2)
         for number in range(random.randint(2, 4)):
@@ -251,6 +255,7 @@ class World:
                 self.client.ask(api.UncordonRequest(member=name))
         return (
             self.client.satisfied
+            and self.pipeline.finished
             and not state.jobs
             and not self.store.submissions.after(state.ledger.submissions_seq)
             and not any(daemon.member.holdings.leases for daemon in self.daemons)

@@ -67,7 +67,7 @@ def test_each_person_runs_the_readmes_examples_and_owns_what_they_make(lab, name
     job = machine.sh(as_user(name, f"echo 'print(\"trained\")' > train.py; {long_item}"))
     assert machine.sh(as_user(name, f"meshd results --follow {job}")) == "trained"
 
-    made = machine.sh(f"cd /home/{name}; cat out/0/report.txt; wc -l < b; wc -l < vectors.jsonl")
+    made = machine.sh(f"cd /home/{name}; cat out/0/report.txt; cat b.lines; wc -l < vectors.jsonl")
     assert made.splitlines() == ["trained at 0.1 with seed 1", "5", "100000"]
     assert machine.sh(f"find /home/{name} ! -user {name}") == ""
 
@@ -82,6 +82,12 @@ def test_items_run_as_their_person_and_can_do_no_more_than_they_can(lab, member)
         assert "Permission denied" in item(f"ls {path}/ || cat {path}")
     assert "Read-only" in item("touch /var/cache/x /srv/x")
     assert lab[0].sh(f"meshd run --members {member} --scratch -- id -un").startswith("meshd-6")
+
+
+def test_a_shell_on_another_machine_is_its_persons_own(lab):
+    script = 'test -O $(tty) && echo "<$(id -un) $PWD $MESHD_MEMBER>"'
+    shown = lab[0].sh(as_user("ann", f"echo {shlex.quote(script)} | meshd shell --members ws2"))
+    assert "<ann /home/ann ws2>" in shown
 
 
 def test_work_is_private_and_the_journal_tells_who_did_what(lab):

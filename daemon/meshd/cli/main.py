@@ -11,21 +11,33 @@ import click
 from click.shell_completion import shell_complete
 
 from meshd.base import tuning
+from meshd.cli.help import GroupedCommands
 from meshd.cli.options import COMPLETION_VARIABLE, fleet_options
 from meshd.cli.terminal import ExitCode, say
 from meshd_protocol.errors import ErrorCode, MeshdError
 
 # The commands, by the module in `commands/` that defines them.
 _COMMANDS = {
-    "jobs": "status logs jobs explain wait results fetch endpoints cancel forget",
+    "jobs": "status logs jobs explain wait results fetch endpoints forget",
     "machine": "serve pause resume devices",
     "members": "members cordon uncordon drain",
     "meta": "completion schema",
     "people": "user login whoami",
     "plan": "plan",
     "setup": "init install doctor",
+    "shell": "shell",
+    "steering": "cancel hold release update",
     "submit": "run submit retry",
     "top": "top",
+}
+_HELP_GROUPS = {
+    "Start work": "run submit retry shell plan",
+    "Follow a job": "jobs status wait logs results fetch endpoints explain",
+    "Steer a job": "hold release update cancel forget",
+    "The fleet": "top members cordon uncordon drain",
+    "People": "login whoami user",
+    "This machine": "pause resume devices serve init install doctor",
+    "Other": "completion schema",
 }
 _EXIT_CODES: dict[str, ExitCode] = {
     ErrorCode.UNAVAILABLE: ExitCode.OUT_OF_REACH,
@@ -42,6 +54,8 @@ class _LazyCommands(UserDict[str, Any]):
 
 
 @click.group(
+    cls=GroupedCommands,
+    groups=_HELP_GROUPS,
     commands=_LazyCommands({name: module for module, names in _COMMANDS.items() for name in names.split()}),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -51,7 +65,9 @@ def meshd() -> None:
     """Run jobs on the machines that your team already owns.
 
     \b
+      meshd run -- gzip -k ::: *.log
       find . -name '*.png' | meshd run --each-line - -- sha256sum {}
+      meshd shell --gpus 1
     """
 
 

@@ -66,8 +66,11 @@ def duration(text: str) -> float:
     return parse_duration(text)
 
 
-def job_id(text: str) -> int:
-    return _number(text, "a job id; `meshd jobs` lists them")
+def job_id(text: str) -> int | str:
+    """An id, or else a name."""
+    if text and not text.isdecimal():
+        return text
+    return _number(text, "a job's id or name; `meshd jobs` lists them")
 
 
 def _index(text: str) -> int:

@@ -116,6 +116,10 @@ class AsyncClient:
     def job(self, job_id: int) -> AsyncJob:
         return AsyncJob(JobProxy(self._connection, job_id))
 
+    async def find_job(self, name: str) -> int:
+        """The id of the caller's latest job of this name."""
+        return await self._connection.find_job(name)
+
     async def jobs(self) -> list[JobStatus]:
         return [validate(JobStatus, row) for row in await self._rows("jobs", "id")]
 

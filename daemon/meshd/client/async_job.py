@@ -3,24 +3,23 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Iterable
-from pathlib import Path
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any
 from uuid import uuid4
 
-from meshd.client.builder import with_environment, with_needs
-from meshd.client.code import code_of_retry
+from meshd.client import retrying
 from meshd.client.connection import POLL_SECONDS, JobProxy
 from meshd.client.download import FileDownloader, Folder
-from meshd.client.environment import read_requirements
+from meshd.client.items import item_pages
 from meshd.client.outcomes import has_objects, with_objects
 from meshd.client.pickling import Pickler
 from meshd.client.results import ResultPage, read_pages
-from meshd.client.upload import Blob, FileBundle, upload_blob
+from meshd.client.upload import Blob, upload_blob
 from meshd_protocol import answers, chunks, codec
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.models import validate
 from meshd_protocol.results import stored_outputs, with_text, without_stored
+from meshd_protocol.terminal import TerminalOutput
 
 # How long ready replicas wait for one that does not come up.
 _STRAGGLER_SECONDS = 30
@@ -33,7 +32,7 @@ class AsyncJob:
         self._pickler = pickler
         self.id = proxy.id
         self._proxy = proxy
-        self._downloaders: dict[tuple[str, bool], FileDownloader] = {}
+        self._downloaders: dict[tuple[str, bool, bool], FileDownloader] = {}
 
     def __repr__(self) -> str:
         return f"<meshd job {self.id}>"
@@ -59,9 +58,31 @@ class AsyncJob:
             raise TimeoutError(f"job {self.id} is still {status.state}") from None
         return status
 
-    async def cancel(self) -> answers.JobStatus:
-        """Returns at once; `wait` tells when its items have stopped. A job that has ended stays as it is."""
-        return await self._proxy.cancel()
+    async def cancel(self, index: int | None = None) -> answers.JobStatus:
+        """Stops the job, or one item of it. It returns at once; `wait` tells when the items have stopped."""
+        return await (self._proxy.cancel() if index is None else self._steer("cancel", index=index))
+
+    async def hold(self) -> answers.JobStatus:
+        """Starts no more items until `release`. Those that run go on."""
+        return await self._steer("hold")
+
+    async def release(self) -> answers.JobStatus:
+        return await self._steer("release")
+
+    async def update(self, /, **changes: Any) -> answers.JobStatus:
+        """Changes `max_parallel` or `priority`. None is the default."""
+        return await self._steer("update", **changes)
+
+    async def _steer(self, verb: str, **fields: Any) -> answers.JobStatus:
+        return self._proxy.observe(validate(answers.JobStatus, await self._proxy.call(verb, **fields)))
+
+    async def terminal(self, /, **fields: Any) -> TerminalOutput:
+        """Types into the job's terminal, resizes it or reads it, as the request of that name does."""
+        return validate(TerminalOutput, await self._proxy.call("terminal", following=True, **fields))
+
+    def input_pages(self) -> AsyncGenerator[list[tuple[int, Any]], None]:
+        """Each item's index and input, a list at a time."""
+        return item_pages(self._proxy)
 
     async def forget(self) -> None:
         """Deletes a job that has ended, with its results."""
@@ -103,28 +124,13 @@ class AsyncJob:
         """Submits the unsuccessful items again, with `changes` to the document, as a new job.
 
         Its results include the earlier successes. When every item has succeeded, it is this job.
+        Sent files that have changed are sent again, and the other stages of its pipeline follow.
         """
-        # The key makes one job of a request that is repeated.
-        options = {"idempotency_key": uuid4().hex} | {k: v for k, v in changes.items() if v is not None}
-        options = with_needs(with_environment(options))
-        if isinstance(options.get("requirements"), str | os.PathLike):
-            options["requirements"] = read_requirements(Path(options["requirements"]))
-        if options.get("environment") is False:
-            options["environment"] = None
-        files = FileBundle(
-            options.pop("send", ()), options.pop("stdin", None), scratch=options.pop("scratch", False)
-        )
-        if "code" not in options:
-            earlier = validate(answers.JobCode, await self._proxy.call("code"))
-            options["code"] = code_of_retry(earlier, codec.unpack(codec.pack(options)), files.paths)
-
-        def request(delivered: dict[str, Any]) -> Awaitable[dict[str, Any]]:
-            return self._proxy.call("retry", options=options | delivered)
-
-        answer = validate(answers.Retried, await files.deliver(self._proxy.connection, request))
+        answer = await retrying.retry(self._proxy, changes)
         if answer.job == self.id:
-            notice = f"every item of job {self.id} succeeded, so there is nothing to retry"
-            self._proxy.connection.notify(notice)
+            if not answer.stages:
+                notice = f"every item of job {self.id} succeeded, so there is nothing to retry"
+                self._proxy.connection.notify(notice)
             return self
         return AsyncJob(JobProxy.accepted(self._proxy.connection, answer))
 
@@ -180,6 +186,11 @@ class AsyncJob:
                 return
             request["cursor"] = page.cursor
 
+    async def live_logs(self, cursor: str | None = None) -> answers.LogPage:
+        """What is new since an earlier page's `cursor`, of the runs that are not in `results` so far."""
+        answer = await self._proxy.call("logs", following=True, cursor=cursor, rank=0, unrecorded=True)
+        return validate(answers.LogPage, answer)
+
     async def results(
         self, *, failed: bool = False, follow: bool = True
     ) -> AsyncGenerator[dict[str, Any], None]:
@@ -188,9 +199,11 @@ class AsyncJob:
             for record in page.records():
                 yield await whole_record(self._proxy, record)
 
-    def pages(self, *, failed: bool = False, follow: bool = True) -> AsyncGenerator[ResultPage, None]:
-        """`results`, a page at a time. With `follow` one comes every second, even if it is empty."""
-        return read_pages(self._proxy, failed=failed, follow=follow)
+    def pages(
+        self, *, failed: bool = False, follow: bool = True, in_order: bool = True, wait: float = POLL_SECONDS
+    ) -> AsyncGenerator[ResultPage, None]:
+        """`results`, a page at a time. With `follow` one comes every `wait` seconds, even if it is empty."""
+        return read_pages(self._proxy, failed=failed, follow=follow, in_order=in_order, wait=wait)
 
     async def output(self, record: dict[str, Any], stream: str) -> AsyncGenerator[bytes, None]:
         """The whole "stdout" or "stderr" of a page's record, in pieces."""
@@ -207,24 +220,33 @@ class AsyncJob:
             yield piece.text
 
     async def fetch(
-        self, folder: Folder, *, failed: bool = False, follow: bool = True, checkpoint: bool = False
+        self,
+        folder: Folder,
+        *,
+        failed: bool = False,
+        follow: bool = True,
+        checkpoint: bool = False,
+        flat: bool = False,
     ) -> int:
         """Writes collected files to `folder/<index>/`, as `results` gives items. Returns how many.
 
+        With placeholders, `folder` names each item's own. With `flat`, all go into `folder` itself.
         They are those of the items that succeeded, or with `failed` those of the others' last attempts.
         With `checkpoint`, they are the latest checkpoints.
         """
-        downloader = FileDownloader(self._proxy, folder, failed=failed)
+        downloader = FileDownloader(self._proxy, folder, failed=failed, flat=flat)
         if checkpoint:
             return await downloader.save_checkpoints()
         return sum([await downloader.save(page) async for page in self.pages(failed=failed, follow=follow)])
 
-    async def fetch_page(self, page: ResultPage, folder: Folder, *, failed: bool = False) -> int:
+    async def fetch_page(
+        self, page: ResultPage, folder: Folder, *, failed: bool = False, flat: bool = False
+    ) -> int:
         """`fetch`, for the items of one page."""
         # One downloader serves all pages, so that other jobs' files are moved aside once, to one place.
-        key = os.fspath(folder), failed
+        key = os.fspath(folder), failed, flat
         if key not in self._downloaders:
-            self._downloaders[key] = FileDownloader(self._proxy, folder, failed=failed)
+            self._downloaders[key] = FileDownloader(self._proxy, folder, failed=failed, flat=flat)
         return await self._downloaders[key].save(page)
 
 

@@ -82,6 +82,12 @@ class Job(_Wrapper[AsyncJob]):
     status = _waiting(AsyncJob.status)
     wait = _waiting(AsyncJob.wait)
     cancel = _waiting(AsyncJob.cancel)
+    hold = _waiting(AsyncJob.hold)
+    release = _waiting(AsyncJob.release)
+    update = _waiting(AsyncJob.update)
+    live_logs = _waiting(AsyncJob.live_logs)
+    terminal = _waiting(AsyncJob.terminal)
+    input_pages = _iterating(AsyncJob.input_pages)
     forget = _waiting(AsyncJob.forget)
     append = _waiting(AsyncJob.append)
     close = _waiting(AsyncJob.close)
@@ -123,6 +129,7 @@ class Job(_Wrapper[AsyncJob]):
         """Submits the unsuccessful items again, with `changes` to the document, as a new job.
 
         Its results include the earlier successes. When every item has succeeded, it is this job.
+        Sent files that have changed are sent again, and the other stages of its pipeline follow.
         """
         return Job(self._thread.run(self._inner.retry(**changes)), self._thread)
 
@@ -141,6 +148,7 @@ class Client(_Wrapper[AsyncClient]):
     """
 
     jobs = _waiting(AsyncClient.jobs)
+    find_job = _waiting(AsyncClient.find_job)
     members = _waiting(AsyncClient.members)
     current_jobs = _waiting(AsyncClient.current_jobs)
     events = _waiting(AsyncClient.events)
@@ -241,7 +249,10 @@ class Client(_Wrapper[AsyncClient]):
         builder = self._session.build(_calls(fields, None), attached=True)
         return MeshdBackend(partial(self.executor, **fields), partial(self._slots, builder))
 
-    def job(self, job_id: int) -> Job:
+    def job(self, job_id: int | str) -> Job:
+        """A handle on a job, by its id or as the caller's latest of that name."""
+        if isinstance(job_id, str):
+            job_id = self.find_job(job_id)
         return Job(self._inner.job(job_id), self._thread)
 
     def _submit(self, builder: JobBuilder) -> JobProxy:

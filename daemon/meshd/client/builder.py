@@ -1,12 +1,15 @@
 """Builds a job's document from what the caller gave: adds defaults, checks it, and packs its inputs."""
 
+import contextlib
 import io
 import os
 import re
+import shlex
 import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from copy import copy
 from functools import reduce
 from itertools import chain, repeat
 from pathlib import Path
@@ -15,19 +18,25 @@ from typing import Any
 from uuid import uuid4
 
 from meshd.base.system_files import current_umask
+from meshd.client.bundle import FileBundle, current_folder, first_items
 from meshd.client.code import SCRIPT_SUFFIXES, code_of
+from meshd.client.connection import Connection, JobProxy
 from meshd.client.discovery import login_name
 from meshd.client.environment import with_python_environment
+from meshd.client.items import items_for_files
 from meshd.client.pickling import Pickler
-from meshd.client.upload import FileBundle
-from meshd.runner import objects
+from meshd.runner import objects, template
 from meshd_protocol import chunks, codec, limits
+from meshd_protocol.answers import JobCode
 from meshd_protocol.errors import invalid, over_limit
 from meshd_protocol.job import JobDocument, parse_job
+from meshd_protocol.models import validate
+from meshd_protocol.ranges import Ranges
 from meshd_protocol.resources import Needs
 
 Function = str | Callable[[Any], Any]
 _MAX_OBJECTS = 2000
+_JOB_FIELDS = ("after", "after_any", "after_each", "gather")
 _MAX_INDEX = 10**15 - 1
 # Variables that `export_env` leaves out: the bus's credentials, a daemon's settings, and an item's own job.
 _WITHHELD = ("NATS_", "MESHD_")
@@ -46,31 +55,25 @@ class JobBuilder:
         # A set-up often names a file that has been written anew since the last job, such as a model.
         if runner_key and "function" in given and "setup" not in given and "runner_key" not in fields:
             given["runner_key"] = runner_key
-        self.files = FileBundle(
-            given.pop("send", ()), given.pop("stdin", None), scratch=given.pop("scratch", False)
-        )
+        self.files = FileBundle(given.pop("send", ()), given.pop("stdin", None), given.pop("exclude", ()))
         if self.files.references:
             given["send"] = self.files.references
-        has_cwd = "cwd" in given
+        self._has_cwd = "cwd" in given
         self._add_function(given)
-        self._fields = _with_defaults(given, sends=self.files.sends)
+        self._fields = _with_defaults(given, sends=self.files.sends or given.get("scratch") is True)
         self._inputs = self._fields.get("inputs")
         if self._inputs is not None:
             if isinstance(self._inputs, str | bytes | Mapping) or not isinstance(self._inputs, Iterable):
                 raise invalid("inputs: should be a list of values")
             self._fields["inputs"] = []
+        # Names are looked up once there is a fleet to ask.
+        self.named_jobs = {name: self._fields[name] for name in _JOB_FIELDS if name in self._fields}
+        self._fields |= {name: _with_each_job(jobs, _id_or_any) for name, jobs in self.named_jobs.items()}
         codec.check_nesting(self._fields)
-        # Through the codec, so that paths and tuples are judged as the leader will see them.
-        self.document = parse_job(codec.unpack(codec.pack(self._fields | self.files.placeholders)))
-        if self.document.collect and not self.files.sends:
-            for script in _scripts_to_send(self.document):
-                self.files.add(script)
-        travels = self.document.function and (self.document.callable or self._ships_function)
-        if "code" not in self._fields and not travels and (code := code_of(self.document, self.files.paths)):
-            self._fields["code"] = code
-        elif self.document.function and self.document.runs_in_cwd and not has_cwd and "code" not in given:
-            # None of its code lies in the caller's folder.
-            self._fields.setdefault("cwd_optional", True)
+        self.document = self._checked()
+        if not self.document.after_each:
+            self._check_placeholders()
+            self._add_code()
         if self.document.model:
             from meshd.serving.sizing import sized_if_here
 
@@ -78,8 +81,28 @@ class JobBuilder:
             self._fields["model"] = model.model_dump(exclude_defaults=True)
             self.document = self.document.model_copy(update={"model": model})
 
+    async def look_up_jobs(self, connection: Connection) -> None:
+        """Fills in what depends on the jobs that this one comes after. Call it before `files.deliver`."""
+        self._fields |= await with_job_ids(connection, self.named_jobs)
+        if self.document.after_each:
+            earlier = JobProxy(connection, self._fields["after_each"])
+            if validate(JobCode, await earlier.call("code")).keeps_files and not self.document.in_scratch:
+                self._fields["scratch"] = True
+                self.document = self._checked()
+            if self.files.templates:
+                self.files.items = await items_for_files(earlier)
+            self._add_code()
+
+    def items(self) -> Iterator[tuple[int, Any]]:
+        """Each item's index and input. Like `uploads`, it uses up the inputs."""
+        if self._inputs is not None:
+            return enumerate(self._inputs)
+        return ((index, index) for index in self.document.indexes.of(Ranges.span(0, self.document.total)))
+
     def uploads(self) -> Iterator[bytes]:
         """The upload requests to send before `packed()`. There are none when the inputs fit the document."""
+        if self.files.templates and not self.document.after_each:
+            self._read_items()
         if self._inputs is None:
             return
         rest, held, size = chunks.cut(self._marked(self._inputs)), [], 0
@@ -104,6 +127,39 @@ class JobBuilder:
             raise over_limit(f"over {_MAX_OBJECTS:,} inputs are large; give them to map as an iterator")
         objects = {"objects": [*self.document.objects, *named]} if named else {}
         return codec.pack(self._fields | objects | (delivered or {}))
+
+    def _checked(self) -> JobDocument:
+        # Through the codec, so that paths and tuples are judged as the leader will see them.
+        return parse_job(codec.unpack(codec.pack(self._fields | self.files.placeholders)))
+
+    def _check_placeholders(self) -> None:
+        if self.files.templates and (not self.document.has_items or self.document.upload):
+            path = self.files.templates[0][:200]
+            raise invalid(
+                f"send: {path!r}: No such file or directory; placeholders go with inputs or indexes"
+            )
+
+    def _read_items(self) -> None:
+        # An iterator may yield one object again and again, changed.
+        self.files.items = first_items((index, copy(value)) for index, value in self.items())
+        if self._inputs is not None:
+            self._inputs = [value for _, value in self.files.items]
+
+    def _add_code(self) -> None:
+        """Takes the command's script along if it is not sent, and notes the code that members must have."""
+        document = self.document
+        among_others = document.collect or document.has_own_files or document.gather
+        if among_others and not (self.files.paths or self.files.references):
+            for script in _scripts_to_send(document):
+                self.files.add(script)
+        travels = document.function and (document.callable or self._ships_function)
+        if "code" in self._fields:
+            return
+        if not travels and (code := code_of(document, self.files.paths)):
+            self._fields["code"] = code
+        elif document.function and document.runs_in_cwd and not self._has_cwd:
+            # None of its code lies in the caller's folder.
+            self._fields.setdefault("cwd_optional", True)
 
     def _add_function(self, fields: dict[str, Any]) -> None:
         """Names or pickles the function, and packs the caller's modules that the job needs."""
@@ -136,6 +192,28 @@ class JobBuilder:
         return map(self.pickler.input, inputs, repeat(self.files.blobs))
 
 
+async def with_job_ids(connection: Connection, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the fields that name jobs, with an id in place of each name or handle."""
+    named, ids = {name: fields[name] for name in _JOB_FIELDS if name in fields}, {}
+    for jobs in named.values():
+        for each in jobs if isinstance(jobs, list | tuple) else [jobs]:
+            if isinstance(each, str):
+                ids[each] = await connection.find_job(each)
+
+    def id_of(job: object) -> object:
+        return ids[job] if isinstance(job, str) else _id_or_any(job)
+
+    return {name: _with_each_job(jobs, id_of) for name, jobs in named.items()}
+
+
+def _with_each_job(jobs: object, change: Callable[[object], object]) -> object:
+    return list(map(change, jobs)) if isinstance(jobs, list | tuple) else change(jobs)
+
+
+def _id_or_any(job: object) -> object:
+    return 1 if isinstance(job, str) else getattr(job, "id", job)
+
+
 def with_needs(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Moves keywords such as `gpus` into `needs`."""
     needs = {name: value for name, value in fields.items() if name in Needs.model_fields}
@@ -146,9 +224,13 @@ def with_needs(fields: Mapping[str, Any]) -> dict[str, Any]:
 def map_fields(function: Function, inputs: Iterable[Any], fields: Mapping[str, Any]) -> dict[str, Any]:
     if fields.get("results", "all") != "all":
         raise invalid("map returns every value, so results has to be 'all'; use submit")
-    if taken := {"count", "array", "upload", "open"}.intersection(fields):
+    if taken := {"count", "array", "upload", "open", "after_each"}.intersection(fields):
         raise invalid(f"map takes its items from its inputs, not from {min(taken)}")
-    return {**fields, "function": function, **_item_fields(inputs)}
+    items = _item_fields(inputs)
+    if "open" in items and template.names_in(list(map(str, fields.get("send") or ()))):
+        # Each item's files are uploaded before the job starts.
+        items = {"inputs": iter(inputs)}
+    return {**fields, "function": function, **items}
 
 
 def _item_fields(inputs: Iterable[Any]) -> dict[str, Any]:
@@ -167,9 +249,13 @@ def _item_fields(inputs: Iterable[Any]) -> dict[str, Any]:
 def _scripts_to_send(document: JobDocument) -> list[str]:
     """The script that the command names by a relative path, if there is one."""
     # `collect` moves an item to a scratch folder, where `./run.sh` and `python run.py` should still work.
-    if not document.command or not document.cwd or os.path.realpath(document.cwd) != os.getcwd():
+    command = document.command
+    if command and document.shell:
+        with contextlib.suppress(ValueError):
+            command = shlex.split(" ".join(command))
+    if not command or (document.cwd and os.path.realpath(document.cwd) != os.getcwd()):
         return []
-    program, *arguments = document.command
+    program, *arguments = command
     words = [program] if "/" in program and not os.path.isabs(program) else arguments[:1]
     inside = (word for word in words if not os.path.isabs(word) and ".." not in word.split("/"))
     scripts = (word for word in inside if word == program or word.endswith(SCRIPT_SUFFIXES))
@@ -181,10 +267,7 @@ def _with_defaults(fields: dict[str, Any], *, sends: bool) -> dict[str, Any]:
         fields["user"] = user
     fields.setdefault("umask", current_umask())
     if not sends and not fields.keys() & {"program", "model", "cwd"}:
-        try:
-            fields["cwd"] = os.getcwd()
-        except FileNotFoundError:
-            raise invalid("the current directory no longer exists; change to another, or set cwd") from None
+        fields["cwd"] = current_folder()
     return fields
 
 

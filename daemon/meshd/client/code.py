@@ -37,7 +37,7 @@ class _SourceFile(NamedTuple):
 
 def code_of(job: JobDocument, sent: Sequence[str]) -> list[dict[str, Any]]:
     """The `code` field for a job. `sent` are the paths that travel with it."""
-    search = _CodeSearch(job.cwd, job.env, sent, in_scratch=bool(sent or job.send or job.collect))
+    search = _CodeSearch(job.cwd, job.env, sent, in_scratch=bool(sent) or job.in_scratch)
     search.add_program(job.function, job.command)
     return search.folders()
 

@@ -124,6 +124,12 @@ class Connection:
                     self.notify("the fleet answers again")
                 return answer
 
+    async def find_job(self, name: str) -> int:
+        """The id that a text stands for: its number, or else the caller's latest job of that name."""
+        if name.isascii() and name.isdecimal():
+            return int(name)
+        return validate(JobStatus, await self.call("find", {"name": name, "user": login_name() or None})).id
+
     async def submit(self, document: bytes, *, or_store: bool) -> dict[str, Any]:
         """Submits a job to the leader. With `or_store` it goes to the store when nobody leads."""
         # One message id goes with every try, by either route, so they make one job.

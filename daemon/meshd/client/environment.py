@@ -34,6 +34,8 @@ def with_python_environment(fields: Mapping[str, Any]) -> tuple[dict[str, Any], 
         return fields, {}
     fields.pop("environment", None)
     command = fields.get("command")
+    if fields.get("shell") and isinstance(command, list | tuple):
+        command = " ".join(map(str, command)).split()
     is_python = isinstance(command, list | tuple) and bool(command) and _PYTHON.fullmatch(str(command[0]))
     if choice is False or "python" in fields or not (is_python or "function" in fields):
         return fields, {}

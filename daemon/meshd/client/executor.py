@@ -174,9 +174,11 @@ class Executor(futures.Executor):
 
     def _resolve(self, outcomes: Outcomes) -> None:
         values, errors = outcomes.open()
-        for offset, value in enumerate(values):
-            future = self._sent.pop(outcomes.start + offset)
+        # Each value is let go as it is handed over, so that it lives only as long as its future.
+        values.reverse()
+        for offset in range(len(values)):
             if offset in errors:
-                future.set_exception(errors[offset])
+                values.pop()
+                self._sent.pop(outcomes.start + offset).set_exception(errors[offset])
             else:
-                future.set_result(value)
+                self._sent.pop(outcomes.start + offset).set_result(values.pop())

@@ -112,13 +112,19 @@ def _slices(page: BatchPage, indexes: Indexes) -> Iterator[BatchSlice]:
 
 
 async def read_pages(
-    job: JobProxy, *, failed: bool = False, follow: bool = True, inputs: bool = True, in_order: bool = True
+    job: JobProxy,
+    *,
+    failed: bool = False,
+    follow: bool = True,
+    inputs: bool = True,
+    in_order: bool = True,
+    wait: float = POLL_SECONDS,
 ) -> AsyncGenerator[ResultPage, None]:
-    """Yields the job's results. With `follow` a page comes at least every `POLL_SECONDS`, even an empty one.
+    """Yields the job's results. With `follow` a page comes at least every `wait` seconds, even an empty one.
 
     Without `inputs`, only the records of a batch with a failure have theirs.
     """
-    wait = POLL_SECONDS if follow else 0.0
+    wait = wait if follow else 0.0
     request = {"batches": True, "in_order": follow and in_order, "failed": failed, "wait": wait}
     first = page = await _request_page(job, request)
     indexes, tokens = Indexes.of_job(page.array), (page.token, *page.lineage)

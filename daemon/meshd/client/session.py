@@ -115,6 +115,7 @@ class ClientSession:
         await asyncio.gather(*filter(None, self._attached.values()))
 
     async def _send(self, builder: JobBuilder, *, attached: bool) -> JobProxy:
+        await builder.look_up_jobs(self.connection)
         submit = partial(self.connection.submit, or_store=not attached)
         answer = await builder.files.deliver(self.connection, lambda fields: submit(builder.packed(fields)))
         job = JobProxy.accepted(self.connection, validate(Accepted, answer))

@@ -1,7 +1,7 @@
 """Packs and unpacks many files as one object: a plain tar, which any client can make and read.
 
-The same files always give the same bytes, since no owner or time goes in. Of a mode, only whether the
-file can be run is kept, and whether it is private to its owner.
+The same files always give the same bytes. No owner goes in, and times only where they are asked for. Of a
+mode, only whether the file can be run is kept, and whether it is private to its owner.
 """
 
 import io
@@ -10,7 +10,8 @@ import posixpath
 import stat
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO
+from decimal import Decimal
+from typing import BinaryIO, NamedTuple
 
 from meshd.files.listing import FileEntry, FileKind
 from meshd.files.tree import COPY_BYTES, Parts, Tree
@@ -32,10 +33,19 @@ class ArchiveFile(io.BufferedReader):
         return super().read(size)
 
 
-def pack(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+class Unpacked(NamedTuple):
+    parts: Parts
+    is_file: bool = False
+    # In nanoseconds, if the archive has it. It is left to the caller to set.
+    mtime: int | None = None
+
+
+def pack(
+    entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO], *, times: bool = False
+) -> Iterator[bytes]:
     """Yield a tar of the entries in pieces of `PIECE_BYTES`, and a shorter last one."""
     buffer = bytearray()
-    for data in _tar_bytes(entries, open_file):
+    for data in _tar_bytes(entries, open_file, times):
         buffer += data
         while len(buffer) >= PIECE_BYTES:
             yield bytes(buffer[:PIECE_BYTES])
@@ -51,21 +61,27 @@ def unpack(
     links: bool,
     under: Parts = (),
     wanted: Callable[[Parts], bool] = lambda _: True,
-) -> Iterator[Parts]:
-    """Extract a tar into `tree`, and yield the path of each entry once it is there."""
+) -> Iterator[Unpacked]:
+    """Extract a tar into `tree`, and yield each entry once it is there."""
     with tree.below(under, make=True):
-        yield under
+        yield Unpacked(under)
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
             for member in _members(archive):
                 parts = (*under, *parts_of(member.name))
                 if parts != under and wanted(parts):
                     _extract(archive, member, tree, parts, under if links else None)
-                    yield parts
-    except (tarfile.TarError, OverflowError, RecursionError) as error:
+                    yield Unpacked(parts, member.isreg(), _mtime_of(member))
+    except (tarfile.TarError, ArithmeticError, RecursionError) as error:
         raise invalid(f"it is not a whole, uncompressed tar ({error})") from None
     except ValueError as error:
         raise invalid(str(error)) from None
+
+
+def _mtime_of(member: tarfile.TarInfo) -> int | None:
+    # A float has too few digits for nanoseconds.
+    seconds = Decimal(member.pax_headers.get("mtime", member.mtime))
+    return int(seconds.scaleb(9)) if 0 < seconds < 2**32 else None
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -96,7 +112,9 @@ def _extract(
         raise ValueError(f"{member.name[:200]!r} is not a plain file or a folder")
 
 
-def _tar_bytes(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO]) -> Iterator[bytes]:
+def _tar_bytes(
+    entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO], times: bool
+) -> Iterator[bytes]:
     for entry in entries:
         if entry.kind is not FileKind.FILE:
             yield _header(entry, 0, 0o755)
@@ -105,7 +123,8 @@ def _tar_bytes(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO
             status = os.fstat(file.fileno())
             mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
             private = not status.st_mode & _GROUP_AND_OTHERS
-            yield _header(entry, status.st_size, mode & ~_GROUP_AND_OTHERS if private else mode)
+            mtime = status.st_mtime_ns if times else 0
+            yield _header(entry, status.st_size, mode & ~_GROUP_AND_OTHERS if private else mode, mtime)
             left = status.st_size
             while left:
                 if not (data := file.read(min(left, PIECE_BYTES))):
@@ -116,9 +135,12 @@ def _tar_bytes(entries: Iterable[FileEntry], open_file: Callable[[str], BinaryIO
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _header(entry: FileEntry, size: int, mode: int) -> bytes:
+def _header(entry: FileEntry, size: int, mode: int, mtime: int = 0) -> bytes:
     header = tarfile.TarInfo("/".join(entry.parts))
     header.type, header.size, header.mode = _TYPES[entry.kind], size, mode
+    if mtime > 0:
+        header.mtime, nanoseconds = divmod(mtime, 10**9)
+        header.pax_headers = {"mtime": f"{header.mtime}.{nanoseconds:09}"} if nanoseconds else {}
     if entry.kind is FileKind.LINK:
         header.linkname = posixpath.relpath("/" + "/".join(entry.target), "/" + "/".join(entry.parts[:-1]))
     return header.tobuf(tarfile.PAX_FORMAT, "utf-8")

@@ -110,16 +110,20 @@ def listing_of(
     *,
     keep_links: bool,
     passed_over: Callable[[Parts, os.stat_result], bool] | None = None,
+    left_out: Callable[[Parts], bool] | None = None,
 ) -> Listing:
-    """List what matches, in a fixed order. Without `keep_links`, a link to a file here counts as the file."""
+    """List what matches, in a fixed order. Without `keep_links`, a link to a file here counts as the file.
+
+    A folder that is `passed_over` is still looked into, and one that is `left_out` is not.
+    """
     root, found = os.path.realpath(folder), Listing()
     pending: list[tuple[Parts, Globs]] = [((), globs)]
     while pending:
         above, outer = pending.pop()
         for name in sorted(os.listdir(os.path.join(root, *above))):
-            if not (inner := outer.enter(name)).remaining:
-                continue
             parts = (*above, name)
+            if not (inner := outer.enter(name)).remaining or (left_out and left_out(parts)):
+                continue
             entry = _entry(root, parts, keep_links=keep_links)
             if isinstance(entry, FileEntry) and entry.kind is FileKind.FOLDER:
                 pending.append((parts, inner))

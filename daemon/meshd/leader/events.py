@@ -91,7 +91,17 @@ class ObjectsPlan:
     tokens: tuple[str, ...]
 
 
-Plan = PagePlan | RunsPlan | ObjectsPlan
+@dataclass(frozen=True)
+class InputsPlan:
+    """The items whose inputs are asked for, all in one stored chunk, and where the next page begins."""
+
+    admitted: Admitted
+    document: JobDocument
+    items: Ranges
+    next: int | None
+
+
+Plan = PagePlan | RunsPlan | ObjectsPlan | InputsPlan
 
 
 # Operations of a campaign.
@@ -175,6 +185,14 @@ class FindUploads:
 
 
 @dataclass(frozen=True)
+class ReadOwnFiles:
+    """Reads the upload that a `send_each` names. Gives the place of each SHA-256 in it, for errors."""
+
+    token: str
+    size: int
+
+
+@dataclass(frozen=True)
 class NewPassword:
     """Gives a random password."""
 
@@ -218,9 +236,9 @@ class Purge:
 
 
 _Campaigning = ReadJournal | ReadSnapshot | ReadResults | CountSubmissions | SizeStore
-_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | StoreChunks | FindUploads | NewPassword
+_Admitting = CatchUpSubmissions | StoreSubmission | StoreInputs | StoreChunks | FindUploads | ReadOwnFiles
 _Tidying = SaveSnapshot | Compact | Trim | ListStore | Purge
-Operation = Append | Inspect | CatchUpResults | _Campaigning | _Admitting | _Tidying
+Operation = Append | Inspect | CatchUpResults | NewPassword | _Campaigning | _Admitting | _Tidying
 
 # Outputs.
 

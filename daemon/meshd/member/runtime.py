@@ -51,6 +51,7 @@ from meshd_protocol.messages import (
 )
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import is_inbox
+from meshd_protocol.terminal import TerminalInput, TerminalOutput
 
 
 class MemberRuntime:
@@ -112,6 +113,7 @@ class MemberRuntime:
         scope.listen(subjects.leader, Beacon, self._feed)
         scope.listen(subjects.member("lease", config.name), Orders, self._feed)
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
+        scope.subscribe(subjects.member("terminal", config.name), self._on_terminal)
         folders = FolderProbe(scope, subjects, self.machine.me, self._accounts)
         scope.listen(subjects.member("enter", config.name), FolderQuestion, folders.on_question)
         scope.start(sizing.serve(scope, subjects, self.machine.me, self._accounts.of))
@@ -181,6 +183,20 @@ class MemberRuntime:
         except MeshdError as error:
             self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
 
+    def _on_terminal(self, message: BusMessage) -> None:
+        if is_inbox(message.reply):
+            self._scope.start(self._answer_terminal(message))
+
+    async def _answer_terminal(self, message: BusMessage) -> None:
+        try:
+            given = codec.decode(TerminalInput, message.data)
+            own = (each.terminal for each in self._executions.values() if each.token == given.token)
+            terminal = next(filter(None, own), None)
+            answer = await terminal.exchange(given) if terminal else TerminalOutput()
+            self._scope.link.publish(message.reply, codec.encode(answer))
+        except MeshdError as error:
+            self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
+
     def _feed(self, event: events.Event) -> None:
         self._driver.step(self._handle, event)
 
@@ -202,7 +218,7 @@ class MemberRuntime:
             case events.StoreBatch():
                 self._scope.start(self._store_batch(effect.batch))
             case events.Stop():
-                self._executions[effect.lease].supervisor.stop(effect.grace)
+                self._executions[effect.lease].stop(effect.grace)
             case events.Discard():
                 self._executions[effect.lease].discard()
             case events.Freeze():

@@ -84,7 +84,10 @@ class CommandProgram(programs.ChildProgram):
     def _spawn(self, index: int, value: Any, descriptors: dict[int, int]) -> int:
         argv = self._argv.copy()
         for at, pieces in self._templates.items():
-            argv[at] = template.fill(pieces, index, value)
+            if self._launch["shell"]:
+                argv = template.filled_shell_command(pieces, index, value)
+            else:
+                argv[at] = template.fill(pieces, index, value)
         self._env[b"MESHD_INDEX"] = b"%d" % index
         text = b"%d" % value if type(value) is int else os.fsencode(template.as_text(value))
         if len(text) < _MAX_VARIABLE_BYTES and b"\0" not in text:
@@ -164,10 +167,10 @@ class CommandCapture:
                 # Nobody writes to that pipe any more, and the other is likely to close too.
                 continue
             elif ended is None:
-                ended = _reap(pid, wait=False) if open_pipes else None
+                ended = reap(pid, wait=False) if open_pipes else None
             elif open_pipes:
                 self.left_processes = self._grace_is_over()
-        ended = ended or _reap(pid, wait=True)
+        ended = ended or reap(pid, wait=True)
         assert ended is not None
         return ended
 
@@ -191,7 +194,7 @@ class CommandCapture:
         return self._grace_left < 0
 
 
-def _reap(pid: int, *, wait: bool) -> tuple[int, int] | None:
+def reap(pid: int, *, wait: bool) -> tuple[int, int] | None:
     """The exit code and peak memory. Reaps orphans on the way, or they could fill the process table."""
     while True:
         exited, status, usage = os.wait4(-1, 0 if wait else os.WNOHANG)

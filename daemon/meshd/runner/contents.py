@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # In the archive of modules: for each top-level name, its folder on the caller's machine and its files.
 MANIFEST = ".meshd-modules.json"
+TERMINAL = "terminal"
 _MAX_OPEN = 16
 _MAX_UNPACKED, _KEPT_SECONDS = 64, 7 * 86400
 
@@ -88,15 +89,16 @@ class Contents:
 
     def _file(self, sha256: str) -> int:
         with self._lock:
-            descriptor = self._files[sha256] = self._files.pop(sha256, 0) or self._ask_for(sha256)
+            descriptor = self._files[sha256] = self._files.pop(sha256, 0) or self.ask_for(sha256)
             if len(self._files) > _MAX_OPEN:
                 os.close(self._files.pop(next(iter(self._files))))
             return descriptor
 
-    def _ask_for(self, sha256: str) -> int:
+    def ask_for(self, name: str) -> int:
+        """Gets a descriptor from the daemon: of an upload by its SHA-256, or a `TERMINAL`'s way back."""
         import socket
 
-        send(self._channel, frame({"want": sha256}))
+        send(self._channel, frame({"want": name}))
         with socket.socket(fileno=os.dup(self._channel)) as channel:
             channel.setblocking(True)
             said, attached, _, _ = channel.recvmsg(4096, socket.CMSG_SPACE(4))

@@ -85,7 +85,7 @@ def serve(socket: int, shared_descriptor: int) -> None:
             cursor[channel.OFFSET] = channel.SETTING_UP
             try:
                 launch = order["launch"] or launch
-                program = program or _program(launch["kind"], cursor, rings)
+                program = program or _program(launch, cursor, rings)
                 # An item that has a scratch folder to itself may find it made anew.
                 if order["launch"] or order["one_report"]:
                     _enter(launch)
@@ -102,8 +102,12 @@ def serve(socket: int, shared_descriptor: int) -> None:
         program.close()
 
 
-def _program(kind: str, cursor: memoryview, rings: channel.OutputRings) -> Program:
-    if kind == "function":
+def _program(launch: dict[str, Any], cursor: memoryview, rings: channel.OutputRings) -> Program:
+    if launch["terminal"]:
+        from .terminal import TerminalProgram
+
+        return TerminalProgram(cursor, rings)
+    if (kind := launch["kind"]) == "function":
         return FunctionProgram(cursor)
     return ResidentProgram(cursor) if kind == "resident" else CommandProgram(cursor, rings)
 

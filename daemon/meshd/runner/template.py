@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from . import quoting
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -64,20 +66,55 @@ def field_of(name: str) -> str:
     return next((name[: -len(form)] for form in _FORMS if name.endswith(form)), name)
 
 
-def with_input(argv: list[str]) -> list[str]:
+def with_input(argv: list[str], shell: bool = False) -> list[str]:
     """Appends the input as the last argument, unless the command says where it or the index goes."""
     if any(name in ("index", "#") or not field_of(name) for name in names_in(argv)):
         return argv
+    if shell:
+        return [*argv[:-1], argv[-1] + " {}"]
     # A shell takes the first argument after its script for `$0`, and only the next for `$1`.
     if _ends_in_shell_script(argv) and (_uses(argv[-1], "1") or not _uses(argv[-1], "0")):
         return [*argv, "{}", "{}"]
     return [*argv, "{}"]
 
 
-def filled(argv: list[str], templated: int | None, index: int, value: Any) -> list[str]:
-    """Fills the first `templated` arguments, or all of them."""
+def filled(argv: list[str], templated: int | None, index: int, value: Any, shell: bool = False) -> list[str]:
+    """Fills the first `templated` arguments, or all of them. A `shell` line is filled to be read."""
+    if shell and templated != 0:
+        return [*argv[:-1], _shell_line(parse(argv[-1]), index, value, quoting.quoted)]
     first = [fill(parse(each), index, value) for each in argv[:templated]]
     return first + argv[len(first) :]
+
+
+def shell_command(line: str) -> list[str]:
+    return ["bash", "-c", line]
+
+
+def filled_shell_command(pieces: Pieces, index: int, value: Any) -> list[str]:
+    """Fills a shell line to run it. Text that needs quotes goes in a variable, and so is never code."""
+    texts: list[str] = []
+
+    def variable(text: str) -> str:
+        texts.append(text)
+        return f'"${{meshd_{len(texts)}}}"'
+
+    line = _shell_line(pieces, index, value, variable)
+    if not texts:
+        return shell_command(line)
+    assignments = " ".join(f"meshd_{number}=${{{number}}}" for number in range(1, len(texts) + 1))
+    return [*shell_command(f"{assignments}; set --; {line}"), "bash", *texts]
+
+
+def _shell_line(pieces: Pieces, index: int, value: Any, word_for: Callable[[str], str]) -> str:
+    line = ""
+    for literal, name in pieces:
+        line += literal
+        text = None if name is None or name[:1] == "{" else _meaning(name, index, value)
+        if text is None or quoting.is_plain(text):
+            line += _replacement(name, index, value)
+        else:
+            line += quoting.outside_quotes(line, word_for(text))
+    return line
 
 
 def fill(pieces: Pieces, index: int, value: Any) -> str:

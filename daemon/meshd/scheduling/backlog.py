@@ -10,8 +10,9 @@ from itertools import groupby
 from typing import Generic, TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
-# Lower goes first.
-QueueKey = tuple[int, float, int]
+# Lower goes first. An age is the id of a pipeline's first stage, minus the job's depth, and its own id.
+Age = tuple[int, int, int]
+QueueKey = tuple[int, float, Age]
 
 # Past use counts half after about three hours.
 _MEMORY_SECONDS = 4 * 3600.0
@@ -38,8 +39,9 @@ class Backlog(Generic[Kind]):
         self.kinds: Counter[Kind] = Counter()
         self._priorities: list[int] = []
         # By priority, account, and kind with group. The overdue jobs are the account None.
-        self._lanes: dict[int, dict[str | None, dict[tuple[Kind, Hashable], list[int]]]] = {}
+        self._lanes: dict[int, dict[str | None, dict[tuple[Kind, Hashable], list[Age]]]] = {}
         self._places: dict[int, tuple[int, str | None, tuple[Kind, Hashable]]] = {}
+        self._ages: dict[int, Age] = {}
         self._use = {user: _Use(0, average, now) for user, average in (averages or {}).items()}
         # Each account's use as of its last charge, or of `_aged_at`. Working it out for every lease is slow.
         self._recent: defaultdict[str | None, float] = defaultdict(float)
@@ -52,18 +54,18 @@ class Backlog(Generic[Kind]):
         return len(self._places)
 
     def add(
-        self, job: int, priority: int, user: str, kind: Kind, *, overdue: bool = False, group: Hashable = None
+        self, age: Age, priority: int, user: str, kind: Kind, *, overdue: bool = False, group: Hashable = None
     ) -> None:
         """Adds a job, or moves it. Jobs of one kind and `group` can start in the same places."""
-        place = priority, None if overdue else user, (kind, group)
+        job, place = age[-1], (priority, None if overdue else user, (kind, group))
         if self._places.get(job) != place:
             self.discard(job)
-            self._places[job] = place
+            self._places[job], self._ages[job] = place, age
             self.kinds[kind] += 1
             if priority not in self._lanes:
                 insort(self._priorities, priority)
             lane = self._lanes.setdefault(priority, {}).setdefault(place[1], {}).setdefault(place[2], [])
-            insort(lane, job)
+            insort(lane, age)
 
     def discard(self, job: int) -> None:
         if not (place := self._places.pop(job, None)):
@@ -75,7 +77,7 @@ class Backlog(Generic[Kind]):
             del self.kinds[kind]
         accounts = self._lanes[priority]
         lane = accounts[account][sort]
-        del lane[bisect_left(lane, job)]
+        del lane[bisect_left(lane, self._ages.pop(job))]
         if not lane:
             del accounts[account][sort]
         if not accounts[account]:
@@ -99,10 +101,11 @@ class Backlog(Generic[Kind]):
         every = ((use.average_at(now), user) for user, use in self._use.items())
         return {user: average for average, user in nlargest(_MAX_RECORDED, every)}
 
-    def key(self, job: int, priority: int, user: str, now: float) -> QueueKey:
+    def key(self, age: Age, priority: int, user: str, now: float) -> QueueKey:
         """Where the job stands, or would stand if it were there."""
         self._age(now)
-        return -priority, self._recent[self._places[job][1] if job in self._places else user], job
+        place = self._places.get(age[-1])
+        return -priority, self._recent[place[1] if place else user], age
 
     def in_order(self, now: float, wanted: Callable[[Kind], object] = lambda _: True) -> Iterator[int]:
         """Yields job ids in the order of service. The backlog must not change meanwhile.
@@ -127,13 +130,13 @@ class Backlog(Generic[Kind]):
 
 
 def _oldest_first(
-    heads: list[tuple[int, int, list[int], tuple[Kind, Hashable]]], wanted: Callable[[Kind], object]
+    heads: list[tuple[Age, int, list[Age], tuple[Kind, Hashable]]], wanted: Callable[[Kind], object]
 ) -> Iterator[int]:
     heapify(heads)
     while heads:
-        job, at, lane, (kind, group) = heads[0]
+        age, at, lane, (kind, group) = heads[0]
         if goes_on := wanted(kind):
-            yield job
+            yield age[-1]
         if goes_on and group is None and at + 1 < len(lane):
             heapreplace(heads, (lane[at + 1], at + 1, lane, (kind, group)))
         else:

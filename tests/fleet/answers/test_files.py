@@ -180,8 +180,8 @@ def test_fetching_again_or_after_a_retry_moves_only_another_runs_files(client, t
 def test_a_file_system_without_extended_attributes_gets_a_label_file(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "setxattr", raising=False)
     (tmp_path / "out").mkdir()
-    EarlierFiles(str(tmp_path / "out")).claim(0, "first", "run")
-    EarlierFiles(str(tmp_path / "out")).clear_other_jobs(["first"])
+    EarlierFiles(str(tmp_path / "out"), by_index=True).claim("0", "first", "run")
+    EarlierFiles(str(tmp_path / "out"), by_index=True).clear_other_jobs(["first"])
     assert os.listdir(tmp_path / "out") == ["0"]
-    EarlierFiles(str(tmp_path / "out")).clear_other_jobs(["second"])
+    EarlierFiles(str(tmp_path / "out"), by_index=True).clear_other_jobs(["second"])
     assert (os.listdir(tmp_path / "out"), os.listdir(tmp_path / "out.earlier-1")) == ([], ["0"])

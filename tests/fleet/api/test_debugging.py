@@ -107,7 +107,13 @@ def test_a_retry_gives_every_result_whole_after_the_old_job_is_forgotten(team):
     assert (json.loads(text)["stdout"], "truncated" in json.loads(text)) == (whole, False)
     assert printed(logs(team, job, index=0)) == whole
     assert team.cli("results", job).text == f"{whole}yes\n{'x' * 5000}\n"
-    assert team.api("retry", job=job) == {"job": job, "state": "done", "reason": None, "items": 0}
+    assert team.api("retry", job=job) == {
+        "job": job,
+        "state": "done",
+        "reason": None,
+        "items": 0,
+        "stages": {},
+    }
 
 
 def test_a_repeated_retry_is_one_job_while_that_is_open(team):

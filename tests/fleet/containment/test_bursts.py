@@ -20,7 +20,8 @@ async def main():
     reading = asyncio.create_task(guard.run())
     argv, env = ["/bin/sh", "-c", "exec /bin/sleep 600"], {{"PADDING": "x" * 2000}}
     runners = [
-        guard.spawn(argv, env, None, [os.open(os.devnull, os.O_RDWR) for _ in range(4)]) for _ in range({SLOTS})
+        guard.spawn(argv, env, None, [os.open(os.devnull, os.O_RDWR) for _ in range(4)])
+        for _ in range({SLOTS})
     ]
     for runner, _ in runners:
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -78,6 +78,11 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     fleet.api("results", job=appended, wait=30, cursor=cursor, discard=cursor)
     fleet.api("close", job=appended)
     fleet.wait(appended)
+    first = fleet.submit(program="files", inputs=["a", "b"], scratch=True, after_any=[service])
+    fleet.api("cancel", job=first, index=1)
+    fleet.api("update", job=first, priority=1)
+    fleet.api("hold", job=first)
+    stage = fleet.submit(program="p", after_each=first)
     fleet.api("drain", member="gone", timeout=0)
     wait_until(lambda: fleet.members()["gone"]["slots"] == 0, "the member to be empty")
     fleet.daemons["gone"].stop()
@@ -87,6 +92,8 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
         "timed_out": timed_out,
         "unattended": unattended,
         "appended": appended,
+        "held": first,
+        "stage": stage,
     }
 
 

@@ -14,6 +14,8 @@ class BlackHoleProxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self._silenced = threading.Event()
+        # The size of each piece that the server has sent to a client.
+        self.downstream: list[int] = []
         self.url = f"nats://127.0.0.1:{self._listener.getsockname()[1]}"
 
     def __enter__(self) -> Self:
@@ -39,14 +41,15 @@ class BlackHoleProxy:
                 if (silenced := self._silenced).is_set():
                     continue
                 self._sockets.append(server := socket.create_connection(self._target))
-                for ends in ((client, server), (server, client)):
+                for ends in ((client, server, []), (server, client, self.downstream)):
                     threading.Thread(target=_forward, args=(*ends, silenced), daemon=True).start()
 
 
-def _forward(source: socket.socket, sink: socket.socket, silenced: threading.Event) -> None:
+def _forward(source: socket.socket, sink: socket.socket, sizes: list[int], silenced: threading.Event) -> None:
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while (data := source.recv(1 << 16)) and not silenced.is_set():
+            sizes.append(len(data))
             sink.sendall(data)
         if not silenced.is_set():
             sink.shutdown(socket.SHUT_WR)

@@ -127,6 +127,8 @@ def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, versio
     assert fleet.cli("results", jobs["files"]).stdout == bytes(600_000)
     fleet.cli("fetch", jobs["files"], "fetched")
     assert (fleet.folder / "fetched/0/out.txt").read_text() == "sent\n"
+    later = fleet.submit(command=["cat", "out.txt"], after_each=jobs["files"])
+    assert fleet.records(later)[0]["stdout"] == "sent\n"
     assert fleet.status(jobs["finished"])["state"] == "done-with-failures"
     assert fleet.status(fleet.submit(program="p", idempotency_key="kept"))["id"] == jobs["finished"]
     assert fleet.status(jobs["rejected"])["state"] == "rejected"
@@ -136,6 +138,9 @@ def test_a_store_of_every_version_so_far_opens_and_its_jobs_finish(fleet, versio
     if version >= 2:
         assert fleet.cli("results", jobs["long"]).stdout == b"y\n" * 550_000
         assert "its client is silent" in fleet.status(jobs["unattended"])["reason"]
+        held = fleet.status(jobs["held"])
+        assert (held["held"], held["priority"], held["failed"]) == (True, 1, 1)
+        assert f"wait for those of job {jobs['held']}" in fleet.api("explain", job=jobs["stage"])["reason"]
         with fleet.connect() as connection:
             ann = connection.request("meshd.from.ann.api.whoami", {})
             assert (ann["max_cpus"], ann["stored_bytes"] > 600_000) == (1, True)

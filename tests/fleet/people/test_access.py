@@ -42,6 +42,15 @@ RULES = {
     "attend": (OWNERS, {"jobs": ["WAITING"]}),
     "append": (OWNERS, {"job": "OPEN", "inputs": [1]}),
     "close": (OWNERS, {"job": "OPEN"}),
+    "files": (OWNERS, {"job": "FAILED"}),
+    "inputs": (OWNERS, {"job": "FAILED"}),
+    "find": (EVERYONE, {"name": SECRET[:-1], "user": "owner"}),
+    "submit after each": (OWNERS, JOB | {"after_each": "FAILED"}),
+    "submit to gather": (OWNERS, JOB | {"gather": "FAILED"}),
+    "terminal": (OWNERS, {"job": "TERMINAL"}),
+    "hold": (OWNERS, {"job": "NEW"}),
+    "release": (OWNERS, {"job": "NEW"}),
+    "update": (OWNERS, {"job": "WAITING", "max_parallel": 2}),
     "retry": (OWNERS, {"job": "FAILED"}),
     "cancel": (OWNERS, {"job": "NEW"}),
     "forget": (OWNERS, {"job": "NEW"}),
@@ -58,7 +67,7 @@ SUBJECTS = dict.fromkeys(
     (
         *("heartbeat.<member>", "busy.<member>", "inventory.<member>", "perf.<member>", "sized.<member>"),
         *("entered.<member>", "logins.held", "logins.all", "enter.<member>", "leader", "picks.<job>"),
-        *("lease.<member>", "size.<member>", "tail.<member>", "store.results.<token>"),
+        *("lease.<member>", "size.<member>", "tail.<member>", "terminal.<member>", "store.results.<token>"),
     ),
     (False, NOBODY),
 ) | {"submit": (True, NOBODY), "events.<job>": (False, OWNERS)}
@@ -80,6 +89,7 @@ def scene(any_lab):
         "job"
     ]
     named = {"FAILED": failed, "WAITING": waiting, "OBJECT": record["files"]["object"]}
+    named["TERMINAL"] = owner.api("submit", terminal={}, members=["absent"], **JOB)["job"]
     named["OPEN"] = owner.api("submit", open=True, **JOB)["job"]
     return SimpleNamespace(lab=any_lab, people=people, named=named, sent=sent, **people)
 
@@ -102,7 +112,9 @@ def test_each_verb_serves_only_those_whom_it_is_for(scene):
     for name, (_, body) in RULES.items():
         answers = {role: scene.people[role].ask(name.split()[0], **filled(scene, body)) for role in EVERYONE}
         codes = {role: each.get("error", {}).get("code") for role, each in answers.items()}
-        assert set(codes.values()) <= {"forbidden", "invalid" if name == "size" else None}, answers
+        assert set(codes.values()) <= {"forbidden", {"size": "invalid", "find": "unknown_job"}.get(name)}, (
+            answers
+        )
         assert SECRET not in json.dumps(answers["other"]), name
         served[name] = {role for role, code in codes.items() if code != "forbidden"}
     assert served == {name: allowed for name, (allowed, _) in RULES.items()}
@@ -123,6 +135,21 @@ def test_others_see_that_a_job_exists_and_whose_it_is(scene):
     seen = scene.other.api("status", job=scene.named["FAILED"])
     assert (seen["user"], seen["failed"], seen["program"], seen["name"]) == ("owner", 1, None, None)
     assert scene.admin.api("status", job=seen["id"])["name"] == SECRET
+
+
+def test_a_name_means_the_callers_own_job(scene):
+    assert scene.owner.api("find", name=SECRET)["user"] == "owner"
+    assert scene.other.ask("find", name=SECRET, user="owner")["error"]["code"] == "unknown_job"
+
+
+def test_only_an_administrator_releases_what_one_has_held_or_raises_a_priority(scene):
+    job = scene.owner.api("submit", members=["absent"], **JOB)["job"]
+    assert scene.admin.api("hold", job=job)["reason"] == "admin has held it"
+    scene.owner.api("hold", job=job)
+    assert scene.owner.ask("release", job=job)["error"]["code"] == "forbidden"
+    assert scene.owner.ask("update", job=job, priority=1)["error"]["code"] == "forbidden"
+    assert scene.admin.api("update", job=job, priority=1)["priority"] == 1
+    assert not scene.admin.api("release", job=job)["held"]
 
 
 def test_each_subject_carries_only_what_it_should(scene):

@@ -20,6 +20,13 @@ def test_a_jobs_env_cannot_widen_its_claim_and_no_claim_sees_no_device(solo):
     assert seen == ["1|unset\n", "|\n", "0|unset\n"]
 
 
+def test_a_shell_sees_the_device_that_it_claimed(solo):
+    assert (
+        "card <1>"
+        in solo.cli("shell", "--device", "a:rocm:1", stdin=b'echo "card <$ROCR_VISIBLE_DEVICES>"\n').text
+    )
+
+
 def test_a_warm_runner_serves_only_the_device_that_it_was_started_on(solo):
     first, other, again = holder(solo, 0), holder(solo, 1), holder(solo, 0)
     assert (first["cards"], other["cards"]) == ("0", "1")

@@ -80,7 +80,7 @@ def test_a_closed_pipe_ends_a_command_without_a_word(sandbox, planning):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["status", "seven"], "not a job id"),
+        (["status", "9" * 30], "not a job's id or name"),
         (["wait", "7", "--timeout", "soon"], "not a duration"),
         (["submit", "--array", "5-1", "true"], "ends before it starts"),
         (["submit", "--env", "SURELY_UNSET", "true"], "SURELY_UNSET is not set"),

@@ -9,11 +9,12 @@ import meshd
 
 MANUAL = (Path(__file__).parents[3] / "docs/python.md").read_text()
 CLIENT = {"local", "close", "submit", "map", "job", "jobs", "members", "cordon", "uncordon", "drain"}
-CLIENT |= {"current_jobs", "events", "store_use", "size_model", "put"}
+CLIENT |= {"current_jobs", "events", "store_use", "size_model", "put", "find_job"}
 CLIENT |= {"whoami", "token", "users", "add_user", "set_user", "remove_user"}
 BLOCKING = CLIENT | {"executor", "joblib_backend"}
 JOB = {"reason", "status", "wait", "cancel", "forget", "explain", "item", "retry", "endpoints", "logs"}
 JOB |= {"results", "fetch", "pages", "output", "record_json", "fetch_page", "log_pages", "append", "close"}
+JOB |= {"hold", "release", "update", "terminal", "input_pages", "live_logs"}
 
 
 @pytest.mark.parametrize(

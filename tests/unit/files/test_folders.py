@@ -7,9 +7,9 @@ import pytest
 from meshd.files.archive import ArchiveFile, pack, unpack
 from meshd.files.listing import Globs, listing_of
 from meshd.files.tree import Tree
-from meshd.member.scratch.sent_files import SentFolder
+from meshd.member.scratch.sent_files import Source
+from meshd.member.scratch.sent_folder import SentFolder
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.files import SentFile
 from meshd_protocol.job import parse_job
 from tests.fleet.files.trees import contents, plant
 
@@ -135,12 +135,12 @@ def test_globs_match_as_in_a_shell(tmp_path, patterns, expected):
 def test_a_folder_is_put_back_as_it_was_sent(tmp_path):
     files = {"data/same": b"1", "data/edited": b"2", "data/gone/file": b"3", "locked/file": b"4", "old": b"5"}
     sources = [packed(plant(tmp_path / "in", files)), b"new"]
-    send = [SentFile(path=".", sha256="0" * 64, archive=True), SentFile(path="old", sha256="1" * 64)]
+    send = [Source("", None, ()), Source("", None, ("old",), archive=False)]
     folder, sent = plant(tmp_path / "work", {}), SentFolder(send)
 
     def fill():
         with Tree.at(str(folder)) as tree:
-            sent.reset(tree)
+            sent.reset(tree, [])
             for number in (missing := sent.missing):
                 sent.copy_in(tree, number, opened(sources[number]))
         assert contents(folder) == files | {"old": b"new"}

@@ -66,7 +66,7 @@ def test_items_that_fail_everywhere_mark_nobody():
 
 def test_a_job_whose_every_item_fails_still_ends():
     rig = Rig({"a": 2, "b": 1})
-    job = rig.submit(count=200)
+    job = rig.submit(count=200, max_failures=200)
     run_out(rig, lambda *_: False)
     assert (rig.status(job).failed, len(rig.results)) == (200, 600)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshd.leader.handlers import admission
+from meshd.leader.handlers import retries
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError
 from tests.unit.leader.rig import Rig
@@ -12,8 +12,8 @@ A, B = "a" * 64, "b" * 64
 
 def document_for(rig, job, **options):
     ledger = rig.leader.state.ledger
-    admission.check_retriable(ledger.job(job))
-    return admission.retry_document(ledger, ledger.job(job), options)
+    retries.check_retriable(ledger.job(job))
+    return retries.retry_document(ledger, ledger.job(job), options)
 
 
 def admit(rig, document, earlier):
@@ -160,7 +160,7 @@ def test_an_open_job_cannot_be_retried():
 def test_a_chain_has_a_limit():
     rig = Rig({})
     job = cancelled(rig)
-    for _ in range(admission.LONGEST_CHAIN):
+    for _ in range(retries.LONGEST_CHAIN):
         rig.ask("cancel", job=(job := retry(rig, job)))
     with pytest.raises(MeshdError, match="limit of 100"):
         retry(rig, job)

@@ -4,7 +4,7 @@ from meshd.scheduling.backlog import Backlog
 def backlog_of(*jobs):
     backlog = Backlog()
     for job, priority, user in jobs:
-        backlog.add(job, priority, user, job % 2)
+        backlog.add((job, 0, job), priority, user, job % 2)
     return backlog
 
 
@@ -18,7 +18,7 @@ def test_a_users_jobs_go_oldest_first_even_after_one_returns():
     backlog = backlog_of((1, 0, "ann"), (2, 0, "ann"), (3, 0, "ann"), (2, 0, "ann"))
     backlog.discard(1)
     assert list(backlog.in_order(0)) == [2, 3]
-    backlog.add(1, 0, "ann", 1)
+    backlog.add((1, 0, 1), 0, "ann", 1)
     assert list(backlog.in_order(0)) == [1, 2, 3]
 
 

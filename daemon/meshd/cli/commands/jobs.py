@@ -1,4 +1,4 @@
-"""The commands that inspect, follow and end jobs."""
+"""The commands that inspect and follow jobs."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ from meshd_protocol.errors import invalid
 @options.index_argument
 @options.json_option
 @options.fleet_options
-def status(job: int, index: int | None, as_json: bool) -> None:
+def status(job: int | str, index: int | None, as_json: bool) -> None:
     """Show where a job stands, or each run of one item."""
     from meshd_protocol.answers import JobStatus
 
@@ -40,10 +40,10 @@ def status(job: int, index: int | None, as_json: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one entry a line, with the two streams apart.")
 @options.fleet_options
 def logs(
-    job: int, index: int | None, attempt: int | None, rank: int | None, follow: bool, as_json: bool
+    job: int | str, index: int | None, attempt: int | None, rank: int | None, follow: bool, as_json: bool
 ) -> None:
     """Print what a job's items, or one of them, wrote to stdout and stderr."""
-    from meshd.cli.render.outputs import LogPrinter
+    from meshd.cli.render.logs import LogPrinter
     from meshd_protocol.results import with_text
 
     with options.connect() as client:
@@ -81,7 +81,7 @@ def jobs(as_json: bool) -> None:
 @options.job_argument
 @options.json_option
 @options.fleet_options
-def explain(job: int, as_json: bool) -> None:
+def explain(job: int | str, as_json: bool) -> None:
     """Show each member's pick for a job, and why it waits."""
     with options.connect() as client:
         answer = client.job(job).explain()
@@ -101,7 +101,7 @@ def explain(job: int, as_json: bool) -> None:
 )
 @options.json_option
 @options.fleet_options
-def wait(job: int, timeout: float | None, as_json: bool) -> ExitCode:
+def wait(job: int | str, timeout: float | None, as_json: bool) -> ExitCode:
     """Wait for a job to end. Exit 0 only if it is done."""
     with options.connect() as client:
         handle = client.job(job)
@@ -115,7 +115,7 @@ def wait(job: int, timeout: float | None, as_json: bool) -> ExitCode:
     if final.state != "done":
         say(outcome_line(final))
     if final.failed and not final.service:
-        say(f"to see why: {options.command_line('results', job, '--failed')}")
+        say(f"to see why: {options.command_line('results', final.id, '--failed')}")
     return ExitCode.OK if final.state == "done" else ExitCode.JOB_FAILED
 
 
@@ -123,14 +123,15 @@ def wait(job: int, timeout: float | None, as_json: bool) -> ExitCode:
 @options.job_argument
 @click.option("--failed", is_flag=True, help="Only the items that failed.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
+@click.option("--tag", is_flag=True, help="Begin each line with its item's input and a tab.")
 @click.option("--json", "as_json", is_flag=True, help="Print one result record a line.")
 @options.fleet_options
-def results(job: int, failed: bool, follow: bool, as_json: bool) -> ExitCode:
+def results(job: int | str, failed: bool, follow: bool, tag: bool, as_json: bool) -> ExitCode:
     """Print a job's outputs or values in item order."""
     from meshd.cli.render.outputs import ResultPrinter
 
     bar = ProgressBar(wanted=follow)
-    printer = ResultPrinter(bar, as_json=as_json)
+    printer = ResultPrinter(bar, as_json=as_json, tag=tag)
     shown = None
     with options.connect(bar.say) as client, bar:
         handle = client.job(job)
@@ -150,18 +151,7 @@ def results(job: int, failed: bool, follow: bool, as_json: bool) -> ExitCode:
 @click.command()
 @options.job_argument
 @options.fleet_options
-def cancel(job: int) -> None:
-    """Stop a job. Its results so far are kept."""
-    with options.connect() as client:
-        now = client.job(job).cancel()
-    if now.state not in ("cancelling", "cancelled"):
-        say(f"job {job} had ended already: {now.state}")
-
-
-@click.command()
-@options.job_argument
-@options.fleet_options
-def forget(job: int) -> None:
+def forget(job: int | str) -> None:
     """Delete a job that has ended, with its results."""
     with options.connect() as client:
         client.job(job).forget()
@@ -172,21 +162,24 @@ def forget(job: int) -> None:
 @click.argument("folder", metavar="DIR", type=click.Path())
 @click.option("--failed", is_flag=True, help="Those that the failed items left, in their last attempt.")
 @click.option("--follow", is_flag=True, help="Keep fetching until the job ends.")
+@click.option("--flat", is_flag=True, help="Write all of them to DIR itself.")
 @click.option("--checkpoint", is_flag=True, help="The latest checkpoints, in place of collected files.")
 @options.json_option
 @options.fleet_options
-def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, as_json: bool) -> None:
-    """Write a job's collected files to DIR/INDEX/."""
+def fetch(
+    job: int | str, folder: str, failed: bool, follow: bool, flat: bool, checkpoint: bool, as_json: bool
+) -> None:
+    """Write a job's collected files to DIR/INDEX/, or to a DIR such as 'out/{sample}'."""
     if checkpoint:
-        if failed or follow:
-            raise invalid("--checkpoint cannot be combined with --failed or --follow")
+        if failed or follow or flat:
+            raise invalid("--checkpoint cannot be combined with --failed, --follow or --flat")
         _fetch_checkpoints(job, folder, as_json=as_json)
         return
     bar, count = ProgressBar(wanted=follow), 0
     with options.connect(bar.say) as client, bar:
         handle = client.job(job)
         for page in handle.pages(failed=failed, follow=follow):
-            count += handle.fetch_page(page, folder, failed=failed)
+            count += handle.fetch_page(page, folder, failed=failed, flat=flat)
             bar.show(page.status)
     if as_json:
         print_json({"job": page.status.id, "state": page.status.state, "files": count})
@@ -199,9 +192,10 @@ def fetch(job: int, folder: str, failed: bool, follow: bool, checkpoint: bool, a
         bar.say(outcome_line(page.status, suggest_follow=True))
 
 
-def _fetch_checkpoints(job: int, folder: str, *, as_json: bool) -> None:
+def _fetch_checkpoints(job: int | str, folder: str, *, as_json: bool) -> None:
     with options.connect() as client:
-        count, status = client.job(job).fetch(folder, checkpoint=True), client.job(job).status()
+        handle = client.job(job)
+        count, status = handle.fetch(folder, checkpoint=True), handle.status()
     if as_json:
         print_json({"job": status.id, "state": status.state, "files": count})
     elif count:
@@ -218,7 +212,7 @@ def _fetch_checkpoints(job: int, folder: str, *, as_json: bool) -> None:
 )
 @options.json_option
 @options.fleet_options
-def endpoints(job: int, wait: bool, timeout: float | None, as_json: bool) -> ExitCode:
+def endpoints(job: int | str, wait: bool, timeout: float | None, as_json: bool) -> ExitCode:
     """Print the URLs of a service's ready replicas."""
     if timeout is not None and not wait:
         raise invalid("--timeout goes with --wait")

@@ -29,7 +29,9 @@ def print_jobs(every: list["JobStatus"]) -> None:
     for job in every:
         counts = (None if job.service else f"{job.succeeded}/{job.total}", job.failed, job.running)
         submitted = _local_time(job.submitted_at)
-        rows.append((job.id, job.state, *counts, job.user, submitted, job.name or job.program))
+        rows.append(
+            (job.id, "held" if job.held else job.state, *counts, job.user, submitted, job.name or job.program)
+        )
     print_table(rows)
 
 
@@ -51,6 +53,7 @@ def print_job(now: "JobStatus") -> None:
         )
         or None,
         "priority": now.priority or None,
+        "max parallel": now.max_parallel,
         "submitted": _local_time(now.submitted_at),
         "elapsed": format_duration(now.seconds),
         "replicas" if now.service else "items": counts,

@@ -2,7 +2,6 @@
 
 A job's id is its sequence in the submissions stream, to which any client may append. `submit` and `retry`
 only check a job and append it. Every message of the stream is then admitted or rejected, in order.
-A retry is a new job with the same items, which begins with the old job's successes.
 """
 
 from collections import deque
@@ -11,10 +10,18 @@ from functools import lru_cache
 from typing import Any
 
 from meshd.leader.events import ReadyForSubmission, StoreInputs, StoreSubmission, SubmissionRead, checksum
+from meshd.leader.handlers import pipelines
 from meshd.leader.handlers.access import check_caller
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until, catch_up_with_submissions
+from meshd.leader.handlers.retries import (
+    check_retriable,
+    linked_to_retried,
+    retry_document,
+    retry_reference,
+    retry_under_way,
+)
 from meshd.leader.handlers.status import Announcer, StatusReader
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import Ledger
@@ -37,19 +44,6 @@ _RETRY_SECONDS = 0.1
 _REPEAT_SECONDS = 120
 # Begins the key that stands for a message id, to tell it from an idempotency key.
 _MESSAGE_KEY = "\0message "
-# Every grant names the whole lineage.
-LONGEST_CHAIN = 100
-_ITEM_FIELDS = ("count", "array", "inputs", "upload", "replicas", "open")
-_PROGRAM_FIELDS = {
-    "program": {"args"},
-    "command": {"stdin"},
-    "function": {"python", "batch", "pickled", "objects"},
-    "model": {"args"},
-}
-_ENVIRONMENT_FIELDS = ("environment", "requirements", "modules")
-_MERGED_BY_KEY = ("needs", "env", "model")
-_SIZED_FROM = {"engine", "path", "context"}
-_MODEL_OPTIONS = {*_SIZED_FROM, "cpu_offload", "distributed", "utilization"}
 
 
 @dataclass(eq=False)
@@ -70,31 +64,76 @@ class Admission:
 
     def submit(self, data: bytes, message_id: str | None, caller: str | None) -> Procedure[dict[str, Any]]:
         submission = StoreSubmission(data, message_id, None, caller)
+        if (_parse(data).earlier_stage or 0) > self._state.ledger.submissions_seq:
+            yield from catch_up_with_submissions(self._state)
         job = yield from self._store(self._document_of(submission), submission, [])
         return self._receipt(job, caller).model_dump()
 
     def retry(
         self, request: api.RetryRequest, message_id: str | None, caller: str | None
     ) -> Procedure[dict[str, Any]]:
-        ledger = self._state.ledger
+        state, ledger = self._state, self._state.ledger
         yield Until(lambda: not self._retrying)
         self._retrying = True
         try:
-            yield from catch_up_with_submissions(self._state)
+            yield from catch_up_with_submissions(state)
             record = ledger.known_job(request.job)
-            check_retriable(record)
-            items = record.admitted.total - len(record.settled) + len(record.failed)
-            document = self._state.people.stamped(caller, retry_document(ledger, record, request.options))
-            job = retry_under_way(ledger, record, document) if items else record.admitted.job
-            if job is None:
-                submission = StoreSubmission(document.packed(), message_id, retry_reference(record), caller)
-                job = yield from self._store(document, submission, _uploaders(record, document))
-                made = ledger.job(job)
-                if made and not made.admitted.rejected and record.admitted.token not in made.admitted.lineage:
-                    raise invalid(f"idempotency_key: job {job} has it, and is no retry of job {request.job}")
+            if pipelines.retries_as_stage(record, caller):
+                record = pipelines.latest(ledger, record)
+                retrying = self._retry_stages(record, request, message_id, caller)
+                items, made = record.admitted.total - len(record.succeeded), (yield from retrying)
+            else:
+                options = request.stages.get(record.admitted.job, {}) | request.options
+                job = yield from self._retry(record, options, message_id, caller)
+                items, made = record.admitted.total - len(record.succeeded), {record.admitted.job: job}
         finally:
             self._retrying = False
-        return Retried(items=items, **dict(self._receipt(job, caller))).model_dump()
+        job = made.pop(record.admitted.job, record.admitted.job)
+        return Retried(items=items, stages=made, **dict(self._receipt(job, caller))).model_dump()
+
+    def _retry(
+        self, record: JobRecord, options: dict[str, Any], message_id: str | None, caller: str | None
+    ) -> Procedure[int]:
+        """Returns the id of the retry, or of the job itself if all of it has succeeded."""
+        ledger = self._state.ledger
+        check_retriable(record)
+        document = self._state.people.stamped(caller, retry_document(ledger, record, options))
+        if len(record.succeeded) == record.admitted.total:
+            return record.admitted.job
+        if (job := retry_under_way(ledger, record, document)) is None:
+            submission = StoreSubmission(document.packed(), message_id, retry_reference(record), caller)
+            job = yield from self._store(document, submission, _uploaders(record, document))
+            made = ledger.job(job)
+            if made and not made.admitted.rejected and record.admitted.token not in made.tokens:
+                raise invalid(
+                    f"idempotency_key: job {job} has it, and is no retry of job {record.admitted.job}"
+                )
+        return job
+
+    def _retry_stages(
+        self, record: JobRecord, request: api.RetryRequest, message_id: str | None, caller: str | None
+    ) -> Procedure[dict[int, int]]:
+        """Retries a stage with the others that need it. A repeated request makes only what is missing."""
+        ledger, made = self._state.ledger, {}
+        key, changes = request.options.get("idempotency_key"), request.options.keys() - {"idempotency_key"}
+        if record.final:
+            # Nothing is to run if the options are wrong.
+            check_retriable(record)
+            retry_document(ledger, record, request.stages.get(record.admitted.job, {}) | request.options)
+        elif record.admitted.job == request.job or (changes and key != record.document.idempotency_key):
+            # It has not ended. A retry that is under way will do for an older job, but cannot take changes.
+            check_retriable(record)
+        for stage in pipelines.stages_to_retry(ledger, record):
+            job, named = stage.admitted.job, record.admitted.token in stage.tokens
+            if stage.final:
+                own_key = key and {"idempotency_key": f"{str(key)[:150]} {stage.tokens[-1]}"}
+                options = request.stages.get(job, {}) | (request.options if named else own_key or {})
+                own_id = message_id and f"{stage.tokens[-1]}-{message_id}"[:200]
+                new = yield from self._retry(stage, options, own_id, caller)
+                self._receipt(new, caller)
+                if new != job:
+                    made[job] = new
+        return made
 
     def on_submission(self, submission: SubmissionRead) -> None:
         self._submissions.append(submission)
@@ -107,7 +146,13 @@ class Admission:
         document = self._state.people.stamped(submission.caller, _parse(submission.data))
         # A retry names the token that its job's inputs are stored under already.
         if document.upload and not submission.retry_of:
-            return document.model_copy(update={"upload": inputs_token(submission.caller, document.upload)})
+            document = document.model_copy(
+                update={"upload": inputs_token(submission.caller, document.upload)}
+            )
+        if document.earlier_stage:
+            earlier = pipelines.earlier_stage_of(self._state, document, submission.caller)
+            if document.after_each and not submission.retry_of:
+                return pipelines.with_items_of(earlier.document, document)
         return document
 
     def _store(
@@ -171,8 +216,8 @@ class Admission:
         if document.inputs and len(packed := codec.pack(document.inputs)) > _MAX_INLINE_BYTES:
             pieces, inputs_size = list(chunks.cut(document.inputs)), len(packed)
             stored = {"inputs": None, "upload": (yield StoreInputs(pieces))}
-        found = yield from self._objects.check_uploads(document, uploaders)
-        self._objects.on_job_arrived([*found.sizes, *filter(None, [document.upload])])
+        found = yield from self._objects.check_uploads(document, uploaders, own_files=True)
+        self._objects.on_job_arrived([*found.sizes, *found.own_files, *filter(None, [document.upload])])
         bounds, sizes = found.bounds, found.sizes.copy()
         if stored:
             document, bounds = document.model_copy(update=stored), [0, *(each.stop for each in pieces)]
@@ -185,6 +230,7 @@ class Admission:
             "chunks": bounds,
             "sent": sorted(found.sizes),
             "sizes": sizes if bare.owner else {},
+            "own_files": found.own_files,
             "uploaders": uploaders,
             "key": _key(document) or _message_key(submission),
         }
@@ -218,6 +264,11 @@ class Admission:
                 check_caller(state, admitted.owner or None)
                 self._check_room(admitted.owner or None, document := unpacked_job(admitted.spec))
                 self._check_dependencies(document, admitted.job)
+                if document.earlier_stage:
+                    earlier = pipelines.earlier_stage_of(state, document, admitted.owner or None)
+                    if earlier.admitted.job >= admitted.job:
+                        raise invalid("the store was rolled back past the job whose files it takes")
+                    admitted = admitted.model_copy(update={"earlier_stage": earlier.admitted.job})
         except MeshdError as error:
             admitted = bare.model_copy(update={"rejected": error.message})
         state.journal.record(admitted)
@@ -228,7 +279,7 @@ class Admission:
             self._retention.expire()
         else:
             job = self._jobs.open(state.ledger.open[admitted.job], inherited=False)
-            self._objects.on_claimed(admitted.owner, admitted.sizes)
+            self._objects.on_claimed(admitted.owner, [*admitted.sizes, *admitted.own_files])
             who = {"job": job.id, "user": job.record.user}
             state.journal.log("info", "job admitted", **who, program=job.document.label, items=admitted.total)
 
@@ -292,121 +343,3 @@ def _repeated_job(ledger: Ledger, admitted: Admitted) -> int | None:
         return None
     age = admitted.submitted_at - ledger.known_job(first).admitted.submitted_at
     return None if admitted.key.startswith(_MESSAGE_KEY) and age > _REPEAT_SECONDS else first
-
-
-def check_retriable(record: JobRecord) -> None:
-    job = record.admitted.job
-    if not record.final:
-        raise MeshdError(ErrorCode.NOT_FINAL, f"job {job} has not ended; wait for it, or cancel it first")
-    if record.admitted.rejected:
-        raise invalid(f"job {job} was rejected, so it has no items to retry: {record.admitted.rejected}")
-    if record.document.open:
-        raise invalid(f"job {job} was open, and cannot be retried; append its failed inputs to another")
-    if record.emptied and record.outcome is not JobState.DONE:
-        raise invalid(f"the inputs and results of job {job} have been deleted; submit it anew")
-    if len(record.admitted.lineage) >= LONGEST_CHAIN:
-        raise over_limit(f"job {job} ends a chain of retries at the limit of {LONGEST_CHAIN}; submit it anew")
-
-
-def retry_document(ledger: Ledger, record: JobRecord, options: dict[str, Any]) -> JobDocument:
-    """The old job's document with the options applied. None puts a field back to its default."""
-    fields = codec.unpack(record.admitted.spec)
-    for name in _ITEM_FIELDS:
-        if options.get(name, fields.get(name)) != fields.get(name):
-            raise invalid(f"{name} would change the items, and a retry keeps them; submit a new job")
-    for name in ("idempotency_key", "runner_key", "attached", "after", "after_any"):
-        fields.pop(name, None)
-    if "after" not in options and "after_any" not in options:
-        fields |= _dependencies(ledger, record)
-    document = parse_job(_changed(fields, options))
-    if document.service != record.document.service:
-        raise invalid("model would change the items, and a retry keeps them; submit a new job")
-    return document
-
-
-def retry_under_way(ledger: Ledger, record: JobRecord, document: JobDocument) -> int | None:
-    """The open job that an earlier copy of this request made."""
-    retry = ledger.open.get(record.retried_as or 0)
-    if retry and record.admitted.token in retry.admitted.lineage and retry.admitted.spec == document.packed():
-        return retry.admitted.job
-    return None
-
-
-def retry_reference(record: JobRecord) -> str:
-    return f"{record.admitted.job}.{record.admitted.token}"
-
-
-def linked_to_retried(record: JobRecord, admitted: Admitted) -> Admitted:
-    if len(record.admitted.lineage) >= LONGEST_CHAIN or record.appended or not _same_items(record, admitted):
-        raise invalid(f"it is not a retry that job {record.admitted.job} can have")
-    kept = {token: size for token, size in record.sizes.items() if token in (*record.tokens, admitted.upload)}
-    sizes = admitted.sizes | kept if admitted.owner else {}
-    return admitted.model_copy(
-        update={"retry_of": record.admitted.job, "lineage": list(record.tokens), "sizes": sizes}
-    )
-
-
-def _same_items(record: JobRecord, admitted: Admitted) -> bool:
-    old, new = codec.unpack(record.admitted.spec), codec.unpack(admitted.spec)
-    # Packed, since NaN is not equal to itself.
-    same = (codec.pack(old.get(name)) == codec.pack(new.get(name)) for name in _ITEM_FIELDS)
-    return admitted.total == record.admitted.total and all(same)
-
-
-def _changed(fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    options = dict(options)
-    old = next(name for name in _PROGRAM_FIELDS if name in fields)
-    new = [name for name in _PROGRAM_FIELDS if options.get(name) is not None]
-    if new == ["command"] and "args" in _PROGRAM_FIELDS[old] and "args" not in options:
-        # What follows `--` on a command line.
-        options["args"] = options.pop("command")
-    elif new and old not in new:
-        fields = {name: value for name, value in fields.items() if name not in {old, *_PROGRAM_FIELDS[old]}}
-    if new:
-        fields = {name: value for name, value in fields.items() if name not in ("code", "callable")}
-    if options.get("python") or {"program", "model"} & {*new}:
-        fields = {name: value for name, value in fields.items() if name not in _ENVIRONMENT_FIELDS}
-    elif options.get("requirements") is not None:
-        fields.pop("python", None)
-    if new or "cwd" in options:
-        options.setdefault("cwd_optional", None)
-    model = options.get("model")
-    if isinstance(model, dict) and model.keys() & _SIZED_FROM and "path" in fields.get("model", ()):
-        # The old figures were read for another model, so a member has to read them anew.
-        kept = {name: each for name, each in fields["model"].items() if name in _MODEL_OPTIONS}
-        fields = fields | {"model": kept}
-    for name in _MERGED_BY_KEY:
-        if isinstance(options.get(name), dict):
-            options[name] = _without_none(fields.get(name, {}) | options[name])
-    if isinstance(sent := options.get("send"), list):
-        paths = [each.get("path") for each in sent if isinstance(each, dict) and not each.get("archive")]
-        options["send"] = [each for each in fields.get("send", []) if each["path"] not in paths] + sent
-    return _without_none(fields | options)
-
-
-def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _dependencies(ledger: Ledger, record: JobRecord) -> dict[str, list[int]]:
-    """A later stage waits for the retries of the stages before it."""
-    after = [latest for job in record.document.after if (latest := _latest(ledger, job))]
-    after_any = [latest for job in record.document.after_any if (latest := _latest(ledger, job))]
-    for each in after:
-        if each.final and each.outcome is not JobState.DONE:
-            job = each.admitted.job
-            raise invalid(
-                f"job {record.admitted.job} comes after job {job}, which ended {each.outcome}; "
-                f"retry job {job} first, or give after_any to run all the same"
-            )
-    stages = {"after": after, "after_any": after_any}
-    return {name: [each.admitted.job for each in jobs if not each.final] for name, jobs in stages.items()}
-
-
-def _latest(ledger: Ledger, job: int) -> JobRecord | None:
-    """None when it was forgotten, and with it how the stage ended."""
-    record = ledger.job(job)
-    while record and record.retried_as:
-        retry = ledger.job(record.retried_as)
-        record = retry if retry and record.admitted.token in retry.admitted.lineage else None
-    return record

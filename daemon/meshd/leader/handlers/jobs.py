@@ -15,8 +15,8 @@ from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.filter import Outlook, outlook
 from meshd_protocol.answers import Attended
 from meshd_protocol.job import JobState
-from meshd_protocol.journal import Attendance, Ended, Stopped
-from meshd_protocol.ranges import NOTHING
+from meshd_protocol.journal import Attendance, Dropped, Ended, Stopped
+from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
 from meshd_protocol.units import format_size
 
@@ -63,6 +63,7 @@ class JobHandler:
         if job.held_back:
             due = state.now + timings.lease + timings.margin
             state.timers.set(due, partial(state.jobs.stop_holding_back, job), Timer.OVERLAP_HOLD, job.id)
+        state.jobs.wake_followers(record)
         if not job.started:
             state.jobs.block_on_dependencies(job)
             for job_id in document.after:
@@ -100,6 +101,9 @@ class JobHandler:
         """Moves a job on after a change: to its end, or into or out of the queue."""
         record = job.record
         self._workloads[job].review()
+        self._state.jobs.wake_followers(record)
+        if record.earlier_stage and record.outcome is None:
+            self._end_if_held_up(job)
         complete = (record.settled.bounds == (0, record.total) or not record.total) and not record.takes_items
         if record.outcome is None and complete and not job.blockers and not _too_many_failures(job):
             self.end(job, JobState.DONE_WITH_FAILURES if record.failed else JobState.DONE)
@@ -113,16 +117,28 @@ class JobHandler:
             if job.entry:
                 self._folders.on_queued(job)
 
-    def stop(self, job: OpenJob, outcome: JobState, reason: str | None = None) -> None:
+    def stop(
+        self, job: OpenJob, outcome: JobState, reason: str | None = None, *, held_up: bool = False
+    ) -> None:
         """Revokes the job's leases. It ends with `outcome` once its members have stopped them."""
         state = self._state
         if job.record.outcome is None:
-            state.journal.record(Stopped(job=job.id, state=outcome, reason=reason))
+            state.journal.record(Stopped(job=job.id, state=outcome, reason=reason, held_up=held_up))
             for lease in job.leases.values():
                 state.leases.revoke(lease)
                 # One that was revoked before may be waiting for room in the store.
                 state.orders.notify(lease.member)
             state.agenda.ask_for_review(job)
+
+    def drop(self, job: OpenJob, items: Ranges, why: str, *, held_up: bool = False) -> None:
+        """Fails unsettled items without a run, and stops those of them that are running."""
+        state = self._state
+        state.journal.record(Dropped(job=job.id, items=items, why=why, held_up=held_up))
+        state.leases.drop_settled(job, items)
+        for lease in job.leases.values():
+            if lease.items & items:
+                state.leases.revoke(lease)
+        state.agenda.ask_for_review(job)
 
     def end(self, job: OpenJob, outcome: JobState, reason: str | None = None) -> None:
         """Records the job's final state, and takes it out of every table."""
@@ -134,6 +150,7 @@ class JobHandler:
         state.queue.remove(job)
         state.eligibility.remove(job)
         dependents = state.jobs.remove(job)
+        state.jobs.wake_followers(record)
         for timer in (Timer.DEADLINE, Timer.OVERLAP_HOLD, Timer.CLIENT):
             state.timers.cancel(timer, job.id)
         counts = {"succeeded": len(record.settled) - len(record.failed), "failed": len(record.failed)}
@@ -175,6 +192,8 @@ class JobHandler:
         if since is None:
             due = state.now + timings.client_silence * (1 - 1 / _CLIENT_REPORTS)
             action = partial(self._note_client, job, present=False)
+            if job.document.terminal:
+                action = partial(self.stop, job, JobState.CANCELLED, "its terminal's client went silent")
         else:
             due = state.journal.local_time(since + timings.client_patience)
             action = partial(self.stop, job, JobState.CANCELLED, "its client went silent and did not return")
@@ -189,6 +208,26 @@ class JobHandler:
         if earlier.outcome is not JobState.DONE:
             why = f"it comes after job {earlier_id}, which ended {earlier.outcome}"
             self.stop(job, JobState.CANCELLED, why)
+
+    def _end_if_held_up(self, job: OpenJob) -> None:
+        """Gives up what an earlier stage has left undone, last of all. Until then a retry of it may come."""
+        assert job.record.earlier_stage is not None
+        earlier, earlier_id = self._state.ledger.earlier_stage(job.record), job.record.earlier_stage[0]
+        if earlier is None:
+            self.stop(job, JobState.FAILED, f"the files of job {earlier_id}, which it takes, are gone")
+            return
+        left, each = job.record.unsettled, job.document.after_each
+        if (
+            not (earlier.final and left)
+            or earlier.outcome is JobState.DONE
+            or (each and left & earlier.succeeded)
+        ):
+            return
+        if each and earlier.outcome is JobState.DONE_WITH_FAILURES:
+            self.drop(job, left, f"it did not succeed in job {earlier_id}", held_up=True)
+        else:
+            why = f"it comes after job {earlier_id}, which ended {earlier.outcome}"
+            self.stop(job, JobState.CANCELLED, why, held_up=True)
 
     def _is_stopping(self, job: OpenJob) -> bool:
         # An expiring lease cannot be stopped from here, and its items will never be moved.
@@ -234,4 +273,6 @@ class JobHandler:
 
 def _too_many_failures(job: OpenJob) -> bool:
     limit = job.document.max_failures
-    return limit is not None and len(job.record.failed) > limit
+    if limit is None:
+        return False
+    return len(job.record.failed) - sum(len(each.items) for each in job.record.dropped) > limit

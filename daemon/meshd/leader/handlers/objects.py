@@ -9,14 +9,14 @@ comes too late is refused with `unknown_upload`, and is never admitted without i
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, filterfalse, islice
+from itertools import chain, filterfalse, islice, repeat
 from typing import Any
 
 from cachetools import TTLCache
 
-from meshd.leader.events import BeginUpload, FindUploads, ListStore, Purge, UploadEnded
+from meshd.leader.events import BeginUpload, FindUploads, ListStore, Purge, ReadOwnFiles, UploadEnded
 from meshd.leader.handlers.procedures import (
     Procedure,
     Procedures,
@@ -28,7 +28,7 @@ from meshd.leader.handlers.procedures import (
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.state.agenda import Timer
 from meshd.leader.state.leader_state import LeaderState
-from meshd_protocol import chunks
+from meshd_protocol import chunks, limits
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
 from meshd_protocol.job import JobDocument
 from meshd_protocol.journal import Emptied, Fetched, Forgotten, Pulse
@@ -51,6 +51,8 @@ class FoundUploads:
     sizes: dict[str, int]
     # Where the chunks of its inputs begin and end.
     bounds: list[int]
+    # By token, the size of each that only its `send_each` names.
+    own_files: dict[str, int] = field(default_factory=dict)
 
 
 class ObjectLifetime:
@@ -93,12 +95,27 @@ class ObjectLifetime:
             self._answered.append(upload.message_id)
         self._promises[upload.token] = self._promises.get(upload.token, 0) + new_job
 
-    def check_uploads(self, document: JobDocument, uploaders: Sequence[str]) -> Procedure[FoundUploads]:
+    def check_uploads(
+        self, document: JobDocument, uploaders: Sequence[str], *, own_files: bool = False
+    ) -> Procedure[FoundUploads]:
         """Raises unless the store has all that the document names, as its own person's or an uploader's.
 
-        The check holds until the caller's next `yield`.
+        With `own_files`, that includes what its `send_each` lists. The check holds until the next `yield`.
         """
-        return (yield from self._find(document.contents, [document.person, *uploaders], document.upload))
+        people, places = [document.person, *uploaders], document.contents
+        found = yield from self._find(places, people, document.upload)
+        if not (own_files and document.send_each):
+            return found
+        token = next(filter(found.sizes.__contains__, map(content_token, people, repeat(document.send_each))))
+        if found.sizes[token] > limits.OWN_FILES_BYTES:
+            raise over_limit(f"send_each: it is over the limit of {format_size(limits.OWN_FILES_BYTES)}")
+        listed: dict[str, str] = yield ReadOwnFiles(token, found.sizes[token])
+        if len(listed) > limits.OWN_FILES:
+            raise over_limit(f"send_each: it names more than the limit of {limits.OWN_FILES:,} contents")
+        every = yield from self._find(listed | places, people, document.upload)
+        return replace(
+            found, own_files={each: size for each, size in every.sizes.items() if each not in found.sizes}
+        )
 
     def check_contents(
         self, places: dict[str, str], people: Sequence[str | None]
@@ -232,6 +249,14 @@ class Retention:
         self._objects = objects
         # Jobs whose results have been read since the last record of that.
         self._delivered: dict[int, None] = {}
+
+    def check_unneeded(self, record: JobRecord) -> None:
+        job = record.admitted.job
+        if not record.final:
+            raise MeshdError(ErrorCode.NOT_FINAL, f"job {job} has not ended; cancel it first")
+        if followers := self._state.ledger.followers(record):
+            why = f"job {followers[0]} takes the files of job {job}, and has not ended"
+            raise MeshdError(ErrorCode.NOT_FINAL, f"{why}; wait for it, or cancel it")
 
     def forget(self, record: JobRecord) -> None:
         self._state.journal.record(Forgotten(job=record.admitted.job))

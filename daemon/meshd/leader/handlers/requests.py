@@ -6,24 +6,25 @@ from functools import partial
 from typing import Any
 
 from meshd.leader.events import Answer, Asked, BeginUpload, ObjectsPlan, Reply, Submit
+from meshd.leader.handlers import pipelines
 from meshd.leader.handlers.access import check_caller, check_request
-from meshd.leader.handlers.admission import Admission, check_retriable
+from meshd.leader.handlers.admission import Admission
 from meshd.leader.handlers.appends import AppendHandler
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, catch_up_with_submissions
-from meshd.leader.handlers.results import plan_page, plan_record, plan_runs, undelivered
+from meshd.leader.handlers.results import plan_inputs, plan_page, plan_record, plan_runs, undelivered
 from meshd.leader.handlers.sizing import ModelSizer
 from meshd.leader.handlers.status import StatusReader, describe
+from meshd.leader.handlers.steering import SteeringHandler
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.state.agenda import Timer
 from meshd.leader.state.leader_state import LeaderState
 from meshd_protocol import api
-from meshd_protocol.answers import Forgot, JobCode
+from meshd_protocol.answers import Forgot
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
-from meshd_protocol.job import JobState
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class RequestHandler:
     def __post_init__(self) -> None:
         # By job and ticket.
         self._parked: dict[int, dict[int, api.JobRequest]] = {}
+        self._steering = SteeringHandler(self._state, self._jobs)
         self._due: dict[int, api.Request] = {}
         # By ticket, the caller of each request that is parked or due.
         self._callers: dict[int, str | None] = {}
@@ -168,7 +170,9 @@ class RequestHandler:
         """Whether the answer needs no proof that this leader still leads, as with an ended job's results."""
         if isinstance(request, api.ResultsRequest | api.WaitRequest):
             return self._state.ledger.known_job(request.job).final
-        return isinstance(request, api.AttendRequest | api.CheckpointsRequest)
+        return isinstance(
+            request, api.AttendRequest | api.CheckpointsRequest | api.FilesRequest | api.TerminalRequest
+        )
 
     def _wait_or_zero(self, request: api.JobRequest) -> float:
         """Like `_wait_of`. A request that cannot be judged is answered at once, and meets its error there."""
@@ -192,16 +196,10 @@ class RequestHandler:
         """Makes the change that a request asks for, if any."""
         state = self._state
         match request:
-            case api.CancelRequest():
-                if job := state.jobs.find(state.ledger.known_job(request.job).admitted.job):
-                    if not job.record.outcome:
-                        state.journal.log("info", "job cancelled", job=job.id, user=caller)
-                    other = caller and caller not in job.record.readers
-                    self._jobs.stop(job, JobState.CANCELLED, f"{caller} cancelled it" if other else None)
+            case api.CancelRequest() | api.HoldRequest() | api.ReleaseRequest() | api.UpdateRequest():
+                self._steering.steer(request, caller)
             case api.ForgetRequest():
-                record = state.ledger.known_job(request.job)
-                if not record.final:
-                    raise MeshdError(ErrorCode.NOT_FINAL, f"job {request.job} has not ended; cancel it first")
+                self._retention.check_unneeded(record := state.ledger.known_job(request.job))
                 if request.keep_status:
                     self._retention.empty(record)
                 else:
@@ -231,6 +229,8 @@ class RequestHandler:
                 return describe(self._state.members[request.member]).model_dump()
             case api.AttendRequest():
                 return self._jobs.attended(request.jobs).model_dump()
+            case api.FindRequest():
+                return self._reader.find(request, caller)
             case api.MembersRequest():
                 return self._reader.members(request, caller).model_dump()
             case api.JobsRequest():
@@ -251,6 +251,8 @@ class RequestHandler:
                 api.ResultsRequest()
                 | api.RecordRequest()
                 | api.LogsRequest()
+                | api.FilesRequest()
+                | api.InputsRequest()
                 | api.StatusRequest(index=int())
             ) if record.emptied:
                 why = f"the results of job {request.job} were deleted, as a map's are once it has been read"
@@ -263,11 +265,15 @@ class RequestHandler:
                 return plan_runs(self._state.jobs, record, request.index)
             case api.ExplainRequest():
                 return self._reader.explain(record).model_dump()
+            case api.FilesRequest():
+                page = api.ResultsRequest(job=request.job, cursor=request.cursor)
+                return plan_page(record, page, self._reader.status(record))
+            case api.InputsRequest():
+                return plan_inputs(record, request)
+            case api.TerminalRequest():
+                return plan_runs(self._state.jobs, record, None)
             case api.CodeRequest():
-                check_retriable(record)
-                job = record.document
-                in_scratch = bool(job.send or job.collect)
-                return JobCode(cwd=job.cwd, in_scratch=in_scratch, code=job.code).model_dump()
+                return pipelines.code_of(self._state.ledger, record, caller).model_dump()
             case api.DownloadRequest() | api.CheckpointsRequest():
                 return ObjectsPlan(record.tokens)
             case api.EndpointsRequest():

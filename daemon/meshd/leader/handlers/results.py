@@ -1,22 +1,24 @@
 """Plans the answers that need the results stream: which items come next, and which batches hold them."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from itertools import islice
 
-from meshd.leader.events import ItemPlan, ItemState, PagePlan, PageSource, RunsPlan
+from meshd.leader.events import InputsPlan, ItemPlan, ItemState, PagePlan, PageSource, RunsPlan
 from meshd.leader.log.indexes import Trace
 from meshd.leader.log.job_record import JobRecord, RetryState
 from meshd.leader.state.jobs import JobTable
 from meshd_protocol.answers import JobStatus
-from meshd_protocol.api import ResultsRequest
+from meshd_protocol.api import InputsRequest, ResultsRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.limits import MIB
 from meshd_protocol.ranges import Indexes, Ranges
-from meshd_protocol.results import Body, ResultBatch
+from meshd_protocol.results import NO_MEMBER, Body, ResultBatch
 
 _MAX_SEGMENTS = 256
 _PLANNED_BYTES = 4 * MIB
 _MAX_CURSOR_SPANS = 1000
+_MAX_INPUTS = 5000
+_MAX_DROPPED = 2000
 
 
 def undelivered(record: JobRecord, request: ResultsRequest) -> Ranges:
@@ -29,7 +31,12 @@ def undelivered(record: JobRecord, request: ResultsRequest) -> Ranges:
 
 
 def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> PagePlan:
-    ready = undelivered(record, request)
+    every = ready = undelivered(record, request)
+    if record.dropped:
+        # Their records are made here, so a page has only so many.
+        dropped = Ranges.union(each.items for each in record.dropped) & ready
+        if len(dropped) > _MAX_DROPPED:
+            ready &= Ranges.span(0, dropped.slice(_MAX_DROPPED, _MAX_DROPPED + 1).first)
     # Of large batches a page holds only a few, and planning the rest for each page would be wasted.
     most = min(_MAX_SEGMENTS, 2 + _PLANNED_BYTES * len(record.segments) // max(1, record.size))
     rows = list(islice(record.segments.find(ready), most))
@@ -40,6 +47,10 @@ def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> 
     sources = [PageSource(Ranges.union(parts), seq) for seq, parts in spans.items()]
     crashed = ((retry.items & planned, retry) for retry in record.crashed)
     sources += [PageSource(items, _crash_batch(record, retry)) for items, retry in crashed if items]
+    unrun = ((each.items & planned, each.why) for each in record.dropped)
+    sources += [
+        PageSource(items, _made_up_batch(record, items, why, NO_MEMBER, 0)) for items, why in unrun if items
+    ]
     sources.sort(key=lambda source: source.items.first)
     # What can never be delivered counts as delivered, which closes the cursor's gaps.
     possible = Ranges.span(0, record.total) if record.final else record.settled
@@ -52,7 +63,7 @@ def plan_page(record: JobRecord, request: ResultsRequest, status: JobStatus) -> 
         indexes=record.document.indexes if record.admitted.spec else Indexes(()),
         sources=sources,
         delivered=request.cursor | skipped | record.discarded,
-        final=record.final and planned == ready,
+        final=record.final and planned == every,
         status=status,
     )
 
@@ -74,17 +85,34 @@ def plan_record(record: JobRecord, index: int, status: JobStatus) -> PagePlan:
 def _crash_batch(record: JobRecord, retry: RetryState) -> ResultBatch:
     members = [each.member for each in retry.tries if each.ending == "lost"]
     error = f"it was running on {len(members)} members as each was lost ({', '.join(members)})"
+    return _made_up_batch(record, retry.items, error, members[-1], retry.charged + 1)
+
+
+def _made_up_batch(record: JobRecord, items: Ranges, error: str, member: str, attempt: int) -> ResultBatch:
     return ResultBatch(
         job=record.admitted.job,
         token=record.admitted.token,
         lease="lost",
-        member=members[-1],
-        attempt=retry.charged + 1,
-        items=retry.items,
-        failed=retry.items,
+        member=member,
+        attempt=attempt,
+        items=items,
+        failed=items,
         seconds=0,
-        body=Body(details={offset: {"error": error} for offset in range(len(retry.items))}).packed(),
+        body=Body(details={offset: {"error": error} for offset in range(len(items))}).packed(),
     )
+
+
+def plan_inputs(record: JobRecord, request: InputsRequest) -> InputsPlan:
+    document, bounds = _not_rejected(record).document, record.admitted.chunks
+    if document.open:
+        raise invalid(f"job {request.job} is open; read its inputs from its records")
+    left = Ranges.span(min(request.after, record.total), record.total)
+    if request.unsuccessful:
+        left -= record.succeeded
+    items = left.slice(0, _MAX_INPUTS)
+    if items and bounds:
+        items &= Ranges.span(0, bounds[bisect_right(bounds, items.first)])
+    return InputsPlan(record.admitted, document, items, None if items == left else items.bounds[-1])
 
 
 def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:

@@ -17,8 +17,8 @@ from meshd.leader.workloads.registry import Workloads
 from meshd.scheduling.score import natural
 from meshd.scheduling.shares import Holdings
 from meshd_protocol import answers
-from meshd_protocol.api import JobsRequest, MembersRequest
-from meshd_protocol.errors import invalid
+from meshd_protocol.api import FindRequest, JobsRequest, MembersRequest
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobState
 from meshd_protocol.limits import PAGE_ROWS
@@ -79,6 +79,8 @@ class StatusReader:
             "user": record.user,
             "program": document.label if document else None,
             "priority": document.priority if document else 0,
+            "max_parallel": document.max_parallel if document else None,
+            "held": record.hold is not None and not record.outcome,
             "submitted_at": admitted.submitted_at,
             "total": record.total,
             "succeeded": len(record.settled) - len(record.failed),
@@ -96,6 +98,14 @@ class StatusReader:
             "open": record.takes_items,
             "seconds": until - record.admitted_clock,
         }
+
+    def find(self, request: FindRequest, caller: str | None) -> dict[str, Any]:
+        for record in self._state.ledger.named(request.name):
+            if caller in record.readers if caller else record.user == request.user:
+                return self.status_fields(record)
+        raise MeshdError(
+            ErrorCode.UNKNOWN_JOB, f"you have no job named {request.name!r}; `meshd jobs` lists them"
+        )
 
     def explain(self, record: JobRecord) -> answers.Explanation:
         status = self.status(record)
@@ -179,6 +189,10 @@ class StatusReader:
         """What keeps an open job waiting, other than its turn."""
         if job.record.outcome or self._state.members.awaited:
             return None
+        if hold := job.record.hold:
+            return (
+                f"{hold.by} has held it" if hold.by else "it is held, and starts no item until it is released"
+            )
         if job.held_back and job.pending:
             return "no_overlap: the leases of the last leader have to run out first"
         if job.unattended:
@@ -186,6 +200,8 @@ class StatusReader:
         if job.blockers:
             more = f" and {len(job.blockers) - 1:,} more" if len(job.blockers) > 1 else ""
             return f"it comes after job {min(job.blockers)}{more}"
+        if job.document.gather and not job.started and not self._workloads[job].leasable:
+            return f"it comes after job {job.document.gather}"
         return self._workloads[job].obstacle()
 
     def _why_waiting(self, job: OpenJob) -> str | None:
@@ -198,6 +214,8 @@ class StatusReader:
             return obstacle
         if self._state.jobs.adopting(job):
             return "a new leader is waiting for the members to report their leases"
+        if job.record.earlier_stage and not self._workloads[job].leasable:
+            return f"its items wait for those of job {job.record.earlier_stage[0]}"
         if job.at_cap:
             return f"max_parallel allows {job.document.max_parallel} at a time"
         if limit := self._workloads[job].over_limit():

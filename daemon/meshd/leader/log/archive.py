@@ -36,6 +36,8 @@ class ArchivedJob(NamedTuple):
     spare: bool = False
     owner: str | None = None
     sizes: dict[str, int] | None = None
+    # Empty if it has none. Format 1 does not say.
+    name: str | None = None
 
 
 class PartContent(WireModel):
@@ -75,6 +77,7 @@ class Archive(Mapping[int, JobRecord]):
             spare=bool(admitted.rejected) or record.unfetched == "nothing",
             owner=record.owner,
             sizes=record.sizes or None,
+            name=(record.document.name or "") if admitted.spec else "",
         )
         if entry.job not in self._part_of and (not self._parts or len(self._parts[-1].jobs) >= _PART_JOBS):
             self._parts.append(_Part())

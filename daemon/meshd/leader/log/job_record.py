@@ -15,7 +15,18 @@ from pydantic import BaseModel, Field
 from meshd.leader.log.indexes import LoggedBatch, ResultIndex, RunHistory, Trace, TraceKind, exits_to_trim
 from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.job import JobDocument, JobState, unpacked_job
-from meshd_protocol.journal import Admitted, Appended, Closed, Discarded, Judged, OfOpenJobs
+from meshd_protocol.journal import (
+    Admitted,
+    Appended,
+    Closed,
+    Discarded,
+    Dropped,
+    Held,
+    Judged,
+    OfOpenJobs,
+    Steering,
+    Updated,
+)
 from meshd_protocol.models import WireModel
 from meshd_protocol.people import SHARED
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -27,6 +38,8 @@ _WEAK_LOSSES_FOR_ONE = 4
 # What a batch costs the stream beyond its body. It also bounds the number of batches a job can have.
 _BATCH_OVERHEAD = 512
 _MAX_APPEND_KEYS = 1000
+# Beyond these, it is not noted where more items' files are.
+_MAX_HELD_SPANS = 2000
 
 
 class PastRun(WireModel):
@@ -35,7 +48,9 @@ class PastRun(WireModel):
     member: str
     # For a loss, the `Incarnation.label` of the daemon that was lost.
     lease: str = ""
-    ending: Literal["failed", "forgiven", "lost"]
+    ending: Literal["failed", "forgiven", "lost", "outgrew"]
+    # The memory that it outgrew, which costs no attempt.
+    memory: int = 0
     # A loss long into the run, of a daemon that has not been seen to have died.
     doubtful: bool = False
 
@@ -69,7 +84,11 @@ class RetryState(WireModel):
 
     @cached_property
     def failed_on(self) -> frozenset[str]:
-        return frozenset(each.member for each in self.tries if each.ending != "lost")
+        return frozenset(each.member for each in self.tries if each.ending in ("failed", "forgiven"))
+
+    @cached_property
+    def outgrew(self) -> int:
+        return max((each.memory for each in self.tries), default=0)
 
     def after(self, latest: PastRun) -> "RetryState":
         return RetryState(items=self.items, tries=(*self.tries, latest), evictions=self.evictions)
@@ -207,6 +226,20 @@ class JobRecord(BaseModel):
     contents: dict[str, int] = Field(default_factory=dict)
     kept: list[str] = Field(default_factory=list)
 
+    hold: Held | None = None
+    dropped: list[Dropped] = Field(default_factory=list)
+
+    # Of a stage of a pipeline. The id and the token of the job whose files it takes, or of its latest retry.
+    earlier_stage: tuple[int, str] | None = None
+    later_stages: list[int] = Field(default_factory=list)
+    # The id of the first stage, and how many stages come before this one.
+    first_stage: int | None = None
+    depth: int = 0
+    # It ended with work undone because its earlier stage did.
+    held_up: bool = False
+    # By member, the items whose collected files it made, and so has in its cache.
+    holders: dict[str, Ranges] = Field(default_factory=dict)
+
     @cached_property
     def document(self) -> JobDocument:
         return unpacked_job(self.admitted.spec)
@@ -245,7 +278,12 @@ class JobRecord(BaseModel):
         """By token, the bytes that its owner is charged for."""
         if not self.owner or self.emptied:
             return {}
-        return self.admitted.sizes | self.contents | {self.admitted.token: self.size + self.saved_bytes}
+        own = {self.admitted.token: self.size + self.saved_bytes}
+        return self.admitted.sizes | self.admitted.own_files | self.contents | own
+
+    @property
+    def succeeded(self) -> Ranges:
+        return self.settled - self.failed
 
     @property
     def unsettled(self) -> Ranges:
@@ -262,7 +300,7 @@ class JobRecord(BaseModel):
         if self.emptied:
             return ()
         uploads = [*self.admitted.sent, *filter(None, [self.admitted.upload]), *self.contents]
-        return tuple(dict.fromkeys([*self.tokens, *uploads]))
+        return tuple(dict.fromkeys([*self.tokens, *uploads, *self.admitted.own_files]))
 
     @property
     def credits(self) -> dict[str, int]:
@@ -278,7 +316,7 @@ class JobRecord(BaseModel):
         return 0 < retry.charged >= self.document.max_attempts - 1
 
     def inherit(self, earlier: "JobRecord") -> None:
-        self.settled = earlier.settled - earlier.failed
+        self.settled, self.holders = earlier.succeeded, earlier.holders.copy()
         self.segments = earlier.segments.within(self.settled)
         self.history = earlier.history.within(self.settled)
         self.inherited = earlier.credits
@@ -379,6 +417,20 @@ class JobRecord(BaseModel):
                 self.discarded |= change.items
                 self.segments.drop(change.items)
 
+    def steer(self, change: Steering) -> None:
+        match change:
+            case Held():
+                self.hold = change if change.held else None
+            case Updated():
+                self.admitted = self.admitted.model_copy(update={"spec": change.spec})
+                vars(self).pop("document", None)
+            case Dropped():
+                self._take_known_retries(change.items)
+                self._settle(change.items, None)
+                self.failed |= change.items
+                self.dropped.append(change)
+                self.held_up |= change.held_up
+
     def to_trim(self, through_seq: int) -> Trimmed:
         """What can go at a snapshot that has folded the results up to this sequence."""
         if not self.discarded:
@@ -432,6 +484,11 @@ class JobRecord(BaseModel):
     def _fold_items(self, seq: int, batch: ResultBatch, items: Ranges) -> Folded:
         won = items - batch.failed
         failed = items & batch.failed
+        if batch.outgrew:
+            run = PastRun(member=batch.member, lease=batch.lease, ending="outgrew", memory=batch.outgrew)
+            earlier = self._take_retries(failed - self.failed_under(batch.lease))
+            self.retries += [each.after(run) for each in earlier]
+            return Folded(NOTHING)
         spent = self._charge(failed - batch.spent, batch.member, batch.lease)
         spent |= self._charge(failed & batch.spent, batch.member, batch.lease, last=True)
         folded = Folded(won | spent)
@@ -439,6 +496,9 @@ class JobRecord(BaseModel):
             folded.redeemed.update(dict.fromkeys(retry.failed_on - {batch.member}, len(retry.items)))
         if won:
             self.by_member[batch.member] = self.by_member.get(batch.member, 0) + len(won)
+        if won and batch.files_size and self.document.keeps_files and not self.document.open:
+            held = self.holders.get(batch.member, NOTHING)
+            self.holders[batch.member] = held | won if held.span_count < _MAX_HELD_SPANS else held
         self._settle(folded.settled, seq)
         return folded
 
@@ -487,9 +547,10 @@ class JobRecord(BaseModel):
         self._settle(items, run.succeeded[0])
         return Folded(items)
 
-    def _settle(self, items: Ranges, seq: int) -> None:
+    def _settle(self, items: Ranges, seq: int | None) -> None:
         self.settled |= items
-        self.segments.add(items, seq)
+        if seq is not None:
+            self.segments.add(items, seq)
         if self.gangs:
             self.gangs = {gang: run for gang, run in self.gangs.items() if not run.items & items}
 

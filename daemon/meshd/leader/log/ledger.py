@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import filterfalse
 
 from pydantic import BaseModel, Field
 
@@ -74,6 +75,8 @@ class Ledger:
         self.admins: list[str] = []
         self.usage: dict[str, float] = {}
         self.stored = StoredBytes()
+        # By open job, the job whose files it takes.
+        self._following: dict[int, int] = {}
         # Open jobs as the last snapshot had them. Whatever changes one gets it from `_changing`.
         self._packed: dict[int, bytes] = {}
 
@@ -89,6 +92,8 @@ class Ledger:
             job = codec.decode(JobRecord, packed)
             self.open[job.admitted.job], self._packed[job.admitted.job] = job, packed
             self._index(job.admitted.job, job.admitted.key, job.aliases, job.owns)
+            if job.earlier_stage:
+                self._following[job.admitted.job] = job.earlier_stage[0]
             self.stored.add(job.owner, job.sizes)
         for each in snapshot.ended:
             self._archive_for(each).restore([each], None)
@@ -134,6 +139,29 @@ class Ledger:
         record = None if job_id in self.aliases else self.job(job_id)
         return record is not None and record.admitted.checksum not in (None, checksum)
 
+    def named(self, name: str) -> Iterator[JobRecord]:
+        """The jobs of this name, the latest first."""
+        for job_id in reversed(self.ids):
+            ended = self.finished.entries.get(job_id)
+            may_be = ended.name in (None, name) if ended else job_id in self.open
+            if may_be and (record := self.known_job(job_id)).document.name == name:
+                yield record
+
+    def retry_of(self, record: JobRecord) -> JobRecord | None:
+        """None when there is none, or it was forgotten."""
+        retry = self.job(record.retried_as or 0)
+        return retry if retry and record.admitted.token in retry.admitted.lineage else None
+
+    def earlier_stage(self, record: JobRecord) -> JobRecord | None:
+        """None when the job has none, or its files are gone."""
+        job_id, token = record.earlier_stage or (0, "")
+        earlier = self.job(job_id)
+        return earlier if earlier and earlier.admitted.token == token and not earlier.emptied else None
+
+    def followers(self, record: JobRecord) -> list[int]:
+        """The open jobs that take this one's files."""
+        return [each for each in record.later_stages if self._following.get(each) == record.admitted.job]
+
     def ended(self) -> list[ArchivedJob]:
         return [*self.rejected.entries.values(), *self.finished.entries.values()]
 
@@ -142,12 +170,14 @@ class Ledger:
 
     def next_to_expire(self, quotas: Quotas) -> tuple[float, JobRecord] | None:
         """The job that is to be forgotten first, and when, on the fleet's clock."""
+        needed = set(self._following.values())
+        oldest = []
         for kept in (self.finished, self.rejected):
-            if len(kept.spare) > quotas.finished_jobs:
-                return 0, kept[next(iter(kept.spare))]
-        archives = filter(None, (self.finished, self.rejected))
-        firsts = ((kept, next(iter(kept.entries.values()))) for kept in archives)
-        oldest = [(entry.ended_clock + quotas.retention, entry.job, kept) for kept, entry in firsts]
+            too_many = len(kept.spare) > quotas.finished_jobs
+            if too_many and (spare := next(filterfalse(needed.__contains__, kept.spare), None)):
+                return 0, kept[spare]
+            if first := next(filterfalse(needed.__contains__, kept.entries), None):
+                oldest.append((kept.entries[first].ended_clock + quotas.retention, first, kept))
         if not oldest:
             return None
         due, job, kept = min(oldest)
@@ -173,7 +203,14 @@ class Ledger:
                 self._alias(change)
             case journal.Stopped() | journal.Ended():
                 self._stop(change)
-            case journal.Evicted() | journal.Judged() | journal.Attendance():
+            case (
+                journal.Evicted()
+                | journal.Judged()
+                | journal.Attendance()
+                | journal.Dropped()
+                | journal.Held()
+                | journal.Updated()
+            ):
                 self._change_job(self._changing(change.job), change, record.at)
             case journal.Appended() | journal.Closed() | journal.Discarded():
                 self._change_open_job(self._changing(change.job), change)
@@ -200,6 +237,8 @@ class Ledger:
                 job.judge(change)
             case journal.Attendance():
                 job.unattended_since = None if change.present else self.clock
+            case journal.Dropped() | journal.Held() | journal.Updated():
+                job.steer(change)
 
     def _change_open_job(self, job: JobRecord, change: journal.OfOpenJobs) -> None:
         known = set(job.contents) if isinstance(change, journal.Appended) and change.contents else None
@@ -238,10 +277,27 @@ class Ledger:
             job.inherit(earlier)
             earlier.retried_as = change.job
             self._save(earlier)
+            if earlier.document.person == job.document.person:
+                job.later_stages = earlier.later_stages.copy()
+                for follower in self.followers(earlier):
+                    self._follow(self._changing(follower), job)
+        if change.earlier_stage is not None:
+            self._add_stage(job, self.known_job(change.earlier_stage))
         self._save(job)
         self._index(change.job, change.key, (), job.owns)
         self.stored.add(job.owner, job.sizes)
         insort(self.ids, change.job)
+
+    def _add_stage(self, job: JobRecord, earlier: JobRecord) -> None:
+        self._follow(job, earlier)
+        job.first_stage, job.depth = earlier.first_stage or earlier.admitted.job, earlier.depth + 1
+        remembered = (each for each in earlier.later_stages if each in self.open or each in self.finished)
+        earlier.later_stages = list(dict.fromkeys([*remembered, job.admitted.job]))
+        self._save(earlier)
+
+    def _follow(self, job: JobRecord, earlier: JobRecord) -> None:
+        job.earlier_stage = earlier.admitted.job, earlier.admitted.token
+        self._following[job.admitted.job] = earlier.admitted.job
 
     def _alias(self, change: journal.Aliased) -> None:
         self._take_id(change.alias)
@@ -266,7 +322,10 @@ class Ledger:
         job.outcome, job.reason = change.state, change.reason
         if isinstance(change, journal.Ended):
             job.ended_clock, job.retries, job.gangs = self.clock, [], {}
+            self._following.pop(change.job, None)
             self._save(self.open.pop(change.job))
+        else:
+            job.held_up |= change.held_up
 
     def _give_up_results(self, change: journal.Fetched | journal.Emptied) -> None:
         for job_id in change.jobs if isinstance(change, journal.Fetched) else [change.job]:
@@ -304,6 +363,7 @@ class Ledger:
     def _remove(self, job_id: int) -> None:
         if job := self.job(job_id):
             self.open.pop(job_id, None)
+            self._following.pop(job_id, None)
             self.finished.discard(job_id)
             self.rejected.discard(job_id)
             del self.ids[bisect_left(self.ids, job_id)]

@@ -1,4 +1,4 @@
-"""Answers `logs` and an item's status, from the store and from the members that run the job."""
+"""Answers `logs`, `inputs`, `terminal` and an item's status, from the store and the job's members."""
 
 import asyncio
 from bisect import bisect_right
@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshd.base.clock import now
-from meshd.leader.events import ItemPlan, RunsPlan
+from meshd.leader.events import InputsPlan, ItemPlan, RunsPlan
 from meshd.leader.log.indexes import Trace, TraceKind
 from meshd.leader.runtime.results import ResultCache
 from meshd.leader.runtime.transcript import Cursor, Transcript, clipped, cursor_of, offset_of
 from meshd.runner import template
 from meshd.store.streams import Store
 from meshd_protocol import codec
-from meshd_protocol.answers import Ending, ItemRun, ItemStatus, LogPage
-from meshd_protocol.api import LONGEST_WAIT, LogsRequest
+from meshd_protocol.answers import Ending, InputsPage, ItemRun, ItemStatus, LogPage
+from meshd_protocol.api import LONGEST_WAIT, LogsRequest, TerminalRequest
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.job import JobDocument
+from meshd_protocol.journal import Admitted
 from meshd_protocol.limits import KIB, MIB
 from meshd_protocol.messages import TAIL_BYTES, LiveRun, Output, Tail, TailRequest
+from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch, with_text
+from meshd_protocol.terminal import TerminalInput, TerminalOutput
 
 _POLL_SECONDS = 0.2
 _TAIL_SECONDS = 0.75
@@ -34,6 +38,8 @@ _MAX_RUNS = 200
 _STATUS_BYTES = 40 * MIB
 _MAX_INPUT = 32 * KIB
 _MAX_TEXT = 8000
+_INPUTS_BYTES = 800 * KIB
+_TERMINAL_SECONDS = 2.0
 Replan = Callable[[], Awaitable[RunsPlan]]
 
 
@@ -85,6 +91,30 @@ class Inspector:
             answer["entries"] = list(map(with_text, answer["entries"]))
         return answer
 
+    async def inputs(self, plan: InputsPlan, form: codec.Format) -> InputsPage:
+        values = await self._inputs(plan.admitted, plan.document, plan.items)
+        rows = list(zip(plan.document.indexes.of(plan.items), values, strict=True))
+        while len(rows) > 1 and len(codec.dump({"items": rows}, form)) > _INPUTS_BYTES:
+            del rows[len(rows) // 2 :]
+        left_out = plan.items.slice(len(rows), len(rows) + 1)
+        return InputsPage(items=rows, next=left_out.first if left_out else plan.next)
+
+    async def terminal(self, plan: RunsPlan, request: TerminalRequest) -> TerminalOutput:
+        """Passes the request on to the member that runs the job."""
+        if not plan.document.terminal:
+            raise invalid(f"job {request.job} has no terminal")
+        wait = min(request.wait, _TERMINAL_SECONDS)
+        passed = TerminalInput(
+            token=plan.admitted.token, wait=wait, **request.model_dump(exclude={"job", "wait"})
+        )
+        if not plan.holders:
+            return TerminalOutput()
+        subject = self._store.subjects.member("terminal", plan.holders[0])
+        reply = await self._store.link.request(
+            subject, codec.encode(passed), timeout=wait + _TERMINAL_SECONDS
+        )
+        return codec.decode(TerminalOutput, reply)
+
     async def _first_cursor(self, plan: RunsPlan, request: LogsRequest) -> Cursor:
         if (item := plan.item) is None:
             return Cursor(token=plan.admitted.token)
@@ -104,8 +134,8 @@ class Inspector:
         deadline, seqs = now() + _READING_SECONDS, iter(transcript.seqs_of_item())
         while found := await self._next(plan, transcript.seq, next(seqs, None)):
             seq, batch = found
-            if batch is None or not transcript.wants(batch.attempt, batch.part.rank if batch.part else None):
-                transcript.passed(seq)
+            if batch is None or not transcript.wants_stored(batch):
+                transcript.pass_over(seq, batch)
             elif not await self._add_stored(transcript, seq, batch):
                 return transcript.page()
             if now() > deadline:
@@ -169,12 +199,19 @@ class Inspector:
                 self._store.subjects.object(plan.admitted.token, where.name, "0")
             )
             return codec.unpack(chunk)[item.position - where.start]
-        if upload := plan.admitted.upload:
-            at = bisect_right(plan.admitted.chunks, item.position)
-            start, stop = plan.admitted.chunks[at - 1 : at + 1]
-            chunk = await self._store.blobs.get(self._store.inputs_subject(upload, start, stop))
-            return codec.unpack(chunk)[item.position - start]
-        return item.index if plan.document.inputs is None else plan.document.inputs[item.position]
+        return (await self._inputs(plan.admitted, plan.document, Ranges.of([item.position])))[0]
+
+    async def _inputs(self, admitted: Admitted, document: JobDocument, items: Ranges) -> list[Any]:
+        """Reads the inputs that came with the job, of items that are all in one chunk."""
+        start, values = 0, document.inputs
+        if items and admitted.upload:
+            at = bisect_right(admitted.chunks, items.first)
+            start, stop = admitted.chunks[at - 1 : at + 1]
+            subject = self._store.inputs_subject(admitted.upload, start, stop)
+            values = codec.unpack(await self._store.blobs.get(subject))
+        return (
+            list(document.indexes.of(items)) if values is None else [values[each - start] for each in items]
+        )
 
 
 def stored_run(plan: RunsPlan, item: ItemPlan, value: Any, batch: ResultBatch, body: Body) -> ItemRun:
@@ -183,7 +220,7 @@ def stored_run(plan: RunsPlan, item: ItemPlan, value: Any, batch: ResultBatch, b
     failed = item.position in batch.failed
     arguments = run.get("argv", plan.document.command)
     if arguments and run.get("kind", "command") == "command":
-        arguments = template.filled(arguments, run.get("templated"), item.index, value)
+        arguments = template.filled(arguments, run.get("templated"), item.index, value, plan.document.shell)
     error = details.get("error", batch.error) if failed else None
     return ItemRun(
         attempt=batch.attempt,

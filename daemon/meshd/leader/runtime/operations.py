@@ -14,14 +14,18 @@ from meshd.leader.log.writer import Append, Inspect, JournalTail
 from meshd.leader.runtime.results import batch_in
 from meshd.store import objects
 from meshd.store.streams import Store, erase
-from meshd_protocol.errors import ErrorCode, MeshdError, over_limit
+from meshd_protocol import codec
+from meshd_protocol.errors import ErrorCode, MeshdError, invalid, over_limit
+from meshd_protocol.files import OwnFiles
 from meshd_protocol.limits import MIB
+from meshd_protocol.models import validate
 
 # On a stored submission, the job that it retries.
 RETRIES = "Meshd-Retries"
+_LOOKUPS_AT_ONCE = 64
 
 
-async def perform(store: Store, log: Logger, operation: events.Operation) -> object:
+async def perform(store: Store, log: Logger, operation: events.Operation) -> object:  # noqa: C901
     """Performs any operation that needs nothing but the store."""
     match operation:
         case Append():
@@ -39,6 +43,8 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
             return None
         case events.FindUploads():
             return await _find_uploads(store, operation)
+        case events.ReadOwnFiles():
+            return await _read_own_files(store, operation)
         case events.SaveSnapshot():
             return await _save_snapshot(store, log, operation)
         case events.ListStore():
@@ -116,14 +122,27 @@ async def _store_chunks(store: Store, operation: events.StoreChunks) -> None:
 
 
 async def _find_uploads(store: Store, operation: events.FindUploads) -> tuple[dict[str, int], list[str]]:
-    sizes = {}
-    for sha256 in operation.contents:
-        if (size := await objects.size_of(store, sha256)) is not None:
-            sizes[sha256] = size
+    sizes: dict[str, int] = {}
+    for start in range(0, len(operation.contents), _LOOKUPS_AT_ONCE):
+        tokens = operation.contents[start : start + _LOOKUPS_AT_ONCE]
+        found = await asyncio.gather(*(objects.size_of(store, token) for token in tokens))
+        sizes |= {token: size for token, size in zip(tokens, found, strict=True) if size is not None}
     if not operation.upload:
         return sizes, []
     subjects = await store.objects.subjects(store.subjects.object(operation.upload, "*"))
     return sizes, [subject.rpartition(".")[2] for subject in subjects]
+
+
+async def _read_own_files(store: Store, operation: events.ReadOwnFiles) -> dict[str, str]:
+    data = bytearray()
+    while len(data) < operation.size:
+        data += await store.blobs.get(objects.piece_subject(store, operation.token, len(data)))
+    try:
+        listed = await asyncio.to_thread(lambda: validate(OwnFiles, codec.load(bytes(data))))
+    except MeshdError as error:
+        raise invalid(f"send_each: {error}") from None
+    every = (entry for entries in listed.files.values() for entry in entries)
+    return {entry.sha256: f"send_each: the content of {entry.path[:200]!r}" for entry in every}
 
 
 async def _save_snapshot(

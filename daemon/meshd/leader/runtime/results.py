@@ -11,7 +11,7 @@ from cachetools import FIFOCache, TTLCache
 from meshd.leader.events import PagePlan, PageSource
 from meshd.store.streams import Store
 from meshd_protocol import codec, limits
-from meshd_protocol.answers import BatchPage, PagePart, RecordPiece, cursor_text
+from meshd_protocol.answers import BatchPage, FilesPage, ItemFiles, PagePart, RecordPiece, cursor_text
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import (
@@ -36,6 +36,7 @@ _LARGE_SECONDS = 10
 _PAGE_BYTES = 800 * limits.KIB
 # Records are built one by one, and the leader does nothing else meanwhile.
 _PAGE_RECORDS = 5000
+_PAGE_FILES = 1000
 _CUT_OUTPUT_BYTES = 32 * limits.KIB
 # Of JSON text, which at most doubles when it is quoted again.
 _PIECE_CHARACTERS = 480 * limits.KIB
@@ -178,6 +179,21 @@ class Pager:
         sent = wanted.slice(0, len(page))
         cursor = cursor_text(plan.delivered | sent)
         return {"records": page, "cursor": cursor, "final": plan.final and sent == planned}
+
+    async def files(self, plan: PagePlan) -> FilesPage:
+        found: list[ItemFiles] = []
+        read = plan.delivered
+        for source in plan.sources:
+            if len(found) >= _PAGE_FILES:
+                break
+            if (batch := await self._batch(plan, source)).files_size:
+                every = records(batch, await self._cache.body(batch), source.items, plan.indexes)
+                for record in (each for each in every if each["ok"] and "files" in each):
+                    files = record["files"] | {"skipped": []}
+                    found.append(ItemFiles(index=record["index"], token=batch.token, files=files))
+            read |= source.items
+        more = bool(Ranges.span(0, plan.status.total) - read) and bool(plan.sources)
+        return FilesPage(token=plan.token, items=found, cursor=cursor_text(read), more=more)
 
     async def piece(self, plan: PagePlan, offset: int) -> RecordPiece:
         """Sends part of one record as JSON. Offsets count the other fields' text, then each stored output."""

@@ -83,6 +83,13 @@ class Transcript:
         asked_for = request.attempt in (None, attempt) and request.rank in (None, rank or 0)
         return asked_for and attempt >= self._cursor.least_attempt
 
+    def wants_stored(self, batch: ResultBatch) -> bool:
+        last = batch.attempt >= self._plan.document.max_attempts and not batch.outgrew
+        runs_again = batch.stopped or (batch.failed - batch.spent and not last)
+        if self._request.unrecorded and not runs_again:
+            return False
+        return self.wants(batch.attempt, batch.part.rank if batch.part else None)
+
     def stored(self, seq: int, batch: ResultBatch, body: Body, windows: Windows) -> bool:
         """Returns whether all of it fitted. `windows` has what comes next of its `long_outputs`."""
         for position, details in self._details(batch, body):
@@ -92,10 +99,7 @@ class Transcript:
             run = LiveRun.model_validate(which | ends | {"rank": batch.part.rank if batch.part else None})
             if self.room <= 0 or not self._add(batch.member, run, ending=details):
                 return False
-        ended = batch.items | batch.stopped
-        for key in [key for key in self._offsets if key[0] == batch.lease and key[1] in ended]:
-            del self._offsets[key]
-        self.passed(seq)
+        self.pass_over(seq, batch)
         return True
 
     def long_outputs(self, batch: ResultBatch, body: Body) -> Iterator[LongOutput]:
@@ -106,7 +110,11 @@ class Transcript:
                 if stream in _STREAMS:
                     yield LongOutput(position, stream, stored, details[stream], getattr(sent, stream, 0))
 
-    def passed(self, seq: int) -> None:
+    def pass_over(self, seq: int, batch: ResultBatch | None) -> None:
+        if batch and self._offsets:
+            ended = batch.items | batch.stopped
+            for key in [key for key in self._offsets if key[0] == batch.lease and key[1] in ended]:
+                del self._offsets[key]
         self.seq, self._item = seq, 0
 
     def caught_up(self) -> None:
@@ -150,7 +158,10 @@ class Transcript:
         elif body.details:
             items = (batch.items or batch.stopped) & Ranges.span(0, self._plan.total)
             for offset, position in enumerate(items):
-                if offset in body.details and position >= self._item:
+                recorded = (
+                    self._request.unrecorded and batch.items and position not in batch.failed - batch.spent
+                )
+                if offset in body.details and position >= self._item and not recorded:
                     yield position, body.details[offset]
 
     def _add(self, member: str, run: LiveRun, *, ending: dict[str, Any] | None) -> bool:
@@ -174,7 +185,13 @@ class Transcript:
         truncated = bool(last.get("truncated")) and "skipped" not in last
         if any(pieces.values()) or error or skipped or truncated:
             index = next(self._plan.document.indexes.of(Ranges.span(run.item, run.item + 1)))
-            who = {"index": index, "attempt": run.attempt, "member": member, "rank": run.rank}
+            who = {
+                "index": index,
+                "attempt": run.attempt,
+                "member": member,
+                "run": run.lease,
+                "rank": run.rank,
+            }
             notes = {"skipped": skipped, "truncated": truncated, "error": error}
             self._entries.append(LogEntry.model_validate(who | pieces | notes))
             self.room -= _ENTRY_BYTES + len(error or "")

@@ -110,12 +110,14 @@ class Scheduler:
                 workload.prefetch(member, slot)
 
     def _is_held(self, job: OpenJob) -> bool:
-        return bool(job.record.outcome or job.held_back or job.unattended or self._state.jobs.adopting(job))
+        held = job.record.outcome or job.record.hold or job.held_back or job.unattended
+        return bool(held or self._state.jobs.adopting(job))
 
     def _may_keep(self, member: Member, slot: Slot) -> bool:
         """Whether the slot may go on. It is left to drain if a job that goes first could use its claim."""
         queue, freed = self._state.queue, member.capacity_without([slot])
-        if self._state.people.claim_excess(slot.job.owner, Holdings()):
+        over_cap = slot.job.running > (slot.job.document.max_parallel or slot.job.running)
+        if over_cap or self._state.people.claim_excess(slot.job.owner, Holdings()):
             return False
         if not queue.capacity_for(slot.job, member, freed).admits(slot.claim, member.profile.devices):
             return False

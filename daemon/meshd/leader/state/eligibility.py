@@ -111,6 +111,10 @@ class EligibilityTable:
         job.refusals = {member: each for member, each in job.refusals.items() if not each.cwd}
         self._reclassify(job)
 
+    def resize(self, job: OpenJob, memory: int) -> None:
+        """Has the job wait for this much memory, in place of its document's."""
+        self._move(job, self._class(job.document, memory, job.refusals))
+
     def mark(self, member: Member, job: OpenJob, why: str) -> None:
         """Keeps the job's program away from the member for a while."""
         program, until = job.document.program_key, self._journal.clock + MARK_SECONDS

@@ -14,6 +14,7 @@ from typing import TypeVar
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import MemberRecord
 from meshd.leader.state.lease_states import GangState, LeaseState
+from meshd.scheduling.backlog import Age
 from meshd.scheduling.capacity import Capacity
 from meshd.scheduling.classes import SchedulingClass
 from meshd.scheduling.shares import Holdings
@@ -263,6 +264,11 @@ class OpenJob:
     def user(self) -> str:
         """Whose share of the fleet it counts in."""
         return self.document.user or ""
+
+    @property
+    def age(self) -> Age:
+        """A later stage goes before the earlier ones, so that an item moves on as soon as it can."""
+        return self.record.first_stage or self.id, -self.record.depth, self.id
 
     @property
     def eligible(self) -> set[str]:

@@ -65,6 +65,17 @@ class JobTable(Table[int, OpenJob]):
         first, job.was_queued = not job.was_queued, True
         return first
 
+    def update(self, job: OpenJob) -> None:
+        """Takes in a document that the ledger has changed."""
+        job.document = job.record.document
+        self._agenda.ask_for_review(job)
+
+    def wake_followers(self, record: JobRecord) -> None:
+        """Has the jobs that take this one's files look at it again."""
+        if record.later_stages and (followers := self._ledger.followers(record)):
+            self._agenda.ask_for_review(*filter(None, map(self._rows.get, followers)))
+            self._agenda.ask_for_dispatch()
+
     def stop_holding_back(self, job: OpenJob) -> None:
         job.held_back = False
         self._agenda.ask_for_review(job)

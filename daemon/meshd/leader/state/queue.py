@@ -39,7 +39,7 @@ class JobQueue:
 
     def key(self, job: OpenJob) -> QueueKey:
         """Where the job stands, or would stand if it were waiting. Lower goes first."""
-        return self._backlog.key(job.id, job.document.priority, job.user, self._journal.now)
+        return self._backlog.key(job.age, job.document.priority, job.user, self._journal.now)
 
     def add(self, job: OpenJob, retry_group: Hashable) -> None:
         """Queues a job, or moves it. `retry_group` is from its workload."""
@@ -54,7 +54,7 @@ class JobQueue:
         if kind not in self.classes and len(self.classes) < _FEW_CLASSES:
             self._agenda.ask_for_reservations()
         user, overdue = job.user, job.entry.overdue
-        self._backlog.add(job.id, document.priority, user, kind, overdue=overdue, group=retry_group)
+        self._backlog.add(job.age, document.priority, user, kind, overdue=overdue, group=retry_group)
 
     def remove(self, job: OpenJob) -> None:
         if job.entry:

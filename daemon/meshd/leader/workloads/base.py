@@ -20,6 +20,7 @@ from meshd.scheduling.lease_size import Pace, overrun_seconds, target_seconds, w
 from meshd.scheduling.shares import Holdings
 from meshd_protocol.answers import Endpoint
 from meshd_protocol.chunks import AppendedChunk
+from meshd_protocol.job import JobState
 from meshd_protocol.journal import Evicted
 from meshd_protocol.messages import Eviction, Grant, Sized
 from meshd_protocol.placement import Candidate
@@ -41,6 +42,8 @@ class Work:
     start: int = 1
     # The evidence that they take members down.
     crashes: int = 0
+    # What they get in place of `needs.memory`, which they have outgrown.
+    memory: int = 0
 
 
 class Workload(ABC):
@@ -55,7 +58,14 @@ class Workload(ABC):
     @property
     def leasable(self) -> Ranges:
         """The items that could be leased now. The job waits in the queue only while there are some."""
-        return self.job.pending
+        job = self.job
+        if job.record.earlier_stage is None:
+            return job.pending
+        if not (earlier := self.state.ledger.earlier_stage(job.record)):
+            return NOTHING
+        if job.document.after_each:
+            return job.pending & earlier.succeeded
+        return job.pending if earlier.final and earlier.outcome is JobState.DONE else NOTHING
 
     @property
     def fits_one_member(self) -> bool:
@@ -94,7 +104,7 @@ class Workload(ABC):
     def reservation_targets(self, members: Iterable[Member]) -> list[Target]:
         """Chooses which of `members` to hold for the job while their slots end."""
         # A job that is already served takes members over at a rising rate.
-        count = min(len(self.job.pending), max(1, self.job.running), CHOICE)
+        count = min(len(self.leasable), max(1, self.job.running), CHOICE)
         targets = self._cheapest_targets(members, count + CHOICE)
         return [] if all(target.any_suffices for target in targets) else targets[:count]
 
@@ -202,6 +212,8 @@ class Workload(ABC):
             appended=appended,
             lineage=admitted.lineage,
             uploaders=admitted.uploaders,
+            earlier_stage=self.job.record.earlier_stage,
+            memory=work.memory,
             without_cwd=self.job.without_cwd,
             overrun=overrun_seconds(pace, len(items), target_seconds(state.leases.slots_held)),
         )

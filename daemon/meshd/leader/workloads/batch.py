@@ -2,10 +2,11 @@
 
 Leases are sized by the pace measured on each member. Retries go first, and to a member that has not failed
 them. A member whose failed items then succeed elsewhere is marked.
+An item that outgrows its memory gets more.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from meshd.leader.log.job_record import CRASH_LIMIT, Folded, RetryState
 from meshd.leader.state.entities import Lease, Member, OpenJob, Slot
@@ -14,11 +15,12 @@ from meshd.leader.workloads.base import Work, Workload
 from meshd.leader.workloads.placer import Placer
 from meshd.scheduling import lease_size
 from meshd.scheduling.capacity import claim_for
+from meshd.scheduling.classes import with_memory
 from meshd.scheduling.lease_size import TARGET_SECONDS, Pace
 from meshd_protocol.limits import ITEMS
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.resources import Claim
-from meshd_protocol.results import ResultBatch
+from meshd_protocol.results import ResultBatch, likeness
 
 # It keeps heartbeats, which list every lease, small.
 _MAX_SPANS = 128
@@ -32,6 +34,8 @@ _MAX_WEIGHED = 64
 _MAX_RETRIES_A_MEMBER = 64
 # Fewer failures would mark a healthy member for one or two flaky items.
 _FAILURES_TO_MARK = 3
+# A job stops once this many first items have failed alike, if at least as many are left.
+_FAILURES_TO_STOP = 20
 
 
 @dataclass
@@ -43,6 +47,15 @@ class _FailureStreak:
     why: str = ""
 
 
+@dataclass
+class _FirstFailures:
+    """The failures of a job in which nothing has succeeded."""
+
+    error: str = ""
+    alike: bool = True
+    members: set[str] = field(default_factory=set)
+
+
 class BatchWorkload(Workload):
     def __init__(self, state: LeaderState, job: OpenJob) -> None:
         super().__init__(state, job)
@@ -51,6 +64,10 @@ class BatchWorkload(Workload):
         self._paces: dict[str, Pace] = {}
         self._streaks: dict[str, _FailureStreak] = {}
         self._last_pace: Pace | None = None
+        # A new leader has not seen the earlier ones.
+        self._first_failures = _FirstFailures(alike=not job.record.settled)
+        # What its scheduling class was last asked to wait for.
+        self._memory = job.document.needs.memory
 
     def grant_slot(self, placer: Placer) -> list[Member]:
         fits_somewhere = False
@@ -60,7 +77,8 @@ class BatchWorkload(Workload):
             fits_somewhere, member = True, placement.member
             if work := self._next_work(member):
                 placer.prefer(self.job, member)
-                self._lease(member, work, placement.claim if placement.claim.devices else None)
+                claim = placement.claim if placement.claim.devices else None
+                self._lease(member, work, self._claim(member, work.memory) if work.memory else claim)
                 return [member]
         if not fits_somewhere:
             placer.give_up(self.job)
@@ -73,8 +91,10 @@ class BatchWorkload(Workload):
         target = lease_size.target_seconds(self.state.leases.slots_held)
         if not lease_size.worth_queueing(self._paces.get(member.name), self._batch, target):
             return False
+        if self.job.document.max_memory and any(each.outgrew for each in self.job.record.retries):
+            return False
         # The last few items are better left for whichever slot comes free first.
-        return len(self.job.pending) > self._equivalent_slots(member) * self._batch
+        return len(self.leasable) > self._equivalent_slots(member) * self._batch
 
     def prefetch(self, member: Member, slot: Slot) -> None:
         if (work := self._next_work(member)) and work.crashes < _ISOLATE_AT:
@@ -82,12 +102,42 @@ class BatchWorkload(Workload):
             self._lease(member, work, running.claim, running.slot)
 
     def retry_group(self) -> Hashable:
-        retries = super().retry_group()
+        retries = None if self.job.document.max_memory else super().retry_group()
         return None if retries is None else (retries, frozenset(filter(self._is_suspect, self._streaks)))
+
+    def review(self) -> None:
+        """Once only items that have outgrown their memory are left, the job waits for the least of theirs."""
+        job = self.job
+        if job.document.max_memory and (ready := self.leasable):
+            sizes = [self._memory_for(each) for each in job.record.retries if each.items & ready]
+            memory = job.document.needs.memory if self._untried() or 0 in sizes else min(sizes)
+            if memory != self._memory:
+                self._memory = memory
+                self.state.eligibility.resize(job, memory)
+
+    def failure(self) -> str | None:
+        record, first = self.job.record, self._first_failures
+        if record.retries and record.document.terminal:
+            return "its member was lost, or taken back by its owner"
+        if not first.alike or len(first.members) < 2 or record.by_member or record.document.open:
+            return None
+        count = len(record.failed) - sum(len(each.items) for each in record.dropped)
+        if (
+            not _FAILURES_TO_STOP <= count <= len(record.unsettled)
+            or record.document.max_failures is not None
+        ):
+            return None
+        alike = f"its first {count:,} items all failed alike, on {len(first.members)} members ({first.error})"
+        return f"{alike}; to run the rest all the same, give max_failures"
+
+    def shortfall(self) -> str | None:
+        job, kind = self.job, self.job.scheduling_class
+        return None if kind.able else kind.shortfall(with_memory(job.document, self._memory), job.refusals)
 
     def on_result(self, batch: ResultBatch, folded: Folded, lease: Lease | None) -> None:
         super().on_result(batch, folded, lease)
-        if batch.items:
+        if batch.items and not batch.outgrew:
+            self._note_first_failure(batch)
             self._mark_broken_members(batch, folded)
             earlier = self._paces.get(batch.member)
             pace = lease_size.updated_pace(earlier, len(batch.items), batch.seconds, batch.size)
@@ -96,13 +146,15 @@ class BatchWorkload(Workload):
     def on_end(self) -> None:
         """Lets the runners exit that can serve no other job."""
         document = self.job.document
-        if document.function and (document.send or not document.runner_key):
+        if document.function and (document.in_scratch or not document.runner_key):
             for member in filter(None, map(self.state.members.up.get, self._paces)):
                 self.state.orders.job_ended(member, self.job.token)
 
     def why_full(self) -> str:
         if self._untried():
             return super().why_full()
+        if any(each.outgrew for each in self.job.record.retries):
+            return "the items that outgrew their memory wait for a member with more of it free"
         return "its retries wait for a member that has not failed them"
 
     def _lease(self, member: Member, work: Work, claim: Claim | None, slot: str | None = None) -> None:
@@ -124,7 +176,7 @@ class BatchWorkload(Workload):
         pace, target = self._paces.get(member.name), lease_size.target_seconds(self.state.leases.slots_held)
         size = lease_size.lease_size(
             pace,
-            queued=len(self.job.pending),
+            queued=len(self.leasable),
             members=len(self.job.eligible),
             slots=self._equivalent_slots(member),
             batch=self._batch,
@@ -147,20 +199,46 @@ class BatchWorkload(Workload):
 
     def _next_work(self, member: Member) -> Work | None:
         """Chooses the items that this member gets next."""
-        pending, retries = self.job.pending, self.job.record.retries
+        ready, retries = self.leasable, self.job.record.retries
         if not retries:
-            return Work(pending) if pending else None
+            return self._first_run(member, ready)
         for retry in retries:
-            if (items := retry.items & pending) and self._may_retry_on(member, retry):
-                work = Work(items, retry.charged + 1, retry.starts + 1, retry.crashes)
-                if work.crashes < _ISOLATE_AT or not _holds_isolated_item(member):
+            if (items := retry.items & ready) and self._may_retry_on(member, retry):
+                work = Work(
+                    items, retry.charged + 1, retry.starts + 1, retry.crashes, self._memory_for(retry)
+                )
+                fits = not work.memory or self._claim(member, work.memory)
+                if fits and (work.crashes < _ISOLATE_AT or not _holds_isolated_item(member)):
                     return work
         if sum(member.name in retry.failed_on for retry in retries) >= _MAX_RETRIES_A_MEMBER:
             return None
-        return Work(untried) if (untried := self._untried()) else None
+        return self._first_run(member, self._untried())
+
+    def _first_run(self, member: Member, untried: Ranges) -> Work | None:
+        """Chooses among the items that have never run."""
+        return Work(untried) if untried else None
 
     def _untried(self) -> Ranges:
-        return self.job.pending - Ranges.union(retry.items for retry in self.job.record.retries)
+        return self.leasable - Ranges.union(retry.items for retry in self.job.record.retries)
+
+    def _memory_for(self, retry: RetryState) -> int:
+        """Twice what the items have outgrown, or all of the largest member if that is still more."""
+        if not retry.outgrew:
+            return 0
+        doubled = min(2 * retry.outgrew, self.job.document.max_memory or 0)
+        largest = max((each.profile.memory or 0 for each in self.state.members.up.values()), default=0)
+        return min(doubled, largest) if largest > retry.outgrew else doubled
+
+    def _claim(self, member: Member, memory: int) -> Claim | None:
+        capacity = self.state.queue.capacity_for(self.job, member)
+        return claim_for(with_memory(self.job.document, memory), member.view, capacity)
+
+    def _note_first_failure(self, batch: ResultBatch) -> None:
+        first = self._first_failures
+        if first.alike:
+            first.error = first.error or batch.error or ""
+            first.alike = batch.failed == batch.items and likeness(batch.error or "") == likeness(first.error)
+            first.members.add(batch.member)
 
     def _may_retry_on(self, member: Member, retry: RetryState) -> bool:
         """Whether no other member is a safer place for these items."""

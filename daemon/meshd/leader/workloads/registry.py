@@ -7,6 +7,7 @@ from meshd.leader.workloads.batch import BatchWorkload
 from meshd.leader.workloads.gang import GangWorkload
 from meshd.leader.workloads.model import ModelWorkload
 from meshd.leader.workloads.service import ServiceWorkload
+from meshd.leader.workloads.stage import StageWorkload
 from meshd_protocol.job import JobDocument
 
 
@@ -15,6 +16,8 @@ def kind_of(document: JobDocument) -> type[Workload]:
         return ModelWorkload
     if document.service:
         return ServiceWorkload
+    if document.after_each:
+        return StageWorkload
     return BatchWorkload if document.gang == 1 else GangWorkload
 
 

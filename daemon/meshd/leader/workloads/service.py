@@ -39,7 +39,7 @@ class ServiceWorkload(GangWorkload):
 
     @property
     def leasable(self) -> Ranges:
-        return self.job.pending - self._backing_off
+        return super().leasable - self._backing_off
 
     @property
     def starving(self) -> bool:

@@ -163,6 +163,7 @@ class BatchPacker:
             items=items,
             failed=_at_offsets(items, failures),
             spent=_at_offsets(items, {at for at, each in failures.items() if "no_retry" in each}),
+            outgrew=max((each.get("outgrew", 0) for each in failures.values()), default=0),
             error=_summary(failures[min(failures)]) if failures else None,
             seconds=finished.seconds,
             body=body,
@@ -216,5 +217,9 @@ def _without_output(details: dict[str, Any], keep: str) -> dict[str, Any]:
 
 
 def _summary(details: dict[str, Any]) -> str:
-    text = details["stderr"][-2000:].decode(errors="replace").strip() if details.get("exit_code") else ""
+    text = (
+        details.get("stderr", b"")[-2000:].decode(errors="replace").strip()
+        if details.get("exit_code")
+        else ""
+    )
     return ": ".join([details["error"], *text.splitlines()[-1:]])[:_ERROR_CHARACTERS]

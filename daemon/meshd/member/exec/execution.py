@@ -22,11 +22,13 @@ from meshd.member.exec.item_files import Checkpointer, collect, collect_outbox
 from meshd.member.exec.launch import Launch, Launcher
 from meshd.member.exec.runners import Runner, RunnerPool
 from meshd.member.exec.supervisor import IoPhase, StoppedError, Supervisor
+from meshd.member.exec.terminal import Terminal
 from meshd.member.scratch.checkpoints import Checkpoint
 from meshd.member.scratch.scratch import Scratch
-from meshd.member.scratch.sent_files import find_content
+from meshd.member.scratch.sent_files import find_content, uploaded
 from meshd.member.scratch.transfers import JobTransfers, TransferTracker
 from meshd.member.scratch.workspace import Workspace, wants_scratch
+from meshd.runner.contents import TERMINAL
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd.store.blobs import pieces_of
 from meshd_protocol import codec
@@ -118,6 +120,8 @@ class LeaseExecution:
         self.supervisor = Supervisor(run)
         # While the runner is working on it.
         self.invocation: Invocation | None = None
+        self.terminal: Terminal | None = None
+        self.token = run.grant.lease.token
         self._run = run
         self._lease = run.grant.lease
         self._context = context
@@ -151,7 +155,14 @@ class LeaseExecution:
         except (MeshdError, OSError) as error:
             return replace(last, refusal=refusal(self._lease, "start", str(error)))
         finally:
+            if self.terminal:
+                self.terminal.close()
             await self._release_runner()
+
+    def stop(self, grace: float) -> None:
+        self.supervisor.stop(grace)
+        if self.terminal:
+            self.terminal.close()
 
     def discard(self) -> None:
         blobs = self._transfers.store.blobs
@@ -222,6 +233,9 @@ class LeaseExecution:
                     await self._hand_over(runner, str(report["want"]))
                     continue
                 outcome = invocation.on_report(report)
+                if self.terminal and outcome.done:
+                    await runner.kill()
+                    await self.terminal.drain()
                 if invocation.has_spools:
                     async with self.supervisor.io_phase(IoPhase.STORING):
                         await invocation.store_outputs(outcome.finished, self._transfers)
@@ -243,6 +257,10 @@ class LeaseExecution:
 
     async def _hand_over(self, runner: Runner, sha256: str) -> None:
         """Gives a runner an upload of its job's, as an open file."""
+        if sha256 == TERMINAL and self._run.job.terminal and not self.terminal:
+            self.terminal = Terminal(self._lease.id, self._config.name)
+            runner.hand_over(b"+", [self.terminal.theirs.fileno()])
+            return
         uploaders = self._run.job.person, *self._run.grant.uploaders
         try:
             async with self.supervisor.io_phase(IoPhase.PREPARING):
@@ -250,7 +268,9 @@ class LeaseExecution:
                     raise invalid("its name is no SHA-256")
                 # The cache holds everyone's, so the store has to say that it is this person's.
                 await find_content(sha256, uploaders, self._transfers)
-                with await self._context.workspace.cache.open(sha256, uploaders, self._transfers) as file:
+                with await self._context.workspace.cache.open(
+                    uploaded(sha256, uploaders, self._transfers)
+                ) as file:
                     runner.hand_over(b"+", [file.fileno()])
         except (MeshdError, OSError, StoppedError) as error:
             runner.hand_over(f"{error} "[:500].encode(errors="replace"), [])
@@ -281,7 +301,7 @@ class LeaseExecution:
     async def _invoke_with_files(self, invocation: Invocation, scratch: Scratch) -> Outcome:
         try:
             async with self.supervisor.io_phase(IoPhase.PREPARING):
-                await scratch.begin(self._run, invocation.index(0))
+                await scratch.begin(invocation.run)
         except (MeshdError, OSError) as error:
             self._reusable = False
             errors = {at: {"error": str(error)} for at in range(len(invocation.items))}

@@ -199,11 +199,14 @@ class Invocation:
                 offsets = self._still_held(supervisor.interrupted) if supervisor.interrupted else offsets
             return Outcome(stopped=offsets)
         elif ended.verdict == "memory":
-            error = f"it used more memory than the {format_size(self.launch.memory_limit)} of needs.memory"
-            if setting_up:
+            error = f"it used more memory than the {format_size(self.launch.memory_limit)} of "
+            error += "max_memory" if self.launch.memory_limit == self.run.job.max_memory else "needs.memory"
+            if setting_up and self._may_grow:
+                offsets = range(self._reported, self._reported + 1)
+            elif setting_up:
                 return self._refused(f"while it was set up, {error}")
             bloated = self.runner.cursor[GROWTH] > self.launch.memory_limit * _BLOATED_SHARE
-            failure = {"error": error} if bloated else self._over_limit(error)
+            failure = {"error": error} if bloated else self._over_memory(error)
         elif setting_up:
             why = f"its runner died while starting, {describe_exit(ended.code)}"
             return self._refused(ended.error or ": ".join(filter(None, (why, self.runner.capture.last_line))))
@@ -267,6 +270,17 @@ class Invocation:
     def _over_limit(self, error: str) -> dict[str, Any]:
         """The details of a failure that would only happen again, unless the job asks for attempts."""
         return {"error": error} if self.run.job.attempts else {"error": error, "no_retry": True}
+
+    @property
+    def _may_grow(self) -> bool:
+        return self.launch.memory_limit < (self.run.job.max_memory or 0)
+
+    def _over_memory(self, error: str) -> dict[str, Any]:
+        return (
+            {"error": error, "outgrew": self.launch.memory_limit}
+            if self._may_grow
+            else self._over_limit(error)
+        )
 
     def _refused(self, why: str) -> Outcome:
         return Outcome(refusal=refusal(self.run.grant.lease, "start", why))
@@ -334,5 +348,7 @@ def _arguments(invocation: Invocation, offset: int, max_characters: int) -> list
     arguments = invocation.launch.arguments
     if invocation.launch.kind == "command":
         index, value = invocation.index(offset), invocation.input(offset)
-        arguments = template.filled(arguments, invocation.launch.order["templated"], index, value)
+        arguments = template.filled(
+            arguments, invocation.launch.order["templated"], index, value, invocation.run.job.shell
+        )
     return arguments if sum(len(each) + 1 for each in arguments) <= max_characters else None

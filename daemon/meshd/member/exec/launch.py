@@ -136,7 +136,7 @@ class Launcher:
         templated = 0 if engine else None if job.has_items else len(argv) if job.program else 0
         argv += () if engine else job.args
         if job.append_input and job.has_items and kind == "command":
-            argv = template.with_input(argv)
+            argv = template.with_input(argv, job.shell)
         own_paths = homes if job.program else [cwd] if run.grant.without_cwd else [cwd, job.cwd or cwd]
         order = {
             "kind": kind,
@@ -179,7 +179,7 @@ class Launcher:
             shared=_shared_between_jobs(job, kind),
             interpreter=interpreter if program.function else Interpreter(account=account),
             python=python,
-            memory_limit=job.needs.memory,
+            memory_limit=run.grant.memory or job.needs.memory,
             claim=claim,
             release_seconds=visibility.release_seconds(run.devices),
             order=order,
@@ -218,6 +218,8 @@ class Launcher:
         if job.program:
             return self._config.programs[job.program]
         argv = engine.argv if engine else job.command
+        if job.shell:
+            argv = template.shell_command(" ".join(job.command or ()))
         return ProgramSettings.model_construct(
             command=argv, function=job.function, python=job.python or python, env={}
         )
@@ -239,6 +241,8 @@ def _job_settings(run: Run, kind: Kind, scratch: Scratch | None) -> dict[str, An
     return {
         "code": [each.model_dump() for each in job.code],
         "grace": job.grace,
+        "shell": job.shell,
+        "terminal": job.terminal and (job.terminal.rows, job.terminal.columns),
         "output_limit": run.grant.quota if kept else 0,
         "whole_output": kept and job.results == "all",
         "stdin": scratch and scratch.stdin,
@@ -256,7 +260,7 @@ def _kind(program: ProgramSettings, engine: engines.EngineCommand | None) -> Kin
 def _reuse_key(
     run: Run, kind: Kind, program: object, visible: visibility.Variables, claim: Claim
 ) -> bytes | None:
-    if claim.port is not None:
+    if claim.port is not None or run.job.terminal:
         return None
     job, token = run.job, run.grant.lease.token
     if kind == "command":

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from meshd.files import archive
 from meshd.files.archive import ArchiveFile
@@ -16,7 +16,9 @@ from meshd.files.tree import Tree, explained
 from meshd.guard.account import Account
 from meshd.member.core.events import Run
 from meshd.member.scratch.checkpoints import Checkpoint, FolderCopy, Signatures, consistent_copy
-from meshd.member.scratch.sent_files import SentFolder
+from meshd.member.scratch.own_files import of_earlier_stage
+from meshd.member.scratch.sent_files import Source, StoredContent, sent, uploaded
+from meshd.member.scratch.sent_folder import SentFolder
 from meshd.member.scratch.transfers import JobTransfers
 from meshd.member.scratch.workspace import FileWorker, Workspace, opened_root
 from meshd.runner import template
@@ -60,7 +62,7 @@ class Scratch:
         self._worker = FileWorker(account)
         self._root, self._uid = workspace.root_for(account), account.uid if account else os.geteuid()
         self._uploaders = job.person, *run.grant.uploaders
-        self._sent = SentFolder(job.send)
+        self._sent = SentFolder([])
         # The SHA-256 of the save that the item's checkpoint was restored from, and of its latest.
         self._restored: str | None = None
         self._saved: str | None = None
@@ -68,7 +70,7 @@ class Scratch:
         self._saved_signatures: Signatures | None = None
         self._closed = self._has_stdin = False
         self.stdin = os.path.join(self._path(_INPUT), _STDIN) if job.stdin else None
-        self.folder = self._path(_WORK) if job.send or job.collect else None
+        self.folder = self._path(_WORK) if job.in_scratch else None
         self.checkpoint = self._path(_CHECKPOINT) if job.checkpoint else None
 
     @classmethod
@@ -77,7 +79,7 @@ class Scratch:
         await workspace.ready()
         scratch = cls(workspace, f"{run.grant.lease.job}-{secrets.token_hex(4)}", run, account)
         try:
-            await scratch.fill()
+            await scratch._fill_common(run)
         except BaseException:
             await scratch.close()
             raise
@@ -104,41 +106,65 @@ class Scratch:
     def item_by_item(self, *, command: bool) -> bool:
         """Whether the daemon has to handle the files between one item and the next."""
         # Calls in one process share its memory, so it is no use to keep their sent files apart.
-        return (command and bool(self.folder)) or bool(self._job.collect) or self._job.checkpoint
+        job = self._job
+        return (command and bool(self.folder)) or bool(job.collect) or job.checkpoint or job.has_own_files
 
     def outbox(self, *, command: bool) -> str | None:
         """Where the runner puts each call's new files, if the daemon does not look between calls."""
         shared = self._job.keeps_new_files and not self.item_by_item(command=command)
         return self._path(_OUTBOX) if shared else None
 
-    async def fill(self) -> None:
-        """Leaves the sent files as they were sent, and nothing else."""
+    async def _fill_common(self, run: Run) -> None:
+        common = [sent(each, self._uploaders, self._transfers) for each in self._job.send]
+        if self._job.gather:
+            common += await of_earlier_stage(run, self._transfers)
+        self._sent = SentFolder(common)
+        await self._fill([])
+
+    async def _fill(self, own: list[Source]) -> None:
+        """Leaves the job's files and the item's `own` as they were sent, and nothing else."""
         with _error_context("its scratch folder cannot be made"):
-            await self._worker.run(self._reset)
-        cache, transfers, send = self._workspace.cache, self._transfers, self._job.send
-        copies: list[tuple[str, str, Callable[[ArchiveFile], None]]] = []
+            await self._worker.run(partial(self._reset, own))
+        copies: list[tuple[str, StoredContent, Callable[[ArchiveFile], None]]] = []
         for number in self._sent.missing:
-            what = f"the sent {'archive' if send[number].archive else 'file'} {send[number].path[:200]!r}"
-            copies.append((what, send[number].sha256, partial(self._copy_sent, number)))
+            source = self._sent.sources[number]
+            copies.append((source.what, source.content, partial(self._copy_sent, number)))
         if self._job.stdin and not self._has_stdin:
-            copies.append(("its standard input", self._job.stdin, self._copy_stdin))
+            content = uploaded(self._job.stdin, self._uploaders, self._transfers)
+            copies.append(("its standard input", content, self._copy_stdin))
         if not copies:
             return
-        size = 0
-        for what, sha256, _ in copies:
+        cache, size = self._workspace.cache, 0
+        for what, content, _ in copies:
             with _error_context(what):
-                size += await cache.warm(sha256, self._uploaders, transfers)
+                size += await cache.warm(content)
         async with self._workspace.disk.reserved(self, size):
-            for what, sha256, copy_in in copies:
+            for what, content, copy_in in copies:
                 # If this is cancelled, closing the file is what stops the worker.
-                with _error_context(what), await cache.open(sha256, self._uploaders, transfers) as content:
-                    await self._worker.run(partial(copy_in, content))
+                with _error_context(what), await cache.open(content) as file:
+                    await self._worker.run(partial(copy_in, file))
         self._has_stdin = True
 
-    async def begin(self, run: Run, index: int) -> None:
-        """Resets the folders for an item, and restores its checkpoint."""
+    async def _own_files(self, run: Run, indexes: list[int]) -> list[Source]:
+        job, uploaders, transfers, own = self._job, self._uploaders, self._transfers, []
+        with _error_context("its own files cannot be found"):
+            if job.send_each:
+                listed = (
+                    await self._workspace.own_files.get(uploaded(job.send_each, uploaders, transfers))
+                ).files
+                if missing := [index for index in indexes if index not in listed]:
+                    raise invalid(f"send_each does not list item {missing[0]}")
+                entries = dict.fromkeys(each for index in indexes for each in listed[index])
+                own += [sent(each, uploaders, transfers) for each in entries]
+            if job.after_each and self.folder:
+                own += await of_earlier_stage(run, transfers)
+        return own
+
+    async def begin(self, run: Run) -> None:
+        """Resets the folders for the run's item, or its batch, and restores its checkpoint."""
         self._restored = self._saved = self._saved_signatures = None
-        await self.fill()
+        index, *_ = indexes = list(self._job.indexes.of(run.grant.lease.items))
+        await self._fill(await self._own_files(run, indexes))
         if self.checkpoint:
             self.saves, workspace = Checkpoint(self._transfers, run.grant.lease, index), self._workspace
             with _error_context("its checkpoint cannot be restored"):
@@ -207,8 +233,9 @@ class Scratch:
                     return
                 advice = "; say which to keep with collect" if self._job.keeps_new_files else ""
                 _check_size(found, self._quota, _QUOTA + advice)
-                pieces = self._packed(subfolder, found)
-                written = await self._transfers.put(lease.token, name, pieces, found.size)
+                pieces = self._workspace.cache.keeping(self._packed(subfolder, found), found.size)
+                async with contextlib.aclosing(pieces):
+                    written = await self._transfers.put(lease.token, name, pieces, found.size)
         except MeshdError as error:
             item.details.setdefault("error", error.message)
             return
@@ -217,6 +244,7 @@ class Scratch:
             chunks=written.chunks,
             size=written.size,
             count=sum(entry.kind is FileKind.FILE for entry in found.entries),
+            sha256=written.sha256,
             skipped=found.skipped[:_MAX_SKIPPED_NAMES],
         )
         item.details["files"] = files.model_dump(exclude_defaults=True)
@@ -232,7 +260,12 @@ class Scratch:
     def _pieces(self, subfolder: str, found: Listing) -> Iterator[bytes]:
         above = self._path(subfolder) + "/"
         with self._opened(subfolder) as tree:
-            yield from archive.pack(found.entries, lambda path: tree.read(parts_of(path.removeprefix(above))))
+
+            def open_file(path: str) -> BinaryIO:
+                return tree.read(parts_of(path.removeprefix(above)))
+
+            # With times, a checkpoint would seem to have changed whenever it was written again.
+            yield from archive.pack(found.entries, open_file, times=subfolder != _CHECKPOINT)
 
     def _list_checkpoint(self) -> Listing:
         found = self._list(_CHECKPOINT, Globs())
@@ -252,10 +285,10 @@ class Scratch:
                 tree = stack.enter_context(tree.reclaimed(name))
             yield tree
 
-    def _reset(self) -> None:
+    def _reset(self, own: list[Source]) -> None:
         if self.folder:
             with self._opened(_WORK) as tree:
-                self._sent.reset(tree)
+                self._sent.reset(tree, own)
         if self.checkpoint:
             with self._opened(_CHECKPOINT) as tree:
                 tree.empty()

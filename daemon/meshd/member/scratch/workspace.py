@@ -14,6 +14,7 @@ from meshd.base.logs import Logger
 from meshd.config.daemon import Config
 from meshd.files.tree import Tree, explained
 from meshd.guard.account import Account, acting_as
+from meshd.member.scratch.own_files import OwnFilesCache
 from meshd.member.scratch.sent_files import ContentCache
 from meshd.member.scratch.transfers import TransferTracker
 from meshd_protocol.job import JobDocument
@@ -85,7 +86,7 @@ class DiskReservations:
 
 
 def wants_scratch(job: JobDocument) -> bool:
-    return bool(job.send or job.collect or job.checkpoint or job.stdin)
+    return bool(job.in_scratch or job.checkpoint or job.stdin)
 
 
 class Workspace:
@@ -100,6 +101,7 @@ class Workspace:
         self._prefix = f"meshd-{member_id}" if shared else "scratch"
         self._names: dict[int, str] = {}
         self.cache = ContentCache(config.state_dir / "cache", config.files.cache_bytes)
+        self.own_files = OwnFilesCache(self.cache)
         self.disk = DiskReservations(self._parent)
         self._cleanup = FileWorker(None).finish_with(self._remove_all)
 

@@ -17,7 +17,7 @@ def _in_a_folder_with_lines(tmp_path, monkeypatch):
 
 def document(arguments):
     options = submit.make_context("submit", shlex.split(arguments)).params
-    del options["as_json"]
+    del options["as_json"], options["dry_run"]
     fields = document_from(options)
     return fields | ({"inputs": list(fields["inputs"])} if "inputs" in fields else {})
 
@@ -33,7 +33,7 @@ def test_every_field_of_the_document_has_an_option():
         "attached",
         "code",
         "cwd_optional",
-        "person",
+        *("person", "send_each", "sent_from", "terminal"),
         *("open", "pickled", "callable", "modules", "objects", "environment"),
     }
 

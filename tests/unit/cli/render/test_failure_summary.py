@@ -1,4 +1,4 @@
-from meshd.cli.render.outputs import FailureSummary
+from meshd.cli.render.failures import FailureSummary
 
 
 def summary(*records):

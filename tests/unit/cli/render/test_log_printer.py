@@ -1,6 +1,6 @@
 import io
 
-from meshd.cli.render.outputs import LogPrinter
+from meshd.cli.render.logs import LogPrinter
 from meshd_protocol.answers import LogEntry
 
 
