@@ -22,6 +22,7 @@ T = TypeVar("T")
 Item = tuple[int, Any]
 MAX_ITEMS_WITH_FILES = 40_000
 _UPLOADS_AT_ONCE = 4
+_MANY_CONTENTS = 500
 # The document travels with every lease, so a longer list of paths is not kept for a retry.
 _MAX_ORIGIN_BYTES = 32 * limits.KIB
 _NO_HASH = "0" * 64
@@ -106,6 +107,8 @@ class FileBundle:
             every = dict.fromkeys(
                 [*common, *stdin, *(each for contents in own.values() for each in contents)]
             )
+            if len(every) >= _MANY_CONTENTS and own and not quiet:
+                connection.notify(f"sending the files of {len(own):,} items")
             entries = await self._upload_all(connection, every)
         except OSError as error:
             raise invalid(f"send: {explained(error)}") from None

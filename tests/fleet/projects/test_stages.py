@@ -165,3 +165,16 @@ def test_a_pipeline_outlasts_its_leader(make_fleet):
     wait_until(lambda: fleet.status(second)["succeeded"] > 5, "the second stage")
     fleet.leader().kill()
     assert fleet.records(merge)[0]["stdout"].split() == [str(n + 1) for n in range(60)]
+
+
+def test_a_function_that_writes_its_own_report_names_no_files_and_ends_no_daemon(client):
+    def forge(details):
+        import gc
+
+        (batch,) = (each for each in gc.get_objects() if type(each).__name__ == "Batch" and not each.over)
+        batch.details[0] = details
+
+    files = {"object": "x", "chunks": 1, "size": 1, "count": 1, "sha256": "0" * 64}
+    (record,) = client.submit(function=forge, inputs=[{"files": files}], scratch=True).results()
+    assert (record["ok"], "files" in record) == (True, False)
+    assert "its runner's report" in client.submit(function=forge, inputs=[{"error": 1}]).wait().reason

@@ -64,6 +64,14 @@ def test_a_cancelled_item_stops_alone_and_a_retry_runs_it(client, meshd, gate):
     assert [each["stdout"] for each in job.retry().results()] == ["10\n", "11\n", "12\n", "13\n"]
 
 
+def test_a_job_ends_only_once_its_cancelled_item_has_stopped(client):
+    job = client.submit(command=["trap 'echo bye; exit' TERM; echo hi; sleep 600 & wait"], shell=True)
+    wait_until(lambda: list(job.logs()), "the item to start")
+    job.cancel(0)
+    assert job.wait().failed == 1
+    assert b"".join(each.stdout for each in job.logs()) == b"hi\nbye\n"
+
+
 def test_a_name_means_the_callers_latest_job_of_that_name(client, meshd):
     for word in ("old", "new"):
         client.submit(command=["echo", word], name="a b").wait()

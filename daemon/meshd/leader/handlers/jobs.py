@@ -105,6 +105,8 @@ class JobHandler:
         if record.earlier_stage and record.outcome is None:
             self._end_if_held_up(job)
         complete = (record.settled.bounds == (0, record.total) or not record.total) and not record.takes_items
+        # A cancelled item still has its output and its checkpoint to store.
+        complete = complete and not (record.dropped and self._is_stopping(job))
         if record.outcome is None and complete and not job.blockers and not _too_many_failures(job):
             self.end(job, JobState.DONE_WITH_FAILURES if record.failed else JobState.DONE)
             return

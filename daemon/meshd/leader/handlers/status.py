@@ -101,7 +101,7 @@ class StatusReader:
 
     def find(self, request: FindRequest, caller: str | None) -> dict[str, Any]:
         for record in self._state.ledger.named(request.name):
-            if caller in record.readers if caller else record.user == request.user:
+            if caller in record.readers if caller else record.user in (request.user, None):
                 return self.status_fields(record)
         raise MeshdError(
             ErrorCode.UNKNOWN_JOB, f"you have no job named {request.name!r}; `meshd jobs` lists them"

@@ -154,6 +154,10 @@ class LeaseExecution:
             return last
         except (MeshdError, OSError) as error:
             return replace(last, refusal=refusal(self._lease, "start", str(error)))
+        except Exception as error:
+            # A function can write any report, and must not end everyone's items with it.
+            self._log.exception("a lease failed", job=self._lease.job)
+            return replace(last, refusal=refusal(self._lease, "start", f"its runner's report: {error!r}"))
         finally:
             if self.terminal:
                 self.terminal.close()

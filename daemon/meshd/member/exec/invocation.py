@@ -32,6 +32,7 @@ from meshd_protocol.units import format_size
 # Of the memory limit. If earlier calls grew a runner by more, its death is not the last call's fault.
 _BLOATED_SHARE = 1 / 8
 _REFUSAL_CHARACTERS = 1000
+_DAEMONS_DETAILS = frozenset(("files", "outgrew"))
 # Over all the runs of a tail, so that it fits a message beside their output.
 _ARGUMENT_CHARACTERS = 64 * KIB
 
@@ -158,6 +159,10 @@ class Invocation:
         if report["blocks"]:
             values = PackedValues(report["blocks"], report["count"])
             values = values.unpacked() if self.supervisor.stopping else values
+        for details in report["details"].values():
+            # A function can write any report. In `files` it could name what another person has in the cache.
+            for name in details.keys() & _DAEMONS_DETAILS:
+                del details[name]
         first, seconds = report["first"], report["seconds"]
         finished = ItemResults(first, values, report["details"], seconds, self._peak_memory)
         code = finished.details.get(len(values) - 1, {}).get("exit_code", 0)
