@@ -54,8 +54,10 @@ def test_a_functions_prints_are_kept_apart_from_its_values(meshd, tmp_path):
 
 @pytest.mark.parametrize("live", ["--live", "--no-live"])
 def test_a_thousand_like_failures_print_one_traceback(pair, tmp_path, live):
-    (tmp_path / "work.py").write_text("def call(n):\n    if n: raise KeyError(f'sample {n}')")
-    child = pair.start_cli("run", live, "--count", "1001", "--function", "work:call", cwd=tmp_path)
+    (tmp_path / "work.py").write_text("def call(n): raise KeyError(f'sample {n}')")
+    child = pair.start_cli(
+        "run", live, "--count", "1000", "--member", "a", "--function", "work:call", cwd=tmp_path
+    )
     said = child.communicate(timeout=PATIENCE)[1].decode()
     assert (child.returncode, said.count("Traceback")) == (1, 1), said
     assert "1,000 items (" in said

@@ -20,6 +20,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.thorough
 def test_three_stages_with_a_bad_sample_give_a_serial_runs_files_after_one_retry(make_fleet, tmp_path):
     chance, names = random.Random(1), [f"s{n}" for n in range(SAMPLES)]
     data = {f"data/{name}.fq": chance.randbytes(SAMPLE_BYTES) for name in names}
