@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= 5
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-thorough test-field soak test-systemd test-suites test-llama lint bench bench-field simulate
+.PHONY: setup demo test test-thorough test-field soak test-systemd test-suites test-llama test-torch test-vllm lint bench bench-field simulate
 
 setup: $(READY)
 
@@ -26,7 +26,7 @@ test-thorough: $(READY)
 APART = unshare --net --mount $(BIN)/python -m
 
 test-field: $(READY)
-	$(APART) pytest --quiet --timeout 300 tests/field/links.py tests/field/disks.py tests/field/soak.py
+	$(APART) pytest --quiet --timeout 300 tests/field/links.py tests/field/disks.py tests/field/addresses.py tests/field/soak.py
 
 soak: $(READY)
 	SOAK_SECONDS=1200 $(APART) pytest --quiet --capture no tests/field/soak.py
@@ -44,9 +44,19 @@ test-suites: $(READY)
 	PYTHONPATH=.venv/suites/cpython $(BIN)/python -m pytest --quiet -rs --timeout 900 \
 		tests/suites/executors.py tests/suites/joblibs.py tests/suites/notebook.py tests/suites/workflows.py
 
-# Needs llama.cpp's llama-server on PATH, or LLAMA_SERVER=/path/to/it.
+# Needs llama.cpp's llama-server on PATH, or LLAMA_SERVER=/path/to/it, and the Hugging Face hub.
 test-llama: $(READY)
-	$(BIN)/python -m pytest --verbose --timeout 300 tests/engines/checks.py
+	$(BIN)/python -m pytest --verbose --timeout 300 tests/engines/checks.py tests/engines/chat.py
+
+# Needs what test-field does, and a package index.
+test-torch: $(READY)
+	$(BIN)/python -m venv .venv/suites/torch
+	.venv/suites/torch/bin/pip install --quiet torch==2.13.0 accelerate
+	$(APART) pytest --verbose --timeout 300 tests/field/training.py
+
+# Needs VLLM=/path/to/bin/vllm, and no GPU.
+test-vllm: $(READY)
+	$(BIN)/python -m pytest --verbose --timeout 900 tests/engines/vllm_checks.py
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -297,6 +297,23 @@ class Endpoints(WireModel):
     replicas: int
     urls: list[str]
     endpoints: list[Endpoint]
+    user: str | None = None
+    name: str | None = None
+    # Whether the job is the caller's, and whether every person may call it.
+    own: bool = False
+    shared: bool = False
+    idle: bool = False
+    # Of a model: its path, the name that its engine answers to, and the key that the engine asks for.
+    path: str | None = None
+    model: str | None = None
+    key: str | None = Field(None, repr=False)
+    # Opens a tunnel to a replica.
+    ticket: str | None = Field(None, repr=False)
+
+
+class ServicePage(WireModel):
+    services: list[Endpoints]
+    more: bool
 
 
 class Explanation(WireModel):

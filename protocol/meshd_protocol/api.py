@@ -128,6 +128,16 @@ class TerminalRequest(JobRequest):
 class EndpointsRequest(JobRequest):
     # How long to wait until a replica is ready, and none is still starting.
     wait: Wait = 0
+    # Counts as a request to the service, and so starts an idle one.
+    wake: StrictBool = False
+
+
+class ServicesRequest(Request):
+    """Lists the open services that the caller may call."""
+
+    after: Count = 0
+    # Those of them that the caller has requests for. An idle one starts, and none of them falls idle.
+    wake: list[Count] = Field(default_factory=list, max_length=limits.PAGE_ROWS)
 
 
 class RetryRequest(JobRequest):
@@ -220,6 +230,7 @@ class SizeModelRequest(Request):
 
     model: ModelSpec
     members: list[Name] | None = None
+    hub_token: str | None = Field(None, repr=False)
 
 
 class MembersRequest(Request):
@@ -283,6 +294,8 @@ class Access(Enum):
     ANYONE = auto()
     # The owner of each job that it names, and administrators.
     OWNER = auto()
+    # The same, and everyone if the job is `shared`.
+    CALLER = auto()
     ADMIN = auto()
     MEMBER = auto()
 
@@ -302,7 +315,8 @@ VERBS = {
     "results": Verb(Access.OWNER, ResultsRequest, [answers.RecordPage, answers.BatchPage]),
     "record": Verb(Access.OWNER, RecordRequest, [answers.RecordPiece]),
     "logs": Verb(Access.OWNER, LogsRequest, [answers.LogPage]),
-    "endpoints": Verb(Access.OWNER, EndpointsRequest, [answers.Endpoints]),
+    "endpoints": Verb(Access.CALLER, EndpointsRequest, [answers.Endpoints]),
+    "services": Verb(Access.ANYONE, ServicesRequest, [answers.ServicePage]),
     "retry": Verb(Access.OWNER, RetryRequest, [answers.Retried]),
     "attend": Verb(Access.OWNER, AttendRequest, [answers.Attended]),
     "checkpoints": Verb(Access.OWNER, CheckpointsRequest, [answers.Checkpoints]),

@@ -24,8 +24,10 @@ class Device(WireModel):
     problem: str | None = None
     # Why its owner keeps it from the fleet.
     unavailable: str | None = None
-    # Memory that the member's configuration keeps back.
+    # Memory that the member's configuration keeps back. What others hold counts toward it.
     reserved: Count = 0
+    # The part of `memory` that its driver keeps.
+    driver_memory: Count = 0
     memory_used: Count | None = None
     others_memory: Count | None = None
     utilization: Share | None = None
@@ -65,6 +67,8 @@ class MemberView(InputModel):
     engines: list[str] | None = None
     # Whether it runs llama.cpp's RPC server, which has no authentication.
     rpc: bool | None = None
+    # The hub's models that it has fetched. One that needed a token is listed by a hash.
+    models: list[str] = Field(default_factory=list)
     warm: list[str] = Field(default_factory=list)
     failed: dict[str, str] = Field(default_factory=dict)
     item_seconds: dict[str, float] = Field(default_factory=dict)

@@ -77,6 +77,8 @@ class JobDocument(InputModel):
     command: Argv | None = None
     function: FunctionName | None = None
     model: ModelSpec | None = None
+    # For a private or gated model of the hub. Its files are then kept for this person alone.
+    hub_token: Annotated[str, Field(pattern=r"^[!-~]{1,4096}$")] | None = Field(None, repr=False)
     # The words of `command` are one line for bash.
     shell: StrictBool = False
     # The command runs in a pseudo-terminal of this size, which `terminal` requests read and write.
@@ -128,6 +130,10 @@ class JobDocument(InputModel):
     gang: Annotated[int | str, BeforeValidator(_parse_gang)] = 1
     replicas: Annotated[StrictInt, Field(ge=1, le=limits.REPLICAS)] | None = None
     strategy: Literal["binpack", "spread"] = "spread"
+    # A service stops its replicas after this long with no request, and starts them for the next.
+    idle_after: Annotated[Duration, Field(gt=0)] | None = None
+    # Every person may call the service.
+    shared: StrictBool = False
 
     # None is `DEFAULT_ATTEMPTS`, with no retry of an item that ran into a limit.
     attempts: Annotated[StrictInt, Field(ge=1, le=100)] | None = None
@@ -196,6 +202,14 @@ class JobDocument(InputModel):
             raise ValueError("checkpoint cannot be combined with batch; a checkpoint belongs to one item")
         if self.service and self.collect:
             raise ValueError("collect cannot be combined with a service, whose replicas never finish")
+        return self
+
+    @model_validator(mode="after")
+    def _check_service(self) -> Self:
+        if not self.service and (self.shared or self.idle_after):
+            raise ValueError(f"{'shared' if self.shared else 'idle_after'} goes with replicas or model")
+        if self.hub_token and not (self.model and self.model.hub):
+            raise ValueError("hub_token goes with a model whose path begins with hf:")
         return self
 
     @model_validator(mode="after")
@@ -319,6 +333,15 @@ class JobDocument(InputModel):
         return self.replicas is not None or self.model is not None
 
     @property
+    def cached_as(self) -> str | None:
+        """What a member that has fetched its model lists in `models`."""
+        if not (self.model and self.model.hub):
+            return None
+        if self.hub_token:
+            return hashlib.sha256(codec.pack([self.model.path, self.person])).hexdigest()[:16]
+        return self.model.path
+
+    @property
     def needs_port(self) -> bool:
         """Whether it is a service or a gang, each of whose leases has one item and a port."""
         return self.service or self.gang != 1
@@ -368,7 +391,7 @@ class JobDocument(InputModel):
     @cached_property
     def fields_used(self) -> frozenset[str]:
         needs = [f"needs.{name}" for name in _non_default_fields(self.needs)]
-        return frozenset((*_non_default_fields(self), *needs))
+        return frozenset((*_non_default_fields(self), *needs, *([_ENGINE_KEY] if self.model else [])))
 
     def packed(self) -> bytes:
         """Encode it without defaults, so that an older member can read a job that uses nothing new."""
@@ -386,7 +409,9 @@ def _defaults(model: type[InputModel]) -> dict[str, Any]:
     return {name: field.get_default(call_default_factory=True) for name, field in model.model_fields.items()}
 
 
-KNOWN_FIELDS = (*JobDocument.model_fields, *(f"needs.{name}" for name in Needs.model_fields))
+# No field, but a member that does not know of it would start an engine that answers anyone.
+_ENGINE_KEY = "model.key"
+KNOWN_FIELDS = (*JobDocument.model_fields, _ENGINE_KEY, *(f"needs.{name}" for name in Needs.model_fields))
 
 
 def parse_job(data: object) -> JobDocument:

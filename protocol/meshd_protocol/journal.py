@@ -33,6 +33,8 @@ class Admitted(WireModel):
     kind: Literal["admitted"] = "admitted"
     job: Count
     token: Token
+    # Of a service. Its key follows from it.
+    secret: Token | None = Field(None, repr=False)
     submitted_at: float
     # Of its submission. A bus that has lost messages gives their ids to other submissions.
     checksum: int | None = None
@@ -122,6 +124,14 @@ class Held(WireModel):
     job: Count
     held: bool
     by: str | None = None
+
+
+class Idled(WireModel):
+    """A service has stopped its replicas because nobody calls it, or has been called again."""
+
+    kind: Literal["idled"] = "idled"
+    job: Count
+    idle: bool
 
 
 class Updated(WireModel):
@@ -277,7 +287,7 @@ class Pulse(WireModel):
 _OfJobs = Admitted | Aliased | Stopped | Ended | Attendance | Evicted | Judged | Forgotten | Fetched | Emptied
 _OfMembers = Joined | Lost | Hosting | Cordoned | Marked | Unmarked
 OfOpenJobs = Appended | Closed | Discarded
-Steering = Dropped | Held | Updated
+Steering = Dropped | Held | Idled | Updated
 Change = Elected | _OfJobs | OfOpenJobs | Steering | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
 
 

@@ -91,6 +91,7 @@ class Offer(WireModel):
     programs: list[str] = Field(default_factory=list)
     engines: list[str] = Field(default_factory=list)
     rpc: bool = False
+    models: list[str] = Field(default_factory=list)
     devices: list[Device] = Field(default_factory=list)
     device_errors: dict[str, str] = Field(default_factory=dict)
     # The first and the last port that replicas and gangs may be given.
@@ -118,8 +119,10 @@ class Holding(WireModel):
     part: Part | None = None
     # A gang's part holds its claim and does not run until `Orders.start` names it.
     waiting: bool = False
-    # A replica's port has answered.
+    # A replica's port answers.
     ready: bool = False
+    # Nobody has called the replica for its job's `idle_after`.
+    idle: bool = False
 
     @cached_property
     def id(self) -> str:
@@ -225,6 +228,7 @@ class SizeRequest(Message):
     model: ModelSpec
     # It is read with the rights of this person's items.
     person: str | None = None
+    hub_token: str | None = Field(None, repr=False)
 
 
 class Sized(FromMember):
@@ -312,6 +316,8 @@ class Grant(WireModel):
     # A model with its figures, and where it goes. Rank 0 is the main, and rank n its n-th subordinate.
     model: ModelSpec | None = None
     placement: Candidate | None = None
+    # A service's secret, from which its key follows.
+    secret: str = Field("", repr=False)
 
 
 class Orders(Message):

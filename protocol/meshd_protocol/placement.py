@@ -1,7 +1,9 @@
 """A language model to serve, and the ways to place it on members and devices."""
 
+import re
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from posixpath import basename
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, model_validator
 
@@ -18,10 +20,10 @@ Engine = Literal["llama.cpp", "vllm"]
 _REQUIRED_FIELDS = {"llama.cpp": ("layers", "layer_bytes"), "vllm": ("weight_bytes",)}
 _ENGINE_FIELDS = {
     "llama.cpp": (
-        *("layers", "layer_bytes", "kv_bytes_per_layer", "output_bytes"),
+        *("layer_bytes", "kv_bytes_per_layer", "output_bytes"),
         *("device_overhead", "unified_overhead", "ram"),
     ),
-    "vllm": ("weight_bytes", "heads", "vocabulary"),
+    "vllm": ("weight_bytes", "cache_bytes", "heads", "kv_heads", "vocabulary", "split_units"),
 }
 # The flags that carry a claim or an address. A second copy would break the claim or open another port.
 _RESERVED_FLAGS = {
@@ -37,12 +39,37 @@ _RESERVED_FLAGS = {
 }
 
 
+_HUB_PREFIX = "hf:"
+_HUB_WORD = r"\w[\w.-]{0,95}"
+
+
+class HubName(NamedTuple):
+    """A model on the Hugging Face hub: `hf:ORG/REPO[@REVISION][/FILE]`."""
+
+    repository: str
+    revision: str | None
+    # A file or a folder in it, or nothing.
+    inside: str
+
+    @classmethod
+    def parse(cls, text: str) -> "HubName":
+        form = rf"{_HUB_PREFIX}({_HUB_WORD}/{_HUB_WORD})(?:@({_HUB_WORD}))?((?:/\w[^/]*)*)/?"
+        if not (match := re.fullmatch(form, text, re.ASCII)):
+            raise ValueError(f"{text[:80]!r} is not of the form hf:ORG/REPO or hf:ORG/REPO/FILE")
+        return cls(match[1], match[2], match[3].removeprefix("/"))
+
+
 def _check_path(text: str) -> str:
     if "\0" in text:
         raise ValueError("cannot hold a NUL character")
     if text.startswith("-"):
         raise ValueError("cannot start with a dash")
+    if text.startswith(_HUB_PREFIX):
+        HubName.parse(text)
     return text
+
+
+_Figure = Annotated[StrictInt, Field(ge=1, lt=2**31)]
 
 
 class ModelSpec(InputModel):
@@ -66,8 +93,17 @@ class ModelSpec(InputModel):
     ram: Size | None = None
 
     weight_bytes: Size | None = None
-    heads: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
-    vocabulary: Annotated[StrictInt, Field(ge=1, lt=2**31)] | None = None
+    # The KV cache of one request of `context` tokens.
+    cache_bytes: Size | None = None
+    heads: _Figure | None = None
+    kv_heads: _Figure | None = None
+    vocabulary: _Figure | None = None
+    # The most equal parts that each layer's weights can be cut into. Quantised, they are whole blocks.
+    split_units: _Figure | None = None
+
+    # Of a model on the hub: the commit that was sized, and the size of the files that its engine needs.
+    commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    download_bytes: Size | None = None
 
     @model_validator(mode="after")
     def _check_figures(self) -> Self:
@@ -94,6 +130,17 @@ class ModelSpec(InputModel):
     @property
     def sized(self) -> bool:
         return (self.weight_bytes if self.engine == "vllm" else self.layer_bytes) is not None
+
+    @property
+    def hub(self) -> HubName | None:
+        return HubName.parse(self.path) if self.path and self.path.startswith(_HUB_PREFIX) else None
+
+    @property
+    def short_name(self) -> str:
+        """`ORG/REPO` for a whole repository, and otherwise the name of its file or folder."""
+        if (hub := self.hub) and not hub.inside:
+            return hub.repository
+        return re.sub(r"(?i)(-00001-of-[0-9]{5})?\.gguf$", "", basename((self.path or "").rstrip("/")))
 
     def check_arguments(self, arguments: Iterable[str]) -> None:
         for argument in arguments:
@@ -122,6 +169,8 @@ class Candidate(WireModel):
     layers: dict[int, Count] = Field(default_factory=dict)
     # The device whose layers include the output.
     output_index: int | None = None
+    # Set on the main member: vLLM's stages. The devices of a stage are tensor parallel.
+    pipeline_parallel: Annotated[int, Field(ge=1)] = 1
     unified: bool = False
     score: float = 0
     subordinates: list["Candidate"] = Field(default_factory=list)

@@ -12,6 +12,7 @@ from meshd_protocol.files import FileUpload
 from meshd_protocol.job import JobDocument
 from meshd_protocol.models import WIRE_VERSION, InputModel
 from meshd_protocol.results import ResultBatch
+from meshd_protocol.services import TunnelReply, TunnelRequest
 from meshd_protocol.terminal import TerminalInput, TerminalOutput
 
 Models = tuple[type[BaseModel], ...]
@@ -34,6 +35,7 @@ _SUBJECTS: dict[str, Models] = {
     "size.<member>": (messages.SizeRequest,),
     "tail.<member>": (messages.TailRequest, messages.Tail),
     "terminal.<member>": (TerminalInput, TerminalOutput),
+    "tunnel.<member>": (TunnelRequest, TunnelReply),
     "store.results.<token>": (ResultBatch,),
 }
 

@@ -63,7 +63,7 @@ class Subjects:
         return f"{self.fleet}.api.{verb}"
 
     def member(self, topic: str, name: str) -> str:
-        """`topic` is that of a message from the member, or lease, size, enter, tail or terminal."""
+        """`topic` is that of a message from the member, or lease, size, enter, tail, terminal or tunnel."""
         return f"{self.fleet}.{topic}.{escape(name)}"
 
     def every_member(self, topic: str) -> str:

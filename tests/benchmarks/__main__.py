@@ -10,6 +10,7 @@ import psutil
 from tests.benchmarks import (
     balance,
     footprint,
+    gateway,
     growth,
     large_fleet,
     owner,
@@ -39,6 +40,7 @@ BENCHMARKS = {
         scale.history,
         large_fleet.large_fleet,
         placement.models,
+        gateway.gateway,
         owner.slowdown,
         owner.notice,
         owner.pause,

@@ -1,11 +1,10 @@
 """llama.cpp's real server on a real fleet. `make test-llama` runs these; `make test` does not."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
@@ -16,20 +15,15 @@ from meshd.serving.sizing import sized
 from meshd_protocol.limits import MIB
 from meshd_protocol.placement import ModelSpec
 from tests.fleet.harness import Fleet, Json, Sandbox, Service, is_running, wait_until
-from tests.model_files import write_gguf
+from tests.model_files import write_family, write_gguf
 from tests.unit.serving.placement.fleets import llama, member, place
 
 
-@pytest.fixture(scope="module")
-def server() -> str:
-    found = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
-    assert found, "put llama.cpp's llama-server on PATH, or name it in LLAMA_SERVER"
-    return os.path.abspath(found)
-
-
-def complete(url: str) -> Json:
+def complete(url: str, key: str) -> Json:
     body = json.dumps({"prompt": "Hello", "n_predict": 8, "temperature": 0, "ignore_eos": True}).encode()
-    request = Request(f"{url}/completion", body, {"Content-Type": "application/json"})
+    request = Request(
+        f"{url}/completion", body, {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    )
     with build_opener(ProxyHandler({})).open(request, timeout=60) as answer:
         return json.load(answer)
 
@@ -54,7 +48,10 @@ def test_a_model_is_served_and_moves_when_its_member_is_killed(
     job = int(fleet.cli("submit", "--file", file).text)
 
     (url,) = fleet.cli("endpoints", job, "--wait").text.split()
-    first = complete(url)
+    key = fleet.api("endpoints", job=job)["key"]
+    with pytest.raises(HTTPError, match="401"):
+        complete(url, "another")
+    first = complete(url, key)
     assert (first["tokens_predicted"], len(first["content"])) == (8, 8)
     cache = plan["model"]["layers"] * plan["model"]["kv_bytes_per_layer"]
     assert cache / MIB == logged_mib(fleet.cli("logs", job).text, "KV") == 4
@@ -73,7 +70,7 @@ def test_a_model_is_served_and_moves_when_its_member_is_killed(
         "the other member to take over",
     )
     (url,) = fleet.cli("endpoints", job, "--wait").text.split()
-    assert complete(url)["content"] == first["content"]
+    assert complete(url, key)["content"] == first["content"]
 
 
 def start(sandbox: Sandbox, server: str, model: ModelSpec, placed: Json, *devices: float) -> str:
@@ -81,7 +78,11 @@ def start(sandbox: Sandbox, server: str, model: ModelSpec, placed: Json, *device
     best = place(placed, member("a", *devices))[0]
     params = EngineParams(model, best, 0, [], sandbox.reserve_port(), "127.0.0.1", ["--verbose"], 1)
     command = build_command(params, {"llama.cpp": [server]})
-    engine = Service(sandbox, "engine", *command.argv)
+    argv = command.argv
+    if devices:
+        # A build for CPUs knows no device's name.
+        argv[argv.index("--device") + 1] = "none"
+    engine = Service(sandbox, "engine", *argv)
     engine.env = command.env
     engine.start()
     wait_until(lambda: "server is listening" in engine.log() or not engine.running, "the engine")
@@ -107,6 +108,15 @@ def test_the_kv_estimate_is_what_the_engine_allocates(
     log = start(sandbox, server, model, model.model_dump(exclude_defaults=True))
     assert model.layers * model.kv_bytes_per_layer / MIB == logged_mib(log, "KV")
     assert model.unified_overhead / MIB >= logged_mib(log, "compute")
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "deepseek2", "qwen3next"])
+def test_so_is_that_of_windows_latent_attention_and_recurrent_blocks(sandbox, server, tmp_path, architecture):
+    path = write_family(tmp_path / "m.gguf", architecture)
+    model = sized(ModelSpec(engine="llama.cpp", path=str(path), context=16384, cpu_offload=True))
+    log = start(sandbox, server, model, model.model_dump(exclude_defaults=True))
+    allocated = sum(map(float, re.findall(r"CPU (?:KV|RS) buffer size = +([0-9.]+) MiB", log)))
+    assert model.layers * model.kv_bytes_per_layer / MIB == pytest.approx(allocated, abs=0.01)
 
 
 @pytest.mark.parametrize("devices", [(4, 4), (2, 2)], ids=["split", "partial"])

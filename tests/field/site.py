@@ -108,14 +108,16 @@ class Disk:
 class Bus(Server):
     """What `meshd-bus.service` runs."""
 
-    def __init__(self, site: "Site", name: str, host: Host, disk: Disk, peers: list[Host]) -> None:
+    def __init__(
+        self, site: "Site", name: str, host: Host, disk: Disk, peers: list[Host], listen: str | None
+    ) -> None:
         self.host, self.disk, self.address, self.port = host, disk, host.address, 4222
         self.url, self.store = f"nats://{host.address}:4222", disk.path / "store"
         routes = json.dumps([f"nats://{peer.address}:6222" for peer in peers])
         cluster = f'cluster {{ name: site, listen: "{host.address}:6222", routes: {routes} }}\n'
         (run := site.folder / f"{name}.run").mkdir()
         (config := site.folder / f"{name}.conf").write_text(
-            f'server_name: {name}\nlisten: "{host.address}:4222"\n'
+            f'server_name: {name}\nlisten: "{listen or host.address}:4222"\n'
             f'jetstream {{ store_dir: "{self.store}" }}\n{cluster * (len(peers) > 1)}'
         )
         command = (sys.executable, "-m", "meshd.bus", find_server(), config, self.store, run)
@@ -136,7 +138,13 @@ class Site(Fleet):
     address = f"{_NETWORK}.254"
 
     def __init__(
-        self, folder: Path, servers: int = 1, disk: int = 2048 * MIB, kind: str = "ext4", **config: Any
+        self,
+        folder: Path,
+        servers: int = 1,
+        disk: int = 2048 * MIB,
+        kind: str = "ext4",
+        listen: str | None = None,
+        **config: Any,
     ):
         Sandbox.__init__(self, folder)
         sh("ip", "link", "add", "switch", "up", "type", "bridge")
@@ -146,7 +154,8 @@ class Site(Fleet):
         self.daemons = {}
         peers = [self.host(f"bus{number}") for number in range(servers)]
         self.servers = [
-            Bus(self, name, host, self.disk(name, disk, kind), peers) for name, host in self.hosts.items()
+            Bus(self, name, host, self.disk(name, disk, kind), peers, listen)
+            for name, host in self.hosts.items()
         ]
         self.bus = self.servers[0]
         self.url = self.env["NATS_URL"] = ",".join(server.url for server in self.servers)

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 _FOLDER = Path(__file__).parent
-_NOT_SUPPORTED, _NOT_FOUND, _TIMEOUT = 3, 6, 10
+_NOT_SUPPORTED, _NOT_FOUND, _TIMEOUT, _NO_FUNCTION = 3, 6, 10, 13
+OPEN = set()
 
 
 class NVMLError(Exception):
@@ -70,16 +71,29 @@ def _wait(events, _milliseconds):
     return SimpleNamespace(device={"uuid": uuid}, eventData=int(xid))
 
 
+def _open(number):
+    OPEN.add((card := _state()["cards"][number])["uuid"])
+    return card
+
+
+def _memory(card, version=None):
+    total, used, reserve = _field(card, "memory"), card.get("used", 0), card.get("reserve", 0)
+    if not version:
+        return SimpleNamespace(total=total, used=used + reserve)
+    if card.get("old_driver"):
+        raise NVMLError(_NO_FUNCTION)
+    return SimpleNamespace(total=total, used=used, reserved=reserve)
+
+
 _FUNCTIONS = {
+    "Shutdown": OPEN.clear,
     "Init": _state,
     "DeviceGetCount": lambda: len(_state()["cards"]),
-    "DeviceGetHandleByIndex": lambda number: _state()["cards"][number],
+    "DeviceGetHandleByIndex": _open,
     "DeviceGetUUID": lambda card: card["uuid"],
     "DeviceGetName": lambda card: _field(card, "name"),
     "DeviceGetCudaComputeCapability": lambda card: tuple(_field(card, "capability")),
-    "DeviceGetMemoryInfo": lambda card: SimpleNamespace(
-        total=_field(card, "memory"), used=card.get("used", 0)
-    ),
+    "DeviceGetMemoryInfo": _memory,
     "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=_field(card, "busy")),
     "DeviceGetComputeRunningProcesses": lambda card: _processes(card, "C"),
     "DeviceGetGraphicsRunningProcesses": lambda card: _processes(card, "G"),

@@ -48,10 +48,11 @@ def has_shared_login(configuration: str) -> bool:
 
 
 def with_people(configuration: str, logins: Logins, subjects: Subjects) -> str:
-    """Adds the people's accounts. The exports, and the shared login's imports, are written anew."""
+    """Adds the people's accounts. The exports, and the shared login's rights, are written anew."""
     clustered = is_clustered(configuration)
     if shared := _find_block(_SHARED_ACCOUNT, configuration):
         kept = _list_named("imports").sub(_imports(SHARED, subjects, clustered), shared[0])
+        kept = re.sub(r"(?m)^      permissions \{ publish: \[.*\] \}$", _permissions(subjects), kept)
         configuration = configuration.replace(shared[0], kept if logins.shared else "")
     members = _find_block(MEMBERS, configuration)
     assert members is not None
@@ -87,20 +88,27 @@ def _account(account: str, person: str, password: str, subjects: Subjects, clust
   {account} {{
     users: [{{
       user: {user}, password: "{password}"
-      permissions {{ publish: ["{subjects.api("*")}", "{subjects.submit}", "_INBOX.>"] }}
+{_permissions(subjects)}
     }}]
 {_imports(person, subjects, clustered)}
   }}
 """
 
 
+def _permissions(subjects: Subjects) -> str:
+    allowed = [subjects.api("*"), subjects.submit, subjects.every_member("tunnel"), "_INBOX.>"]
+    return f"      permissions {{ publish: {json.dumps(allowed)} }}"
+
+
 def _imports(person: str, subjects: Subjects, clustered: bool) -> str:
     sent, heard = subjects.sent_by(person), subjects.sent_to(person)
+    tunnels = subjects.every_member("tunnel")
     # One bad header can disable a replicated stream, so there submissions go through the leader.
     submit = sent.api("submit") if clustered else sent.submit
     return f"""\
     imports: [
       {{ service: {{ account: {MEMBERS}, subject: "{sent.api("*")}" }}, to: "{subjects.api("*")}" }}
       {{ service: {{ account: {MEMBERS}, subject: "{submit}" }}, to: "{subjects.submit}" }}
+      {{ service: {{ account: {MEMBERS}, subject: "{sent.every_member("tunnel")}" }}, to: "{tunnels}" }}
       {{ stream: {{ account: {MEMBERS}, subject: "{heard.events("*")}" }}, to: "{subjects.events("*")}" }}
     ]"""

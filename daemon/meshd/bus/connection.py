@@ -107,9 +107,9 @@ class BusConnection(Client):
         return str(error or "").removeprefix("nats: ").strip("'") or "no answer"
 
     @property
-    def local_address(self) -> str | None:
-        name = self.socket.get_extra_info("sockname") if self.socket else None
-        return str(name[0]) if name else None
+    def ends(self) -> tuple[str, int] | None:
+        ours, theirs = (self.socket and self.socket.get_extra_info(each) for each in ("sockname", "peername"))
+        return (str(ours[0]), int(theirs[1])) if ours and theirs else None
 
     async def abort(self) -> None:
         # On a frozen link, `close` waits for ever to send what is buffered. So cut the socket first.

@@ -64,9 +64,9 @@ class Link:
         return self._connection is not None
 
     @property
-    def local_address(self) -> str | None:
-        """The address of this end of the connection, which is how the bus's host reaches this one."""
-        return self._connection.local_address if self._connection else None
+    def ends(self) -> tuple[str, int] | None:
+        """The address of this end of the connection, and the server's port."""
+        return self._connection.ends if self._connection else None
 
     @property
     def clustered(self) -> bool:

@@ -18,12 +18,13 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 
 # The commands, by the module in `commands/` that defines them.
 _COMMANDS = {
-    "jobs": "status logs jobs explain wait results fetch endpoints forget",
+    "jobs": "status logs jobs explain wait results fetch forget",
     "machine": "serve pause resume devices",
     "members": "members cordon uncordon drain",
     "meta": "completion schema",
     "people": "user login whoami",
     "plan": "plan",
+    "services": "endpoints forward gateway",
     "setup": "init install doctor",
     "shell": "shell",
     "steering": "cancel hold release update",
@@ -32,7 +33,8 @@ _COMMANDS = {
 }
 _HELP_GROUPS = {
     "Start work": "run submit retry shell plan",
-    "Follow a job": "jobs status wait logs results fetch endpoints explain",
+    "Follow a job": "jobs status wait logs results fetch explain",
+    "Call a service": "endpoints forward gateway",
     "Steer a job": "hold release update cancel forget",
     "The fleet": "top members cordon uncordon drain",
     "People": "login whoami user",

@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from meshd.cli.terminal import printable, say
 from meshd_protocol.errors import MeshdError
+from meshd_protocol.hosts import LOOPBACK
 
 if TYPE_CHECKING:
     from meshd.client.blocking import Client
@@ -64,6 +65,17 @@ def duration(text: str) -> float:
     from meshd_protocol.units import parse_duration
 
     return parse_duration(text)
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) <= 0xFFFF):
+        raise ValueError(f"{text[:40]!r} is not of the form HOST:PORT, such as 127.0.0.1:8000")
+    return host.strip("[]") or LOOPBACK, int(port)
+
+
+def listen_option(default: str) -> Callable[[F], F]:
+    return click.option("--listen", type=_host_and_port, metavar="HOST:PORT", help=default)
 
 
 def job_id(text: str) -> int | str:

@@ -15,7 +15,10 @@ from meshd.client.outcomes import Outcomes, map_outcomes, values_for_map
 from meshd.client.pickling import Pickler, Shared
 from meshd.client.session import ClientSession, InputUpload, Server
 from meshd.client.tokens import token_for
+from meshd.client.tunnel import Tunnel
 from meshd_protocol.answers import (
+    Endpoint,
+    Endpoints,
     FleetEvent,
     FleetEvents,
     JobPage,
@@ -126,6 +129,16 @@ class AsyncClient:
     async def members(self) -> list[MemberView]:
         return [_member(row) for row in await self._rows("members", "name")]
 
+    async def services(self, wake: Iterable[int] = ()) -> list[Endpoints]:
+        """The open services that the caller may call. Those in `wake` count as called, and start if idle."""
+        rows = await self._rows("services", "job", following=True, wake=list(wake)[:PAGE_ROWS])
+        return [validate(Endpoints, row) for row in rows]
+
+    async def tunnel(self, service: Endpoints, replica: Endpoint) -> Tunnel:
+        """Connects to a replica over the bus. Raises `ConnectionError` if it takes no connection."""
+        await (tunnel := Tunnel(self._connection, service.ticket or "", replica)).open()
+        return tunnel
+
     async def current_jobs(self) -> JobPage:
         """One page of jobs, however many there are: running ones, then waiting ones, then the last to end."""
         return validate(JobPage, await self._connection.call("jobs", {"current": PAGE_ROWS}))
@@ -137,9 +150,13 @@ class AsyncClient:
     async def store_use(self) -> StoreUse:
         return validate(StoreUse, await self._connection.call("store", {}))
 
-    async def size_model(self, model: Mapping[str, Any], members: Sequence[str]) -> dict[str, Any]:
+    async def size_model(
+        self, model: Mapping[str, Any], members: Sequence[str], hub_token: str | None = None
+    ) -> dict[str, Any]:
         """A job's `model` field with its figures added, by one of `members` that has its files."""
-        answer = await self._connection.call("size", {"model": dict(model), "members": members})
+        answer = await self._connection.call(
+            "size", {"model": dict(model), "members": members, "hub_token": hub_token}
+        )
         return validate(SizedModel, answer).model.model_dump(exclude_defaults=True)
 
     async def cordon(self, member: str) -> None:
@@ -201,11 +218,13 @@ class AsyncClient:
             raise
         return await self._session.submit(builder, upload)
 
-    async def _rows(self, verb: str, key: str, *, following: bool = False) -> list[dict[str, Any]]:
+    async def _rows(
+        self, verb: str, key: str, *, following: bool = False, **fields: Any
+    ) -> list[dict[str, Any]]:
         """Collects every page of a listing. `key` is the field that the leader orders it by."""
         rows: list[dict[str, Any]] = []
         while True:
-            request = {"after": rows[-1][key]} if rows else {}
+            request = {"after": rows[-1][key]} if rows else fields
             page = await self._connection.call(verb, request, following=following)
             rows += page[verb]
             if not page["more"]:

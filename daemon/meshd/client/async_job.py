@@ -134,9 +134,13 @@ class AsyncJob:
             return self
         return AsyncJob(JobProxy.accepted(self._proxy.connection, answer))
 
+    async def service(self, *, wake: bool = False) -> answers.Endpoints:
+        """A service's replicas and, for a model, its `key`. With `wake`, an idle one is started."""
+        return validate(answers.Endpoints, await self._proxy.call("endpoints", wake=wake))
+
     async def endpoints(self, *, wait: bool = False, timeout: float | None = None) -> list[str]:
-        """The URLs of a service's ready replicas. With `wait`, there are none only if the job has ended."""
-        now = validate(answers.Endpoints, await self._proxy.call("endpoints"))
+        """The URLs of a service's ready replicas. With `wait`, an idle one is started."""
+        now = await self.service(wake=wait)
         none_ready_at = time.monotonic()
         try:
             async with asyncio.timeout(timeout):
@@ -146,7 +150,7 @@ class AsyncJob:
                         none_ready_at = time.monotonic()
                     elif all_ready or time.monotonic() > none_ready_at + _STRAGGLER_SECONDS:
                         break
-                    answer = await self._proxy.call("endpoints", following=True, wait=POLL_SECONDS)
+                    answer = await self._proxy.call("endpoints", following=True, wait=POLL_SECONDS, wake=True)
                     now = validate(answers.Endpoints, answer)
                     self._proxy.notify_state(now.state, now.reason)
         except TimeoutError:

@@ -93,6 +93,7 @@ class Job(_Wrapper[AsyncJob]):
     close = _waiting(AsyncJob.close)
     explain = _waiting(AsyncJob.explain)
     item = _waiting(AsyncJob.item)
+    service = _waiting(AsyncJob.service)
     endpoints = _waiting(AsyncJob.endpoints)
     fetch = _waiting(AsyncJob.fetch)
     fetch_page = _waiting(AsyncJob.fetch_page)
@@ -149,6 +150,7 @@ class Client(_Wrapper[AsyncClient]):
 
     jobs = _waiting(AsyncClient.jobs)
     find_job = _waiting(AsyncClient.find_job)
+    services = _waiting(AsyncClient.services)
     members = _waiting(AsyncClient.members)
     current_jobs = _waiting(AsyncClient.current_jobs)
     events = _waiting(AsyncClient.events)

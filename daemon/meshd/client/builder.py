@@ -77,9 +77,12 @@ class JobBuilder:
         if self.document.model:
             from meshd.serving.sizing import sized_if_here
 
-            model = sized_if_here(self.document.model)
-            self._fields["model"] = model.model_dump(exclude_defaults=True)
-            self.document = self.document.model_copy(update={"model": model})
+            token = self.document.hub_token or self.document.env.get("HF_TOKEN")
+            model, token = sized_if_here(self.document.model, token)
+            self._fields |= {"model": model.model_dump(exclude_defaults=True)} | (
+                {"hub_token": token} if token else {}
+            )
+            self.document = self._checked()
 
     async def look_up_jobs(self, connection: Connection) -> None:
         """Fills in what depends on the jobs that this one comes after. Call it before `files.deliver`."""

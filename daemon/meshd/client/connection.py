@@ -19,6 +19,7 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState
 from meshd_protocol.limits import KIB
 from meshd_protocol.models import validate
+from meshd_protocol.services import TUNNEL_WAIT, TunnelReply, TunnelRequest
 from meshd_protocol.subjects import Subjects
 
 T = TypeVar("T")
@@ -123,6 +124,22 @@ class Connection:
                 if notified:
                     self.notify("the fleet answers again")
                 return answer
+
+    async def tunnel(self, member: str, request: TunnelRequest) -> TunnelReply:
+        """Makes a request of a member's tunnel. It needs no leader."""
+        subject, data = self._subjects.member("tunnel", member), codec.encode(request)
+        backoff, held = self._backoff(following=False), 0 if request.received is None else TUNNEL_WAIT
+        while True:
+            await self.open()
+            try:
+                return codec.decode(
+                    TunnelReply, await self._link.request(subject, data, timeout=backoff.timeout + held)
+                )
+            except MeshdError as error:
+                # Another replica may do for a connection that has not begun.
+                if request.port or request.close:
+                    raise
+                await backoff.after(error)
 
     async def find_job(self, name: str) -> int:
         """The id that a text stands for: its number, or else the caller's latest job of that name."""

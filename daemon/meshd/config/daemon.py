@@ -14,10 +14,26 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from meshd.base.system_files import read_limited
 from meshd.config.bus import BusSettings
 from meshd.config.fleet import Quotas, Timings
-from meshd.config.member import DeviceSettings, EngineSettings, FileSettings, MetricsSettings, PythonSettings
+from meshd.config.member import (
+    DeviceSettings,
+    EngineSettings,
+    FileSettings,
+    MetricsSettings,
+    ModelSettings,
+    PythonSettings,
+)
 from meshd.config.owner import OwnerSettings
-from meshd_protocol import models
 from meshd_protocol.errors import invalid
+from meshd_protocol.models import (
+    Argv,
+    Environment,
+    FunctionName,
+    InputModel,
+    Name,
+    OsText,
+    explained,
+    refuse_unknown,
+)
 from meshd_protocol.resources import Port
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 from meshd_protocol.units import Size, check_memory_size
@@ -47,15 +63,15 @@ def _port_range(ports: list[int]) -> list[int]:
     return ports
 
 
-class ProgramSettings(models.InputModel):
-    command: models.Argv | None = None
-    function: models.FunctionName | None = None
-    resident: models.Argv | None = None
-    python: models.OsText | None = None
-    cwd: models.OsText | None = None
+class ProgramSettings(InputModel):
+    command: Argv | None = None
+    function: FunctionName | None = None
+    resident: Argv | None = None
+    python: OsText | None = None
+    cwd: OsText | None = None
     # Whether, with no `cwd`, it runs among the files that a job sends. Unset, it follows `allow_adhoc`.
     in_scratch: bool | None = None
-    env: models.Environment = Field(default_factory=dict)
+    env: Environment = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -66,12 +82,12 @@ class ProgramSettings(models.InputModel):
         return self
 
 
-class ElectionSettings(models.InputModel):
+class ElectionSettings(InputModel):
     eligible: bool = True
 
 
-class RunSettings(models.InputModel):
-    user: models.Name | None = None
+class RunSettings(InputModel):
+    user: Name | None = None
     as_submitter: bool = False
     homes: Path = Path("/var/lib/meshd-homes")
     # False keeps to signals and polling, even where the daemon could make cgroups.
@@ -95,7 +111,7 @@ def usable_cpus() -> int:
 class Config(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_PREFIX, env_nested_delimiter="__", frozen=True)
 
-    name: models.Name = Field(default_factory=socket.gethostname)
+    name: Name = Field(default_factory=socket.gethostname)
     fleet: FleetName = DEFAULT_FLEET
     address: Annotated[str, AfterValidator(_host)] | None = None
     ports: Annotated[list[Port], AfterValidator(_port_range)] = [20000, 29999]
@@ -115,12 +131,13 @@ class Config(BaseSettings):
     owner: OwnerSettings = Field(default_factory=OwnerSettings)
     devices: DeviceSettings = Field(default_factory=DeviceSettings)
     files: FileSettings = Field(default_factory=FileSettings)
+    models: ModelSettings = Field(default_factory=ModelSettings)
     python: PythonSettings = Field(default_factory=PythonSettings)
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     timings: Timings = Field(default_factory=Timings)
     limits: Quotas = Field(default_factory=Quotas)
     engines: EngineSettings = Field(default_factory=dict)
-    programs: dict[models.Name, ProgramSettings] = Field(default_factory=dict)
+    programs: dict[Name, ProgramSettings] = Field(default_factory=dict)
 
     # The folder of the file that was read. Named functions are imported from it too.
     _folder: Path | None = None
@@ -147,7 +164,7 @@ def load_config(path: Path | None) -> Config:
     where = path or "the configuration"
     try:
         variables = (name.removeprefix(_PREFIX) for name in os.environ if name.startswith(_PREFIX))
-        models.refuse_unknown((name.partition("__")[0].lower() for name in variables), Config.model_fields)
+        refuse_unknown((name.partition("__")[0].lower() for name in variables), Config.model_fields)
     except ValueError as error:
         raise invalid(f"{_PREFIX}* variables: {error}") from None
     try:
@@ -155,10 +172,10 @@ def load_config(path: Path | None) -> Config:
         if path:
             with path.open(encoding="utf-8-sig") as file:
                 data = tomllib.loads(read_limited(file, path))
-        models.refuse_unknown(data, Config.model_fields)
+        refuse_unknown(data, Config.model_fields)
         config = Config(**data)
     except ValidationError as error:
-        raise invalid(f"{where}: {models.explained(error)}") from None
+        raise invalid(f"{where}: {explained(error)}") from None
     except OSError as error:
         raise invalid(f"{where}: {error.strerror}") from None
     except SettingsError:

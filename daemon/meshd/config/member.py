@@ -1,4 +1,4 @@
-"""A member's settings: `[devices]`, `[engines]`, `[files]`, `[python]` and `[metrics]`."""
+"""A member's settings: `[devices]`, `[engines]`, `[files]`, `[models]`, `[python]` and `[metrics]`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,12 @@ def _device_selector(text: str) -> str:
     return device_key(backend, int(match[2])) if match[2] else backend
 
 
+def _one_device(text: str) -> str:
+    if ":" not in (key := _device_selector(text)):
+        raise ValueError(f"{text[:40]!r} is not a device such as rocm:0")
+    return key
+
+
 def adapter_name(name: str) -> str:
     if not re.fullmatch(r"[^/\s\0]{1,128}", name) or name in (".", ".."):
         raise ValueError(f"{name[:40]!r} is not the name of a network adapter")
@@ -48,6 +54,10 @@ class DeviceSettings(InputModel):
     backends: list[Annotated[Backend, AfterValidator(_accelerator)]] = list(BACKENDS)
     # One size for every device, or a table by backend or by device.
     reserve: dict[Annotated[str, AfterValidator(_device_selector)], Size] = {}
+    # A processor's built-in graphics to offer.
+    include: list[Annotated[str, AfterValidator(_one_device)]] = []
+    # For a Vulkan build of llama.cpp: each device's number there.
+    vulkan: dict[Annotated[str, AfterValidator(_one_device)], Count] = {}
     # For programs that parse only integers in CUDA_VISIBLE_DEVICES.
     cuda_indexes: bool = False
     # By NPU index. When it is empty, the vendor's file is read.
@@ -107,6 +117,15 @@ class PythonSettings(InputModel):
     search: list[Annotated[Path, AfterValidator(Path.expanduser)]] = []
     # For each account's environments.
     cache_bytes: Size = 20 * GIB
+
+
+class ModelSettings(InputModel):
+    # Unset, it is the daemon's HF_ENDPOINT, or the Hugging Face hub.
+    hub: Annotated[str, AfterValidator(_web_address)] | None = None
+    # Where public models are kept.
+    folder: Annotated[Path, AfterValidator(Path.expanduser), AfterValidator(Path.absolute)] | None = None
+    # For that folder, and for each person's private models.
+    cache_bytes: Size = 200 * GIB
 
 
 class MetricsSettings(InputModel):

@@ -84,6 +84,8 @@ class OwnerSettings(InputModel):
     min_memory: Size | None = None
     idle_after: Duration = 180
     run_on_battery: bool = False
+    # No suspend while items run.
+    keep_awake: bool = False
     hours: list[str] = Field(default_factory=list)
 
     busy_after: Duration = 1.5

@@ -296,6 +296,8 @@ class SubmissionRead:
     # The stream has not dropped repeats of the message id, so the leader has to.
     may_repeat: bool = False
     caller: str | None = None
+    # Random too, and kept only if the job is a service.
+    secret: str | None = None
 
 
 @dataclass(frozen=True)

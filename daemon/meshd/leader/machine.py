@@ -16,6 +16,7 @@ from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until
 from meshd.leader.handlers.requests import RequestHandler
+from meshd.leader.handlers.services import ServiceDirectory
 from meshd.leader.handlers.sizing import ModelSizer
 from meshd.leader.handlers.snapshots import Snapshots
 from meshd.leader.handlers.status import Announcer, StatusReader
@@ -67,6 +68,7 @@ class Leader:
             reader,
             self._people,
             AppendHandler(state, objects, self._snapshots),
+            ServiceDirectory(state, workloads, reader),
         )
         self._usage_at = state.now + _USAGE_SECONDS
         state.timers.set(state.now, self._beat, Timer.BEACON)

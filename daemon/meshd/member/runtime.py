@@ -11,6 +11,7 @@ import psutil
 
 from meshd.base.clock import now
 from meshd.base.effects import Log, Publish, Tick
+from meshd.base.network import interface_for
 from meshd.base.waking import next_multiple_of
 from meshd.bus.driver import Driver, Scope
 from meshd.bus.link import BusError, BusMessage
@@ -18,6 +19,7 @@ from meshd.bus.stream import StreamFullError
 from meshd.config.daemon import Config
 from meshd.config.member import offered, serves_rpc
 from meshd.member.accounts import Accounts
+from meshd.member.address import reachable_address
 from meshd.member.core import events
 from meshd.member.core.machine import MemberMachine
 from meshd.member.devices.survey import OwnUse, Survey
@@ -28,9 +30,12 @@ from meshd.member.exec.folders import FolderProbe
 from meshd.member.exec.guard_link import GuardLink
 from meshd.member.exec.invocation import tail
 from meshd.member.exec.launch import Launcher
+from meshd.member.exec.models import HubModels
 from meshd.member.exec.runners import RunnerPool
+from meshd.member.exec.tunnels import Tunnels
 from meshd.member.owner.control import ControlReply
 from meshd.member.owner.policy import Verdict
+from meshd.member.owner.sleep import SleepInhibitor
 from meshd.member.owner.watch import OwnerWatch
 from meshd.member.scratch.transfers import TransferTracker
 from meshd.member.scratch.workspace import Workspace
@@ -50,6 +55,7 @@ from meshd_protocol.messages import (
     Transfer,
 )
 from meshd_protocol.results import ResultBatch
+from meshd_protocol.services import TunnelRequest
 from meshd_protocol.subjects import is_inbox
 from meshd_protocol.terminal import TerminalInput, TerminalOutput
 
@@ -85,8 +91,16 @@ class MemberRuntime:
         environments = Environments(
             config.python, guard, self._tracker, self._launcher.environment, self._pool.interpreters
         )
+        models = HubModels(
+            config,
+            accounts.apart,
+            guard,
+            self._tracker,
+            lambda names: self._observe(events.ModelsCached(names)),
+        )
+        self._tunnels = Tunnels(self._replica_host)
         self._context = ExecutionContext(
-            accounts, environments, self._launcher, self._pool, inputs, self._workspace, self._feed
+            accounts, environments, models, self._launcher, self._pool, inputs, self._workspace, self._feed
         )
         self._owner = OwnerWatch(
             config,
@@ -96,30 +110,41 @@ class MemberRuntime:
             self._sensed,
             accounts.runs_items,
             log_in,
+            lambda keys: self._devices.resume(keys),
         )
-        self._surveyed = asyncio.Event()
+        faults = config.state_dir / "device-faults.json"
+        self._devices = DeviceWatch(
+            config.devices, config.host_root, log, self._own_use, self._probed, faults
+        )
+        self._surveyed, self._addressed = asyncio.Event(), asyncio.Event()
         # The latest of each kind of event that came before the first survey.
         self._early_events: dict[type, events.Event] = {}
+        self._inhibitor = SleepInhibitor(log)
         self._recent_jobs: deque[str] = deque(maxlen=256)
         self._executions: dict[str, LeaseExecution] = {}
 
     async def run(self) -> None:
         scope, config, subjects = self._scope, self._config, self._store.subjects
-        devices = DeviceWatch(config.devices, config.host_root, scope.log, self._own_use, self._probed)
-        scope.start(devices.run())
+        scope.start(self._devices.run())
         scope.start(self._owner.run())
+        await self._context.models.announce()
         # The member keeps quiet until then, so that nobody takes it for a machine without devices.
         await self._surveyed.wait()
         scope.listen(subjects.leader, Beacon, self._feed)
         scope.listen(subjects.member("lease", config.name), Orders, self._feed)
         scope.subscribe(subjects.member("tail", config.name), self._answer_tail)
         scope.subscribe(subjects.member("terminal", config.name), self._on_terminal)
+        for heard in (subjects, subjects.sent_by(None)):
+            scope.subscribe(heard.member("tunnel", config.name), self._on_tunnel)
+        scope.at_end(lambda: self._tunnels.close_silent(0))
         folders = FolderProbe(scope, subjects, self.machine.me, self._accounts)
         scope.listen(subjects.member("enter", config.name), FolderQuestion, folders.on_question)
-        scope.start(sizing.serve(scope, subjects, self.machine.me, self._accounts.of))
+        scope.start(sizing.serve(scope, subjects, self.machine.me, config.models.hub, self._accounts.of))
         while True:
             self._guard.heartbeat(items_run=bool(self._executions))
             self._pool.maintain()
+            self._tunnels.close_silent()
+            self._inhibitor.hold(self._config.owner.keep_awake and bool(self._executions))
             if self._workspace.disk.waiting:
                 self._pool.free_scratch()
             if (transfers := self._tracker.report()) != self._transfers:
@@ -144,9 +169,14 @@ class MemberRuntime:
         await self._workspace.close()
 
     def connected(self) -> None:
-        if address := self._config.address or self._scope.link.local_address:
-            self._launcher.address = address
+        if ends := self._scope.link.ends:
+            address = self._config.address or reachable_address(*ends)
             self._observe(events.Addressed(address))
+            self._scope.start(self._find_interface(address))
+
+    async def _find_interface(self, address: str) -> None:
+        self._launcher.interface = await asyncio.to_thread(interface_for, address)
+        self._addressed.set()
 
     def _own_use(self) -> OwnUse:
         return OwnUse(set(self._guard.items_pids()), self._pool.devices())
@@ -197,6 +227,23 @@ class MemberRuntime:
         except MeshdError as error:
             self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
 
+    def _on_tunnel(self, message: BusMessage) -> None:
+        if is_inbox(message.reply):
+            self._scope.start(self._answer_tunnel(message))
+
+    async def _answer_tunnel(self, message: BusMessage) -> None:
+        try:
+            answer = await self._tunnels.exchange(codec.decode(TunnelRequest, message.data))
+            link = self._store.bulk if self._store.bulk.connected else self._scope.link
+            link.publish(message.reply, codec.encode(answer))
+        except MeshdError as error:
+            self._scope.log.debug("did not answer a message", subject=message.subject, why=error.message)
+
+    def _replica_host(self, ticket: str, port: int) -> str | None:
+        return next(
+            filter(None, (each.replica_host(ticket, port) for each in self._executions.values())), None
+        )
+
     def _feed(self, event: events.Event) -> None:
         self._driver.step(self._handle, event)
 
@@ -240,6 +287,7 @@ class MemberRuntime:
         )
 
     async def _execute(self, lease: str) -> None:
+        await self._addressed.wait()
         last = await self._executions[lease].run()
         del self._executions[lease]
         self._feed(last)

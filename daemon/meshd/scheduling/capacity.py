@@ -178,7 +178,7 @@ def _has_room(device: Device, needs: Needs, capacity: Capacity) -> bool:
     if not needs.vram or device.memory is None:
         return True
     # Only stated bytes are checked against others' use. Otherwise any desktop would bar its own card.
-    taken = capacity.vram[device.key] + device.reserved + others_hold(device)
+    taken = capacity.vram[device.key] + max(device.reserved, others_hold(device))
     return needs.vram <= device.memory - taken
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from meshd.bus import accounts
 from meshd.bus.server import SYNC_SINCE
-from meshd.setup.hosts import BusHost, endpoint
+from meshd.setup.hosts import BusHost
+from meshd_protocol.hosts import endpoint
 from meshd_protocol.subjects import Subjects
 
 # The key of each file in the configuration, and its name in the folder.

@@ -4,10 +4,14 @@ import asyncio
 import grp
 import os
 import pwd
+import re
 import shutil
+import socket
 import stat
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,16 +26,19 @@ from meshd.client.discovery import Address, NoFleetError, find_fleet, served_bus
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config, load_config
 from meshd.member.devices.watch import survey_once
+from meshd.member.owner.sensors import desktops
 from meshd.setup import layout
 from meshd.setup.fleet_files import days_left
 from meshd.setup.installer import has_systemd, is_active
 from meshd_protocol.errors import MeshdError
-from meshd_protocol.fleet import Device
+from meshd_protocol.fleet import Device, MemberView
+from meshd_protocol.hosts import is_loopback
 from meshd_protocol.limits import MIB
 from meshd_protocol.units import format_size
 
 _PATIENCE = Patience(4, 4)
 _MIN_SERVER, _ADVISED_SERVER = (2, 9, 10), (2, 10, 27)
+_REACH_SECONDS = 2
 _MIN_FREE_BYTES = 64 * MIB
 _CERTIFICATE_NOTICE_DAYS = 90
 _BUS_FIXES = {
@@ -93,6 +100,7 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
     yield from _check_run_settings(config)
     yield from _check_programs(config)
     yield from _check_devices(config)
+    yield from _check_desktops(config)
     yield _check_cgroups()
     installed_bus = path == MEMBER_FILE and layout.BUS_FILE.exists()
     if installed_bus or not config.bus.servers:
@@ -169,6 +177,22 @@ def _check_programs(config: Config) -> Iterator[Finding]:
             yield Finding(f"program {name}", "failed", f"{binary} is not found", fix)
 
 
+def _check_desktops(config: Config) -> Iterator[Finding]:
+    with suppress(OSError):
+        for session in (
+            desktops(config.host_root) if config.owner.policy != "off" and config.owner.idle_after else ()
+        ):
+            if found := re.search(
+                r"(?im)^DESKTOP=.*(KDE|plasma|COSMIC)", session.read_text(errors="replace")
+            ):
+                detail = (
+                    f"{found[1]} never says that it is idle, so the owner counts as present until it locks"
+                )
+                yield Finding(
+                    "desktop", "warning", detail, "have the screen lock itself, or set [owner] idle_after = 0"
+                )
+
+
 def _check_cgroups() -> Finding:
     try:
         controllers = Path("/sys/fs/cgroup/cgroup.controllers").read_text().split()
@@ -233,11 +257,37 @@ def _check_fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[F
     servers = ", ".join(map(shown, bus.servers))
     yield Finding("fleet", "ok", f"{len(up)} of {len(members)} members up on {servers}")
     yield from _check_store(fleet, bus)
+    yield from _check_addresses([each for each in members if each.up])
     if member in up:
         yield Finding("member", "ok", f"{member} has joined")
     elif member:
         fix = "start it, and see `journalctl -u meshd`"
         yield Finding("member", "failed", f"{member} has not joined", fix)
+
+
+def _check_addresses(members: list[MemberView]) -> Iterator[Finding]:
+    """Gangs and services need each member to be reached at its address."""
+    addresses = {each.name: each.address for each in members if each.address}
+    outward = {name: address for name, address in addresses.items() if not is_loopback(address)}
+    fix = "set `address` in its configuration to one that the others reach"
+    for name in sorted(addresses.keys() - outward.keys()) if outward else ():
+        yield Finding(f"address of {name}", "failed", f"{addresses[name]} leads each machine to itself", fix)
+    with ThreadPoolExecutor(32) as pool:
+        for name, why in zip(outward, pool.map(_why_unreachable, outward.values()), strict=True):
+            if why:
+                detail = f"{outward[name]} cannot be reached from here: {why}"
+                yield Finding(f"address of {name}", "warning", detail, f"{fix}, and open its `ports`")
+
+
+def _why_unreachable(address: str) -> str | None:
+    try:
+        socket.create_connection((address, Config.model_fields["ports"].default[0]), _REACH_SECONDS).close()
+    except ConnectionRefusedError:
+        # The machine itself has answered.
+        return None
+    except OSError as error:
+        return error.strerror or "no answer"
+    return None
 
 
 def _check_certificate(authority: str) -> Finding:
@@ -267,6 +317,7 @@ def _check_devices(config: Config) -> Iterator[Finding]:
         yield from _check_access(backend, config.host_root / "dev", config.run.user)
     keys = {device.key for device in survey.devices}
     named = [f"npu:{index}" for index in config.devices.adapters]
+    named += [*config.devices.include, *config.devices.vulkan]
     named += [name for name in config.devices.reserve if ":" in name]
     if unknown := [key for key in named if key not in keys]:
         detail = f"[devices] names {', '.join(unknown)}, which this machine does not have"
@@ -285,7 +336,9 @@ def _check_health(device: Device) -> Finding:
 def _check_access(backend: str, dev: Path, user: str | None) -> Iterator[Finding]:
     if backend == "cuda" and user and (dev / "nvidiactl").exists() and not (dev / "nvidia-uvm").exists():
         detail = "nvidia_uvm is not loaded, and items cannot load it"
-        yield Finding("cuda access", "warning", detail, "sudo nvidia-modprobe -u -c 0")
+        yield Finding(
+            "cuda access", "warning", detail, "install nvidia-modprobe, and run `sudo meshd install` again"
+        )
     paths = (path for pattern in _DEVICE_FILES.get(backend, ()) for path in sorted(dev.glob(pattern)))
     closed = (path for path in paths if (_cannot_write(user, path) if user else not os.access(path, os.W_OK)))
     if path := next((path for path in closed if path.exists()), None):

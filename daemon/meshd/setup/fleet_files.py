@@ -17,8 +17,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from meshd.base.system_files import private_opener
 from meshd.bus.server import find_server, server_version
 from meshd.setup import bus_config
-from meshd.setup.hosts import BusHost, endpoint
+from meshd.setup.hosts import BusHost
 from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.hosts import endpoint
 
 _LIFETIME = datetime.timedelta(days=3653)
 # A machine whose clock is behind must not find the certificate too new.

@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from meshd.base.network import bind_error
 from meshd_protocol.errors import invalid
 
 CLIENT_PORT = 4222
@@ -48,15 +49,10 @@ class BusHost:
         except OSError:
             return self.name == socket.gethostname().lower()
         # Only a machine's own addresses can be bound.
-        return any(_can_bind(family, address) for family, _, _, _, address in addresses)
+        return any(not bind_error(str(address[0]), 0) for *_, address in addresses)
 
     def port_is_free(self) -> bool:
-        family = socket.AF_INET6 if ":" in self.interface else socket.AF_INET
-        return _can_bind(family, (self.interface, self.port))
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return not bind_error(self.interface, self.port)
 
 
 def parse_hosts(text: str) -> list[BusHost]:
@@ -80,13 +76,3 @@ def _parse_host(text: str) -> BusHost:
     if not named or not 0 < host.port <= 65535 - _ROUTE_OFFSET:
         raise error
     return host
-
-
-def _can_bind(family: int, address: tuple[object, ...]) -> bool:
-    try:
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
-    except OSError:
-        return False
-    return True

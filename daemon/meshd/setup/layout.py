@@ -27,6 +27,15 @@ _HEAD = "# `meshd install` rewrites this file. Put your own changes in `systemct
 _NAMED_ACCOUNTS = 64
 _UNITS = Path("/etc/systemd/system")
 SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
+POLKIT_FILE = Path("/etc/polkit-1/rules.d/50-meshd.rules")
+_KEEP_AWAKE_RULE = """\
+// For [owner] keep_awake.
+polkit.addRule(function (action, subject) {
+    if (action.id == "org.freedesktop.login1.inhibit-block-sleep" && subject.user == "meshd") {
+        return polkit.Result.YES;
+    }
+});
+"""
 
 
 def read_shipped(name: str) -> str:
@@ -50,7 +59,12 @@ def member_drop_in(config: Config, python: str) -> str:
         f"ExecStart={_quoted(python)} -I -m meshd serve --config {MEMBER_FILE}",
         f"Environment={_quoted(f'MESHD_CONFIG_STATE_DIR={state_dir(config)}')}",
     ]
-    for path in (state_dir(config), config.run.homes, *config.run.writable):
+    for path in (
+        state_dir(config),
+        config.run.homes,
+        *config.run.writable,
+        *filter(None, [config.models.folder]),
+    ):
         if not path.is_absolute() or ".." in path.parts:
             raise invalid(f"{path}: a service needs absolute paths in state_dir and [run]")
         # The service has its own /tmp, so a folder of the real one has to be brought in.
@@ -61,8 +75,10 @@ def member_drop_in(config: Config, python: str) -> str:
         # Unix permissions then decide in /home. Everything else stays read-only, and /root closed.
         lines += ["ProtectHome=no", "ReadWritePaths=-/home", "InaccessiblePaths=-/root -/run/user"]
     if modprobe := shutil.which("nvidia-modprobe"):
-        # CUDA runs this setuid program to load its module, which no item can do. The plus runs it as root.
-        lines.append(f"ExecStartPre={_quoted(f'-+{modprobe}')} -u -c 0")
+        # CUDA runs this setuid program to make its device files, which no item can do. The plus is for root.
+        lines.append(
+            f"ExecStartPre={_quoted(f'-+{python}')} -I -m meshd.setup.nvidia_files {_quoted(modprobe)}"
+        )
     if config.owner.policy == "off":
         lines.append("Slice=system.slice")
     return _HEAD + "".join(f"{line}\n" for line in lines)
@@ -115,6 +131,8 @@ def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -
         _UNITS / "meshd.service": File(read_shipped("meshd.service")),
         _UNITS / "meshd.service.d/install.conf": File(member_drop_in(config, sys.executable)),
     }
+    if config.owner.keep_awake:
+        layout.files[POLKIT_FILE] = File(_KEEP_AWAKE_RULE)
     _add_bus(layout, source.parent, bus_host, root)
     return layout
 

@@ -130,14 +130,18 @@ def test_an_item_is_faulty_only_if_it_holds_an_npu_with_no_adapter_left(
         assert job.running() == [run]
 
 
-def test_a_fatal_xid_moves_one_item_and_the_card_returns(lab: Lab):
+def test_a_fatal_xid_stops_one_item_and_the_card_returns_only_when_it_is_resumed(lab: Lab):
     job = lab.hold(WHOLE_CARDS, count=2)
     runs = job.wait_for(2)
     lab.desk.xid("slow", 13)
     lab.desk.xid("fast", 79)
-    wait_until(lambda: len(job.runs()) == 3, "the item to start again")
-    assert not is_running(on(runs, CUDA, "GPU-fast"))
+    wait_until(lambda: not is_running(on(runs, CUDA, "GPU-fast")), "the item to stop")
     assert is_running(on(runs, CUDA, "GPU-slow"))
+    wait_until(
+        lambda: any("meshd resume" in (each["problem"] or "") for each in lab.devices("desk").values()), "why"
+    )
+    lab.fleet.cli("resume", "--config", lab.fleet.daemons["desk"].config_file)
+    wait_until(lambda: len(job.runs()) == 3, "the item to start again")
     assert job.shown(CUDA) == ["GPU-fast", "GPU-slow"]
 
 

@@ -83,6 +83,8 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     fleet.api("update", job=first, priority=1)
     fleet.api("hold", job=first)
     stage = fleet.submit(program="p", after_each=first)
+    idle = fleet.submit(program="p", replicas=1, idle_after=0.2, members=["a"])
+    wait_until(lambda: fleet.api("endpoints", job=idle)["idle"], "the service to fall idle")
     fleet.api("drain", member="gone", timeout=0)
     wait_until(lambda: fleet.members()["gone"]["slots"] == 0, "the member to be empty")
     fleet.daemons["gone"].stop()

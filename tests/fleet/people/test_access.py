@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import sys
 import time
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from meshd.bus.link import BusError, Link
 from meshd_protocol import api
 from meshd_protocol.schema import schema
 from tests.fleet.harness import PATIENCE, wait_until
+from tests.fleet.models.calling import TINY, request
 from tests.fleet.secured.secured import overhear
 
 SECRET = "hush-4711"
@@ -39,6 +41,9 @@ RULES = {
     "code": (OWNERS, {"job": "FAILED"}),
     "explain": (OWNERS, {"job": "WAITING"}),
     "endpoints": (OWNERS, {"job": "WAITING"}),
+    "endpoints of a shared service": (EVERYONE, {"job": "SHARED", "wake": True}),
+    "logs of a shared service": (OWNERS, {"job": "SHARED"}),
+    "services": (EVERYONE, {}),
     "attend": (OWNERS, {"jobs": ["WAITING"]}),
     "append": (OWNERS, {"job": "OPEN", "inputs": [1]}),
     "close": (OWNERS, {"job": "OPEN"}),
@@ -70,7 +75,7 @@ SUBJECTS = dict.fromkeys(
         *("lease.<member>", "size.<member>", "tail.<member>", "terminal.<member>", "store.results.<token>"),
     ),
     (False, NOBODY),
-) | {"submit": (True, NOBODY), "events.<job>": (False, OWNERS)}
+) | {"submit": (True, NOBODY), "tunnel.<member>": (True, NOBODY), "events.<job>": (False, OWNERS)}
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +95,10 @@ def scene(any_lab):
     ]
     named = {"FAILED": failed, "WAITING": waiting, "OBJECT": record["files"]["object"]}
     named["TERMINAL"] = owner.api("submit", terminal={}, members=["absent"], **JOB)["job"]
+    absent = {"labels": {"k": SECRET}}
+    named["SHARED"] = owner.api("submit", command=["echo", SECRET], replicas=1, shared=True, needs=absent)[
+        "job"
+    ]
     named["OPEN"] = owner.api("submit", open=True, **JOB)["job"]
     return SimpleNamespace(lab=any_lab, people=people, named=named, sent=sent, **people)
 
@@ -135,6 +144,28 @@ def test_others_see_that_a_job_exists_and_whose_it_is(scene):
     seen = scene.other.api("status", job=scene.named["FAILED"])
     assert (seen["user"], seen["failed"], seen["program"], seen["name"]) == ("owner", 1, None, None)
     assert scene.admin.api("status", job=seen["id"])["name"] == SECRET
+
+
+def test_a_models_key_is_for_its_owner_and_for_everyone_only_if_it_is_shared(scene):
+    jobs = [scene.owner.api("submit", model=TINY, shared=shared)["job"] for shared in (False, True)]
+
+    def keys(role):
+        return {
+            each["job"]: each["key"] for each in scene.people[role].api("services")["services"] if each["key"]
+        }
+
+    assert (list(keys("owner")), len(set(keys("owner").values()))) == (jobs, 2)
+    assert (keys("admin"), keys("other")) == (keys("owner"), {jobs[1]: keys("owner")[jobs[1]]})
+
+
+def test_another_person_forwards_only_a_shared_service(scene):
+    serving = ["sh", "-c", f"exec {sys.executable} -m http.server --bind 127.0.0.1 $MESHD_PORT"]
+    job = scene.owner.api("submit", command=serving, replicas=1, shared=True, scratch=True)["job"]
+    assert "belongs to owner" in scene.other.cli("forward", scene.named["WAITING"], code=2).stderr
+    process = scene.lab.sandbox.start_cli("forward", job, env=scene.other.env)
+    assert request(process.stdout.readline().decode().strip(), "/", None).status == 200
+    scene.owner.api("cancel", job=job)
+    assert process.wait(PATIENCE) == 1
 
 
 def test_a_name_means_the_callers_own_job(scene):
@@ -188,8 +219,12 @@ def test_each_subject_carries_only_what_it_should(scene):
     for role in EVERYONE:
         arrived = {each.subject for each in heard[None] if each.data == f"from {role}".encode()}
         assert arrived
-        assert arrived <= {f"meshd.from.{role}.submit", f"meshd.from.{role}.api.submit"}
-    assert [name for name, (reaches, _) in SUBJECTS.items() if reaches] == ["submit"]
+        assert arrived <= {
+            f"meshd.from.{role}.submit",
+            f"meshd.from.{role}.api.submit",
+            f"meshd.from.{role}.tunnel.x",
+        }
+    assert [name for name, (reaches, _) in SUBJECTS.items() if reaches] == ["submit", "tunnel.<member>"]
     for subject, (_, hearers) in SUBJECTS.items():
         kind = f"meshd.{subject.partition('<')[0]}"
         others = {

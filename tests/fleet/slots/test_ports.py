@@ -57,5 +57,8 @@ def test_a_gangs_parts_get_what_torchrun_reads(team):
             "MESHD_PEERS": "127.0.0.1,127.0.0.1",
             "MESHD_PEER_PORTS": f"{main},{parts[1]['MESHD_PORT']}",
             "PET_NPROC_PER_NODE": "3",
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+            **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)),
         }
         assert {name: seen.get(name) for name in wanted} == wanted

@@ -9,17 +9,33 @@ import meshd
 
 MANUAL = (Path(__file__).parents[3] / "docs/python.md").read_text()
 CLIENT = {"local", "close", "submit", "map", "job", "jobs", "members", "cordon", "uncordon", "drain"}
-CLIENT |= {"current_jobs", "events", "store_use", "size_model", "put", "find_job"}
+CLIENT |= {"current_jobs", "events", "store_use", "size_model", "put", "find_job", "services"}
 CLIENT |= {"whoami", "token", "users", "add_user", "set_user", "remove_user"}
 BLOCKING = CLIENT | {"executor", "joblib_backend"}
 JOB = {"reason", "status", "wait", "cancel", "forget", "explain", "item", "retry", "endpoints", "logs"}
-JOB |= {"results", "fetch", "pages", "output", "record_json", "fetch_page", "log_pages", "append", "close"}
+JOB |= {
+    "results",
+    "fetch",
+    "pages",
+    "output",
+    "record_json",
+    "fetch_page",
+    "log_pages",
+    "append",
+    "close",
+    "service",
+}
 JOB |= {"hold", "release", "update", "terminal", "input_pages", "live_logs"}
 
 
 @pytest.mark.parametrize(
     ("kind", "names"),
-    [(meshd.Client, BLOCKING), (meshd.AsyncClient, CLIENT), (meshd.Job, JOB), (meshd.AsyncJob, JOB)],
+    [
+        (meshd.Client, BLOCKING),
+        (meshd.AsyncClient, CLIENT | {"tunnel"}),
+        (meshd.Job, JOB),
+        (meshd.AsyncJob, JOB),
+    ],
 )
 def test_a_class_has_just_the_methods_that_the_manual_names(kind, names):
     assert {name for name in dir(kind) if not name.startswith("_")} == names

@@ -2,8 +2,10 @@
 
 import pytest
 
+from meshd.member.core import events as slot
 from tests.unit.leader.rig import Rig
 from tests.unit.leader.test_people import CARDS, jobs_on, lab, logged
+from tests.unit.leader.test_services import LLAMA, with_cards
 
 
 def settle(rig, seconds):
@@ -107,3 +109,51 @@ def test_an_item_runs_twice_as_long_after_each_eviction():
         waits.append(rig.now - began)
         rig.finish("a")
     assert all(least <= wait <= least + 1 for least, wait in zip((1, 2, 4, 8, 16), waits, strict=True))
+
+
+def idle_model(rig, **fields):
+    job = rig.submit(model=LLAMA, idle_after=60, **fields)
+    for grant in rig.grants("a"):
+        rig.send("a", slot.Progress(grant.lease.id, ready=True))
+        settle(rig, 70)
+        assert jobs_on(rig) == [job]
+        rig.send("a", slot.Progress(grant.lease.id, idle=True))
+    settle(rig, 2)
+    assert (jobs_on(rig), rig.ask("endpoints", job=job)["idle"]) == ([], True)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("fields", "yields"),
+    [({"preemptible": True}, True), ({"preemptible": True, "priority": 1}, False), ({}, False)],
+    ids=str,
+)
+def test_a_called_model_takes_its_card_back_from_preemptible_work_of_its_own_priority(fields, yields):
+    rig = with_cards(16)
+    model = idle_model(rig)
+    training = rig.submit(count=5, needs={"gpus": 1}, **fields)
+    rig.elect()
+    settle(rig, 30)
+    assert jobs_on(rig) == [training]
+    rig.ask("services", wake=[model])
+    settle(rig, 2)
+    assert jobs_on(rig) == [model if yields else training]
+
+
+def test_a_model_that_is_never_placed_for_its_caller_falls_idle_again():
+    rig = with_cards(16)
+    model = idle_model(rig)
+    rig.submit(needs={"gpus": 1})
+    rig.ask("services", wake=[model])
+    settle(rig, 50)
+    assert not rig.ask("endpoints", job=model)["idle"]
+    settle(rig, 20)
+    assert rig.ask("endpoints", job=model)["idle"]
+
+
+def test_a_model_of_a_higher_priority_evicts_on_every_member_that_it_needs():
+    rig = with_cards(6, 6, rpc=True)
+    rig.submit(count=2, needs={"gpus": 1}, preemptible=True)
+    model = rig.submit(model=LLAMA | {"distributed": True}, priority=1)
+    settle(rig, 10)
+    assert (rig.status(model).running, len(rig.stops)) == (1, 2)

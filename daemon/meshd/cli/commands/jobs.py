@@ -1,6 +1,5 @@
 """The commands that inspect and follow jobs."""
 
-import json
 import sys
 
 import click
@@ -202,32 +201,3 @@ def _fetch_checkpoints(job: int | str, folder: str, *, as_json: bool) -> None:
         say(f"wrote the latest checkpoints to {folder}")
     else:
         say(f"job {job} has no saved checkpoint; an item's is removed once it has succeeded")
-
-
-@click.command()
-@options.job_argument
-@click.option("--wait", is_flag=True, help="Wait until its replicas are ready.")
-@click.option(
-    "--timeout", type=options.duration, metavar="T", help="Give up waiting after this long, with 124."
-)
-@options.json_option
-@options.fleet_options
-def endpoints(job: int | str, wait: bool, timeout: float | None, as_json: bool) -> ExitCode:
-    """Print the URLs of a service's ready replicas."""
-    if timeout is not None and not wait:
-        raise invalid("--timeout goes with --wait")
-    with options.connect() as client:
-        handle = client.job(job)
-        try:
-            urls = handle.endpoints(wait=wait, timeout=timeout)
-        except TimeoutError as error:
-            say(f"timed out: {error}")
-            return ExitCode.TIMED_OUT
-        for line in [json.dumps(urls)] if as_json else urls:
-            print(printable(line))
-        if urls:
-            return ExitCode.OK
-        now = handle.status()
-    because = f": {now.reason}" if now.reason else ""
-    say(f"no replica is ready; job {job} is {now.state}{because}")
-    return ExitCode.JOB_FAILED if now.state.final else ExitCode.OK

@@ -58,6 +58,6 @@ def _ask_fleet(job: "JobDocument") -> tuple["JobDocument", list["MemberView"]]:
         if job.model and not job.model.sized:
             able = [member.name for member in members if not any(rejections(job, member))]
             if able:
-                sized = client.size_model(job.model.model_dump(exclude_defaults=True), able)
+                sized = client.size_model(job.model.model_dump(exclude_defaults=True), able, job.hub_token)
                 job = job.model_copy(update={"model": validate(ModelSpec, sized)})
     return job, members

@@ -179,8 +179,13 @@ _GROUPS = {
     "Services and models": (
         _option("--replicas", "N", "Keep N running as a service, until it is cancelled.", int),
         _option("--strategy", "binpack|spread", "How to place replicas and models. Default: spread."),
+        _option("--idle-after", "T", "Stop the replicas after this long with no request, until the next."),
+        _flag("--shared", "Let every person call the service."),
         _option(
-            "--model", "PATH", "Serve a model. COMMAND then holds more arguments for its engine.", _model
+            "--model",
+            "PATH",
+            "Serve a model, or hf:ORG/REPO[/FILE]. COMMAND holds more for its engine.",
+            _model,
         ),
         _option("--engine", "llama.cpp|vllm", "Default: llama.cpp for a .gguf file, else vllm."),
         _option("--context", "N", "The model's context, in tokens.", int),

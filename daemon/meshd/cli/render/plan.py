@@ -77,6 +77,8 @@ def _print_candidates(candidates: Sequence[Candidate], members: Mapping[str, Mem
     bars = ["MEMORY", *(_bar(memory, width, marks) for memory in memories)]
     print_table([*row, bar] for row, bar in zip(table, bars, strict=True))
     hidden = len(candidates) - _MAX_CANDIDATES
+    if (stages := candidates[0].pipeline_parallel) > 1:
+        print(f"the first is a pipeline of {stages} stages")
     more = f"; --json lists {hidden:,} more" if hidden > 0 else ""
     print(f"{marks[0]} in use  {marks[1]} this job  {marks[2]} free{more}")
 

@@ -36,8 +36,8 @@ def check_request(state: LeaderState, caller: str | None, request: api.Request) 
     if rule is Access.ADMIN and not state.people.is_admin(caller):
         fix = "ask one, or use sudo on a member"
         raise forbidden(f"{verb} is for administrators, and {caller} is not one; {fix}")
-    for record in _jobs_named(state, request) if rule is Access.OWNER else ():
-        if not state.people.may_read(caller, record):
+    for record in _jobs_named(state, request) if rule in (Access.OWNER, Access.CALLER) else ():
+        if not (state.people.may_call if rule is Access.CALLER else state.people.may_read)(caller, record):
             whose = f"job {record.admitted.job} belongs to {record.user or 'an administrator'}"
             raise forbidden(f"{whose}; {verb} is for its owner and for administrators")
 

@@ -232,6 +232,7 @@ class Admission:
             "sizes": sizes if bare.owner else {},
             "own_files": found.own_files,
             "uploaders": uploaders,
+            "secret": submission.secret if document.service else None,
             "key": _key(document) or _message_key(submission),
         }
         if (asked := _parse(submission.data).priority) != document.priority:

@@ -16,6 +16,7 @@ from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, catch_up_with_submissions
 from meshd.leader.handlers.results import plan_inputs, plan_page, plan_record, plan_runs, undelivered
+from meshd.leader.handlers.services import ServiceDirectory
 from meshd.leader.handlers.sizing import ModelSizer
 from meshd.leader.handlers.status import StatusReader, describe
 from meshd.leader.handlers.steering import SteeringHandler
@@ -40,6 +41,7 @@ class RequestHandler:
     _reader: StatusReader
     _people: PeopleHandler
     _appends: AppendHandler
+    _services: ServiceDirectory
 
     def __post_init__(self) -> None:
         # By job and ticket.
@@ -171,7 +173,12 @@ class RequestHandler:
         if isinstance(request, api.ResultsRequest | api.WaitRequest):
             return self._state.ledger.known_job(request.job).final
         return isinstance(
-            request, api.AttendRequest | api.CheckpointsRequest | api.FilesRequest | api.TerminalRequest
+            request,
+            api.AttendRequest
+            | api.CheckpointsRequest
+            | api.FilesRequest
+            | api.TerminalRequest
+            | api.ServicesRequest,
         )
 
     def _wait_or_zero(self, request: api.JobRequest) -> float:
@@ -188,7 +195,7 @@ class RequestHandler:
         if isinstance(request, api.WaitRequest):
             return 0 if record.final else request.timeout
         if isinstance(request, api.EndpointsRequest):
-            placed = self._reader.placed_replicas(record)
+            placed = self._services.placed_replicas(record)
             return 0 if record.final or (placed and all(each.ready for each in placed)) else request.wait
         return 0 if record.final or undelivered(record, request) else request.wait
 
@@ -209,6 +216,10 @@ class RequestHandler:
                 self._appends.close(request)
             case api.ResultsRequest() if request.discard:
                 self._appends.discard(request.job, request.discard)
+            case api.EndpointsRequest(wake=True):
+                self._services.wake([request.job], caller)
+            case api.ServicesRequest():
+                self._services.wake(request.wake, caller)
             case api.SetUserRequest():
                 self._people.change(request, caller)
             case api.AttendRequest():
@@ -235,6 +246,8 @@ class RequestHandler:
                 return self._reader.members(request, caller).model_dump()
             case api.JobsRequest():
                 return self._reader.jobs(request, caller).model_dump()
+            case api.ServicesRequest():
+                return self._services.page(request, caller).model_dump()
             case api.EventsRequest():
                 return self._reader.events(caller).model_dump()
             case api.WhoamiRequest():
@@ -277,5 +290,5 @@ class RequestHandler:
             case api.DownloadRequest() | api.CheckpointsRequest():
                 return ObjectsPlan(record.tokens)
             case api.EndpointsRequest():
-                return self._reader.endpoints(record).model_dump()
+                return self._services.describe(record, caller).model_dump()
         return self._reader.status_for(caller, record)

@@ -41,7 +41,9 @@ class ModelSizer:
         person = None if caller == SHARED else caller
         token = hashlib.sha256(codec.encode(request.model) + codec.pack(person)).hexdigest()[:16]
         for name in names:
-            message = SizeRequest(token=token, job=0, model=request.model, person=person)
+            message = SizeRequest(
+                token=token, job=0, model=request.model, person=person, hub_token=request.hub_token
+            )
             state.journal.emit_now(Publish(state.settings.subjects.member("size", name), message))
         self._asking[key := object()] = token, answers
         replies = answers.values()

@@ -18,7 +18,7 @@ from meshd.scheduling.score import natural
 from meshd.scheduling.shares import Holdings
 from meshd_protocol import answers
 from meshd_protocol.api import FindRequest, JobsRequest, MembersRequest
-from meshd_protocol.errors import ErrorCode, MeshdError, invalid
+from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobState
 from meshd_protocol.limits import PAGE_ROWS
@@ -118,23 +118,6 @@ class StatusReader:
             picks=picks_for(self._state, record.document, refusals) if record.admitted.spec else [],
             candidates=self._workloads[job].candidates() if job else [],
         )
-
-    def endpoints(self, record: JobRecord) -> answers.Endpoints:
-        status, placed = self.status(record), self.placed_replicas(record)
-        return answers.Endpoints(
-            job=status.id,
-            state=status.state,
-            reason=status.reason,
-            replicas=status.total,
-            urls=[each.url for each in placed if each.ready],
-            endpoints=placed,
-        )
-
-    def placed_replicas(self, record: JobRecord) -> list[answers.Endpoint]:
-        if record.admitted.spec and not record.document.service:
-            raise invalid(f"job {record.admitted.job} is no service: it has neither replicas nor a model")
-        job = self._state.jobs.find(record.admitted.job)
-        return self._workloads[job].endpoints() if job else []
 
     def jobs(self, request: JobsRequest, caller: str | None) -> answers.JobPage:
         ledger, jobs = self._state.ledger, self._state.jobs.values()

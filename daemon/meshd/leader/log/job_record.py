@@ -22,6 +22,7 @@ from meshd_protocol.journal import (
     Discarded,
     Dropped,
     Held,
+    Idled,
     Judged,
     OfOpenJobs,
     Steering,
@@ -227,6 +228,8 @@ class JobRecord(BaseModel):
     kept: list[str] = Field(default_factory=list)
 
     hold: Held | None = None
+    # Of a service with `idle_after`: it runs no replica until it is called.
+    idle: bool = False
     dropped: list[Dropped] = Field(default_factory=list)
 
     # Of a stage of a pipeline. The id and the token of the job whose files it takes, or of its latest retry.
@@ -417,10 +420,17 @@ class JobRecord(BaseModel):
                 self.discarded |= change.items
                 self.segments.drop(change.items)
 
+    @property
+    def secret(self) -> str:
+        """Format 1 has none, and there the token is the only random part of a job."""
+        return self.admitted.secret or self.admitted.token
+
     def steer(self, change: Steering) -> None:
         match change:
             case Held():
                 self.hold = change if change.held else None
+            case Idled():
+                self.idle = change.idle
             case Updated():
                 self.admitted = self.admitted.model_copy(update={"spec": change.spec})
                 vars(self).pop("document", None)

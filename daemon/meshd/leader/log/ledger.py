@@ -209,6 +209,7 @@ class Ledger:
                 | journal.Attendance()
                 | journal.Dropped()
                 | journal.Held()
+                | journal.Idled()
                 | journal.Updated()
             ):
                 self._change_job(self._changing(change.job), change, record.at)
@@ -237,7 +238,7 @@ class Ledger:
                 job.judge(change)
             case journal.Attendance():
                 job.unattended_since = None if change.present else self.clock
-            case journal.Dropped() | journal.Held() | journal.Updated():
+            case journal.Dropped() | journal.Held() | journal.Idled() | journal.Updated():
                 job.steer(change)
 
     def _change_open_job(self, job: JobRecord, change: journal.OfOpenJobs) -> None:

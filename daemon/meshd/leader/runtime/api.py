@@ -22,7 +22,7 @@ from meshd_protocol.models import validate
 from meshd_protocol.subjects import is_inbox
 
 _MAX_OPEN_REQUESTS = 10_000
-_LISTS = ("jobs", "members", "picks", "endpoints", "runs")
+_LISTS = ("jobs", "members", "services", "picks", "endpoints", "runs")
 
 
 @dataclass(eq=False)

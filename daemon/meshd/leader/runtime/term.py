@@ -196,6 +196,7 @@ class LeaderRuntime:
             message_id=headers.get(REQUEST_ID) or headers.get(MESSAGE_ID),
             may_repeat=REQUEST_ID in headers or caller is not None,
             caller=caller,
+            secret=secrets.token_hex(16),
         )
         self.feed(submission)
         await self._ready_for_submission.wait()

@@ -46,6 +46,8 @@ class Scheduler:
         startable = job.scheduling_class.viable and not (job.blockers or job.at_cap or self._is_held(job))
         if startable and workload.leasable:
             self._state.queue.add(job, workload.retry_group())
+            if workload.called:
+                self._state.queue.set_overdue(job, workload.retry_group(), overdue=True)
         else:
             self._state.queue.remove(job)
             workload.on_unqueued()
@@ -170,7 +172,7 @@ def _review(state: LeaderState, workload: Workload, entry: QueueEntry) -> None:
         targets = workload.reservation_targets(unbound)
         outsized = not all(target.one_suffices for target in targets)
         queue.reserve(job, entry, {target.member: target.claim for target in targets}, outsized=outsized)
-        if not targets:
+        if not targets and not workload.called:
             queue.set_overdue(job, workload.retry_group(), overdue=False)
     if entry.outsized and workload.starving and state.now >= entry.since + OVERDUE_SECONDS:
         queue.set_overdue(job, workload.retry_group(), overdue=True)

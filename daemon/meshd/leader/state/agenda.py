@@ -68,6 +68,7 @@ class Timer(IntEnum):
     DISPATCH = auto()
     RESERVE = auto()
     BACKOFF = auto()
+    IDLE = auto()
     SIZING = auto()
     CLIENT = auto()
     REFUSAL = auto()

@@ -58,7 +58,7 @@ class Lease:
 
     # Written by LeaseTable.
     state: LeaseState
-    # As it was granted or adopted, with the `waiting` and `ready` of the last heartbeat.
+    # As it was granted or adopted, with the `waiting`, `ready` and `idle` of the last heartbeat.
     holding: Holding
     # The items that have no result yet. Empty only once it has `ENDED`.
     items: Ranges

@@ -22,6 +22,7 @@ class JobTable(Table[int, OpenJob]):
         self._dependents: dict[int, list[OpenJob]] = {}
         self.no_overlap: dict[int, OpenJob] = {}
         self.preemptible: dict[int, OpenJob] = {}
+        self.services: dict[int, OpenJob] = {}
         self.with_deadline: set[int] = set()
         self.by_owner: Counter[str | None] = Counter()
 
@@ -57,6 +58,8 @@ class JobTable(Table[int, OpenJob]):
             self.no_overlap[job.id] = job
         if document.may_be_preempted:
             self.preemptible[job.id] = job
+        if document.service:
+            self.services[job.id] = job
         self.by_owner[job.owner] += 1
         return job
 
@@ -92,6 +95,7 @@ class JobTable(Table[int, OpenJob]):
         del self._rows[job.id]
         self.no_overlap.pop(job.id, None)
         self.preemptible.pop(job.id, None)
+        self.services.pop(job.id, None)
         self.by_owner[job.owner] -= 1
         self.with_deadline.discard(job.id)
         dependents = list(filter(self.is_open, self._dependents.pop(job.id, ())))

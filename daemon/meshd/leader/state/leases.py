@@ -236,7 +236,8 @@ class LeaseTable:
         if lease.state in (LeaseState.GRANTED, LeaseState.STARTING):
             _move(lease, LeaseState.HELD)
         # A part that still waits may have missed its start, which the gang's review repeats.
-        if lease.port and (unlisted or holding.waiting or known.waiting or holding.ready != known.ready):
+        news = (holding.ready, holding.idle) != (known.ready, known.idle)
+        if lease.port and (unlisted or holding.waiting or known.waiting or news):
             lease.holding = holding
             self._changed(lease)
         if holding.items != lease.items:

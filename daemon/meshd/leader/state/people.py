@@ -42,6 +42,9 @@ class PeopleTable:
     def may_read(self, caller: str | None, record: JobRecord) -> bool:
         return self.is_admin(caller) or caller in record.readers
 
+    def may_call(self, caller: str | None, record: JobRecord) -> bool:
+        return self.may_read(caller, record) or bool(record.admitted.spec and record.document.shared)
+
     def listeners(self, record: JobRecord) -> tuple[str, ...]:
         """The people who hear a job's events."""
         return tuple(filter(self.find, dict.fromkeys((*record.readers, *self._ledger.admins))))

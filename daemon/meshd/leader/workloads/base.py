@@ -14,8 +14,8 @@ from meshd.leader.state.entities import Lease, Member, OpenJob, Slot
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.state.lease_states import LeaseState
 from meshd.leader.state.leases import uncontested
-from meshd.leader.workloads.placer import Placer, Target, target_on
-from meshd.scheduling.capacity import others_hold
+from meshd.leader.workloads.placer import Placement, Placer, Target, target_on
+from meshd.scheduling.capacity import Capacity, others_hold
 from meshd.scheduling.lease_size import Pace, overrun_seconds, target_seconds, within_appended, within_chunks
 from meshd.scheduling.shares import Holdings
 from meshd_protocol.answers import Endpoint
@@ -76,6 +76,20 @@ class Workload(ABC):
     def starving(self) -> bool:
         """Whether a long wait should put it before other jobs."""
         return not self.job.running
+
+    @property
+    def called(self) -> bool:
+        """Whether someone waits for an answer from it. It then goes before preemptible work."""
+        return False
+
+    @property
+    def places_itself(self) -> bool:
+        """Whether `placement_within` gives its claims, which do not follow from its `needs`."""
+        return False
+
+    def placement_within(self, free: Mapping[str, Capacity]) -> list[Placement]:
+        """The claims of one more slot, if members had this much."""
+        return []
 
     @abstractmethod
     def grant_slot(self, placer: Placer) -> list[Member]:
@@ -141,6 +155,9 @@ class Workload(ABC):
 
     def on_member_lost(self, lease: Lease) -> None:
         """Called for each lease of a member that is lost or has left, before the lease is released."""
+
+    def on_called(self) -> None:
+        """Acts on a caller's word that it has a request for the job."""
 
     def on_sized(self, sized: Sized) -> None:
         """Acts on a member's answer to the job's `SizeRequest`."""
@@ -215,6 +232,7 @@ class Workload(ABC):
             earlier_stage=self.job.record.earlier_stage,
             memory=work.memory,
             without_cwd=self.job.without_cwd,
+            secret=self.job.record.secret if self.job.document.service else "",
             overrun=overrun_seconds(pace, len(items), target_seconds(state.leases.slots_held)),
         )
         state.orders.grant(lease, grant.model_copy(update=extras) if extras else grant)

@@ -48,6 +48,15 @@ class ModelWorkload(ServiceWorkload):
     def fits_one_member(self) -> bool:
         return False
 
+    @property
+    def places_itself(self) -> bool:
+        return True
+
+    def placement_within(self, free: Mapping[str, Capacity]) -> list[Placement]:
+        usable = {name: each for name, each in free.items() if has_passing_port(self.state.members[name])}
+        found = self._place(usable)
+        return found[1] if found else []
+
     def grant_slot(self, placer: Placer) -> list[Member]:
         state, job, kind, item = self.state, self.job, self.job.scheduling_class, self.leasable.first
         found = None
@@ -69,23 +78,27 @@ class ModelWorkload(ServiceWorkload):
         return self._grant_parts(placer, item, by_rank, {"model": self._model, "placement": candidate})
 
     def reservation_targets(self, members: Iterable[Member]) -> list[Target]:
-        usable = filter(has_passing_port, members)
-        free = {each.name: each.capacity_without(passing_slots(each, self.job)) for each in usable}
-        found = self._place(free)
-        return [Target(each.member, each.claim) for each in found[1]] if found else []
+        free = {each.name: each.capacity_without(passing_slots(each, self.job)) for each in members}
+        return [Target(each.member, each.claim) for each in self.placement_within(free)]
 
     def on_unqueued(self) -> None:
         """Asks for the model's size. One member at a time, since the file may be on a slow shared disk."""
         state, job = self.state, self.job
         # A job that it comes after may be the one that makes the file.
-        if self._model.sized or job.blockers or state.timers.is_set(Timer.SIZING, job.id):
+        if self._model.sized or job.blockers or job.record.idle or state.timers.is_set(Timer.SIZING, job.id):
             return
         review = partial(state.agenda.ask_for_review, job)
         if mains := {name for name in job.eligible if self._may_be_main(state.members[name])}:
             if mains <= self._asked:
                 self._asked.clear()
             self._asked.add(name := min(mains - self._asked))
-            request = SizeRequest(job=job.id, token=job.token, model=self._model, person=job.document.person)
+            request = SizeRequest(
+                job=job.id,
+                token=job.token,
+                model=self._model,
+                person=job.document.person,
+                hub_token=job.document.hub_token,
+            )
             state.journal.emit(Publish(state.settings.subjects.member("size", name), request))
             state.timers.set(state.now + _SIZING_SECONDS, review, Timer.SIZING, job.id)
         elif job.eligible:
@@ -105,6 +118,7 @@ class ModelWorkload(ServiceWorkload):
         self.state.agenda.ask_for_review(self.job)
 
     def on_end(self) -> None:
+        super().on_end()
         self.state.timers.cancel(Timer.SIZING, self.job.id)
 
     def failure(self) -> str | None:

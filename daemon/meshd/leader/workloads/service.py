@@ -1,4 +1,8 @@
-"""Services: each item is a replica, perhaps a gang, which is restarted with back-off whenever it ends."""
+"""Services: each item is a replica, perhaps a gang, which is restarted with back-off whenever it ends.
+
+With `idle_after`, each member says whether its replica is being called, and a gateway says so too. When none
+has for that long, the replicas are stopped until the next call.
+"""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -12,6 +16,8 @@ from meshd.leader.state.lease_states import ACTIVE, BREAKING_UP, LeaseState
 from meshd.leader.workloads.base import Work
 from meshd.leader.workloads.gang import GangWorkload
 from meshd_protocol.answers import Endpoint
+from meshd_protocol.hosts import endpoint
+from meshd_protocol.journal import Idled
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.results import ResultBatch
 
@@ -36,15 +42,37 @@ class ServiceWorkload(GangWorkload):
         # By replica.
         self._crash_loops: dict[int, CrashLoop] = {}
         self._backing_off = NOTHING
+        # When it was last known to be in use, and whether it was at the last review.
+        self._used_at, self._in_use = state.now, False
+        self._called = False
 
     @property
     def leasable(self) -> Ranges:
-        return super().leasable - self._backing_off
+        return NOTHING if self.job.record.idle else super().leasable - self._backing_off
+
+    @property
+    def called(self) -> bool:
+        return self._called and not self.job.running
 
     @property
     def starving(self) -> bool:
         """Its running replicas never end, and so never make room for a missing one."""
         return True
+
+    def review(self) -> None:
+        if self.job.document.idle_after and not self.job.record.outcome:
+            self._stop_if_idle(self.job.document.idle_after)
+        super().review()
+
+    def on_called(self) -> None:
+        state, job = self.state, self.job
+        self._used_at, self._called = state.now, job.document.idle_after is not None
+        if job.record.idle and not job.record.outcome:
+            self._set_idle(idle=False)
+            state.agenda.ask_for_reservations()
+
+    def on_end(self) -> None:
+        self.state.timers.cancel(Timer.IDLE, self.job.id)
 
     def on_result(self, batch: ResultBatch, folded: Folded, lease: Lease | None) -> None:
         if lease and batch.items and lease.state is not LeaseState.REVOKED:
@@ -63,6 +91,8 @@ class ServiceWorkload(GangWorkload):
         return None
 
     def obstacle(self) -> str | None:
+        if self.job.record.idle:
+            return "it is idle, and starts at the next request"
         if not self._backing_off:
             return super().obstacle()
         loop = self._crash_loops[replica := self._backing_off.first]
@@ -71,14 +101,39 @@ class ServiceWorkload(GangWorkload):
 
     def endpoints(self) -> list[Endpoint]:
         found = []
-        for lease in self.job.leases.values():
+        for lease in self._mains():
             member, holding = lease.member, lease.holding
-            if lease.state in ACTIVE and lease.port and not (holding.part and holding.part.rank):
-                host = member.profile.address or member.name
-                url = f"http://[{host}]:{lease.port}" if ":" in host else f"http://{host}:{lease.port}"
-                replica = lease.items.first
-                found.append(Endpoint(index=replica, member=member.name, url=url, ready=holding.ready))
+            url = f"http://{endpoint(member.profile.address or member.name, lease.port or 0)}"
+            found.append(Endpoint(index=lease.items.first, member=member.name, url=url, ready=holding.ready))
         return sorted(found, key=lambda each: each.index)
+
+    def _mains(self) -> list[Lease]:
+        """The leases that take requests, or are about to."""
+        active = (each for each in self.job.leases.values() if each.state in ACTIVE and each.port)
+        return [each for each in active if not (each.holding.part and each.holding.part.rank)]
+
+    def _stop_if_idle(self, idle_after: float) -> None:
+        state, job, mains = self.state, self.job, self._mains()
+        # A replica that is loading is not idle.
+        was_in_use, self._in_use = self._in_use, not all(each.holding.idle for each in mains)
+        if not job.started or state.jobs.adopting(job) or (was_in_use and not mains):
+            self._used_at = state.now
+        if job.started and not (job.record.idle or self._in_use):
+            if (due := self._used_at + idle_after) > state.now:
+                state.timers.set(due, partial(state.agenda.ask_for_review, job), Timer.IDLE, job.id)
+            else:
+                self._called = False
+                self._set_idle(idle=True)
+        for lease in job.leases.values() if job.record.idle else ():
+            state.leases.revoke(lease)
+
+    def _set_idle(self, *, idle: bool) -> None:
+        state, job = self.state, self.job
+        state.journal.record(Idled(job=job.id, idle=idle))
+        state.journal.log(
+            "info", "service idle" if idle else "service called", job=job.id, user=job.record.user
+        )
+        state.agenda.ask_for_review(job)
 
     def _work(self, item: int) -> Work:
         attempt = self.job.record.next_attempt(item)

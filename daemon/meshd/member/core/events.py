@@ -37,6 +37,11 @@ class Addressed:
 
 
 @dataclass(frozen=True)
+class ModelsCached:
+    models: list[str]
+
+
+@dataclass(frozen=True)
 class Progress:
     """A running lease's report. Once it has `ended`, its processes are gone and the rest was not run."""
 
@@ -48,8 +53,9 @@ class Progress:
     refusal: Refusal | None = None
     # What had started when the lease was stopped.
     evicted: Ranges = NOTHING
-    # A replica's port has answered. It is said once.
-    ready: bool = False
+    # Said when they change: whether a replica's port answers, and whether nobody has called it for long.
+    ready: bool | None = None
+    idle: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ class Leave:
     """The daemon is stopping."""
 
 
-_FromMachine = Sensed | Probed | Addressed | Shed | Leave
+_FromMachine = Sensed | Probed | Addressed | ModelsCached | Shed | Leave
 Event = Tick | Beacon | Orders | _FromMachine | Progress | Stored | NotStored | Transferring
 
 

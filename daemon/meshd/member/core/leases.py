@@ -1,6 +1,6 @@
 """The leases that a member holds: their states, their slots, and every transition between those states.
 
-    QUEUED ───┐            ┌──▶ READY ───┐
+    QUEUED ───┐            ┌◀─▶ READY ───┐
               ├─▶ RUNNING ─┼─────────────┼─▶ STOPPING ─▶ ENDED
     WAITING ──┘            └◀─▶ FROZEN ──┘
 
@@ -37,7 +37,7 @@ class LocalLeaseState(Enum):
     # A gang's part that holds its claim, until the leader starts the gang.
     WAITING = auto()
     RUNNING = auto()
-    # A replica whose port has answered.
+    # A replica whose port answers.
     READY = auto()
     # Suspended for the machine's owner.
     FROZEN = auto()
@@ -52,7 +52,7 @@ _TRANSITIONS = {
     QUEUED: (RUNNING, ENDED),
     WAITING: (RUNNING, ENDED),
     RUNNING: (READY, FROZEN, STOPPING, ENDED),
-    READY: (STOPPING, ENDED),
+    READY: (RUNNING, STOPPING, ENDED),
     FROZEN: (RUNNING, STOPPING, ENDED),
     # It is stopped again to shorten its grace.
     STOPPING: (STOPPING, ENDED),
@@ -86,6 +86,7 @@ class LocalLease:
     discarded: bool = False
     # It ran slowly or could not start, so no other lease may queue behind it.
     blocks_slot: bool = False
+    idle: bool = False
 
     @property
     def id(self) -> str:
@@ -126,7 +127,12 @@ class LocalLeases:
         holdings = []
         for held in self.leases.values():
             if items := held.pending | held.unstored:
-                now = {"items": items, "waiting": held.state is WAITING, "ready": held.state is READY}
+                now = {
+                    "items": items,
+                    "waiting": held.state is WAITING,
+                    "ready": held.state is READY,
+                    "idle": held.idle,
+                }
                 holdings.append(held.grant.lease.model_copy(update=now))
         return holdings
 
@@ -238,9 +244,11 @@ class LocalLeases:
         if progress.overran or progress.refusal:
             held.blocks_slot = True
             self.hand_back_queued(held.grant.lease.slot)
-        if progress.ready and held.state is RUNNING:
-            self._move(held, READY)
+        if progress.ready is not None and held.state is (RUNNING if progress.ready else READY):
+            self._move(held, READY if progress.ready else RUNNING)
             self.changed = True
+        if progress.idle is not None:
+            held.idle, self.changed = progress.idle, True
         if not progress.ended:
             return []
         self.changed |= held.revoked

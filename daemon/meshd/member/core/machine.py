@@ -95,6 +95,8 @@ class MemberMachine:
                 return self.holdings.evict(self.holdings.find([event.lease]), event.grace, now)
             case events.Addressed():
                 self.stock.amend(address=event.address)
+            case events.ModelsCached():
+                self.stock.amend(models=event.models)
             case events.Leave():
                 self._leaving = self.holdings.changed = True
                 return self.holdings.evict(self.holdings.leases.values(), LEAVING_GRACE, now)

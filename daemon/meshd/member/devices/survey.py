@@ -2,22 +2,21 @@
 
 A device keeps its index for as long as the daemon runs. It leaves the pool at its first fault, and
 returns when it has had none for a stable period. A reading that fails is no fault: the figures become
-unknown, and the device stays until its probe has been silent for `lost_after`.
+unknown, and the device stays until its probe has been silent for `lost_after`. After a fatal event it
+stays out until it has been reset or resumed.
 """
 
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 from meshd.config.member import DeviceSettings
-from meshd.member.devices.probes.reading import ProbeReading, Process, Sample
+from meshd.member.devices.probes.reading import ProbeReading, Sample
+from meshd.member.devices.usage import OthersUse, UsageTracker
 from meshd_protocol.fleet import Device
 from meshd_protocol.resources import device_key
 
-# Utilisation is an average over the last moments, so an item's lingers after it has gone.
-_LINGER_SECONDS = 3
-_IDLE_UTILIZATION = 0.1
 # One reading that lacks a device may be a glitch.
 _MISSES_TO_VANISH = 2
 
@@ -38,74 +37,6 @@ class OwnUse:
 
     pids: Set[int] = frozenset()
     devices: Set[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class OthersUse:
-    """What processes other than ours use of one device."""
-
-    memory: int | None = None
-    utilization: float | None = None
-
-    def share(self, memory: int | None) -> float | None:
-        """The fraction of a device with this much memory that is left for the fleet."""
-        held = self.memory / memory if memory and self.memory is not None else None
-        known = [part for part in (held, self.utilization) if part is not None]
-        return round(max(0, 1 - max(known)), 3) if known else None
-
-
-class UsageTracker:
-    """Works out how much of one device others use, from the vendor's totals and its list of processes."""
-
-    def __init__(self) -> None:
-        self._ours_until = float("-inf")
-        # Others' processes that were there while the device idled.
-        self._idle_pids: set[int] = set()
-
-    def others(self, sample: Sample, own: Collection[int], now: float, *, held: bool) -> OthersUse:
-        """Take in a sample and return others' use. `held`: an item or a warm runner has the device."""
-        if sample.processes is None:
-            if held:
-                self._ours_until = now + _LINGER_SECONDS
-            # Where no item has been, everything is someone else's. Elsewhere there is no telling.
-            used = None if sample.driver_holds_memory else sample.memory_used
-            return OthersUse() if now < self._ours_until else OthersUse(used, sample.utilization)
-        ours = [process for process in sample.processes if process.pid in own]
-        theirs = [process for process in sample.processes if process.pid not in own]
-        if ours:
-            self._ours_until = now + _LINGER_SECONDS
-        elif sample.utilization is not None:
-            self._idle_pids = {process.pid for process in theirs if sample.utilization < _IDLE_UTILIZATION}
-        busy = sample.utilization
-        if busy and now < self._ours_until:
-            busy = self._their_utilization(busy, ours, theirs)
-        return OthersUse(_their_memory(sample, ours, theirs), busy)
-
-    def _their_utilization(
-        self, busy: float, ours: Sequence[Process], theirs: Sequence[Process]
-    ) -> float | None:
-        if all(process.utilization is not None for process in theirs):
-            return min(busy, sum(process.utilization or 0 for process in theirs))
-        # Split by memory, among those that may be working. A desktop or an idle notebook is not.
-        active = [each for each in theirs if not each.graphics and each.pid not in self._idle_pids]
-        if not active:
-            return 0
-        mine, others = _total_memory(ours), _total_memory(active)
-        return busy * others / (mine + others) if mine is not None and others else None
-
-
-def _their_memory(sample: Sample, ours: Sequence[Process], theirs: Sequence[Process]) -> int | None:
-    mine, listed = _total_memory(ours), _total_memory(theirs)
-    if sample.memory_used is None or mine is None or sample.driver_holds_memory:
-        return listed if listed is None or sample.memory is None else min(listed, sample.memory)
-    # Not every user of memory is listed.
-    return max(0, sample.memory_used - mine)
-
-
-def _total_memory(processes: Sequence[Process]) -> int | None:
-    """The memory that the processes hold, or None if any one's is unknown or absurd."""
-    sizes = [process.memory for process in processes if process.memory is not None]
-    return sum(sizes) if len(sizes) == len(processes) and all(0 <= size < 1 << 50 for size in sizes) else None
 
 
 @dataclass(frozen=True)
@@ -131,6 +62,8 @@ class DeviceTracker:
     """Follows the indexes and the health of one backend's devices from reading to reading."""
 
     def __init__(self, backend: str, settings: DeviceSettings) -> None:
+        # By identity, the fatal events that keep devices out.
+        self.fatal: dict[str, str] = {}
         self.labels: dict[str, str] = {}
         self.note: str | None = None
         self._backend = backend
@@ -140,6 +73,17 @@ class DeviceTracker:
     @property
     def samples(self) -> dict[int, Sample]:
         return {index: entry.sample for index, entry in self._entries.items()}
+
+    @property
+    def broken(self) -> list[str]:
+        """The identities of the devices that may need a reset."""
+        return [each.identity for each in self.samples.values() if each.fault or each.identity in self.fatal]
+
+    def resume(self, keys: Collection[str]) -> None:
+        """Forgets the fatal events of the devices with these keys, or of all if there are none."""
+        for index, sample in self.samples.items():
+            if not keys or device_key(self._backend, index) in keys:
+                self.fatal.pop(sample.identity, None)
 
     def observe(self, reading: ProbeReading, ours: OwnUse, now: float) -> None:
         # A note may quote a time or a PID, and each change to it is announced to the fleet.
@@ -162,10 +106,20 @@ class DeviceTracker:
                 self._update(new, sample, ours, now)
 
     def devices(self, adapter_faults: Mapping[int, AdapterFault], now: float) -> list[Device]:
-        return [self._device(index, adapter_faults.get(index), now) for index in sorted(self._entries)]
+        offered = (
+            index
+            for index, sample in sorted(self.samples.items())
+            if not sample.built_in or device_key(self._backend, index) in self._settings.include
+        )
+        return [self._device(index, adapter_faults.get(index), now) for index in offered]
 
     def _update(self, index: int, sample: Sample, ours: OwnUse, now: float) -> None:
         entry = self._entries[index]
+        if sample.fatal_event:
+            self.fatal[sample.identity] = sample.fatal_event
+        elif not sample.fault and (entry.sample.fault or entry.misses >= _MISSES_TO_VANISH):
+            # What the driver itself held against it is gone, so it has been reset.
+            self.fatal.pop(sample.identity, None)
         # Claims are counted against a size, which one bad reading must not take away.
         entry.sample = replace(
             sample,
@@ -194,6 +148,8 @@ class DeviceTracker:
     def _fault(self, entry: _TrackedDevice, adapter_fault: AdapterFault | None, now: float) -> str | None:
         if entry.misses >= _MISSES_TO_VANISH:
             return "it has vanished"
+        if event := self.fatal.get(entry.sample.identity):
+            return f"{event}; reset it, and run `meshd resume`"
         if entry.sample.fault:
             return entry.sample.fault
         if adapter_fault and adapter_fault.fatal:
@@ -226,6 +182,7 @@ class DeviceTracker:
             unified=sample.unified,
             memory=sample.memory,
             reserved=min(reserved, sample.memory or reserved),
+            driver_memory=sample.driver_memory,
             memory_used=sample.memory_used,
             utilization=sample.utilization,
             others_memory=entry.others.memory,

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from meshd.base.clock import now
 from meshd.base.logs import Logger
+from meshd.base.state_dir import write_private
 from meshd.config.member import DeviceSettings, adapter_name
 from meshd.member.devices.probes.base import ProbeHost
 from meshd.member.devices.probes.reading import MIB, ProbeReading, Sample
@@ -48,7 +49,7 @@ class ProbeProcess:
     async def detect(self) -> bool:
         return await asyncio.to_thread(PROBES[self._backend](self._host).detect)
 
-    async def read(self) -> ProbeReading:
+    async def read(self, broken: Sequence[str] = ()) -> ProbeReading:
         silent = f"{self._source} gave no answer in {self._host.timeout:g} s"
         if not self._channel and self._child and self._child.poll() is None:
             # It was killed but is stuck in the kernel, and another would only join it.
@@ -56,7 +57,7 @@ class ProbeProcess:
         try:
             answers, requests = self._channel or await self._start()
             async with asyncio.timeout(self._host.timeout):
-                requests.write(b"\n")
+                requests.write(json.dumps(broken).encode() + b"\n")
                 return ProbeReading.from_line(await answers.readline())
         except TimeoutError:
             why = silent
@@ -145,9 +146,9 @@ class _Backend:
         self._ours = OwnUse()
 
     async def read(self, own_use: Callable[[], OwnUse]) -> None:
-        reading = await self.probe.read()
+        reading = await self.probe.read(self.tracker.broken)
         earlier = self._ours
-        self._ours = own_use() if any(each.processes != [] for each in reading.samples) else OwnUse()
+        self._ours = own_use() if reading.samples else OwnUse()
         # An item may have ended since the vendor listed it.
         ours = OwnUse(earlier.pids | self._ours.pids, earlier.devices | self._ours.devices)
         self.tracker.observe(self._without_foreign_pids(reading, ours.pids), ours, now())
@@ -213,9 +214,17 @@ class DeviceWatch:
     log: Logger
     own_use: Callable[[], OwnUse]
     on_survey: Callable[[Survey], None]
+    # Fatal events are kept in this file, since a restart of the daemon resets no device.
+    faults_file: Path
 
     def __post_init__(self) -> None:
         self._backends = _backends(self.settings, self.host_root)
+        self._boot = ProbeHost(self.host_root, 0).read_value("proc/sys/kernel/random/boot_id")
+        self._saved: dict[str, dict[str, str]] = {}
+        with suppress(OSError, ValueError, KeyError):
+            self._saved = json.loads(self.faults_file.read_text())[self._boot]
+        for backend in self._backends:
+            backend.tracker.fatal |= self._saved.get(backend.name, {})
         self._unanswered = {backend.name for backend in self._backends}
         self._answered = asyncio.Event()
         self._last_survey: Survey | None = None
@@ -232,6 +241,18 @@ class DeviceWatch:
             self._answered.set()
             self._report_changes()
 
+    def resume(self, keys: Collection[str]) -> None:
+        """Lets devices return that a fatal event has kept out: those with these keys, or else all."""
+        for backend in self._backends:
+            backend.tracker.resume(keys)
+
+    async def _save_faults(self) -> None:
+        fatal = {each.name: dict(each.tracker.fatal) for each in self._backends if each.tracker.fatal}
+        if fatal != self._saved:
+            self._saved = fatal
+            with suppress(OSError):
+                await asyncio.to_thread(write_private, self.faults_file, json.dumps({self._boot: fatal}))
+
     async def _poll_probe(self, backend: _Backend, tasks: asyncio.TaskGroup) -> None:
         while not await backend.probe.detect():
             self._on_answer(backend)
@@ -244,6 +265,7 @@ class DeviceWatch:
             while True:
                 await backend.read(self.own_use)
                 self._on_answer(backend)
+                await self._save_faults()
                 await asyncio.sleep(period if backend.tracker.samples else period * _IDLE_PERIODS)
         finally:
             await backend.probe.close()

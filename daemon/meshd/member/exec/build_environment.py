@@ -1,7 +1,6 @@
 """Finds or builds a job's Python environment. The guard runs this file as a script, under the item's account.
 
-Its arguments are the descriptors of two files: a request in JSON, and one for the answer. It uses only the
-standard library, so that it starts quickly.
+`helpers.py` has its arguments. It uses only the standard library, so that it starts quickly.
 """
 
 import fcntl
@@ -106,6 +105,6 @@ def _size(folder: Path) -> int:
 if __name__ == "__main__":
     with open(int(sys.argv[1])) as asked, open(int(sys.argv[2]), "w") as answer:
         try:
-            json.dump({"python": _resolve(json.load(asked))}, answer)
+            json.dump({"path": _resolve(json.load(asked))}, answer)
         except (_NoEnvironmentError, OSError) as error:
             json.dump({"error": str(error)}, answer)

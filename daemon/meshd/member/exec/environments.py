@@ -1,11 +1,9 @@
 """Gives each job the Python environment that it names: the caller's own, a copy of it, or one of packages."""
 
 import asyncio
-import contextlib
 import hashlib
 import json
 import os
-import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -18,7 +16,7 @@ from cachetools import TTLCache
 from meshd.config.member import PythonSettings
 from meshd.guard.account import Account
 from meshd.member.exec.guard_link import GuardLink
-from meshd.member.exec.runners import memory_file
+from meshd.member.exec.helpers import run_helper
 from meshd.member.scratch.transfers import TransferTracker
 from meshd.runner import installed
 from meshd_protocol.errors import invalid
@@ -81,25 +79,12 @@ class Environments:
                 self._building.pop(key).cancel()
 
     async def _build(self, job: JobDocument, account: Account | None) -> str:
-        with memory_file() as asked, memory_file() as answered, open(os.devnull, "wb") as nothing:  # noqa: ASYNC230
-            asked.write(json.dumps(self._request(job)).encode())
-            asked.seek(0)
-            descriptors = [os.dup(each.fileno()) for each in (asked, answered, nothing, nothing)]
-            argv, env = [sys.executable, "-I", "-S", _BUILDER], self._uv_variables(account)
-            builder, exited = self._guard.spawn(argv, env, account, descriptors)
-            try:
-                ended = await asyncio.wait_for(asyncio.shield(exited), job.setup_timeout)
-            except TimeoutError:
-                raise invalid(f"its environment took over {job.setup_timeout:g} s (setup_timeout)") from None
-            finally:
-                self._guard.send("signal", id=builder, signal=signal.SIGKILL, runner=True)
-            answered.seek(0)
-            answer = {"error": ended.error or f"the builder of its environment ended with {ended.code}"}
-            with contextlib.suppress(ValueError):
-                answer = json.loads(answered.read(1 << 20))
-        if "python" not in answer:
-            raise invalid(str(answer.get("error")))
-        return str(answer["python"])
+        argv, env = [sys.executable, "-I", "-S", _BUILDER], self._uv_variables(account)
+        try:
+            async with asyncio.timeout(job.setup_timeout):
+                return await run_helper(self._guard, argv, env, account, self._request(job))
+        except TimeoutError:
+            raise invalid(f"its environment took over {job.setup_timeout:g} s (setup_timeout)") from None
 
     def _request(self, job: JobDocument) -> dict[str, Any]:
         from uv import find_uv_bin

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import hmac
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -20,6 +21,8 @@ from meshd.member.exec.environments import Environments
 from meshd.member.exec.invocation import Invocation, Outcome, refusal, slice_of
 from meshd.member.exec.item_files import Checkpointer, collect, collect_outbox
 from meshd.member.exec.launch import Launch, Launcher
+from meshd.member.exec.models import HubModels
+from meshd.member.exec.replica import ReplicaWatch
 from meshd.member.exec.runners import Runner, RunnerPool
 from meshd.member.exec.supervisor import IoPhase, StoppedError, Supervisor
 from meshd.member.exec.terminal import Terminal
@@ -35,6 +38,7 @@ from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import ResultBatch, StoredObject
+from meshd_protocol.services import tunnel_ticket
 from meshd_protocol.units import format_size
 
 _CACHED_CHUNKS = 6
@@ -103,6 +107,7 @@ class ExecutionContext:
 
     accounts: Accounts
     environments: Environments
+    models: HubModels
     launcher: Launcher
     pool: RunnerPool
     inputs: InputCache
@@ -129,7 +134,9 @@ class LeaseExecution:
         self._transfers = JobTransfers(context.workspace.tracker, self._lease.job)
         self._runner: Runner | None = None
         self._reusable = False
-        self._readiness: asyncio.Task[None] | None = None
+        self._replica: ReplicaWatch | None = None
+        # What lasts until the runner is gone.
+        self._held = contextlib.ExitStack()
         # With one item at a time: how many have been started, and how many may be.
         self._started, self._kept = 0, len(self._lease.items)
 
@@ -161,12 +168,33 @@ class LeaseExecution:
         finally:
             if self.terminal:
                 self.terminal.close()
-            await self._release_runner()
+            with self._held:
+                await self._release_runner()
 
     def stop(self, grace: float) -> None:
-        self.supervisor.stop(grace)
+        if self._replica and self._replica.host and self._run.job.model:
+            self._start(self._stop_after_answers(self._replica, grace))
+        else:
+            self.supervisor.stop(grace)
         if self.terminal:
             self.terminal.close()
+
+    def replica_host(self, ticket: str, port: int) -> str | None:
+        """Where its replica answers, if the ticket and the port are that one's."""
+        if not self._replica or self._replica.port != port or not self._run.grant.secret:
+            return None
+        return (
+            self._replica.host if hmac.compare_digest(ticket, tunnel_ticket(self._run.grant.secret)) else None
+        )
+
+    async def _stop_after_answers(self, replica: ReplicaWatch, grace: float) -> None:
+        """An engine drops its requests at TERM, and has nothing to save. So the grace goes to those."""
+        ends = now() + grace
+        await replica.wait_for_answers(grace)
+        self.supervisor.stop(max(0, ends - now()))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._held.callback(asyncio.create_task(work).cancel)
 
     def discard(self) -> None:
         blobs = self._transfers.store.blobs
@@ -176,6 +204,7 @@ class LeaseExecution:
         run, context = self._run, self._context
         account = await context.accounts.of(run.job.person)
         python = await context.environments.interpreter(self._lease.job, run.job, account)
+        run = await context.models.with_local_model(run, account, self._held)
         launch = context.launcher.launch(run, account, python)
         runner = self._runner = context.pool.acquire(launch, run.present)
         if wants_scratch(run.job):
@@ -184,16 +213,12 @@ class LeaseExecution:
         if run.devices or launch.claim.memory:
             await context.pool.wait_for_release(launch)
         if (port := launch.claim.port) is not None:
-            hosts = await workloads.bindable_hosts(context.launcher.address, port)
+            hosts = workloads.bindable_hosts(context.launcher.interface.ip, port)
             if run.rules.endpoint:
-                self._readiness = asyncio.create_task(self._report_when_ready(hosts, port))
+                on_hung = partial(self.supervisor.fail, grace=run.job.grace)
+                self._replica = ReplicaWatch(run, hosts, port, self._log, context.on_progress, on_hung)
+                self._start(self._replica.run())
         return launch, runner
-
-    async def _report_when_ready(self, hosts: list[str], port: int) -> None:
-        if await workloads.wait_until_ready(self._run, hosts, port) != hosts[0]:
-            event = "a replica listens on loopback only, so other machines cannot reach it"
-            self._log.warning(event, job=self._lease.job, port=port)
-        self._context.on_progress(Progress(self._lease.id, ready=True))
 
     async def _progress(self, invocation: Invocation, outcome: Outcome) -> Progress:
         """Makes an outcome's report, and stores each body that is too large for a message as an object."""
@@ -323,8 +348,6 @@ class LeaseExecution:
         return outcome
 
     async def _release_runner(self) -> None:
-        if self._readiness:
-            self._readiness.cancel()
         self.supervisor.detach()
         runner, task = self._runner, asyncio.current_task()
         # When the daemon is ending, the guard kills everything and reports to nobody.

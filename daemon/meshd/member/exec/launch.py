@@ -11,11 +11,14 @@ from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any, Literal
 
+from meshd.base.network import LOOPBACK_INTERFACE
 from meshd.base.system_files import current_umask
 from meshd.config.daemon import Config, ProgramSettings
 from meshd.guard.account import Account
 from meshd.member.core.events import Run
 from meshd.member.devices import visibility
+from meshd.member.devices.probes.base import ProbeHost
+from meshd.member.devices.probes.nvidia import NvidiaProbe
 from meshd.member.exec import workloads
 from meshd.member.scratch.scratch import Scratch
 from meshd.member.scratch.workspace import wants_scratch
@@ -89,7 +92,8 @@ class Launch:
 
 class Launcher:
     def __init__(self, config: Config, shared: Account | None = None) -> None:
-        self.address = config.address
+        # What replicas and gangs' parts listen on.
+        self.interface = LOOPBACK_INTERFACE
         self.environment = _clean_environment()
         self.shared = shared
         self._config = config
@@ -109,7 +113,7 @@ class Launcher:
     ) -> Launch:
         job, lease, config = run.job, run.grant.lease, self._config
         claim = lease.claim or claim_of(job.needs)
-        engine = workloads.engine_command(run, claim, self.address, config)
+        engine = workloads.engine_command(run, claim, self.interface.ip, config)
         program = self._program(run, engine, python)
         kind = _kind(program, engine)
         if job.batch and kind != "function":
@@ -123,7 +127,8 @@ class Launcher:
         argv = [*(program.command or program.resident or ())]
         given = job.env | program.env
         threads = _thread_variables(claim.millicpus, given)
-        added = (engine.env if engine else workloads.torch_variables(run) | threads) | given
+        defaults = engine.env if engine else workloads.torch_variables(run) | threads
+        added = workloads.socket_variables(run, self.interface) | defaults | given
         if python:
             path = added.get("PATH", self.environment.get("PATH", os.defpath))
             added |= {"PATH": f"{os.path.dirname(python)}{os.pathsep}{path}"}
@@ -158,7 +163,7 @@ class Launcher:
             "value_limit": limits.VALUE_BYTES,
         }
         # These win over the job's `env`, which could otherwise widen its claim.
-        visible = visibility.variables(run.devices, run.present, config.devices)
+        visible = self._visibility(run, engine)
         key = _reuse_key(run, kind, [order, added, program.python], visible, claim)
         order |= _job_settings(run, kind, scratch) | {"templated": templated}
         own = {"MESHD_JOB": str(lease.job), "MESHD_MEMBER": config.name, **workloads.identity_variables(run)}
@@ -185,6 +190,12 @@ class Launcher:
             order=order,
             arguments=[program.function, *argv] if program.function else argv,
         )
+
+    def _visibility(self, run: Run, engine: engines.EngineCommand | None) -> visibility.Variables:
+        config, rocm = self._config, any(each.backend == "rocm" for each in run.devices)
+        indexes = config.devices.cuda_indexes or bool(engine and engine.cuda_indexes)
+        nvidia = rocm and NvidiaProbe(ProbeHost(config.host_root, 0)).detect()
+        return visibility.variables(run.devices, run.present, cuda_indexes=indexes, nvidia=nvidia)
 
     def _folders(self, run: Run, program: ProgramSettings, account: Account | None) -> tuple[str, str]:
         """The member's own folder for the program, and where it runs if not among sent files."""

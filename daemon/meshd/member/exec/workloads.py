@@ -1,24 +1,22 @@
 """What services, gangs and models add to a lease's launch: variables, an engine's command, and a port."""
 
-import asyncio
 import errno
-import socket
 
+from meshd.base.network import Interface, bind_error
 from meshd.config.daemon import Config
 from meshd.member.core.events import Run
 from meshd.serving import engines
+from meshd_protocol import services
 from meshd_protocol.errors import invalid
+from meshd_protocol.hosts import LOOPBACK
 from meshd_protocol.resources import Claim
-
-_LOOPBACK = "127.0.0.1"
-_FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
-_CONNECT_SECONDS = 1
 
 
 def identity_variables(run: Run) -> dict[str, str]:
-    """Tells a replica its port, and a gang's part its rank and its peers. The job cannot override these."""
+    """Tells a replica its port and key, and a gang's part its rank and peers. The job cannot change them."""
     lease = run.grant.lease
     port = {"MESHD_PORT": str(lease.claim.port)} if lease.claim and lease.claim.port else {}
+    port |= services.key_variables(run.job, run.grant.secret)
     if lease.part is None:
         return port
     place = {"MESHD_RANK": str(lease.part.rank), "MESHD_GANG_SIZE": str(lease.part.size)}
@@ -36,73 +34,49 @@ def torch_variables(run: Run) -> dict[str, str]:
     nodes = {"NNODES": str(part.size), "NODE_RANK": str(part.rank)}
     options = main | nodes | {"NPROC_PER_NODE": str(len(run.devices) or 1)}
     # With these, `init_process_group()` also works in a program that is started without torchrun.
-    alone = {"RANK": str(part.rank), "WORLD_SIZE": str(part.size)}
+    alone = {"RANK": str(part.rank), "WORLD_SIZE": str(part.size), "NODE_RANK": str(part.rank)}
+    # Without these, accelerate and Lightning each train a copy of their own.
+    alone |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     return main | alone | {f"PET_{name}": value for name, value in options.items()}
+
+
+def socket_variables(run: Run, interface: Interface) -> dict[str, str]:
+    """Keeps Gloo and NCCL to the member's address. Gloo would bind its host name's, often 127.0.1.1."""
+    if run.grant.lease.part is None or interface.name is None:
+        return {}
+    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface.name)
 
 
 def _hosts(run: Run) -> list[str]:
     return [peer.address or peer.member for peer in run.grant.peers]
 
 
-def engine_command(
-    run: Run, claim: Claim, address: str | None, config: Config
-) -> engines.EngineCommand | None:
+def engine_command(run: Run, claim: Claim, host: str, config: Config) -> engines.EngineCommand | None:
     """The command that serves the job's model. None for any other job."""
-    grant, part = run.grant, run.grant.lease.part
-    if run.job.model is None:
+    grant, part, job = run.grant, run.grant.lease.part, run.job
+    if job.model is None:
         return None
-    if grant.model is None or grant.placement is None or claim.port is None:
-        raise invalid("the leader gave the model no placement; upgrade the leader")
-    rank, host, cpus = part.rank if part else 0, address or _LOOPBACK, claim.millicpus / 1000
+    if grant.model is None or grant.placement is None or claim.port is None or not grant.secret:
+        raise invalid("the leader gave the model no placement or no key; upgrade the leader")
+    numbers = config.devices.vulkan
+    if numbers and (unknown := [each.key for each in claim.devices if each.key not in numbers]):
+        raise invalid(f"[devices.vulkan] lacks {unknown[0]}")
+    vulkan = [numbers[each.key] for each in claim.devices if numbers]
+    rank, cpus, name = part.rank if part else 0, claim.millicpus / 1000, services.served_name(job)
     params = engines.EngineParams(
-        grant.model, grant.placement, rank, grant.peers, claim.port, host, run.job.args, cpus
+        grant.model, grant.placement, rank, grant.peers, claim.port, host, job.args, cpus, name, vulkan
     )
     return engines.build_command(params, config.engines)
-
-
-async def wait_until_ready(run: Run, hosts: list[str], port: int) -> str:
-    """Probes a replica's port for however long it takes, and returns the first host that answers."""
-    probe, pause = engines.ready if run.job.model else _accepts, _FIRST_PAUSE
-    while True:
-        await asyncio.sleep(pause)
-        for host in hosts:
-            if await probe(host, port):
-                return host
-        pause = min(_MAX_PAUSE, pause * 1.25)
 
 
 class PortTakenError(Exception):
     """Another program has the lease's port."""
 
 
-async def bindable_hosts(address: str | None, port: int) -> list[str]:
+def bindable_hosts(address: str, port: int) -> list[str]:
     """Where a program could listen on the port, the member's address first. Raises `PortTakenError`."""
+    errors = {host: bind_error(host, port) for host in (address, LOOPBACK)}
+    if errno.EADDRINUSE in errors.values():
+        raise PortTakenError
     # An address that is not this machine's own, as behind NAT, is left out.
-    hosts = dict.fromkeys((address or _LOOPBACK, _LOOPBACK))
-    # In a thread, since the address may be a name to look up.
-    return [host for host in hosts if await asyncio.to_thread(_can_bind, host, port)]
-
-
-async def _accepts(host: str, port: int) -> bool:
-    try:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
-    except OSError:
-        return False
-    # With nobody listening, a connection can be given this very port as its own end, and meet itself.
-    itself = transport.get_extra_info("sockname") == transport.get_extra_info("peername")
-    transport.close()
-    return not itself
-
-
-def _can_bind(host: str, port: int) -> bool:
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            # As servers do, so that the closed connections of an earlier replica do not count.
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise PortTakenError from None
-        return False
-    return True
+    return [host for host, error in errors.items() if not error]

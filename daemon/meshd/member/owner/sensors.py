@@ -14,6 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -162,23 +163,36 @@ def _last_input(folder: str, name: str, runs_items: Callable[[int], bool]) -> fl
 
 
 def desktop_idle(host_root: Path) -> float | None:
-    """0 if a desktop is in use, or else infinite, by logind's delayed idle hint. It may block."""
+    """0 if a desktop is in use, or else infinite, by logind's delayed hints. It may block."""
     try:
-        folder = host_root / "run/systemd/sessions"
-        # Beside each session's file is a FIFO, which would block a reader.
-        desktops = [path.name for path in folder.iterdir() if path.name.isalnum() and _is_desktop(path)]
-        if not desktops:
+        if not (sessions := [path.name for path in desktops(host_root)]):
             return math.inf
-        hints = subprocess.run(
-            ["loginctl", "show-session", "--property=IdleHint", "--value", *desktops],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_LOGINCTL_SECONDS,
-            check=True,
-        ).stdout.split()
+        idle, locked = (_session_property(name, sessions) for name in ("IdleHint", "LockedHint"))
     except (OSError, subprocess.SubprocessError):
         return None
-    return 0 if b"no" in hints else math.inf
+    # KDE and COSMIC never raise the first.
+    return (
+        0
+        if any(hints == (b"no", b"no") for hints in zip_longest(idle, locked, fillvalue=b"no"))
+        else math.inf
+    )
+
+
+def desktops(host_root: Path) -> list[Path]:
+    """The files of the desktop sessions that are in the foreground."""
+    # Beside each session's file is a FIFO, which would block a reader.
+    folder = host_root / "run/systemd/sessions"
+    return [path for path in folder.iterdir() if path.name.isalnum() and _is_desktop(path)]
+
+
+def _session_property(name: str, sessions: list[str]) -> list[bytes]:
+    return subprocess.run(
+        ["loginctl", "show-session", f"--property={name}", "--value", *sessions],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=_LOGINCTL_SECONDS,
+        check=True,
+    ).stdout.split()
 
 
 def _is_desktop(session: Path) -> bool:

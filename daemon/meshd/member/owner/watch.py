@@ -38,6 +38,8 @@ class OwnerWatch:
     # Whether only items have a user id.
     runs_items: Callable[[int], bool]
     log_in: Callable[[int], Awaitable[ControlReply]]
+    # Gets the keys of the devices that a resume names.
+    on_resume: Callable[[Sequence[str]], None]
 
     def __post_init__(self) -> None:
         self._policy = OwnerPolicy(self.config.owner)
@@ -123,6 +125,7 @@ class OwnerWatch:
             self._policy.pause(keys, math.inf if request.seconds is None else now() + request.seconds)
         else:
             self._policy.resume(keys)
+            self.on_resume(keys)
         availability = self._report_verdict().availability
         devices = {key: availability.devices.get(key) for key in keys}
         answer = ControlReply(member=self.config.name, unavailable=availability.unavailable, devices=devices)

@@ -7,10 +7,10 @@ from meshd.config.member import RPC, Commands
 from meshd.serving.engines import llama, vllm
 from meshd.serving.engines.command import EngineCommand, EngineParams
 from meshd_protocol.errors import invalid
+from meshd_protocol.hosts import endpoint
 
-__all__ = ["EngineCommand", "EngineParams", "build_command", "ready"]
+__all__ = ["EngineCommand", "EngineParams", "build_command", "is_healthy"]
 
-_HEALTH_TIMEOUT_SECONDS = 2
 _COMMANDS = {"llama.cpp": llama.command, "vllm": vllm.command}
 
 
@@ -22,24 +22,15 @@ def build_command(params: EngineParams, engines: Commands) -> EngineCommand:
     return _COMMANDS[engine](params, engines)
 
 
-async def ready(address: str, port: int) -> bool:
-    """Whether an engine can answer. Ask only the main, not a subordinate.
+async def is_healthy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+    """Whether the engine on this connection can answer. Ask only the main, not a subordinate.
 
     An open port does not say: llama-server opens it, then loads the model. Both engines give a server error
-    for `/health` while they cannot serve.
+    for `/health` while they cannot serve, and ask for no key there.
     """
-    host = f"[{address}]" if ":" in address else address
-    try:
-        async with asyncio.timeout(_HEALTH_TIMEOUT_SECONDS):
-            reader, writer = await asyncio.open_connection(address, port)
-            try:
-                request = f"GET /health HTTP/1.1\r\nHost: {host}:{port}\r\nConnection: close\r\n\r\n"
-                writer.write(request.encode())
-                status = await reader.readline()
-                # Hanging up in the middle of the answer would put an error in the engine's log.
-                await reader.read(4096)
-            finally:
-                writer.close()
-    except (OSError, ValueError):
-        return False
+    host = endpoint(*writer.get_extra_info("peername")[:2])
+    writer.write(f"GET /health HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n".encode())
+    status = await reader.readline()
+    # Hanging up in the middle of the answer would put an error in the engine's log.
+    await reader.read(4096)
     return bool(re.match(rb"HTTP/1\.[01] [1-4]", status))

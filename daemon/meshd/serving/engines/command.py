@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from meshd_protocol.placement import Candidate, ModelSpec
 from meshd_protocol.resources import Peer
 
-LOOPBACK = "127.0.0.1"
-
 
 @dataclass(frozen=True)
 class EngineParams:
@@ -19,9 +17,14 @@ class EngineParams:
     # Every part by rank, when there are subordinates.
     peers: Sequence[Peer]
     port: int
+    # An IP address.
     address: str
     args: Sequence[str]
     cpus: float
+    # What callers name the model.
+    name: str = "model"
+    # The claimed devices' numbers in a Vulkan build of llama.cpp, where the member has one.
+    vulkan: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class EngineCommand:
     env: dict[str, str]
     # What has to exist on this member.
     paths: list[str]
+    # It cannot read UUIDs in `CUDA_VISIBLE_DEVICES`.
+    cuda_indexes: bool = False
 
 
 def local_paths(model: ModelSpec) -> list[str]:

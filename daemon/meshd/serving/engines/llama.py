@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 from meshd.config.member import RPC, Commands
-from meshd.serving.engines.command import LOOPBACK, EngineCommand, EngineParams, local_paths
+from meshd.serving.engines.command import EngineCommand, EngineParams, local_paths
+from meshd_protocol.errors import invalid
+from meshd_protocol.hosts import LOOPBACK
 from meshd_protocol.placement import DEFAULT_CONTEXT
 
 _DEVICE_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "npu": "CANN", "musa": "MUSA", "mps": "MTL"}
@@ -16,8 +18,12 @@ _ENV = {"LLAMA_ARG_CACHE_RAM": "0", "LLAMA_ARG_FIT": "off"}
 
 def command(params: EngineParams, engines: Commands) -> EngineCommand:
     common = ["--host", params.address, "--port", str(params.port), "--threads", str(math.ceil(params.cpus))]
+    # A Vulkan build heeds no vendor's mask.
+    visible = {"GGML_VK_VISIBLE_DEVICES": ",".join(map(str, params.vulkan))}
     if params.rank:
-        return EngineCommand([*engines[RPC], *common], {}, [])
+        if ":" in params.address:
+            raise invalid("llama.cpp's RPC server listens only on IPv4; give this member such an `address`")
+        return EngineCommand([*engines[RPC], *common], visible, [])
     model = params.model
     argv = [*engines["llama.cpp"], *(["--model", model.path] if model.path else []), *common]
     argv += ["--ctx-size", str(model.context or DEFAULT_CONTEXT)]
@@ -25,7 +31,8 @@ def command(params: EngineParams, engines: Commands) -> EngineCommand:
         # llama-server connects while it reads its arguments, and gives up if one is not listening yet.
         waiter = [sys.executable, "-I", "-S", str(Path(__file__).with_name("after_peers.py"))]
         argv = [*waiter, ",".join(servers), *argv, "--rpc", ",".join(servers)]
-    return EngineCommand([*argv, *_offload_flags(params), *params.args], dict(_ENV), local_paths(model))
+    env = _ENV | visible | {"LLAMA_ARG_ALIAS": params.name}
+    return EngineCommand([*argv, *_offload_flags(params), *params.args], env, local_paths(model))
 
 
 def _offload_flags(params: EngineParams) -> list[str]:
@@ -41,13 +48,13 @@ def _offload_flags(params: EngineParams) -> list[str]:
         for index in part.gpu_indexes
     ]
     remote, local = range(len(held) - len(main.gpu_indexes)), range(len(main.gpu_indexes))
-    names = [*(f"RPC{n}" for n in remote), *(f"{_DEVICE_NAMES[main.backend]}{n}" for n in local)]
+    prefix = "Vulkan" if params.vulkan else _DEVICE_NAMES[main.backend]
+    names = [*(f"RPC{n}" for n in remote), *(f"{prefix}{n}" for n in local)]
     # The output goes to the last device.
     sequence = sorted(range(len(held)), key=lambda at: held[at][1])
-    # Beside any other device, it passes over an integrated one that is not named. Metal's does not count.
-    skips_integrated = bool(remote) and main.unified and main.backend != "mps"
-    # Names depend on the build, so they are given only when they must be.
-    if skips_integrated or sequence != sorted(sequence):
+    # With no names, a build for another backend would take every card, or none. A Mac has one device, whose
+    # name depends on the build.
+    if main.backend != "mps" or sequence != sorted(sequence):
         flags += ["--device", ",".join(names[at] for at in sequence)]
     if len(held) > 1:
         flags += ["--split-mode", "layer", "--tensor-split", ",".join(str(held[at][0]) for at in sequence)]

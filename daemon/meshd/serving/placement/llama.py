@@ -4,12 +4,17 @@ A model's layers are its blocks and one output layer. A freer device holds whate
 each rung of the ladder sorts the devices and takes from the top. None tries combinations.
 """
 
-import heapq
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain
-from operator import sub
+from itertools import chain
 
+from meshd.serving.placement.layers import (
+    DeviceSet,
+    LayerSizes,
+    Portion,
+    most_offloaded,
+    split_model,
+    split_partly,
+)
 from meshd.serving.placement.planner import (
     Card,
     Layout,
@@ -22,122 +27,13 @@ from meshd.serving.placement.planner import (
     within_ram,
 )
 from meshd_protocol.job import JobDocument
-from meshd_protocol.limits import MIB
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.units import format_size
 
-# What a device's driver and libraries take, before the compute buffer.
-RUNTIME_BYTES = 500 * MIB
 _MAX_OTHER_MAINS = 2
 
 # A member, and its devices of one backend.
 Pool = tuple[MemberResources, list[Card]]
-
-
-class LayerSizes:
-    """The sizes of a model's layers, and how many of them a device can hold."""
-
-    def __init__(self, model: ModelSpec) -> None:
-        self.blocks = model.layers or 0
-        self.output = model.output_bytes or 0
-        self._overhead = RUNTIME_BYTES if model.device_overhead is None else model.device_overhead
-        self._unified_overhead = self._overhead if model.unified_overhead is None else model.unified_overhead
-        even = (model.layer_bytes or 0) + (model.kv_bytes_per_layer or 0)
-        # The bytes of the first n blocks.
-        self._first = [0, *accumulate(model.block_bytes or [even] * self.blocks)]
-        # The bytes of the heaviest n neighbours, so that a claim holds wherever in the model they lie.
-        self._heaviest = self._first
-        if model.block_bytes:
-            self._heaviest = [max(map(sub, self._first[n:], self._first)) for n in range(self.blocks + 1)]
-
-    def overhead(self, card: Card) -> int:
-        return self._unified_overhead if card.unified else self._overhead
-
-    def vram(self, card: Card, blocks: int, output: bool) -> int:
-        """What a device claims to hold this many blocks, and perhaps the output."""
-        return self.overhead(card) + self._heaviest[blocks] + (self.output if output else 0)
-
-    def capacity(self, card: Card, output: bool = False) -> int:
-        """The most blocks that fit, or -1 when there is no room even for none."""
-        room = card.usable - self.overhead(card) - (self.output if output else 0)
-        return bisect_right(self._heaviest, room) - 1
-
-    def holds_a_layer(self, card: Card) -> bool:
-        return self.capacity(card) > 0 or self.capacity(card, output=True) >= 0
-
-    def ram(self, offloaded: int) -> int:
-        """What stays in RAM when the last `offloaded` blocks are on devices, and the output is not."""
-        return self._first[self.blocks - offloaded] + self.output
-
-
-class DeviceSet:
-    """Devices gathered one at a time, with a running answer to whether they hold the whole model."""
-
-    def __init__(self, sizes: LayerSizes) -> None:
-        self._sizes = sizes
-        self.cards: list[Card] = []
-        self.blocks = 0
-        # The fewest blocks that any of them gives up to hold the output.
-        self._output_cost: int | None = None
-
-    def extend(self, cards: Iterable[Card]) -> None:
-        """Add devices in order until they hold the model, passing over those that would add nothing."""
-        for card in cards:
-            plain, with_output = self._sizes.capacity(card), self._sizes.capacity(card, output=True)
-            cost = plain - with_output
-            cheaper_output = with_output >= 0 and (self._output_cost is None or cost < self._output_cost)
-            if cheaper_output:
-                self._output_cost = cost
-            if cheaper_output or plain > 0:
-                self.cards.append(card)
-                self.blocks += plain
-            if self.holds_model:
-                return
-
-    @property
-    def holds_model(self) -> bool:
-        return self._output_cost is not None and self.blocks - self._output_cost >= self._sizes.blocks
-
-
-def _split_model(sizes: LayerSizes, cards: Sequence[Card]) -> tuple[list[int], int] | None:
-    """Split every layer over the devices, so that each gets at least one. None if that cannot be done.
-
-    Returns each device's count of blocks, and the position of the output's holder: the last device that can.
-    """
-    capacities = [sizes.capacity(card) for card in cards]
-    spare = sum(capacities) - sizes.blocks
-    empty = [at for at, capacity in enumerate(capacities) if capacity < 1]
-    if len(empty) > 1 or len(cards) > sizes.blocks + 1:
-        return None
-    for holder in empty or reversed(range(len(cards))):
-        left = sizes.capacity(cards[holder], output=True)
-        if left >= 0 and capacities[holder] - left <= spare:
-            capacities[holder] = left
-            return _apportion(sizes.blocks, cards, capacities, holder), holder
-    return None
-
-
-def _apportion(
-    blocks: int, cards: Sequence[Card], capacities: Sequence[int], holder: int | None
-) -> list[int]:
-    """Share blocks out in proportion to free bytes, as nearly as whole blocks and the capacities allow."""
-    free = sum([card.free for card in cards]) or 1
-    quotas = [blocks * card.free / free for card in cards]
-    minimums = [0 if at == holder else 1 for at in range(len(cards))]
-    counts = [
-        min(most, max(fewest, int(quota)))
-        for quota, fewest, most in zip(quotas, minimums, capacities, strict=True)
-    ]
-    missing = blocks - sum(counts)
-    step, bounds = (1, capacities) if missing > 0 else (-1, minimums)
-    furthest = [(step * (n - quotas[at]), at) for at, n in enumerate(counts) if n != bounds[at]]
-    heapq.heapify(furthest)
-    for _ in range(abs(missing)):
-        gap, at = heapq.heappop(furthest)
-        counts[at] += step
-        if counts[at] != bounds[at]:
-            heapq.heappush(furthest, (gap + 1, at))
-    return counts
 
 
 class LlamaPlanner(Planner):
@@ -213,7 +109,9 @@ class LlamaPlanner(Planner):
     def _fewest_devices(self, cards: list[Card]) -> int:
         chosen = DeviceSet(self._sizes)
         chosen.extend(cards)
-        return len(chosen.cards) if chosen.holds_model else 0
+        sure = len(chosen.cards) if chosen.holds_model else 0
+        fewer = range(2, sure or len(cards) + 1) if self._sizes.uneven and chosen.may_hold_model else ()
+        return next((count for count in fewer if split_model(self._sizes, _by_index(cards[:count]))), sure)
 
     def _on_devices(self, host: MemberResources, cards: list[Card], count: int) -> Layout | None:
         """A layout on `count` devices of a member: the freest, or for binpack the fullest that will do."""
@@ -273,8 +171,8 @@ class LlamaPlanner(Planner):
             chosen.extend(cards)
             if joined := chosen.cards[before:]:
                 taken.append((host, joined))
-            if chosen.holds_model:
-                return self._all_layers_on(taken)
+            if chosen.may_hold_model and ((layout := self._all_layers_on(taken)) or chosen.holds_model):
+                return layout
         return None
 
     def _chosen_members(self) -> list[Layout]:
@@ -293,24 +191,15 @@ class LlamaPlanner(Planner):
         pools = [(host, _by_index(cards)) for host, cards in pools]
         # llama.cpp's own order: the subordinates' devices, then the main's.
         cards = [card for _, cards in (*pools[1:], pools[0]) for card in cards]
-        if (split := _split_model(self._sizes, cards)) is None:
+        if (split := split_model(self._sizes, cards)) is None:
             return None
-        counts, holder = split
-        blocks = dict(zip(map(id, cards), counts, strict=True))
+        by_card = {id(each.card): each for each in split}
         rams = [self._ram] + [self._job.needs.memory] * (len(pools) - 1)
         layout = [
-            self._share(host, own, [blocks[id(card)] for card in own], cards[holder], ram)
+            _share(host, [by_card[id(card)] for card in own], ram)
             for (host, own), ram in zip(pools, rams, strict=True)
         ]
         return layout if all(share.ram_claim <= share.host.ram for share in layout) else None
-
-    def _share(
-        self, host: MemberResources, cards: list[Card], blocks: list[int], output: Card | None, ram: int
-    ) -> MemberShare:
-        held = [(card, count, card is output) for card, count in zip(cards, blocks, strict=True)]
-        vram = [self._sizes.vram(*each) for each in held]
-        layers = [count + 1 if is_output else count for _, count, is_output in held]
-        return MemberShare(host, cards, vram, ram, layers, output if any(each[2] for each in held) else None)
 
     def _partial_offload(self) -> list[Layout]:
         options = [
@@ -322,13 +211,12 @@ class LlamaPlanner(Planner):
 
     def _max_offload(self, host: MemberResources, cards: list[Card]) -> tuple[int, int] | None:
         """The most blocks that the member offloads, and minus the fewest devices that take them."""
-        sizes, best, held, unified = self._sizes, None, 0, False
+        best, unified = None, False
         for count, card in enumerate(cards[: self._count or None], 1):
-            if (capacity := sizes.capacity(card)) < 1 or count > sizes.blocks:
+            if not (held := most_offloaded(self._sizes, _by_index(cards[:count]))):
                 break
-            held = min(sizes.blocks, held + capacity)
             unified |= card.unified
-            if count < self._count or (best and held == best[0]):
+            if count < self._count or (best and held <= best[0]):
                 continue
             ram = self._offload(host, cards[:count], held).ram_claim if unified else self._ram_beside(held)
             if ram <= host.ram:
@@ -336,9 +224,7 @@ class LlamaPlanner(Planner):
         return best
 
     def _offload(self, host: MemberResources, cards: list[Card], blocks: int) -> MemberShare:
-        cards = _by_index(cards)
-        counts = _apportion(blocks, cards, [self._sizes.capacity(card) for card in cards], None)
-        return self._share(host, cards, counts, None, self._ram_beside(blocks))
+        return _share(host, split_partly(self._sizes, _by_index(cards), blocks), self._ram_beside(blocks))
 
     def _ram_beside(self, offloaded: int) -> int:
         return max(self._job.needs.memory, (self._model.ram or 0) + self._sizes.ram(offloaded))
@@ -347,6 +233,12 @@ class LlamaPlanner(Planner):
         ram = self._ram_beside(0)
         able = (host for host in self._hosts if host.has_engine and ram <= host.ram)
         return [[MemberShare(host, [], [], ram)] for host in able]
+
+
+def _share(host: MemberResources, portions: Sequence[Portion], ram: int) -> MemberShare:
+    cards, vram = [each.card for each in portions], [each.vram for each in portions]
+    output = next((each.card for each in portions if each.output), None)
+    return MemberShare(host, cards, vram, ram, [each.blocks + each.output for each in portions], output)
 
 
 def _explain_distributed(pools: Sequence[Pool]) -> Iterator[str]:

@@ -53,6 +53,8 @@ class MemberShare:
     ram: int
     layers: Sequence[int] = ()
     output: Card | None = None
+    # Of vLLM's pipeline.
+    stages: int = 1
 
     @property
     def ram_claim(self) -> int:
@@ -115,11 +117,12 @@ def card_of(device: Device, member: MemberView) -> Card:
         # Nothing can be counted against it, so it goes to one model at a time.
         free = 0 if device.claimed or device.claimed_millis else UNKNOWN
         return Card(device, device.unified, UNKNOWN, free, free)
+    total = max(0, total - device.driver_memory)
     claimed = max(device.claimed, total * device.claimed_millis // WHOLE)
     others = device.others_memory
     if others is None:
         others = max(0, (device.memory_used or 0) - claimed)
-    free = max(0, total - claimed - others - device.reserved)
+    free = max(0, total - claimed - max(others, device.reserved))
     return Card(device, device.unified, total, free, free)
 
 

@@ -41,13 +41,19 @@ def candidates(
     values = _binpack_scores(layouts) if job.strategy == "binpack" else _spread_scores(layouts, own or {})
     # `turns` counts each member's layouts so far, so that members with equal scores alternate.
     ranks, turns = [], [0] * len(members)
+    # A download takes longer than any score is worth, but replicas that are to be spread still are.
+    cached, apart = job.cached_as, own or {} if job.strategy == "spread" else {}
+    holders = (
+        {each.name for each in members if cached in each.models and each.name not in apart} if cached else ()
+    )
     for at, value in enumerate(values):
         order = layouts[at][0].host.order
         turns[order] += 1
         # Rounded, so that the order in which floats were added cannot break a tie.
-        ranks.append((-round(value, 6), turns[order] * len(members) + order, at))
+        fetches = layouts[at][0].host.member.name not in holders
+        ranks.append((fetches, -round(value, 6), turns[order] * len(members) + order, at))
     ranks.sort()
-    return [_candidate(model, layouts[at], -score) for score, _, at in ranks[:limit]]
+    return [_candidate(model, layouts[at], -score) for _, score, _, at in ranks[:limit]]
 
 
 def shortfall(job: JobDocument, model: ModelSpec, members: Sequence[MemberView]) -> str:
@@ -84,7 +90,9 @@ def _candidate(model: ModelSpec, layout: Layout, score: float) -> Candidate:
     split = layered and (bool(rest) or len(main.cards) > 1)
     subordinates = [_part(share, sum(share.layers) if layered else None, split, 0, []) for share in rest]
     offloaded = sum([sum(share.layers) for share in layout]) if layered else None
-    return _part(main, offloaded, split, score, subordinates)
+    candidate = _part(main, offloaded, split, score, subordinates)
+    stages = 1 if layered else sum([share.stages for share in layout])
+    return candidate if stages == 1 else candidate.model_copy(update={"pipeline_parallel": stages})
 
 
 def _part(

@@ -1,8 +1,12 @@
-"""Places a model for vLLM, which takes a fixed share of each device and splits a model only evenly."""
+"""Places a model for vLLM, which takes a fixed share of each device and splits a model only evenly.
+
+Devices are tensor parallel where a count that vLLM loads is enough, and otherwise stages of a pipeline.
+"""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, product
 
 from meshd.serving.placement import planner
 from meshd_protocol.job import JobDocument
@@ -10,10 +14,35 @@ from meshd_protocol.limits import GIB
 from meshd_protocol.placement import ModelSpec
 from meshd_protocol.units import format_size
 
+_RUNTIME_BYTES = 2 * GIB
+_VOCABULARY_STEP = 64
 
-def required_vram(job: JobDocument, model: ModelSpec) -> int:
-    """The bytes of VRAM that the whole model needs."""
-    return job.needs.vram or int(1.2 * (model.weight_bytes or 0)) + 2 * GIB
+
+def required_vram(job: JobDocument, model: ModelSpec, tensor_parallel: int = 1) -> int:
+    """The bytes of VRAM that the whole model needs. Devices that outnumber its KV heads each copy one."""
+    weights, copies = model.weight_bytes or 0, max(1, tensor_parallel // (model.kv_heads or tensor_parallel))
+    return (
+        job.needs.vram
+        or max(int(1.2 * weights), weights + (model.cache_bytes or 0) * copies) + _RUNTIME_BYTES
+    )
+
+
+def loads_in_parallel(model: ModelSpec, count: int) -> bool:
+    """Whether vLLM loads the model with this `--tensor-parallel-size`."""
+    kv_heads, vocabulary = (
+        model.kv_heads or count,
+        -(-(model.vocabulary or 0) // _VOCABULARY_STEP) * _VOCABULARY_STEP,
+    )
+    return (
+        # `ModelConfig.verify_with_parallel_config`.
+        (model.heads or 0) % count == 0
+        # Each model's attention asserts it, as `LlamaAttention` does.
+        and (kv_heads % count == 0 or count % kv_heads == 0)
+        # `VocabParallelEmbedding` pads it, and then divides it.
+        and vocabulary % count == 0
+        # `ColumnParallelLinear`, and for quantised weights `validate_fp8_block_shape`.
+        and (model.split_units or 0) % count == 0
+    )
 
 
 class VllmPlanner(planner.Planner):
@@ -33,16 +62,20 @@ class VllmPlanner(planner.Planner):
     def layouts(self) -> list[planner.Layout]:
         if self._job.needs.devices and len(self._pools) > 1:
             return self._chosen_members()
-        rungs = (
+        rungs: tuple[tuple[Callable[[], list[planner.Layout]], bool], ...] = (
             (self._one_device, self._count <= 1),
-            (self._several_devices, self._count != 1),
+            (partial(self._several_devices, pipelined=False), self._count != 1),
+            (partial(self._several_devices, pipelined=True), self._count != 1),
             (self._several_members, self._model.distributed and not self._count),
         )
         return next(filter(None, (rung() for rung, allowed in rungs if allowed)), [])
 
     def explain(self) -> Iterator[str]:
         job, model = self._job, self._model
-        yield f"needs {format_size(self._need)} of VRAM"
+        cache = (
+            f", with {format_size(model.cache_bytes)} of cache for its context" if model.cache_bytes else ""
+        )
+        yield f"needs {format_size(self._need)} of VRAM{'' if job.needs.vram else cache}"
         if not any(host.pools for host in self._hosts):
             yield "no member has a device that it can use"
             return
@@ -61,11 +94,11 @@ class VllmPlanner(planner.Planner):
         yield f"the most on one member is {amount} at utilization {model.utilization:g}"
         if most < self._need:
             if model.distributed or job.needs.devices:
-                yield "no set of members with equal devices has enough, in a count that divides its heads"
+                yield "no set of members with equal devices has enough"
         elif cards[0].unified and job.needs.memory + most > host.ram:
             yield f"that memory is unified, and only {format_size(host.ram)} of RAM is free"
-        elif not job.needs.gpus or not self._divides(int(job.needs.gpus) or 1):
-            yield f"{_format_dimensions(model)} not divisible by any count of devices that is enough"
+        elif not self._count:
+            yield "vLLM cannot split it over any count of devices that is enough"
         yield from self._explain_count()
 
     def _has_room(self, card: planner.Card) -> bool:
@@ -74,9 +107,13 @@ class VllmPlanner(planner.Planner):
     def _claim(self, card: planner.Card) -> int:
         return self._need if card.total == planner.UNKNOWN else int(card.total * self._model.utilization)
 
-    def _divides(self, count: int) -> bool:
-        """Whether the model can be split evenly over this many devices."""
-        return not (self._model.heads or 0) % count and not (self._model.vocabulary or 0) % count
+    def _fits(self, layout: planner.Layout) -> bool:
+        """Whether equal shares hold the model, with a layer for each stage."""
+        stages, width = sum([share.stages for share in layout]), len(layout[0].cards) // layout[0].stages
+        held = sum([sum(share.vram) for share in layout])
+        return stages <= (self._model.layers or stages) and held >= required_vram(
+            self._job, self._model, width
+        )
 
     def _one_device(self) -> list[planner.Layout]:
         ram = self._job.needs.memory
@@ -87,19 +124,23 @@ class VllmPlanner(planner.Planner):
             if (claim := self._claim(card)) >= self._need and ram + (claim if card.unified else 0) <= host.ram
         ]
 
-    def _several_devices(self) -> list[planner.Layout]:
-        shares = [share for host, cards in self._pools if (share := self._fewest_devices(host, cards))]
+    def _several_devices(self, *, pipelined: bool) -> list[planner.Layout]:
+        shares = [
+            share for pool in self._pools if (share := self._fewest_devices(*pool, pipelined=pipelined))
+        ]
         fewest = min((len(share.cards) for share in shares), default=0)
         return [[share] for share in shares if len(share.cards) == fewest]
 
     def _fewest_devices(
-        self, host: planner.MemberResources, cards: list[planner.Card]
+        self, host: planner.MemberResources, cards: list[planner.Card], *, pipelined: bool
     ) -> planner.MemberShare | None:
         """The fewest devices of a member that will do: the freest, or failing that the largest."""
         for ordered in (cards, sorted(cards, key=self._claim, reverse=True)):
             for count, held in enumerate(accumulate(map(self._claim, ordered)), 1):
-                if held >= self._need and self._divides(count) and self._count in (0, count):
-                    return self._share(host, ordered[:count])
+                if held >= self._need and self._count in (0, count):
+                    for share in self._shares(host, ordered[:count]):
+                        if (pipelined or share.stages == 1) and self._fits([share]):
+                            return share
         return None
 
     def _several_members(self) -> list[planner.Layout]:
@@ -107,19 +148,20 @@ class VllmPlanner(planner.Planner):
             share
             for host, cards in self._pools
             if len(cards) == sum([each.backend == cards[0].device.backend for each in host.member.devices])
-            and self._divides(len(cards))
             and (share := self._share(host, cards))
         ]
         whole.sort(key=_size, reverse=True)
         # A pipeline's stages are equal, so members with the very same devices are tried first.
-        for kind in (_device_models, _backend_and_count):
+        for pipelined, kind in product((False, True), (_device_models, _backend_and_count)):
             alike: dict[object, list[planner.MemberShare]] = {}
             for share in whole:
-                alike.setdefault(kind(share), []).append(share)
+                if pipelined or share.stages == 1:
+                    alike.setdefault(kind(share), []).append(share)
             for shares in alike.values():
+                need = required_vram(self._job, self._model, len(shares[0].cards) // shares[0].stages)
                 held = list(accumulate(sum(share.vram) for share in shares))
-                if held[-1] >= self._need:
-                    return [shares[: bisect_left(held, self._need) + 1]]
+                if self._fits(layout := shares[: bisect_left(held, need) + 1]):
+                    return [layout]
         return []
 
     def _chosen_members(self) -> list[planner.Layout]:
@@ -128,22 +170,24 @@ class VllmPlanner(planner.Planner):
         fits = (
             sum(len(share.cards) for share in shares) == self._count
             and len(kinds) == 1
-            and self._divides(len(shares[0].cards))
-            and sum(sum(share.vram) for share in shares) >= self._need
+            and self._fits(shares)
         )
         return [sorted(shares, key=_size, reverse=True)] if fits else []
 
     def _share(self, host: planner.MemberResources, cards: list[planner.Card]) -> planner.MemberShare | None:
+        return next(self._shares(host, cards), None)
+
+    def _shares(
+        self, host: planner.MemberResources, cards: list[planner.Card]
+    ) -> Iterator[planner.MemberShare]:
+        """Each way in which vLLM can use all of these devices, with the fewest stages first."""
         cards = sorted(cards, key=lambda card: card.device.index)
-        share = planner.MemberShare(
-            host, cards, [self._claim(card) for card in cards], self._job.needs.memory
-        )
-        return share if share.ram_claim <= host.ram else None
-
-
-def _format_dimensions(model: ModelSpec) -> str:
-    counts = ((model.heads, "attention heads"), (model.vocabulary, "vocabulary entries"))
-    return f"its {' and '.join(f'{count} {what}' for count, what in counts if count)} are"
+        claims = [self._claim(card) for card in cards]
+        for stages in range(1, len(cards) + 1):
+            if len(cards) % stages == 0 and loads_in_parallel(self._model, len(cards) // stages):
+                share = planner.MemberShare(host, cards, claims, self._job.needs.memory, stages=stages)
+                if share.ram_claim <= host.ram:
+                    yield share
 
 
 def _backend_and_count(share: planner.MemberShare) -> object:

@@ -33,7 +33,7 @@ def test_every_field_of_the_document_has_an_option():
         "attached",
         "code",
         "cwd_optional",
-        *("person", "send_each", "sent_from", "terminal"),
+        *("person", "send_each", "sent_from", "terminal", "hub_token", "model.key"),
         *("open", "pickled", "callable", "modules", "objects", "environment"),
     }
 

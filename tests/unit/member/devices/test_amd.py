@@ -1,4 +1,5 @@
 from meshd.member.devices.probes.amd import AmdProbe
+from meshd.member.devices.probes.child import VisibilityMask
 from meshd.member.devices.probes.reading import Process
 from tests.hardware.machine import GIB, KFD, Machine
 
@@ -63,3 +64,14 @@ def test_partitions_share_their_cards_faults_but_not_its_load(machine: Machine):
     samples = AmdProbe(machine.host()).read().samples
     assert len({each.uuid for each in samples}) == 2
     assert [(each.utilization, each.fault) for each in samples] == [(None, "uncorrected ECC errors: 2")] * 2
+
+
+def test_a_processors_own_graphics_is_told_from_a_card(machine: Machine):
+    machine.amd(4)
+    machine.write(f"{KFD}/topology/nodes/1/mem_banks/0/properties", f"size_in_bytes {GIB // 2}\n")
+    # Newer kernels give the bank half of the machine's RAM.
+    machine.write(f"{SECOND}/mem_info_vram_total", f"{GIB // 2}\n")
+    machine.write(f"{KFD}/topology/nodes/3/properties", "simd_count 2\ngfx_target_version 100306\n")
+    samples = AmdProbe(machine.host()).read().samples
+    assert [each.built_in for each in samples] == [True, True, True, False]
+    assert [each.built_in for each in VisibilityMask("1").apply(samples)] == [False]

@@ -140,10 +140,10 @@ def as_nvml(gpu: ElementTree.Element, uuid: str) -> dict:
 @pytest.mark.parametrize(
     ("capture", "name", "figures", "others"),
     [
-        ("a100-sxm4-v12", "NVIDIA A100-SXM4-80GB", [(19968, 12, None)] * 4, 12),
+        ("a100-sxm4-v12", "NVIDIA A100-SXM4-80GB", [(19968, 12, None)] * 4, 0),
         ("a10g", "NVIDIA A10G", [(23028, 22, 0)], 22),
-        ("rtx-3060-v12", "NVIDIA GeForce RTX 3060", [(12288, 116, 0)], 116),
-        ("tesla-t4", "Tesla T4", [(15360, 1032, 0)], 27),
+        ("rtx-3060-v12", "NVIDIA GeForce RTX 3060", [(12288, 116, 0)], 0),
+        ("tesla-t4", "Tesla T4", [(15360, 1032, 0)], 22),
     ],
 )
 def test_nvidia_smis_values_behind_nvml(
@@ -158,6 +158,7 @@ def test_nvidia_smis_values_behind_nvml(
     }
     python_on_the_t4 = 5762
     assert UsageTracker().others(samples[0], {python_on_the_t4}, 0, held=True).memory == others * MIB
+    assert UsageTracker().others(samples[0], (), 0, held=False).memory // MIB == figures[0][1]
 
 
 @pytest.mark.parametrize(

@@ -84,14 +84,17 @@ def test_only_a_fatal_xid_is_a_fault_and_only_of_its_own_card(machine: Machine):
     nvidia.read()
     for xid in (13, 31, 43, 45, 68, 109):
         machine.xid("b", xid)
-    assert [(each.fault, each.warning) for each in nvidia.read().samples] == [(None, None)] * 2
+    assert [(each.fatal_event, each.warning) for each in nvidia.read().samples] == [(None, None)] * 2
     for xid in (48, 64, 74, 79, 95, 119):
         machine.xid("b", xid)
         sound, struck = nvidia.read().samples
-        assert sound.fault is None
-        assert struck.fault.startswith(f"Xid {xid}: ")
+        assert sound.fatal_event is None
+        assert struck.fatal_event.startswith(f"Xid {xid}: ")
     machine.xid("a", 63)
-    assert [(each.fault, each.warning) for each in nvidia.read().samples] == [(None, "Xid 63"), (None, None)]
+    assert [(each.fatal_event, each.warning) for each in nvidia.read().samples] == [
+        (None, "Xid 63"),
+        (None, None),
+    ]
 
 
 def test_a_driver_that_does_not_start_is_named_and_tried_again(machine: Machine):
@@ -126,3 +129,19 @@ def test_a_card_that_vanishes_does_not_let_a_masked_one_in(machine: Machine):
     assert [each.uuid for each in mask.apply(nvidia.read().samples)] == ["GPU-a"]
     machine.nvidia(card("b"))
     assert mask.apply(nvidia.read().samples) == []
+
+
+@pytest.mark.parametrize(("old_driver", "used", "kept"), [(False, GIB, GIB // 2), (True, GIB + GIB // 2, 0)])
+def test_the_drivers_reserve_is_nobodys_use_where_the_driver_tells_it_apart(machine, old_driver, used, kept):
+    (sample,) = probe(machine, card("a", used=GIB, reserve=GIB // 2, old_driver=old_driver)).read().samples
+    assert (sample.memory, sample.memory_used, sample.driver_memory) == (24 * GIB, used, kept)
+
+
+def test_a_broken_card_is_closed_between_readings_and_the_others_are_still_watched(machine: Machine):
+    nvidia = probe(machine, card("a"), card("b"))
+    nvidia.read()
+    assert {"GPU-a", "GPU-b"} == nvidia._nvml.OPEN
+    nvidia.let_go_of(["GPU-a"])
+    assert {"GPU-b"} == nvidia._nvml.OPEN
+    machine.xid("b", 48)
+    assert [bool(each.fatal_event) for each in nvidia.read().samples] == [False, True]

@@ -112,3 +112,27 @@ def test_a_reason_that_differs_only_in_its_numbers_is_no_news():
         rig.take(1, ProbeReading.failed(why))
         notes.append(rig.tracker.note)
     assert notes == ["failed at 12:00:09", "failed at 12:00:09", "crashed"]
+
+
+def test_after_a_fatal_event_a_device_stays_out_until_it_is_resumed():
+    rig = Clocked()
+    rig.see(1, replace(A, fatal_event="Xid 119"), B)
+    assert rig.see(5000, A, B)[0].problem == "Xid 119; reset it, and run `meshd resume`"
+    assert rig.tracker.broken == ["a"]
+    rig.tracker.resume(["rocm:1"])
+    assert health(rig.see(6000, A, B)) == [False, True]
+    rig.tracker.resume(["rocm:0"])
+    assert rig.see(6010, A, B) == rig.first
+
+
+def test_a_reset_that_the_driver_shows_brings_the_device_back():
+    rig, asks = Clocked(), replace(A, fault="it needs a reset")
+    rig.see(1, replace(asks, fatal_event="Xid 48"), B)
+    assert health(rig.see(100, asks, B)) == [False, True]
+    assert rig.see(110, A, B) == rig.first
+
+
+def test_built_in_graphics_is_offered_only_where_it_is_named_and_keeps_its_place_in_the_mask():
+    graphics = replace(A, built_in=True)
+    assert [(each.index, each.ordinal) for each in Clocked().see(1, graphics, B)] == [(1, 1)]
+    assert len(Clocked(include=["rocm:0"]).see(1, graphics, B)) == 2

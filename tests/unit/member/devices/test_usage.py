@@ -1,7 +1,7 @@
 import pytest
 
 from meshd.member.devices.probes.reading import Process, Sample
-from meshd.member.devices.survey import OthersUse, UsageTracker
+from meshd.member.devices.usage import OthersUse, UsageTracker
 
 OURS, THEIRS = 1, 2
 
@@ -63,3 +63,49 @@ def test_a_process_that_idled_before_our_item_came_is_not_blamed_for_its_load():
 )
 def test_the_share_is_what_the_scarcer_of_memory_and_time_leaves(others: OthersUse, share: float | None):
     assert others.share(1000) == share
+
+
+GIB = 1 << 30
+
+
+def card(used_gib: float, busy: float, *processes: Process, nvidia: bool = True) -> Sample:
+    fields = {"memory_used": int(used_gib * GIB), "utilization": busy, "processes": list(processes)}
+    return Sample("a", 0, 0, memory=24 * GIB, lists_all_users=nvidia, **fields)
+
+
+@pytest.mark.parametrize(
+    ("listed", "others"),
+    [
+        ([Process(OURS, GIB // 4)], 0),
+        ([], 0),
+        ([Process(0, 5 * GIB), Process(2**32 - 1, 2**60)], 0),
+        ([Process(OURS, GIB // 4), Process(THEIRS, GIB, graphics=True)], GIB),
+    ],
+    ids=["managed memory", "an empty list", "a garbled list", "beside a desktop"],
+)
+def test_beside_an_item_only_others_listed_processes_count(listed, others):
+    assert UsageTracker().others(card(20, 1, *listed), {OURS}, 0, held=True) == OthersUse(others, 0)
+    assert UsageTracker().others(card(20, 1, *listed), (), 0, held=False) == OthersUse(20 * GIB, 1)
+
+
+def test_use_that_comes_and_goes_with_an_item_evicts_it_only_twice():
+    usage, server = UsageTracker(), Process(THEIRS, 10 * GIB, 0.9)
+
+    def run_an_item(at: int, sample: Sample) -> OthersUse:
+        usage.others(card(0, 0), (), at, held=False)
+        return usage.others(sample, {OURS}, at + 5, held=True)
+
+    seen = [run_an_item(10 * n, card(10, 0.9, server)) for n in range(4)]
+    assert seen == [OthersUse(10 * GIB, 0.9)] * 2 + [OthersUse(0, 0)] * 2
+    owner = Process(THEIRS + 1, 8 * GIB, 0.1)
+    assert usage.others(card(18, 1, server, owner), {OURS}, 36, held=True).memory == 8 * GIB
+    run_an_item(40, card(1, 1, Process(OURS, GIB)))
+    assert run_an_item(50, card(10, 0.9, server)) == OthersUse(10 * GIB, 0.9)
+
+
+def test_an_owner_who_stays_after_the_item_has_gone_is_believed_every_time():
+    usage, game = UsageTracker(), card(10, 0.9, nvidia=False)
+    for at in range(0, 50, 10):
+        usage.others(card(0, 0, nvidia=False), (), at, held=False)
+        assert usage.others(game, {OURS}, at + 1, held=True).memory == 10 * GIB
+        usage.others(game, (), at + 2, held=False)

@@ -13,15 +13,18 @@ def devices(backend: str, count: int = 8) -> list[Device]:
 
 def changes(present: list[Device], *indexes: int, **settings: object) -> dict[str, str | None]:
     """What differs from the variables that hide everything."""
-    hidden = variables([], [], DeviceSettings())
-    shown = variables([present[n] for n in indexes], present, DeviceSettings(**settings))
+    hidden = variables([], [])
+    shown = variables([present[n] for n in indexes], present, **settings)
     return {name: value for name, value in shown.items() if hidden.get(name) != value}
 
 
 def test_no_claim_hides_every_backend_even_when_no_probe_found_it():
     masks = ("CUDA", "ROCR", "HIP", "ASCEND_RT", "MUSA")
-    expected = {f"{mask}_VISIBLE_DEVICES": "" for mask in masks} | {"TPU_VISIBLE_CHIPS": ""}
-    assert variables([], [], DeviceSettings()) == expected
+    expected = {f"{mask}_VISIBLE_DEVICES": "" for mask in masks} | {
+        "TPU_VISIBLE_CHIPS": "",
+        "TPU_VISIBLE_DEVICES": "",
+    }
+    assert variables([], []) == expected
     assert changes(devices("tpu")) == {"JAX_PLATFORMS": "cpu"}
 
 
@@ -63,7 +66,7 @@ def test_a_subset_of_a_tpu_host_gets_bounds_and_a_whole_host_nothing(
         tuple(map(shown.get, ("TPU_VISIBLE_CHIPS", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")))
         == expected
     )
-    assert "TPU_VISIBLE_CHIPS" in shown
+    assert shown["TPU_VISIBLE_DEVICES"] == shown["TPU_VISIBLE_CHIPS"]
     assert "JAX_PLATFORMS" not in shown
 
 
@@ -87,3 +90,14 @@ def test_only_a_tpu_stays_busy_after_a_kill():
 def test_a_bad_setting_is_refused_by_name(table: dict, why: str):
     with pytest.raises(MeshdError, match=why):
         validate(DeviceSettings, table)
+
+
+def test_an_amd_claim_sees_no_nvidia_card_whether_or_not_those_are_offered():
+    amd = devices("rocm", 1)
+    assert variables(amd, amd + devices("cuda"))["CUDA_VISIBLE_DEVICES"] == ""
+    assert variables(amd, amd, nvidia=True)["CUDA_VISIBLE_DEVICES"] == ""
+    assert variables(devices("cuda", 1), amd)["ROCR_VISIBLE_DEVICES"] == ""
+
+
+def test_a_uuid_without_its_prefix_is_not_given_to_cuda():
+    assert changes([Device(backend="cuda", uuid="36baf986-26a8-5222")], 0)["CUDA_VISIBLE_DEVICES"] == "0"

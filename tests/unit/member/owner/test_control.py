@@ -33,7 +33,7 @@ async def watching(
     config = Config(name="ws", state_dir=state_dir, owner={"policy": "off"}, **more)
     log, runs_items = make_logger("error", "text"), Accounts(config).runs_items
     watch = OwnerWatch(
-        config, log, lambda: 0, lambda: True, lambda v, _: actions.append(v.action), runs_items, None
+        config, log, lambda: 0, lambda: True, lambda v, _: actions.append(v.action), runs_items, None, list
     )
     watch.observe_devices([Device(backend="cuda", index=index) for index in range(2)])
     task = asyncio.create_task(watch.run())

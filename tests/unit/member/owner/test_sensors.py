@@ -154,7 +154,15 @@ def test_terminal_idle_time_is_that_of_the_latest_input_but_for_items_terminals(
     assert terminal_idle(host.root, lambda uid: uid == os.getuid()) == math.inf
 
 
-@pytest.mark.parametrize(("script", "expected"), [("echo no", 0), ("echo yes", math.inf), ("exit 1", None)])
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("echo no", 0),
+        ('[ "$2" = --property=IdleHint ] && echo yes || echo no', math.inf),
+        ('[ "$2" = --property=LockedHint ] && echo yes || echo no', math.inf),
+        ("exit 1", None),
+    ],
+)
 def test_logind_is_asked_only_about_desktops_in_the_foreground(host, monkeypatch, script, expected):
     host.write("bin/loginctl", f'#!/bin/sh\n[ "$4 $5" = "c2 " ] || exit 9\n{script}\n').chmod(0o755)
     monkeypatch.setenv("PATH", str(host.root / "bin"))

@@ -43,7 +43,7 @@ def random_fleet(chance: random.Random, unit: int) -> list[MemberView]:
 
 
 def free(device: Device) -> int:
-    return device.memory - device.claimed - device.others_memory - device.reserved
+    return device.memory - device.claimed - max(device.others_memory, device.reserved)
 
 
 def free_ram(view: MemberView) -> int:
@@ -142,7 +142,7 @@ def vllm_rungs(model: Json, need: int, fleet: list[MemberView]) -> Iterator[int]
         shares = [int(each.memory * model["utilization"]) for each in devices]
         able = all(free(each) / each.memory >= model["utilization"] for each in devices)
         in_ram = sum(shares) * devices[0].unified <= free_ram(view)
-        return sum(shares) * (able and in_ram and model["heads"] % len(devices) == 0)
+        return sum(shares) * (able and in_ram)
 
     for backend, count in itertools.product(("cuda", "rocm"), (1, 2, 3)):
         pools = [(view, tuple(each for each in view.devices if each.backend == backend)) for view in fleet]
@@ -170,7 +170,8 @@ def check_vllm(seed: int) -> int | None:
     for each in found:
         assert_within(each, fleet)
         assert sum(sum(part.vram.values()) for part in each.parts) >= need
-        assert model["heads"] % len(each.gpu_indexes) == 0
+        devices = sum(len(part.gpu_indexes) for part in each.parts)
+        assert devices % each.pipeline_parallel == model["heads"] % (devices // each.pipeline_parallel) == 0
     assert found or why_not(model, *fleet, needs={"vram": need})
     return best
 
@@ -178,3 +179,28 @@ def check_vllm(seed: int) -> int | None:
 @pytest.mark.parametrize(("check", "rungs"), [(check_llama, 5), (check_vllm, 3)])
 def test_nothing_is_exceeded_and_the_best_rung_that_exists_is_found(check, rungs: int) -> None:
     assert set(map(check, range(ROUNDS))) == {None, *range(1, rungs + 1)}
+
+
+def test_uneven_blocks_fit_on_one_member_whenever_some_split_in_order_does() -> None:
+    placed = 0
+    for seed in range(ROUNDS):
+        chance = random.Random(seed)
+        sizes = [chance.randint(1, 9) for _ in range(chance.randint(3, 7))]
+        cards = sorted((chance.randint(9, 20) for _ in range(chance.randint(2, 3))), reverse=True)
+        model = {"engine": "llama.cpp", "layers": len(sizes), "layer_bytes": 1, "block_bytes": sizes}
+        fleet = member("a", *({"backend": "cuda", "memory": each} for each in cards))
+        found = place(model | {"device_overhead": 0}, fleet)
+        runs = (
+            itertools.pairwise([0, *itertools.accumulate(each)]) for each in splits(len(sizes), len(cards))
+        )
+        fits = any(
+            all(sum(sizes[a:b]) <= room for (a, b), room in zip(run, cards, strict=True)) for run in runs
+        )
+        assert found or not fits, f"seed {seed}"
+        for best in found:
+            placed, at = placed + 1, 0
+            for index in sorted(best.gpu_indexes, key=lambda index: index == best.output_index):
+                start, at = at, at + best.layers[index] - (index == best.output_index)
+                assert sum(sizes[start:at]) == best.vram[index] <= cards[index], f"seed {seed}"
+            assert at == len(sizes)
+    assert placed > ROUNDS / 2

@@ -89,8 +89,9 @@ def test_vllm_says_how_much_is_usable(data: Path) -> None:
     assert "57.57 GiB usable" in why
 
 
-def test_vllm_says_that_the_heads_do_not_divide(data: Path) -> None:
-    assert "25 attention heads are not divisible" in why_not(vllm(26.99, heads=25), *fleet(data, "C"))
+def test_heads_that_do_not_divide_are_a_pipeline_where_gpustack_has_no_answer(data: Path) -> None:
+    (best,) = place(vllm(26.99, heads=25), *fleet(data, "C"))
+    assert (len(best.gpu_indexes), best.pipeline_parallel) == (2, 2)
 
 
 def test_70b_fits_within_every_worker_that_it_is_placed_on(data: Path) -> None:

@@ -19,7 +19,7 @@ def test_one_device_is_enough_down_to_the_byte() -> None:
         {"others_memory": 13 * GIB},
         {"reserved": 13 * GIB},
         {"memory_used": 13 * GIB},
-        {"claimed": 5 * GIB, "others_memory": 4 * GIB, "reserved": 4 * GIB},
+        {"claimed": 5 * GIB, "others_memory": 4 * GIB, "driver_memory": 4 * GIB},
         {"claimed_millis": 1000},
         {"healthy": False},
         {"unavailable": "paused"},
@@ -82,10 +82,20 @@ def test_backends_never_mix() -> None:
     assert where(llama(20, distributed=True), mixed, member("b", gpu(8, backend="rocm"))) == ["a[1]+b[0]"]
 
 
-def test_uneven_blocks_are_claimed_at_their_heaviest_run() -> None:
+def test_a_device_is_charged_for_the_blocks_that_it_holds() -> None:
     model = llama(4, block_bytes=[GIB, GIB, 3 * GIB, 3 * GIB])
     assert place(model, member("a", 10))[0].vram == {0: 10 * GIB}
-    assert place(model, member("a", 8, 8))[0].vram == {0: 7 * GIB, 1: 8 * GIB}
+    assert place(model, member("a", 8, 8))[0].vram == {0: 3 * GIB, 1: 8 * GIB}
+    assert place(model, member("a", 6, 5))[0].vram == {0: 6 * GIB, 1: 5 * GIB}
+    spread = place(model | {"distributed": True}, member("a", 5.5), member("b", 6))[0]
+    assert {part.member: part.vram for part in spread.parts} == {"a": {0: 5 * GIB}, "b": {0: 6 * GIB}}
+
+
+def test_a_partial_offload_counts_the_last_blocks_and_not_the_heaviest() -> None:
+    model = llama(12, block_bytes=[4 * GIB] * 2 + [GIB] * 10, cpu_offload=True)
+    (best,) = place(model, member("a", 10))
+    assert (best.offload_layers, best.vram, best.ram) == (9, {0: 10 * GIB}, 11 * GIB)
+    assert place(model, member("a", 4, 6))[0].layers == {0: 3, 1: 5}
 
 
 def test_subordinates_are_as_few_as_will_do_with_no_cap_on_their_number() -> None:
@@ -178,3 +188,15 @@ def test_the_shortfall_names_the_need_the_best_member_and_what_would_help() -> N
     assert "needs 1 GiB of RAM" in why_not(llama(10), member("a", 24, ram=0.5))
     assert "offers the engine llama.cpp" in why_not(llama(10), member("a", 24, engines=[]))
     assert "2 CPUs free" in why_not(llama(10), member("a", 24, cpus=1), needs={"cpus": 2})
+
+
+def test_a_member_that_has_fetched_the_model_goes_first_unless_replicas_are_to_be_spread() -> None:
+    model = llama(10, path="hf:org/repo/m.gguf")
+    fleet = (
+        member("a", 12),
+        member("b", 48, models=["hf:org/repo/m.gguf"]),
+        member("c", 12, models=["hf:x/y"]),
+    )
+    for strategy in ("spread", "binpack"):
+        assert where(model, *fleet, strategy=strategy)[0] == "b[0]"
+    assert place(model, *fleet, own={"b": [["cuda:0"]]})[0].member == "a"

@@ -10,7 +10,7 @@ from meshd.serving.sizing import sized, sized_if_here
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.limits import MIB
 from meshd_protocol.placement import ModelSpec
-from tests.model_files import BLOCK_BYTES, BLOCKS, EMBEDDING_BYTES, NORM_BYTES, write_gguf
+from tests.model_files import BLOCK_BYTES, BLOCKS, EMBEDDING_BYTES, NORM_BYTES, write_family, write_gguf
 
 
 def size(path: Path, **fields: Any) -> ModelSpec:
@@ -135,7 +135,26 @@ def test_what_is_not_a_file_is_refused_without_being_opened(tmp_path: Path) -> N
 
 
 def test_a_client_sizes_what_it_has_under_its_full_path_and_leaves_the_rest(plain: Path) -> None:
-    here = sized_if_here(ModelSpec(engine="llama.cpp", path=os.path.relpath(plain)))
+    here, _ = sized_if_here(ModelSpec(engine="llama.cpp", path=os.path.relpath(plain)))
     assert (here.path, here.layers) == (str(plain), BLOCKS)
     elsewhere = ModelSpec(engine="llama.cpp", path=f"{plain}.elsewhere")
-    assert sized_if_here(elsewhere) == elsewhere
+    assert sized_if_here(elsewhere) == (elsewhere, None)
+
+
+def test_a_type_of_tensor_that_is_not_known_is_sized_by_its_offsets(plain: Path, tmp_path: Path) -> None:
+    data = bytearray(plain.read_bytes())
+    for tensor in gguf.GGUFReader(plain).tensors:
+        at = tensor.field.offset + sum(part.nbytes for part in tensor.field.parts[:4])
+        data[at : at + 4] = (4242).to_bytes(4, "little")
+    (path := tmp_path / "new.gguf").write_bytes(data)
+    assert figures(path) == figures(plain)
+
+
+# `make test-llama` compares each of these with what llama-server allocates.
+@pytest.mark.parametrize(
+    ("architecture", "mib"),
+    [("gemma3", 5 * 1.25 + 8), ("deepseek2", 6 * 2.5), ("qwen3next", 2 * 8 + 4 * 0.1484375)],
+)
+def test_windows_latent_attention_and_hybrids_need_less_cache(tmp_path: Path, architecture, mib) -> None:
+    model = size(write_family(tmp_path / "m.gguf", architecture), context=16384)
+    assert model.layers * model.kv_bytes_per_layer / MIB == pytest.approx(mib, abs=0.001)

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from meshd.serving.placement.vllm import loads_in_parallel
 from meshd.serving.sizing import sized
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.limits import GIB
 from meshd_protocol.placement import ModelSpec
 from tests.model_files import write_safetensors
+from tests.model_shapes import write_model
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -90,3 +92,27 @@ def test_other_formats_are_refused(tmp_path: Path) -> None:
         size(tmp_path)
     with pytest.raises(MeshdError, match=r"goes with llama\.cpp"):
         size(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "cache_gib"),
+    [
+        ("Llama-3.1-8B", [1, 2, 4, 8, 16], 16),
+        ("Phi-4", [1, 2], 25),
+        ("granite-3.1-8b", [1, 2, 4, 8, 16], 20),
+        ("Qwen2.5-7B-AWQ", [1, 2, 4], 7),
+        ("Qwen3-30B-A3B-FP8", [1, 2], 12),
+        ("DeepSeek-V3", [1, 2, 4, 8, 16], 8.578),
+        ("Qwen3-Next-80B", [1, 2, 4, 8, 16], 3),
+        ("gemma-3-4b", [1, 2, 4, 8], 3.52),
+        ("falcon-7b", [1], 1),
+    ],
+)
+def test_real_shapes_give_the_counts_that_load_and_the_cache_of_a_request(tmp_path, name, counts, cache_gib):
+    model = sized(ModelSpec(engine="vllm", path=str(write_model(tmp_path, name, GIB)), context=131072))
+    assert [count for count in range(1, 17) if loads_in_parallel(model, count)] == counts
+    assert model.cache_bytes / GIB == pytest.approx(cache_gib, abs=0.001)
+
+
+def test_float32_weights_are_loaded_as_16_bits(tmp_path: Path) -> None:
+    assert size(write_model(tmp_path, "Llama-3.1-8B", 30 * GIB, "F32"))[0] == 15 * GIB

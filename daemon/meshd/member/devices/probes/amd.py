@@ -9,6 +9,10 @@ from meshd.member.devices.probes.reading import ProbeReading, Process, Sample, c
 
 _NODES = "sys/class/kfd/kfd/topology/nodes"
 _PROCESSES = "sys/class/kfd/kfd/proc"
+# The graphics of Ryzen processors, by `gfx_target_version`. Firmware may lend them several GiB of RAM.
+_BUILT_IN_TARGETS = {90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110502, 110503}
+# No card has less.
+_MIN_CARD_BYTES = 1 << 30
 
 
 class AmdProbe(Probe):
@@ -75,6 +79,8 @@ class AmdProbe(Probe):
             uuid=f"{uuid}-{render}" if partition else uuid,
             parent=uuid if partition else None,
             unified=bool(properties.get("cpu_cores_count")),
+            built_in=target in _BUILT_IN_TARGETS
+            or any(0 < (each or 0) < _MIN_CARD_BYTES for each in (size, sizes[1])),
             memory=total,
             memory_used=used,
             utilization=busy,

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -113,6 +113,9 @@ class Probe(ABC):
     @abstractmethod
     def read(self) -> ProbeReading:
         """Read every device, or raise `ProbeError`. It may hang or crash, so it runs in a child process."""
+
+    def let_go_of(self, identities: Collection[str]) -> None:  # noqa: B027
+        """Close these devices until the next reading. One that any process holds open cannot be reset."""
 
 
 def whole_number(text: str | None) -> int | None:

@@ -1,5 +1,9 @@
-"""The main program of a probe's child process. It answers each line on its input with a reading."""
+"""The main program of a probe's child process. It answers each line on its input with a reading.
 
+The line is a JSON list of the devices that are out of the pool for a fault.
+"""
+
+import json
 import os
 import queue
 import signal
@@ -32,7 +36,7 @@ class VisibilityMask:
                     break
                 self._resolved[entry] = identity
         admitted = set(self._resolved.values())
-        return [sample for sample in samples if {sample.identity, sample.parent} & admitted]
+        return [replace(each, built_in=False) for each in samples if {each.identity, each.parent} & admitted]
 
 
 def _resolve(entry: str, samples: list[Sample]) -> str | None:
@@ -76,9 +80,11 @@ def main(backend: str, root: str, timeout: str, tpu_metadata_url: str) -> None:
     mask = masks[0] if masks else None
     requests = queue.SimpleQueue[bytes]()
     threading.Thread(target=_forward_requests, args=(requests,), daemon=True).start()
-    while requests.get():
+    while request := requests.get():
         answers.write(_read(probe, mask).to_line())
         answers.flush()
+        if broken := json.loads(request):
+            probe.let_go_of(broken)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import importlib
 import itertools
 import os
 import time
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +25,7 @@ _BROKEN = {15: "it has fallen off the bus", 16: "it needs a reset"}
 _BROKEN_IF_SEEN = _BROKEN | {999: "NVML can no longer reach it"}
 _UNCORRECTED, _VOLATILE = 1, 0
 _XID_EVENTS = 0x8
+_MEMORY_V2 = 0x02000028
 _RECOVERY_FIELD = 230
 _RECOVERIES = {1: "a reset", 2: "a reboot", 3: "its peer traffic drained", 4: "draining and a reset"}
 
@@ -76,9 +79,7 @@ class NvidiaProbe(Probe):
 
     def read(self) -> ProbeReading:
         if not self._started:
-            self._nvml = self._nvml or importlib.import_module("pynvml")
-            self._call("Init")
-            self._events, self._started = self._call_or_none("EventSetCreate"), True
+            self._start()
         samples, notes = [], []
         for number in range(self._call("DeviceGetCount")):
             try:
@@ -94,15 +95,35 @@ class NvidiaProbe(Probe):
         samples = self._with_xids(_number_slices(samples))
         return ProbeReading(samples, note="; ".join(notes[:3]) or None, partial=bool(notes))
 
+    def let_go_of(self, identities: Collection[str]) -> None:
+        # NVML closes no single card. It opens one only when it is asked for its handle.
+        self._call_or_none("EventSetFree", self._events)
+        self._call_or_none("Shutdown")
+        self._started = False
+        with suppress(_NvmlError):
+            self._start()
+            for number, samples in self._last_seen.items():
+                if samples and not any(each.identity in identities for each in samples):
+                    handle = self._call("DeviceGetHandleByIndex", number)
+                    self._watch(handle, samples[0].parent or samples[0].identity)
+
+    def _start(self) -> None:
+        self._nvml = self._nvml or importlib.import_module("pynvml")
+        self._call("Init")
+        self._events, self._watched, self._started = self._call_or_none("EventSetCreate"), set(), True
+
+    def _watch(self, handle: Any, uuid: str) -> None:
+        if self._events is not None and uuid not in self._watched:
+            self._watched.add(uuid)
+            self._call_or_none("DeviceRegisterEvents", handle, _XID_EVENTS, self._events)
+
     def _card(self, number: int) -> list[Sample]:
         """A sample of the whole card, or of each of its slices if it is in MIG mode."""
         handle = self._call("DeviceGetHandleByIndex", number)
         version = self._call_or_none("DeviceGetCudaComputeCapability", handle)
         capability = version and "{}.{}".format(*version)
         card = replace(self._device(handle, number), compute_capability=capability, fault=self._fault(handle))
-        if self._events is not None and card.identity not in self._watched:
-            self._watched.add(card.identity)
-            self._call_or_none("DeviceRegisterEvents", handle, _XID_EVENTS, self._events)
+        self._watch(handle, card.identity)
         mode = self._call_unless_absent("DeviceGetMigMode", handle)
         if not (mode and mode[0]):
             return [card]
@@ -127,9 +148,12 @@ class NvidiaProbe(Probe):
             parent=parent,
             utilization=fraction(rates and rates.gpu),
             processes=self._processes(handle),
+            lists_all_users=True,
         )
         try:
-            memory = self._call("DeviceGetMemoryInfo", handle)
+            # The first version, which is all that drivers before 510 have, counts their reserve as used.
+            memory = self._call_or_none("DeviceGetMemoryInfo", handle, _MEMORY_V2)
+            memory = memory or self._call("DeviceGetMemoryInfo", handle)
         except _NvmlError as error:
             if error.code in _BROKEN:
                 raise
@@ -137,7 +161,9 @@ class NvidiaProbe(Probe):
                 return replace(sample, unified=True, memory=self._host.total_memory())
             return replace(sample, warning=str(error))
         used, total = checked_memory(memory.used, memory.total)
-        return replace(sample, memory=total, memory_used=used, warning=unreadable("NVML", memory=total))
+        kept, _ = checked_memory(getattr(memory, "reserved", 0), total)
+        warning = unreadable("NVML", memory=total)
+        return replace(sample, memory=total, memory_used=used, driver_memory=kept or 0, warning=warning)
 
     def _processes(self, handle: Any) -> list[Process] | None:
         if (computing := self._call_or_none("DeviceGetComputeRunningProcesses", handle)) is None:
@@ -165,7 +191,7 @@ class NvidiaProbe(Probe):
         return None
 
     def _with_xids(self, samples: list[Sample]) -> list[Sample]:
-        """Add the driver's Xid error events to the samples, as faults or warnings."""
+        """Add the driver's Xid error events to the samples, as fatal events or warnings."""
         fatal, now = {}, time.monotonic()
         for _ in range(_MAX_EVENTS_PER_READING if self._events is not None else 0):
             if (event := self._call_or_none("EventSetWait", self._events, 1)) is None:
@@ -178,7 +204,7 @@ class NvidiaProbe(Probe):
         other = {uuid: f"Xid {xid}" for uuid, (xid, until) in self._other_xids.items() if now < until}
         cards = [each.parent or each.identity for each in samples]
         return [
-            replace(each, fault=fatal.get(card, each.fault), warning=other.get(card, each.warning))
+            replace(each, fatal_event=fatal.get(card), warning=other.get(card, each.warning))
             for each, card in zip(samples, cards, strict=True)
         ]
 

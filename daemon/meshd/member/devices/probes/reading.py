@@ -37,11 +37,19 @@ class Sample:
     memory_used: int | None = None
     # The driver itself holds gigabytes of `memory_used`, so only what processes hold is anyone's use.
     driver_holds_memory: bool = False
+    # What the driver keeps for itself, which is in neither `memory_used` nor any program's reach.
+    driver_memory: int = 0
     utilization: float | None = None
     processes: list[Process] | None = None
+    # The list has those that only draw too, but their figures leave out managed memory.
+    lists_all_users: bool = False
+    # A processor's own graphics, which is offered only where it is named.
+    built_in: bool = False
     # Why it cannot be used, and what is amiss although it can.
     fault: str | None = None
     warning: str | None = None
+    # A fault that the driver tells of once, and that lasts until the device is reset.
+    fatal_event: str | None = None
 
 
 @dataclass(frozen=True)
