@@ -1,4 +1,4 @@
-"""Writes a Llama-shaped safetensors folder as a GGUF file, so that llama-server can run a hub's real model."""
+"""Writes a Llama-shaped safetensors folder as GGUF, so that llama-server can run a real model."""
 
 import json
 from pathlib import Path
