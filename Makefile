@@ -36,7 +36,7 @@ bench-field: $(READY)
 
 # Needs root, debootstrap, systemd-container and iproute2. It changes nothing outside its containers.
 test-systemd: $(READY)
-	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py tests/systemd/lab.py
+	$(BIN)/python -m pytest --verbose --timeout 900 tests/systemd/checks.py tests/systemd/lab.py tests/systemd/lifetime.py
 
 # CPython's and joblib's own tests, a notebook and Snakemake. Needs apt, unshare, a package index and a model hub.
 test-suites: $(READY)

@@ -60,6 +60,7 @@ CONFIGS = {
         "model_type": "gemma3",
         "torch_dtype": "bfloat16",
         "text_config": _GEMMA | {"sliding_window": 1024},
+        "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16},
     },
     "falcon-7b": {"architectures": ["FalconForCausalLM"], "model_type": "falcon", "multi_query": True},
 }

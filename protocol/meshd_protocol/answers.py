@@ -357,6 +357,28 @@ class Removed(WireModel):
     cancelled: int
 
 
+class BusServers(WireModel):
+    """The URLs of a bus of several servers that meshd runs. Any other bus gives none."""
+
+    servers: list[str]
+
+
+class Welcome(BusServers):
+    """The answer to `join`, with the settings that came with the invitation."""
+
+    settings: str
+
+
+class LoginEnded(WireModel):
+    member: str | None
+
+
+class DeletionsHeld(WireModel):
+    """`renewed` says that nothing has been deleted since the backup's last request."""
+
+    renewed: bool
+
+
 class StreamUse(WireModel):
     stream: str
     used: int

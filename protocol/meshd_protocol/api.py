@@ -1,7 +1,7 @@
 """Requests to the leader on `<fleet>.api.<verb>`. `VERBS` gives each one's request and answers."""
 
 from enum import Enum, auto
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 
@@ -9,6 +9,7 @@ from meshd_protocol import answers, limits
 from meshd_protocol.files import Bytes, FileProgress, Sha256
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import JobDocument, Positive
+from meshd_protocol.membership import PasswordHash
 from meshd_protocol.models import Count, InputModel, Name, Token, WireModel
 from meshd_protocol.people import Amount, PersonName, PersonView, Priority
 from meshd_protocol.placement import ModelSpec
@@ -253,6 +254,46 @@ class DrainRequest(MemberRequest):
     timeout: Duration | None = None
 
 
+class InviteRequest(Request):
+    """Lets one machine join. It logs in to the bus as `invitation:<id>`, with the password of this hash."""
+
+    id: Token
+    password_hash: PasswordHash = Field(repr=False)
+    expires: Annotated[Duration, Field(gt=0, le=30 * 86_400)] = 86_400
+    settings: str = Field("", max_length=32 * limits.KIB, repr=False)
+
+
+class JoinRequest(Request):
+    """Trades an invitation for a member's login. With no hash, it only asks whether it could."""
+
+    member: Name
+    # That of its state directory, if it has been a member before.
+    id: Token | None = None
+    password_hash: PasswordHash | None = Field(None, repr=False)
+
+
+class RevokeRequest(Request):
+    """Ends a member's login. With no member, it ends the login that members share."""
+
+    member: Name | None
+
+
+class ForgetMemberRequest(Request):
+    member: Name
+
+
+class BusRequest(Request):
+    """Asks where the bus's servers are."""
+
+
+class BackupRequest(Request):
+    """Keeps the leader from deleting anything for half a minute, so that the streams can be copied."""
+
+    backup: Token
+    # With `data`, the journal, the submissions and the snapshots may be compacted again.
+    keep: Literal["everything", "data", "nothing"] = "everything"
+
+
 class WhoamiRequest(Request):
     """Asks who the caller is, and what they may hold."""
 
@@ -288,7 +329,7 @@ class LoginRequest(UserRequest):
 
 
 class Access(Enum):
-    """Who may make a request. A caller in the daemons' own account may make any."""
+    """Who may make a request. A caller in the daemons' own account may make any but `join`."""
 
     # Any person. What the answer says of other people's work is left out.
     ANYONE = auto()
@@ -298,6 +339,7 @@ class Access(Enum):
     CALLER = auto()
     ADMIN = auto()
     MEMBER = auto()
+    INVITED = auto()
 
 
 class Verb(NamedTuple):
@@ -341,6 +383,12 @@ VERBS = {
     "cordon": Verb(Access.ADMIN, CordonRequest, [MemberView]),
     "uncordon": Verb(Access.ADMIN, UncordonRequest, [MemberView]),
     "drain": Verb(Access.ADMIN, DrainRequest, [MemberView]),
+    "invite": Verb(Access.ADMIN, InviteRequest, [answers.BusServers]),
+    "join": Verb(Access.INVITED, JoinRequest, [answers.Welcome]),
+    "member_revoke": Verb(Access.ADMIN, RevokeRequest, [answers.LoginEnded]),
+    "member_forget": Verb(Access.ADMIN, ForgetMemberRequest, [answers.LoginEnded]),
+    "bus": Verb(Access.ANYONE, BusRequest, [answers.BusServers]),
+    "backup": Verb(Access.MEMBER, BackupRequest, [answers.DeletionsHeld]),
     "whoami": Verb(Access.ANYONE, WhoamiRequest, [PersonView]),
     "users": Verb(Access.ANYONE, UsersRequest, [answers.People]),
     "user_add": Verb(Access.ADMIN, AddUserRequest, [answers.Login]),

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.job import JobState
+from meshd_protocol.membership import Invitation, MemberLogins, PasswordHash
 from meshd_protocol.messages import Epoch, Holding, Incarnation
 from meshd_protocol.models import Count, Token, WireModel
 from meshd_protocol.people import Person
@@ -247,6 +248,47 @@ class Unmarked(WireModel):
     program: str
 
 
+class MemberForgotten(WireModel):
+    """A member that is down leaves the lists, and its login ends."""
+
+    kind: Literal["member_forgotten"] = "member_forgotten"
+    member: str
+
+
+class Invited(WireModel):
+    kind: Literal["invited"] = "invited"
+    invitation: Invitation
+
+
+class InvitationExpired(WireModel):
+    kind: Literal["invitation_expired"] = "invitation_expired"
+    id: Token
+
+
+class Enrolled(WireModel):
+    """A machine has used an invitation, and has a login of its own."""
+
+    kind: Literal["enrolled"] = "enrolled"
+    member: str
+    password_hash: PasswordHash = Field(repr=False)
+    invitation: Token
+
+
+class Revoked(WireModel):
+    """A member's login has ended. With `shared`, so has the one that members share."""
+
+    kind: Literal["revoked"] = "revoked"
+    member: str | None
+    shared: bool
+
+
+class Restored(WireModel):
+    """The journal so far is a backup's. The fleet that it was restored into keeps its members' logins."""
+
+    kind: Literal["restored"] = "restored"
+    logins: MemberLogins
+
+
 class PersonChanged(WireModel):
     kind: Literal["person"] = "person"
     person: Person
@@ -285,10 +327,12 @@ class Pulse(WireModel):
 
 
 _OfJobs = Admitted | Aliased | Stopped | Ended | Attendance | Evicted | Judged | Forgotten | Fetched | Emptied
-_OfMembers = Joined | Lost | Hosting | Cordoned | Marked | Unmarked
+OfOneMember = Lost | Hosting | Cordoned | Marked | Unmarked
 OfOpenJobs = Appended | Closed | Discarded
 Steering = Dropped | Held | Idled | Updated
-Change = Elected | _OfJobs | OfOpenJobs | Steering | _OfMembers | PersonChanged | Usage | Snapshotted | Pulse
+Membership = MemberForgotten | Invited | InvitationExpired | Enrolled | Revoked | Restored
+_OfFleet = Elected | PersonChanged | Usage | Snapshotted | Pulse
+Change = _OfFleet | _OfJobs | OfOpenJobs | Steering | Joined | OfOneMember | Membership
 
 
 class Record(WireModel):

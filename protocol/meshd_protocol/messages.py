@@ -14,6 +14,7 @@ from meshd_protocol import codec
 from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.fleet import Device, Pick
 from meshd_protocol.limits import GIB, KIB
+from meshd_protocol.membership import PasswordHash
 from meshd_protocol.models import Count, Message, Name, Share, Token, WireModel
 from meshd_protocol.people import PersonName
 from meshd_protocol.placement import Candidate, ModelSpec
@@ -99,6 +100,8 @@ class Offer(WireModel):
     electable: bool = True
     # Whether it runs each person's items under another account than its own.
     accounts: bool = False
+    # Whether it is on the bus under a login that no other member has.
+    own_login: bool = False
 
     @cached_property
     def digest(self) -> str:
@@ -258,10 +261,14 @@ LOGINS_REPORT_SECONDS = 2
 
 
 class Logins(Message):
-    """Tells the bus's servers which people to let in. `shared` keeps the login of their own configuration."""
+    """Tells the bus's servers whom to let in: people, members, and machines that are invited."""
 
     passwords: dict[PersonName, Token] = Field(default_factory=dict, repr=False)
+    members: dict[Name, PasswordHash] = Field(default_factory=dict, repr=False)
+    invitations: dict[Token, PasswordHash] = Field(default_factory=dict, repr=False)
+    # Whether the two logins of the servers' own configuration stay: that of people, and that of members.
     shared: bool = True
+    shared_by_members: bool = True
 
     @cached_property
     def digest(self) -> str:
@@ -274,6 +281,8 @@ class LoginsHeld(Message):
     server: Token
     digest: Token
     shared: bool = False
+    # Of every server of a bus that has several.
+    urls: list[str] = Field(default_factory=list)
 
 
 class Beacon(Message):

@@ -46,6 +46,11 @@ class Subjects:
     def logins_held(self) -> str:
         return f"{self.fleet}.logins.held"
 
+    @property
+    def growth(self) -> str:
+        """Where the bus's first host answers those that are to be its second and third."""
+        return f"{self.fleet}.growth"
+
     def sent_by(self, person: str | None) -> "Subjects":
         """Where the bus puts what a person sends. None is everyone."""
         return Subjects(f"{self.fleet}.from.{'*' if person is None else escape(person)}")

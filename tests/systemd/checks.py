@@ -32,6 +32,7 @@ def first(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Container]:
             systemctl start nats-server
         """)
         wait_until(lambda: "ready" in machine.sh("journalctl -u nats-server"), "the package's own server")
+        machine.sh("echo '# in use' >> /etc/nats-server.conf")
         refused = machine.run("meshd install /root/fleet/member.toml")
         assert (refused.returncode, "disable --now nats-server" in refused.stderr) == (2, True)
         assert not (machine.root / "etc/meshd").exists()
@@ -181,12 +182,12 @@ def test_any_local_user_pauses_and_resumes(first: Container):
 
 
 def test_installing_again_keeps_the_settings_and_the_running_bus(first: Container):
-    bus = first.show("MainPID", "meshd-bus")
+    bus, daemon = first.show("MainPID", "meshd-bus"), first.show("MainPID")
     first.sh("meshd install /root/fleet/member.toml; meshd install /etc/meshd/member.toml")
     other = first.run("meshd init /root/other --bus localhost; meshd install /root/other/member.toml")
     assert (other.returncode, "never overwrites" in other.stderr) == (2, True)
     first.sh("cmp /root/fleet/member.toml /etc/meshd/member.toml")
-    assert first.show("MainPID", "meshd-bus") == bus
+    assert (first.show("MainPID", "meshd-bus"), first.show("MainPID")) == (bus, daemon)
 
 
 def test_a_later_machine_needs_only_member_toml(first: Container):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -16,6 +16,7 @@ from tests.fleet.harness import wait_until
 CHECKOUT = Path(__file__).parents[2]
 # For the end of member.toml. This machine's load and logins must not make a member busy.
 CALM = "others_cpu = 1\ncpu_pressure = 1\nmemory_pressure = 1\nidle_after = 0"
+RELEASE = "c597a08"
 _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _POWER_OFF = signal.SIGRTMIN + 4
 # Its own /run and cgroup mount let nspawn start on a machine that has no systemd.
@@ -48,14 +49,23 @@ def build_wheels(folder: Path, source: Path = CHECKOUT) -> None:
     subprocess.run([*pip, "download", *wanted, "-d", folder, *folder.glob("meshd-*.whl")], check=True)
 
 
+def build_release(folder: Path) -> None:
+    """The wheels of the latest release."""
+    (source := folder.with_name("released")).mkdir()
+    archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", RELEASE])
+    subprocess.run(["tar", "-xC", source], input=archive, check=True)
+    build_wheels(folder, source)
+
+
 def connect(*machines: "Container") -> None:
-    """Joins two containers by a link of their own, on which each has an address and a name."""
-    ends = [
-        word
-        for each in machines
-        for word in ("name", "lab0", "netns", str(each.init), "type", "veth", "peer")
-    ]
-    subprocess.run(["ip", "link", "add", *ends[:-3]], check=True)
+    """Joins containers by a network of their own, on which each has an address and a name."""
+    # The last one holds the switch, so any other can be turned off.
+    switch = ["nsenter", "-t", str(machines[-1].init), "--net", "ip", "link"]
+    subprocess.run([*switch, "add", "lab0", "type", "bridge"], check=True)
+    for number, machine in enumerate(machines[:-1]):
+        ends = f"port{number} netns {machines[-1].init} type veth peer name lab0 netns {machine.init}"
+        subprocess.run(["ip", "link", "add", *ends.split()], check=True)
+        subprocess.run([*switch, "set", f"port{number}", "master", "lab0", "up"], check=True)
     # Set aside for documentation.
     addresses = {f"192.0.2.{number}": machine for number, machine in enumerate(machines, 1)}
     for address, machine in addresses.items():
@@ -100,18 +110,26 @@ class Container:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.kill(self.init, _POWER_OFF)
+        if self._process.poll() is None:
+            os.kill(self.init, _POWER_OFF)
         self._remove()
 
-    def run(self, script: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
+    def cut_power(self) -> None:
+        (self._cgroup / "cgroup.kill").write_text("1")
+        self._process.wait()
+
+    def start(self, script: str, **streams: Any) -> subprocess.Popen[str]:
+        return subprocess.Popen(
             ["nsenter", "-t", str(self.init), "--all", "sh", "-ec", script],
             env={"PATH": _PATH, "HOME": "/root", "LANG": "C.UTF-8"},
             stdin=subprocess.DEVNULL,
-            capture_output=True,
             text=True,
-            timeout=180,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
         )
+
+    def run(self, script: str) -> subprocess.CompletedProcess[str]:
+        printed = (child := self.start(script)).communicate(timeout=180)
+        return subprocess.CompletedProcess(script, child.returncode, *printed)
 
     def sh(self, script: str) -> str:
         done = self.run(script)

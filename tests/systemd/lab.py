@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,10 +9,9 @@ import pytest
 
 from tests.fleet.harness import wait_until
 from tests.fleet.test_docs import blocks, file_name
-from tests.systemd.container import CALM, CHECKOUT, Container, base_root, build_wheels, connect
+from tests.systemd.container import CALM, CHECKOUT, Container, base_root, build_release, build_wheels, connect
 
 README = CHECKOUT / "README.md"
-RELEASE = "c597a08"
 PEOPLE = ("ann", "bob")
 
 
@@ -42,13 +40,17 @@ def lab(tmp_path_factory: pytest.TempPathFactory):
             machine.install_package(folder / "wheels")
             add_people(machine)
         first, second = machines
+        token = ""
         for line in recipe.splitlines():
-            first.sh(f"cd /root; {line}")
-            if line.startswith("meshd init"):
-                first.sh(f"echo '{CALM}' >> /root/lab/member.toml")
-                subprocess.run(["cp", "-a", first.root / "root/lab", second.root / "root"], check=True)
-            elif "every machine" in line:
-                second.sh(f"cd /root; {line}")
+            if "meshd join" in line:
+                second.sh(line.replace("TOKEN", token))
+            elif "meshd invite" in line:
+                token = first.sh(line)
+            else:
+                for machine in machines if "every machine" in line else [first]:
+                    machine.sh(line)
+        for machine in machines:
+            machine.sh(f"echo '{CALM}' >> /etc/meshd/member.toml; meshd install")
         yield machines
 
 
@@ -147,10 +149,7 @@ def test_a_token_lets_someone_in_and_removal_shuts_both_ways_in(lab):
 
 
 def test_the_last_release_is_upgraded_in_place_by_the_changelogs_steps(tmp_path: Path):
-    (source := tmp_path / "source").mkdir()
-    archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", RELEASE])
-    subprocess.run(["tar", "-xC", source], input=archive, check=True)
-    build_wheels(tmp_path / "old", source)
+    build_release(tmp_path / "old")
     build_wheels(tmp_path / "new")
     with Container(base_root(), tmp_path / "first") as machine:
         machine.install_package(tmp_path / "old")

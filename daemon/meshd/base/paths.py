@@ -6,6 +6,7 @@ from pathlib import Path
 import platformdirs
 
 MEMBER_FILE = Path("/etc/meshd/member.toml")
+UNITS = Path("/etc/systemd/system")
 # On a member, whoever is in it is themselves on the fleet.
 SUBMIT_GROUP = "meshd-submit"
 
@@ -18,16 +19,21 @@ def service_socket() -> Path:
 def on_a_member() -> bool:
     if "MESHD_CONTROL_SOCKET" in os.environ:
         return not _absent(service_socket())
-    return not _absent(service_socket()) or not _absent(MEMBER_FILE)
+    # `uninstall` keeps the settings.
+    return not _absent(service_socket()) or not (_absent(MEMBER_FILE) or _absent(UNITS / "meshd.service"))
 
 
 def client_files() -> list[Path]:
     return [platformdirs.user_config_path("meshd") / "client.toml", Path("/etc/meshd/client.toml")]
 
 
+def user_state() -> Path:
+    return platformdirs.user_state_path("meshd")
+
+
 def served_bus_file() -> Path:
     """The file that holds the login to the bus of this user's `meshd serve`. It outlasts that daemon."""
-    return platformdirs.user_state_path("meshd") / "served-bus.json"
+    return user_state() / "served-bus.json"
 
 
 def may_name_a_fleet() -> bool:

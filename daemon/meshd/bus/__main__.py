@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from meshd.base.started import record_start
 from meshd.bus import accounts
 from meshd.bus.link import BusError, Link
 from meshd.bus.logins import keep_logins
@@ -19,6 +20,8 @@ from meshd.config.bus import BusSettings
 from meshd_protocol.errors import MeshdError
 
 _RETRY_SECONDS = 0.25
+# journald takes a line's priority from its prefix.
+_PRIORITIES = {"FTL": 2, "ERR": 3, "WRN": 4}
 
 
 def _say(line: str) -> None:
@@ -26,15 +29,17 @@ def _say(line: str) -> None:
 
 
 def _complain(text: str) -> None:
-    # The prefix is journald's, for an error.
-    _say(f"<3>{text}")
+    _say(f"<{_PRIORITIES['ERR']}>{text}")
 
 
-def _own_link(configuration: str) -> Link | None:
-    """A link to the server itself, under the daemons' login."""
-    login = accounts.members_login(configuration)
+def _pass_on(line: str) -> None:
+    level = re.search(r"\[(FTL|ERR|WRN)\]", line)
+    _say(f"<{_PRIORITIES[level[1]]}>{line}" if level else line)
+
+
+def _own_link(configuration: str, password: str) -> Link | None:
     listen = re.search(r'(?m)^listen: "(.+)"', configuration)
-    if not (login and listen):
+    if not (accounts.members_login(configuration) and listen):
         return None
     address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", listen[1].replace("[::]", "[::1]"))
     tls = None
@@ -42,7 +47,9 @@ def _own_link(configuration: str) -> Link | None:
         # The certificate names the host as others reach it. Only this fleet's bus has one from the authority.
         tls = ssl.create_default_context(cafile=Path(certificate[1]).with_name("ca.pem"))
         tls.check_hostname = False
-    return Link(BusSettings(servers=[address], user=login[0], password=SecretStr(login[1])), tls=tls)
+    return Link(
+        BusSettings(servers=[address], user=accounts.SUPERVISOR, password=SecretStr(password)), tls=tls
+    )
 
 
 async def _follow_leader(link: Link, server: Server) -> None:
@@ -54,11 +61,15 @@ async def _follow_leader(link: Link, server: Server) -> None:
 
 
 def _main(binary: str, configuration: str, store: str, run_folder: str) -> int:
+    beside = sorted(Path(configuration).parent.glob("*.pem"))
+    record_start(Path(run_folder), "meshd-bus", [Path(binary), Path(configuration), *beside])
     text = Path(configuration).read_text(encoding="utf-8")
-    server = Server(Path(store), Path(run_folder, "bus.conf"), lambda: text, _say, _complain, binary=binary)
+    server = Server(
+        Path(store), Path(run_folder, "bus.conf"), lambda: text, _pass_on, _complain, binary=binary
+    )
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
-    if link := _own_link(text):
+    if link := _own_link(text, server.supervisor_password):
         threading.Thread(target=asyncio.run, args=(_follow_leader(link, server),), daemon=True).start()
     else:
         _say(f"people cannot be added: {configuration} does not have the accounts that `meshd init` writes")

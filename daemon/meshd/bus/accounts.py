@@ -2,19 +2,32 @@
 
 Subject permissions cannot confine a person, who chooses the subject that the server or the leader replies on.
 In an account of their own, replies land there, and they hear nobody else. The account's imports also put
-their name into the subject of all that they send, which is how the leader knows who is calling.
+their name into the subject of all that they send, which is how the leader knows who is calling. An invited
+machine is such a caller too. Members are users of the daemons' account, each held to its own name.
 """
 
 import hashlib
 import json
 import re
 
-from meshd_protocol.messages import Logins
+from meshd_protocol.hosts import endpoint
+from meshd_protocol.membership import INVITATION_PREFIX, member_user
+from meshd_protocol.messages import FromMember, Logins
 from meshd_protocol.people import SHARED
 from meshd_protocol.subjects import Subjects
 
 MEMBERS = "MEMBERS"
+# It logs in by itself, so that no revocation cuts it off.
+SUPERVISOR = "bus:supervisor"
+# NATS's own defaults for clients and for routes, 4222 and 6222, are this far apart.
+ROUTE_OFFSET = 2000
 _SHARED_ACCOUNT = "SUBMITTERS"
+_MEMBERS_LOGIN = re.compile(r'\{ user: (\w+), password: "(\w+)" \}')
+# After the fleet's name, all that a daemon publishes but its own reports.
+_DAEMON_SUBJECTS = (
+    *("api.*", "submit", "leader", "growth", "logins.*", "store.>", "from.>", "to.>", "events.*", "picks.*"),
+    *("echo.*", "lease.*", "size.*", "enter.*", "tail.*", "terminal.*", "tunnel.*"),
+)
 
 
 def render(subjects: Subjects, user: str, password: str, shared: str | None, *, clustered: bool) -> str:
@@ -36,10 +49,17 @@ def is_clustered(configuration: str) -> bool:
     return bool(re.search(r"(?m)^\s*cluster\b", configuration))
 
 
+def server_urls(configuration: str) -> list[str]:
+    """Where clients reach each of several servers, going by the routes that `meshd init` writes."""
+    routes = re.search(r"(?m)^  routes: (.*)$", configuration)
+    found = re.findall(r'"nats://\[?([^"\]]+)\]?:(\d+)"', routes[1]) if routes else []
+    return [f"tls://{endpoint(host, int(port) - ROUTE_OFFSET)}" for host, port in found]
+
+
 def members_login(configuration: str) -> tuple[str, str] | None:
     """The daemons' user and password. None if the accounts are not laid out as `render` does it."""
     block = _find_block(MEMBERS, configuration)
-    login = block and re.search(r'user: (\w+), password: "(\w+)"', block[0])
+    login = block and _MEMBERS_LOGIN.search(block[0])
     return (login[1], login[2]) if block and login and _list_named("exports").search(block[0]) else None
 
 
@@ -47,8 +67,8 @@ def has_shared_login(configuration: str) -> bool:
     return _find_block(_SHARED_ACCOUNT, configuration) is not None
 
 
-def with_people(configuration: str, logins: Logins, subjects: Subjects) -> str:
-    """Adds the people's accounts. The exports, and the shared login's rights, are written anew."""
+def with_logins(configuration: str, logins: Logins, subjects: Subjects, supervisor: str) -> str:
+    """Adds the logins, and the `supervisor`'s password. Exports and shared rights are written anew."""
     clustered = is_clustered(configuration)
     if shared := _find_block(_SHARED_ACCOUNT, configuration):
         kept = _list_named("imports").sub(_imports(SHARED, subjects, clustered), shared[0])
@@ -63,7 +83,33 @@ def with_people(configuration: str, logins: Logins, subjects: Subjects) -> str:
         for name, password in logins.passwords.items()
     )
     exporting = _list_named("exports").sub(_exports(subjects), members[0])
-    return configuration.replace(members[0], exporting + "".join(people))
+    users = [f'{{ user: "{SUPERVISOR}", password: "{supervisor}" }}']
+    users += (_member(name, hashed, subjects) for name, hashed in logins.members.items())
+    daemons = _MEMBERS_LOGIN.sub(
+        lambda shared: "\n      ".join([shared[0], *users] if logins.shared_by_members else users),
+        exporting,
+        1,
+    )
+    invited = (_invitation(name, hashed, subjects) for name, hashed in logins.invitations.items())
+    return configuration.replace(members[0], "".join((daemons, *people, *invited)))
+
+
+def _member(name: str, hashed: str, subjects: Subjects) -> str:
+    allowed = ["$JS.>", "_INBOX.>", "_R_.>", *(f"{subjects.fleet}.{each}" for each in _DAEMON_SUBJECTS)]
+    allowed += (subjects.member(report.topic, name) for report in FromMember.__subclasses__())
+    rights = f"permissions {{ publish: {json.dumps(allowed)} }}"
+    return f'{{ user: "{member_user(name)}", password: "{hashed}", {rights} }}'
+
+
+def _invitation(name: str, hashed: str, subjects: Subjects) -> str:
+    user, join = INVITATION_PREFIX + name, subjects.api("join")
+    sent = subjects.sent_by(user).api("join")
+    return f"""\
+  INVITATION_{name} {{
+    users: [{{ user: "{user}", password: "{hashed}", permissions {{ publish: ["{join}", "_INBOX.>"] }} }}]
+    imports: [{{ service: {{ account: {MEMBERS}, subject: "{sent}" }}, to: "{join}" }}]
+  }}
+"""
 
 
 def _find_block(account: str, configuration: str) -> re.Match[str] | None:

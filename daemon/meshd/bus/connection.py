@@ -20,7 +20,7 @@ from nats.errors import StaleConnectionError
 from nats.protocol import command
 
 from meshd.base.waking import next_multiple_of
-from meshd.config.bus import BusSettings
+from meshd.config.bus import AUTHORITY_NAME, BusSettings
 from meshd_protocol.errors import invalid
 from meshd_protocol.limits import KIB, MIB
 
@@ -103,7 +103,7 @@ class BusConnection(Client):
         if isinstance(error, ConnectionRefusedError):
             return "connection refused"
         if isinstance(error, ModuleNotFoundError):
-            return "a credentials file needs the nkeys package; install meshd[creds]"
+            return "a credentials file needs the nkeys package; `pip install nkeys` beside meshd"
         return str(error or "").removeprefix("nats: ").strip("'") or "no answer"
 
     @property
@@ -202,9 +202,19 @@ class BusConnection(Client):
 
 
 def _tls_context(settings: BusSettings) -> ssl.SSLContext | None:
-    if settings.ca_is_inline:
-        return ssl.create_default_context(cadata=settings.ca)
-    return ssl.create_default_context(cafile=settings.ca) if settings.ca else None
+    if not settings.ca:
+        return None
+    inline = settings.ca_is_inline
+    context = (
+        ssl.create_default_context(cadata=settings.ca)
+        if inline
+        else ssl.create_default_context(cafile=settings.ca)
+    )
+    # Such an authority signs one certificate, the bus's, and its key is then dropped. So the signature says
+    # all, and a host that the bus gains later cannot have its name added.
+    names = [str(each.get("subject")) for each in context.get_ca_certs()]
+    context.check_hostname = not (names and all(f"'{AUTHORITY_NAME} " in name for name in names))
+    return context
 
 
 def _check_subject(subject: str) -> None:

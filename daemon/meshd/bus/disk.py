@@ -56,7 +56,7 @@ def free_bytes(store: Path) -> int:
 
 def grant_for_store(store: Path) -> int:
     stored = reserved = 0
-    for path in _walk(store):
+    for path in _walk(store / "jetstream"):
         with contextlib.suppress(OSError, ValueError):
             stored += path.lstat().st_size
             if path.name == "meta.inf" and path.parent.parent.name == "streams":
@@ -77,7 +77,7 @@ def can_be_synchronous(store: Path) -> bool:
 
 def set_synchronous(store: Path, *, wanted: bool) -> None:
     """Set or clear what `chattr -R +S` sets: every write reaches the disk first, in new files too."""
-    for path in (store, *_walk(store, folders=True)):
+    for path in (store, *store.glob("jetstream"), *_walk(store / "jetstream", folders=True)):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             flags = array.array("i", [0, 0])

@@ -11,7 +11,7 @@ import secrets
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from meshd.bus.connection import BusConnection, BusMessage
@@ -79,6 +79,14 @@ class Link:
     @property
     def receiving(self) -> bool:
         return self._connection is not None and self._connection.receiving
+
+    @property
+    def servers(self) -> list[str]:
+        return list(self._servers)
+
+    def add_servers(self, urls: Iterable[str]) -> None:
+        known = set(map(shown, self._servers))
+        self._servers[-1:-1] = [url for url in urls if shown(url) not in known]
 
     def reconnect(self) -> None:
         if self._connection:
@@ -230,9 +238,7 @@ class Link:
                 answer.set_exception(BusError("the connection to the bus was lost"))
         for watcher in list(self.watchers):
             watcher(connection.cause)
-        known = set(map(shown, self._servers))
-        found = (server.geturl() for server in connection.discovered_servers)
-        self._servers[-1:-1] = [url for url in found if shown(url) not in known]
+        self.add_servers(server.geturl() for server in connection.discovered_servers)
         await connection.abort()
 
 

@@ -16,6 +16,7 @@ from meshd_protocol.subjects import Subjects
 class LoginHolder(Protocol):
     logins: Logins
     has_shared_login: bool
+    urls: list[str]
 
     def let_in(self, logins: Logins) -> None:
         """Puts the logins in force, and then in `logins`. It blocks."""
@@ -46,7 +47,9 @@ async def keep_logins(link: Link, subjects: Subjects, server: LoginHolder) -> No
                 if wanted.digest != server.logins.digest:
                     # The leader answers a report with the logins, and the two must not spin.
                     await asyncio.sleep(LOGINS_REPORT_SECONDS / 10)
-            held = LoginsHeld(server=name, digest=server.logins.digest, shared=server.has_shared_login)
+            held = LoginsHeld(
+                server=name, digest=server.logins.digest, shared=server.has_shared_login, urls=server.urls
+            )
             link.publish(subjects.logins_held, codec.encode(held))
     finally:
         reminding.cancel()

@@ -1,12 +1,13 @@
 """Runs a nats-server for meshd: the embedded bus, and the installed one.
 
-At each start it sizes the store by its disk, makes its writes durable, and adds people's logins. After a
+At each start it sizes the store by its disk, makes its writes durable, and adds the fleet's logins. After a
 write has failed on a full disk, the server keeps JetStream off for good, or hangs without a word. So it is
 stopped when its disk is full, and started again once there is room.
 """
 
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -25,6 +26,7 @@ from meshd_protocol.messages import Logins
 from meshd_protocol.subjects import Subjects
 
 SYNC_SINCE = (2, 10)
+LOGINS_FILE = "logins.json"
 _MIN_FREE_TO_RUN, _MIN_FREE_TO_START = 2 * MIB, 8 * MIB
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.02, 0.5
 # The disk is looked at again before a program that writes this much a second could fill it.
@@ -73,7 +75,7 @@ def check_store(configuration: str, store: Path) -> None:
         hosts = {"one": "one host", "several": "several hosts"}
         raise invalid(
             f"{store} holds the jobs of a bus of {hosts[found or '']}, and this configuration is for "
-            f"{hosts[wanted]}; keep the old configuration, or move that folder away to start with no jobs"
+            f"{hosts[wanted]}; keep the old configuration, and use `meshd bus grow` to add hosts"
         )
 
 
@@ -95,8 +97,9 @@ class Server:
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         # Kept with the store, so that people get in before any daemon leads.
-        self._logins_file = self._store / "logins.json"
-        self.logins, self.has_shared_login = Logins(), False
+        self._logins_file = self._store / LOGINS_FILE
+        self.logins, self.has_shared_login, self.urls = Logins(), False, list[str]()
+        self.supervisor_password = secrets.token_hex(24)
         # The configuration that it was started with, without the people. A reload may change nothing else.
         self._started_with = ""
         self._reloaded = threading.Event()
@@ -131,7 +134,7 @@ class Server:
             if self._reload() and self._reload():
                 self.logins = logins
         except OSError as error:
-            self._warn(f"people's logins cannot be written: {error}")
+            self._warn(f"the logins cannot be written: {error}")
 
     def _reload(self) -> bool:
         self._reloaded.clear()
@@ -191,10 +194,8 @@ class Server:
                 added["sync_interval"] = "always"
             if disk.can_be_synchronous(self._store):
                 disk.set_synchronous(self._store, wanted=version < SYNC_SINCE)
-        self._started_with, self.has_shared_login = (
-            _with_defaults(text, added),
-            accounts.has_shared_login(text),
-        )
+        self._started_with = _with_defaults(text, added)
+        self.has_shared_login, self.urls = accounts.has_shared_login(text), accounts.server_urls(text)
         if self._logins_file.exists():
             self.logins = Logins.model_validate_json(self._logins_file.read_bytes())
         self._write_configuration(self.logins)
@@ -202,7 +203,7 @@ class Server:
     def _write_configuration(self, logins: Logins) -> None:
         text = self._started_with
         if accounts.members_login(text):
-            text = accounts.with_people(text, logins, self.subjects)
+            text = accounts.with_logins(text, logins, self.subjects, self.supervisor_password)
         with open(self._file, "w", encoding="utf-8", opener=private_opener) as file:
             file.write(text)
 

@@ -70,6 +70,8 @@ class Stream:
         self.listens_on = list(subjects)
         # It matches all that the stream holds.
         self.subject = subjects[0] if len(subjects) == 1 else f"{fleet}.>"
+        # What it listens on while it is to take no writes.
+        self.closed_subject = f"{fleet}.closed.{role}"
         self._fleet = fleet
         self._retry_direct_at = 0.0
         self._allowance, self._allowance_until = 0.0, 0.0

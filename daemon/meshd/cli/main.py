@@ -20,14 +20,15 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 _COMMANDS = {
     "jobs": "status logs jobs explain wait results fetch forget",
     "machine": "serve pause resume devices",
-    "members": "members cordon uncordon drain",
+    "members": "members cordon uncordon drain invite member",
     "meta": "completion schema",
     "people": "user login whoami",
     "plan": "plan",
     "services": "endpoints forward gateway",
-    "setup": "init install doctor",
+    "setup": "init join install uninstall doctor",
     "shell": "shell",
     "steering": "cancel hold release update",
+    "store": "backup restore bus",
     "submit": "run submit retry",
     "top": "top",
 }
@@ -36,9 +37,9 @@ _HELP_GROUPS = {
     "Follow a job": "jobs status wait logs results fetch explain",
     "Call a service": "endpoints forward gateway",
     "Steer a job": "hold release update cancel forget",
-    "The fleet": "top members cordon uncordon drain",
+    "The fleet": "top members cordon uncordon drain invite member bus backup restore",
     "People": "login whoami user",
-    "This machine": "pause resume devices serve init install doctor",
+    "This machine": "pause resume devices serve init join install uninstall doctor",
     "Other": "completion schema",
 }
 _EXIT_CODES: dict[str, ExitCode] = {

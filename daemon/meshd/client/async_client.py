@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
@@ -10,11 +11,12 @@ from meshd.client.appending import Appender, InputReader
 from meshd.client.async_job import AsyncJob
 from meshd.client.builder import Function, JobBuilder, map_fields
 from meshd.client.connection import JobProxy, Notify, Patience, abandon
+from meshd.client.discovery import Address
 from meshd.client.local_fleet import LocalFleet
 from meshd.client.outcomes import Outcomes, map_outcomes, values_for_map
 from meshd.client.pickling import Pickler, Shared
 from meshd.client.session import ClientSession, InputUpload, Server
-from meshd.client.tokens import token_for
+from meshd.client.tokens import new_password, token_for
 from meshd.client.tunnel import Tunnel
 from meshd_protocol.answers import (
     Endpoint,
@@ -32,6 +34,7 @@ from meshd_protocol.answers import (
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.limits import PAGE_ROWS
+from meshd_protocol.membership import INVITATION_PREFIX
 from meshd_protocol.models import validate
 from meshd_protocol.people import PersonView
 
@@ -178,16 +181,34 @@ class AsyncClient:
             rows = await self._rows("members", "name", following=True)
             row = next((each for each in rows if each["name"] == member), None)
 
+    async def invite(self, *, expires: float | str = "24h", settings: str = "") -> str:
+        """Returns a token with which one machine can `meshd join`. `settings` are for it, in TOML."""
+        if not self._session.address.bus.ca:
+            why = "this bus has no certificate authority to pin, so no machine can be invited to it"
+            raise invalid(f"{why}; make a fleet for several machines with `sudo meshd init`")
+        name, (password, hashed) = secrets.token_hex(6), new_password()
+        request = {"id": name, "password_hash": hashed, "expires": expires, "settings": settings}
+        await self._connection.call("invite", request)
+        return token_for(self._address, INVITATION_PREFIX + name, password)
+
+    async def revoke_member(self, member: str | None) -> None:
+        """Ends a member's login, or with None the one that members share."""
+        await self._connection.call("member_revoke", {"member": member})
+
+    async def forget_member(self, member: str) -> None:
+        """Removes a member that is down from the lists, and ends its login."""
+        await self._connection.call("member_forget", {"member": member})
+
     async def whoami(self) -> PersonView:
         """The caller as the fleet knows them. `user` is None for a login that is no person's."""
         return validate(PersonView, await self._connection.call("whoami", {}))
 
     async def token(self) -> str:
         """The caller's own login token, for `meshd login` on another machine."""
-        bus = (address := self._session.address).bus
+        bus = self._session.address.bus
         if not (bus.user and bus.password and (await self.whoami()).user):
             raise invalid("this login is no person's, so it has no token; make one with `meshd user add`")
-        return token_for(address, bus.user, bus.password.get_secret_value())
+        return token_for(self._address, bus.user, bus.password.get_secret_value())
 
     async def users(self) -> list[PersonView]:
         return validate(People, await self._connection.call("users", {})).users
@@ -198,7 +219,7 @@ class AsyncClient:
         if members := ", ".join(login.one_account[:5]):
             risk = f"on {members}, {name}'s items run as the daemon does, and can read all that it can"
             self._connection.notify(f"{risk}; set [run] user there, as `meshd install` does")
-        return token_for(self._session.address, login.user, login.password)
+        return token_for(self._address, login.user, login.password)
 
     async def set_user(self, /, name: str, **changes: Any) -> PersonView:
         """Changes `admin`, `max_cpus`, `max_gpus`, `max_bytes` or `max_priority`. None is the default."""
@@ -207,6 +228,11 @@ class AsyncClient:
     async def remove_user(self, name: str) -> int:
         """Ends someone's login. Returns how many open jobs of theirs that cancelled."""
         return validate(Removed, await self._connection.call("user_remove", {"user": name})).cancelled
+
+    @property
+    def _address(self) -> Address:
+        """With the servers that the connection has learned of."""
+        return self._session.address.model_copy(update={"bus": self._connection.bus})
 
     async def _submit(self, builder: JobBuilder) -> JobProxy:
         upload = InputUpload(self._connection)

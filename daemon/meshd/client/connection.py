@@ -4,12 +4,15 @@ Every request is safe to repeat. Waits are short polls, because a dead leader ne
 """
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 from uuid import uuid4
 
+from meshd.base.paths import user_state
+from meshd.bus.known_servers import learn_servers, with_known_servers
 from meshd.bus.link import BusError, Link
 from meshd.bus.stream import MESSAGE_ID, REQUEST_ID
 from meshd.client.discovery import Address, login_name
@@ -18,6 +21,7 @@ from meshd_protocol.answers import Accepted, JobStatus
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState
 from meshd_protocol.limits import KIB
+from meshd_protocol.membership import INVITATION_PREFIX
 from meshd_protocol.models import validate
 from meshd_protocol.services import TUNNEL_WAIT, TunnelReply, TunnelRequest
 from meshd_protocol.subjects import Subjects
@@ -78,7 +82,8 @@ class Connection:
         self._download_timeout = _MAX_TIMEOUT
         self._subjects = Subjects(address.fleet)
         self._patience = patience
-        self._link = Link(address.bus)
+        self.bus = with_known_servers(address.bus, user_state())
+        self._link = Link(self.bus)
         self._opening = asyncio.Lock()
         self._open = self._closed = self._contacted = False
 
@@ -91,9 +96,14 @@ class Connection:
             while not self._open:
                 try:
                     await self._link.open()
-                    self._open = True
                 except MeshdError as error:
                     await backoff.after(error)
+                else:
+                    self._open = True
+                    # An invited machine may ask nothing else than to join.
+                    if not (self.bus.user or "").startswith(INVITATION_PREFIX):
+                        with contextlib.suppress(MeshdError):
+                            self.bus = await learn_servers(self._link, self._subjects, self.bus, user_state())
 
     async def close(self) -> None:
         was_open, self._open, self._closed = self._open, False, True

@@ -23,6 +23,7 @@ from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.models import InputModel, validate
 from meshd_protocol.subjects import DEFAULT_FLEET, FleetName
 
+HOW_TO_LOG_IN = "ask an administrator for a token from `meshd user add`, and give it to `meshd login`"
 _CREDENTIALS = {"user": "NATS_USER", "password": "NATS_PASSWORD", "creds": "NATS_CREDS", "ca": "NATS_CA"}
 # Long enough for the daemon to restart, or for a leader to be elected.
 _DAEMON_SECONDS, _RETRY_SECONDS = 8, 0.2
@@ -56,7 +57,7 @@ def find_fleet(server: str | None = None, fleet: str | None = None) -> Address:
         or _from_machine()
     )
     if found is None:
-        fix = "use `meshd login`, give --server, set NATS_URL, or start `meshd serve`"
+        fix = f"{HOW_TO_LOG_IN}; or give --server, set NATS_URL, or start `meshd serve`"
         raise NoFleetError("unavailable", f"no fleet is configured: {fix}")
     name = fleet or os.environ.get("MESHD_FLEET") or found.fleet
     return validate(Address, {"fleet": name, "bus": found.bus})

@@ -1,17 +1,20 @@
-"""Login tokens: all that a client needs to reach a fleet as one person, in one word."""
+"""Tokens: all that it takes to reach a fleet as one person, or as an invited machine, in one word."""
 
 import base64
 import json
 import os
+import secrets
+import sys
 from pathlib import Path
 
 from meshd.base.state_dir import write_private
 from meshd.client.discovery import Address
 from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.membership import INVITATION_PREFIX
 from meshd_protocol.models import validate
 
 _PREFIX = "meshd1-"
-MAX_TOKEN_BYTES = 1 << 20
+_MAX_TOKEN_BYTES = 1 << 20
 
 
 def token_for(address: Address, user: str, password: str) -> str:
@@ -20,7 +23,12 @@ def token_for(address: Address, user: str, password: str) -> str:
     return _PREFIX + base64.urlsafe_b64encode(json.dumps(fields).encode()).decode().rstrip("=")
 
 
-def address_in(token: str) -> Address:
+def given(token: str) -> str:
+    """A command's argument, or with `-` its standard input."""
+    return sys.stdin.buffer.read(_MAX_TOKEN_BYTES).decode(errors="replace") if token == "-" else token
+
+
+def address_in(token: str, *, invitation: bool = False) -> Address:
     # Mail and chat programs break a long word into lines.
     word = "".join(token.split()).removeprefix("\ufeff")
     try:
@@ -29,10 +37,24 @@ def address_in(token: str) -> Address:
     except (ValueError, RecursionError, MeshdError):
         address = Address()
     if not (address.bus.servers and address.bus.user and address.bus.password):
+        kind, command = ("", "invite") if invitation else ("login ", "user add")
         raise invalid(
-            f"that is not a whole login token; copy all that `meshd user add` printed, from {_PREFIX}"
+            f"that is not a whole {kind}token; copy all that `meshd {command}` printed, from {_PREFIX}"
         )
+    if address.bus.user.startswith(INVITATION_PREFIX) != invitation:
+        whose = (
+            "a person's; give it to `meshd login`" if invitation else "a machine's; give it to `meshd join`"
+        )
+        raise invalid(f"that token is {whose}")
     return address
+
+
+def new_password() -> tuple[str, str]:
+    """A password for a machine, and the hash that the fleet keeps of it."""
+    import bcrypt
+
+    password = secrets.token_hex(24)
+    return password, bcrypt.hashpw(password.encode(), bcrypt.gensalt(4)).decode()
 
 
 def save(address: Address, path: Path) -> Path | None:

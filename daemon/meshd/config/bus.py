@@ -10,6 +10,9 @@ from meshd_protocol.limits import MIB
 from meshd_protocol.models import InputModel
 from meshd_protocol.units import Size
 
+# How the name of a certificate authority from `meshd init` begins.
+AUTHORITY_NAME = "meshd authority"
+
 
 def _server_url(url: str) -> str:
     url = url.strip() if "://" in url else f"nats://{url.strip()}"

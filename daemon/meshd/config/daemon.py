@@ -24,6 +24,7 @@ from meshd.config.member import (
 )
 from meshd.config.owner import OwnerSettings
 from meshd_protocol.errors import invalid
+from meshd_protocol.membership import MEMBER_PREFIX, member_user
 from meshd_protocol.models import (
     Argv,
     Environment,
@@ -141,6 +142,13 @@ class Config(BaseSettings):
 
     # The folder of the file that was read. Named functions are imported from it too.
     _folder: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_login(self) -> Self:
+        if (user := self.bus.user or "").startswith(MEMBER_PREFIX) and user != member_user(self.name):
+            fix = "to rename it, use a new token with `meshd join --name`"
+            raise ValueError(f"the login {user} cannot be used under the name {self.name!r}; {fix}")
+        return self
 
     @property
     def folder(self) -> Path | None:

@@ -9,9 +9,12 @@ from meshd.leader import events
 from meshd.leader.events import Effect, Event
 from meshd.leader.handlers.admission import Admission
 from meshd.leader.handlers.appends import AppendHandler
+from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.folders import FolderChecker
 from meshd.leader.handlers.jobs import JobHandler
+from meshd.leader.handlers.logins import LoginKeeper
 from meshd.leader.handlers.members import MemberHandler
+from meshd.leader.handlers.membership import MembershipHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until
@@ -45,13 +48,14 @@ class Leader:
         self._procedures = procedures = Procedures(state)
         self._scheduler = Scheduler(state, workloads)
         self._picks = PickPublisher(state)
-        self._objects = objects = ObjectLifetime(state, procedures)
-        self._snapshots = Snapshots(state, procedures, objects)
+        backups = BackupHolds(state, procedures)
+        self._objects = objects = ObjectLifetime(state, procedures, backups)
+        self._snapshots = Snapshots(state, procedures, objects, backups)
         self._retention = retention = Retention(state, objects)
         self._sizer = ModelSizer(state, workloads)
         self._folders = FolderChecker(state, procedures)
         self._jobs = jobs = JobHandler(state, workloads, self._scheduler, retention, self._folders)
-        self._people = PeopleHandler(state, jobs)
+        self._logins = LoginKeeper(state)
         jobs.open_inherited()
         self._members = MemberHandler(state, workloads, objects)
         self._announcer = Announcer(state, reader)
@@ -66,9 +70,11 @@ class Leader:
             retention,
             self._sizer,
             reader,
-            self._people,
+            PeopleHandler(state, jobs, self._logins),
             AppendHandler(state, objects, self._snapshots),
             ServiceDirectory(state, workloads, reader),
+            MembershipHandler(state, self._logins),
+            backups,
         )
         self._usage_at = state.now + _USAGE_SECONDS
         state.timers.set(state.now, self._beat, Timer.BEACON)
@@ -113,7 +119,7 @@ class Leader:
             case FolderAnswer():
                 self._folders.on_answer(report)
             case LoginsHeld():
-                self._people.on_logins_held(report)
+                self._logins.on_logins_held(report)
 
     def _on_event(self, event: Event) -> None:
         match event:

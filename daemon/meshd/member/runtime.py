@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import platform
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -33,7 +34,7 @@ from meshd.member.exec.launch import Launcher
 from meshd.member.exec.models import HubModels
 from meshd.member.exec.runners import RunnerPool
 from meshd.member.exec.tunnels import Tunnels
-from meshd.member.owner.control import ControlReply
+from meshd.member.owner.control import ControlReply, ControlRequest
 from meshd.member.owner.policy import Verdict
 from meshd.member.owner.sleep import SleepInhibitor
 from meshd.member.owner.watch import OwnerWatch
@@ -44,6 +45,7 @@ from meshd.store.streams import Store
 from meshd_protocol import codec
 from meshd_protocol.errors import MeshdError, invalid
 from meshd_protocol.job import KNOWN_FIELDS
+from meshd_protocol.membership import MEMBER_PREFIX
 from meshd_protocol.messages import (
     Beacon,
     FolderQuestion,
@@ -78,6 +80,7 @@ class MemberRuntime:
         self._store = store
         self._config = config
         self._guard = guard
+        self._log_in = log_in
         self._driver = Driver(scope, lambda: self.machine.wake_at, lambda: self._feed(Tick()))
         self._launcher = Launcher(config, accounts.shared)
         slots = math.ceil(config.cpus)
@@ -109,7 +112,7 @@ class MemberRuntime:
             lambda: self._pool.occupied,
             self._sensed,
             accounts.runs_items,
-            log_in,
+            self._on_request,
             lambda keys: self._devices.resume(keys),
         )
         faults = config.state_dir / "device-faults.json"
@@ -173,6 +176,20 @@ class MemberRuntime:
             address = self._config.address or reachable_address(*ends)
             self._observe(events.Addressed(address))
             self._scope.start(self._find_interface(address))
+
+    async def _on_request(self, request: ControlRequest, uid: int) -> ControlReply:
+        if request.verb == "login":
+            return await self._log_in(uid)
+        if uid not in (0, os.geteuid()):
+            return ControlReply(error="only root can prepare a restart")
+        self._observe(events.Finish(request.seconds or 0))
+        unfinished: dict[int, tuple[str | None, int]] = {}
+        for held in self.machine.lost_by_stopping():
+            # With no bus, results would never be stored. The restart may be what brings it back.
+            if held.active or self._scope.link.connected:
+                job = held.grant.lease.job
+                unfinished[job] = held.job.user, unfinished.get(job, (None, 0))[1] + held.active
+        return ControlReply(member=self._config.name, unfinished=unfinished)
 
     async def _find_interface(self, address: str) -> None:
         self._launcher.interface = await asyncio.to_thread(interface_for, address)
@@ -329,4 +346,5 @@ def _offer(config: Config, accounts: Accounts) -> Offer:
         ports=(config.ports[0], config.ports[1]),
         electable=config.election.eligible,
         accounts=accounts.apart,
+        own_login=(config.bus.user or "").startswith(MEMBER_PREFIX),
     )

@@ -93,6 +93,10 @@ class SchedulingClass:
             self.may_fit.add(name)
         return before != (rejection, name in self.able, name in self.idle)
 
+    def forget(self, member: str) -> None:
+        self.rejected.pop(member, None)
+        self._groups = None
+
     def shortfall(self, job: JobDocument, refusals: Mapping[str, Refusal]) -> str:
         """Why no member is able. The groups are kept, since every job of the class may be asked about."""
         if self._groups is None or refusals:

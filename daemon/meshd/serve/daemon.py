@@ -15,6 +15,7 @@ from meshd.base.systemd import Notifier
 from meshd.base.waking import next_multiple_of
 from meshd.bus.driver import Scope, open_scope
 from meshd.bus.embedded import EmbeddedBus
+from meshd.bus.known_servers import learn_servers, with_known_servers
 from meshd.bus.link import BulkLink, BusError, Link
 from meshd.bus.logins import keep_logins
 from meshd.config.bus import BusSettings, shown
@@ -46,7 +47,9 @@ def serve(config: Config, on_private_bus: Callable[[BusSettings], None] | None =
     log = make_logger(config.log_level, config.log_format)
     me, lock = claim(config.state_dir, config.name)
     if config.bus.servers:
-        return asyncio.run(_run(config, config.bus, me, lock, log, None))
+        return asyncio.run(
+            _run(config, with_known_servers(config.bus, config.state_dir), me, lock, log, None)
+        )
     with EmbeddedBus(
         config.state_dir, Subjects(config.fleet), log, private=on_private_bus is not None
     ) as embedded:
@@ -105,7 +108,8 @@ class _Daemon:
         self._servers = ", ".join(map(shown, self._bus.servers))
         self._notifier = Notifier()
         store = Store(self._scope.link, Subjects(self._config.fleet), self._bulk)
-        logins = LocalLogins(store.link, store.subjects, self._bus)
+        self._logins = logins = LocalLogins(store.link, store.subjects, self._bus)
+        self._learning: asyncio.Task[None] | None = None
         self._member = MemberRuntime(self._scope, store, self._config, self._me, self._guard, logins.log_in)
         settings = LeaderSettings(self._me, store.subjects, self._config.timings, self._config.limits)
         alone = self._embedded is not None
@@ -149,7 +153,7 @@ class _Daemon:
                     log.error("the bus is out of reach; trying until it answers", why=error.message)
                 said = error.message
                 await asyncio.sleep(_CONNECT_RETRY_SECONDS)
-        self._member.connected()
+        self._on_connected()
         log.info("started", member=self._config.name, start=self._member.machine.me.start, bus=self._servers)
         self._scope.watch_link(self._link_changed)
         if self._embedded and not self._embedded.private:
@@ -194,4 +198,20 @@ class _Daemon:
             self._scope.log.warning("lost the bus", why=cause)
         else:
             self._scope.log.info("the bus is back")
-            self._member.connected()
+            self._on_connected()
+
+    def _on_connected(self) -> None:
+        self._member.connected()
+        if not self._learning or self._learning.done():
+            self._learning = self._scope.start(self._learn_servers())
+
+    async def _learn_servers(self) -> None:
+        link, subjects = self._scope.link, Subjects(self._config.fleet)
+        while True:
+            with contextlib.suppress(MeshdError):
+                self._bus = self._logins.bus = await learn_servers(
+                    link, subjects, self._bus, self._config.state_dir
+                )
+                self._bulk.add_servers(self._bus.servers)
+                return
+            await asyncio.sleep(_CONNECT_RETRY_SECONDS)

@@ -20,13 +20,13 @@ from meshd_protocol.subjects import Subjects
 class LocalLogins:
     _link: Link
     _subjects: Subjects
-    _bus: BusSettings
+    bus: BusSettings
     # By person. It serves while nobody leads, so that a job can still be stored.
     _passwords: dict[str, str] = field(default_factory=dict)
 
     async def log_in(self, uid: int) -> ControlReply:
         """Answers with a `client.toml`, or with neither that nor an error if the bus has no logins."""
-        if not self._bus.password:
+        if not self.bus.password:
             return ControlReply()
         try:
             name = await asyncio.to_thread(_person_of, uid)
@@ -35,7 +35,7 @@ class LocalLogins:
             if error.code == ErrorCode.NO_LOGINS:
                 return ControlReply()
             return ControlReply(error=error.message, code=error.code)
-        bus = self._bus.for_client() | {"user": name, "password": password}
+        bus = self.bus.for_client() | {"user": name, "password": password}
         return ControlReply(address={"fleet": self._subjects.fleet, "bus": bus})
 
     async def _password_of(self, name: str) -> str:

@@ -16,20 +16,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from meshd.base.paths import MEMBER_FILE
+from meshd.base.paths import MEMBER_FILE, user_state
+from meshd.base.started import CODE, changed_since_start
 from meshd.bus import disk
 from meshd.bus.embedded import store_in
+from meshd.bus.known_servers import with_known_servers
+from meshd.bus.link import Link
 from meshd.bus.server import durability_gap, find_server, server_version
 from meshd.client.blocking import Client
 from meshd.client.connection import Patience
-from meshd.client.discovery import Address, NoFleetError, find_fleet, served_bus
+from meshd.client.discovery import HOW_TO_LOG_IN, Address, NoFleetError, find_fleet, served_bus
 from meshd.config.bus import BusSettings, shown
 from meshd.config.daemon import Config, load_config
 from meshd.member.devices.watch import survey_once
 from meshd.member.owner.sensors import desktops
 from meshd.setup import layout
+from meshd.setup.access import address_of
 from meshd.setup.fleet_files import days_left
-from meshd.setup.installer import has_systemd, is_active
+from meshd.setup.services import has_systemd, is_active
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device, MemberView
 from meshd_protocol.hosts import is_loopback
@@ -41,9 +45,10 @@ _MIN_SERVER, _ADVISED_SERVER = (2, 9, 10), (2, 10, 27)
 _REACH_SECONDS = 2
 _MIN_FREE_BYTES = 64 * MIB
 _CERTIFICATE_NOTICE_DAYS = 90
+_INSTALL = f"sudo meshd install {MEMBER_FILE}"
 _BUS_FIXES = {
-    "authorization": "the user or password is not this fleet's; copy the file from `meshd init` again",
-    "certificate": "use the host name and the ca that `meshd init` wrote, and check this machine's clock",
+    "authorization": "the fleet does not know this login; get a token for `meshd join` or `meshd login`",
+    "certificate": "use the ca that `meshd init` wrote, and check this machine's clock",
     "no daemon leads": "start a member that has [election] eligible = true",
 }
 _PROBE_FIXES = {
@@ -106,8 +111,11 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
     if installed_bus or not config.bus.servers:
         store = layout.BUS_STORE if installed_bus else store_in(config.state_dir)
         yield from (_check_server(store), _check_disk(store))
+    for file in sorted(layout.BUS_FILE.parent.glob("*.pem")) if installed_bus else ():
+        if (finding := _check_certificate(str(file), file.name)).state != "ok":
+            yield finding
     if config.bus.servers:
-        yield from _check_fleet(config.fleet, config.bus, config.name)
+        yield from _check_fleet(config.fleet, address_of(config).bus, config.name)
     elif served := served_bus():
         yield from _check_store(config.fleet, served.bus)
 
@@ -115,24 +123,40 @@ def examine(path: Path | None, server: str | None = None, fleet: str | None = No
 def _check_services() -> Iterator[Finding]:
     for unit in ("meshd", "meshd-bus") if layout.BUS_FILE.parent.exists() else ("meshd",):
         if is_active(unit):
-            yield Finding(unit + ".service", "ok", "running")
+            yield _check_age(unit)
         else:
             fix = f"sudo systemctl start {unit}; if it stops again, see `journalctl -u {unit}`"
             yield Finding(unit + ".service", "failed", "not running", fix)
+
+
+def _check_age(unit: str) -> Finding:
+    changed = []
+    # Only root can look into the bus's folder, or read the member's file.
+    with suppress(PermissionError):
+        changed = changed_since_start(layout.RUN_FOLDERS[unit])
+    if CODE in changed or (changed and os.geteuid() == 0):
+        what = "the meshd package" if CODE in changed else changed[0]
+        return Finding(f"{unit}.service", "warning", f"running, but older than {what}", _INSTALL)
+    return Finding(f"{unit}.service", "ok", "running")
 
 
 def _check_client(server: str | None, fleet: str | None) -> Iterator[Finding]:
     try:
         address = find_fleet(server, fleet)
     except NoFleetError:
-        fix = "copy a fleet's client.toml to ~/.config/meshd/, or make a fleet with `meshd init`"
-        yield Finding("fleet", "warning", "none is configured, so jobs run on this machine alone", fix)
-        yield _check_server(None)
+        fix = HOW_TO_LOG_IN
+        if (server_finding := _check_server(None)).state == "ok":
+            yield Finding("fleet", "warning", "none is configured, so jobs run on this machine alone", fix)
+            yield server_finding
+        else:
+            yield Finding("fleet", "failed", "you have no login to a fleet", fix)
+            detail = f"{server_finding.detail}, which only a fleet on this machine needs"
+            yield Finding("nats-server", "warning", detail, server_finding.fix)
     except MeshdError as error:
         fix = "join the group meshd-submit on a member, or get a token for `meshd login`"
         yield Finding("fleet", "failed", error.message, fix)
     else:
-        yield from _check_fleet(address.fleet, address.bus, None)
+        yield from _check_fleet(address.fleet, with_known_servers(address.bus, user_state()), None)
 
 
 def _check_run_settings(config: Config) -> Iterator[Finding]:
@@ -244,7 +268,9 @@ def _check_store(fleet: str, bus: BusSettings) -> Iterator[Finding]:
 
 def _check_fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[Finding]:
     if bus.ca:
-        yield _check_certificate(bus.ca)
+        yield _check_certificate(bus.ca, "certificate")
+    if len(bus.servers) > 1:
+        yield from asyncio.run(_check_servers(bus))
     try:
         with Client(Address(fleet=fleet, bus=bus), patience=_PATIENCE) as client:
             members = client.members()
@@ -263,6 +289,20 @@ def _check_fleet(fleet: str, bus: BusSettings, member: str | None) -> Iterator[F
     elif member:
         fix = "start it, and see `journalctl -u meshd`"
         yield Finding("member", "failed", f"{member} has not joined", fix)
+
+
+async def _check_servers(bus: BusSettings) -> list[Finding]:
+    async def check(url: str) -> Finding:
+        link = Link(bus.model_copy(update={"servers": [url]}))
+        try:
+            await link.open()
+        except MeshdError as error:
+            fix = "on that host, run `sudo meshd doctor`; the fleet stops if a second server is lost"
+            return Finding("bus server", "failed", error.message, fix)
+        await link.close()
+        return Finding("bus server", "ok", shown(url))
+
+    return await asyncio.gather(*map(check, bus.servers))
 
 
 def _check_addresses(members: list[MemberView]) -> Iterator[Finding]:
@@ -290,16 +330,17 @@ def _why_unreachable(address: str) -> str | None:
     return None
 
 
-def _check_certificate(authority: str) -> Finding:
+def _check_certificate(pem: str, check: str) -> Finding:
+    """`pem` is the certificate, or its path."""
     try:
-        days = days_left(authority if "-----BEGIN" in authority else Path(authority).read_text())
+        days = days_left(pem if "-----BEGIN" in pem else Path(pem).read_text())
     except (OSError, ValueError):
-        return Finding("certificate", "failed", "[bus] ca is no readable certificate", "copy the file again")
+        return Finding(check, "failed", "it is no readable certificate", "copy the file again")
     if days > _CERTIFICATE_NOTICE_DAYS:
-        return Finding("certificate", "ok", f"valid for {days} more days")
+        return Finding(check, "ok", f"valid for {days} more days")
     detail = f"expires in {days} days" if days >= 0 else "has expired"
-    fix = "run `meshd init` again, and install its files everywhere"
-    return Finding("certificate", "warning" if days >= 0 else "failed", detail, fix)
+    fix = "on each machine, move /etc/meshd away; then `sudo meshd init` on the bus host, and join the others"
+    return Finding(check, "warning" if days >= 0 else "failed", detail, fix)
 
 
 def _check_devices(config: Config) -> Iterator[Finding]:

@@ -1,7 +1,6 @@
 """`meshd init`: every file that a new fleet needs, in one folder."""
 
 import datetime
-import json
 import os
 import secrets
 from collections.abc import Sequence
@@ -16,10 +15,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from meshd.base.system_files import private_opener
 from meshd.bus.server import find_server, server_version
-from meshd.setup import bus_config
+from meshd.config.bus import AUTHORITY_NAME
+from meshd.setup import bus_config, member_file
 from meshd.setup.hosts import BusHost
 from meshd_protocol.errors import MeshdError, invalid
-from meshd_protocol.hosts import endpoint
 
 _LIFETIME = datetime.timedelta(days=3653)
 # A machine whose clock is behind must not find the certificate too new.
@@ -34,10 +33,13 @@ class Certificates:
     bus: str
     bus_key: str
 
+    def as_files(self, names: Sequence[str]) -> dict[str, str]:
+        return dict(zip(names, (self.authority, self.bus, self.bus_key), strict=True))
+
 
 def issue(hosts: Sequence[BusHost]) -> Certificates:
     authority_key, bus_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    issuer = _name(f"meshd authority {secrets.token_hex(4)}")
+    issuer = _name(f"{AUTHORITY_NAME} {secrets.token_hex(4)}")
     now = datetime.datetime.now(datetime.UTC)
 
     def signed(subject: x509.Name, key: ec.EllipticCurvePrivateKey, *more: x509.ExtensionType) -> str:
@@ -116,42 +118,19 @@ def _render_files(
 ) -> dict[str, str]:
     certificates = issue(hosts)
     passwords = bus_config.Passwords(secrets.token_hex(24), secrets.token_hex(24))
-    servers = json.dumps([f"tls://{endpoint(host.name, host.port)}" for host in hosts])
 
-    def login(user: str, password: str) -> str:
-        return (
-            f'[bus]\nservers = {servers}\nuser = "{user}"\npassword = "{password}"\n'
-            f'ca = """\n{certificates.authority}"""'
-        )
+    def login(user: str, password: str) -> dict[str, object]:
+        servers = [host.url for host in hosts]
+        return {"servers": servers, "user": user, "password": password, "ca": certificates.authority}
 
-    member = f"""\
-# The same file for every machine: `sudo meshd install member.toml`.
-# Whoever reads it can act as any member, so keep it private.
-state_dir = "/var/lib/meshd"
-# true: run any command or function that a submitter names. false: only the programs below.
-allow_adhoc = {json.dumps(allow_adhoc)}
-
-{login("member", passwords.member)}
-replicas = {len(hosts)}
-
-[run]
-user = "meshd-job"
-# true: people's items run under their own Unix accounts. false: each person gets a private one.
-as_submitter = {json.dumps(as_submitter)}
-# Folders that items may write to, besides /tmp and their home. Run `meshd install` again after a change.
-writable = []
-
-[owner]
-# "server" on a machine that nobody sits at.
-policy = "workstation"
-
-# [programs.render]
-# command = ["blender", "-b", "/data/scene.blend", "-f", "{{}}"]
-"""
-    client = f"""\
-# The shared login. Whoever has it is the same person, so give people their own with `meshd user add`.
-{login("submitter", passwords.submitter)}
-"""
+    member = member_file.with_login(
+        member_file.new(allow_adhoc=allow_adhoc, as_submitter=as_submitter),
+        login("member", passwords.member) | {"replicas": len(hosts)},
+    )
+    notice = (
+        "# The shared login. All who have it are one person, so give each their own with `meshd user add`."
+    )
+    client = member_file.with_login(f"{notice}\n", login("submitter", passwords.submitter))
     version = _local_version()
     buses = {
         bus_config.config_name(number): bus_config.localize(
@@ -159,7 +138,7 @@ policy = "workstation"
         )
         for number in range(1, len(hosts) + 1)
     }
-    keys = {"ca.pem": certificates.authority, "bus.pem": certificates.bus, "bus.key": certificates.bus_key}
+    keys = certificates.as_files(bus_config.TLS_FILES)
     return {"member.toml": member, "client.toml": client, **buses, **keys}
 
 

@@ -1,17 +1,18 @@
 """Parses and describes the machines that run the bus."""
 
+import contextlib
 import ipaddress
 import re
 import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from meshd.base.network import bind_error
-from meshd_protocol.errors import invalid
+from meshd.base.network import bind_error, outward_interfaces
+from meshd.bus.accounts import ROUTE_OFFSET
+from meshd_protocol.errors import MeshdError, invalid
+from meshd_protocol.hosts import endpoint
 
 CLIENT_PORT = 4222
-# NATS's own defaults, 4222 and 6222, are this far apart.
-_ROUTE_OFFSET = 2000
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
@@ -33,8 +34,12 @@ class BusHost:
             return None
 
     @property
+    def url(self) -> str:
+        return f"tls://{endpoint(self.name, self.port)}"
+
+    @property
     def route_port(self) -> int:
-        return self.port + _ROUTE_OFFSET
+        return self.port + ROUTE_OFFSET
 
     @property
     def interface(self) -> str:
@@ -55,8 +60,17 @@ class BusHost:
         return not bind_error(self.interface, self.port)
 
 
+def this_host() -> BusHost:
+    """This machine by its name, if that leads to an address that others can reach, or else by the address."""
+    outward, name = [each.ip for each in outward_interfaces()], socket.gethostname().lower()
+    with contextlib.suppress(OSError, MeshdError):
+        if socket.gethostbyname(name) in outward:
+            return parse_host(name)
+    return BusHost(outward[0] if outward else "localhost")
+
+
 def parse_hosts(text: str) -> list[BusHost]:
-    hosts = [_parse_host(each.strip()) for each in text.split(",")]
+    hosts = [parse_host(each.strip(), "--bus: ") for each in text.split(",")]
     if len(hosts) not in (1, 3):
         raise invalid(f"--bus takes one host, or three to survive the loss of one, not {len(hosts)}")
     if len(set(hosts)) < len(hosts):
@@ -64,8 +78,8 @@ def parse_hosts(text: str) -> list[BusHost]:
     return hosts
 
 
-def _parse_host(text: str) -> BusHost:
-    error = invalid(f"--bus: {text[:80]!r} is not a host, such as bus1, 10.0.0.5:4222 or [fd00::5]")
+def parse_host(text: str, where: str = "") -> BusHost:
+    error = invalid(f"{where}{text[:80]!r} is not a host, such as bus1, 10.0.0.5:4222 or [fd00::5]")
     if not re.fullmatch(r"[A-Za-z0-9.:\[\]-]{1,253}", text):
         raise error
     try:
@@ -73,6 +87,6 @@ def _parse_host(text: str) -> BusHost:
     except ValueError:
         raise error from None
     named = not host.ip.is_unspecified if host.ip else re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", host.name)
-    if not named or not 0 < host.port <= 65535 - _ROUTE_OFFSET:
+    if not named or not 0 < host.port <= 65535 - ROUTE_OFFSET:
         raise error
     return host

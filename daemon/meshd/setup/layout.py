@@ -5,11 +5,12 @@ import re
 import shutil
 import sys
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from meshd.base.paths import MEMBER_FILE
+from meshd.base.paths import MEMBER_FILE, UNITS
 from meshd.base.system_files import read_limited
 from meshd.bus.server import check_store, durability_gap, find_server, server_version
 from meshd.config.bus import BusSettings
@@ -22,10 +23,11 @@ BUS_FILE = Path("/etc/meshd/bus/bus.conf")
 BUS_STORE = Path("/var/lib/meshd-bus")
 STATE_DIR = Path("/var/lib/meshd")
 ITEMS_HOME = Path("/var/lib/meshd-job")
+# Where each service notes what it started with.
+RUN_FOLDERS = {"meshd": Path("/run/meshd"), "meshd-bus": Path("/run/meshd-bus")}
 
 _HEAD = "# `meshd install` rewrites this file. Put your own changes in `systemctl edit`.\n[Service]\n"
 _NAMED_ACCOUNTS = 64
-_UNITS = Path("/etc/systemd/system")
 SYSUSERS_FILE = Path("/etc/sysusers.d/meshd.conf")
 POLKIT_FILE = Path("/etc/polkit-1/rules.d/50-meshd.rules")
 _KEEP_AWAKE_RULE = """\
@@ -85,7 +87,7 @@ def member_drop_in(config: Config, python: str) -> str:
 
 
 def bus_drop_in(binary: str, python: str) -> str:
-    arguments = f"{_quoted(binary)} {BUS_FILE} {BUS_STORE} /run/meshd-bus"
+    arguments = f"{_quoted(binary)} {BUS_FILE} {BUS_STORE} {RUN_FOLDERS['meshd-bus']}"
     return f"{_HEAD}ExecStart=\nExecStart={_quoted(python)} -I -m meshd.bus {arguments}\n"
 
 
@@ -108,28 +110,31 @@ class Layout:
 
     config: Config
     files: dict[Path, File] = field(default_factory=dict)
-    # Set when this machine is to run the bus.
+    # Where this machine is to run the bus, if at all.
     bus: BusHost | None = None
     # Why a power cut could lose acknowledged jobs there, and the fix.
     durability_gap: str | None = None
 
 
-def lay_out(source: Path, bus_host: str | None = None, root: Path = Path("/")) -> Layout:
-    """Plan an installation. An earlier one under `root` has its units replaced, but never its settings."""
+def lay_out(
+    source: Path, bus_host: str | None = None, root: Path = Path("/"), *, rejoining: bool = False
+) -> Layout:
+    """Plan an installation. An earlier one under `root` keeps its settings, unless it is `rejoining`."""
     config = load_config(source)
     if not config.bus.servers:
         raise invalid(f"{source}: [bus] names no servers; `meshd init` writes a file that does")
     if config.bus != config.bus.model_copy(update=_paths_once_installed(source)):
         raise invalid(f"{source}: install copies this file alone, so [bus] ca and creds need absolute paths")
     layout = Layout(config)
-    member = File(_read(source), 0o640, "meshd")
-    _refuse_to_replace(_under(root, MEMBER_FILE), member.text)
+    member = File(read_text(source), 0o640, "meshd")
+    if not rejoining:
+        _refuse_to_replace(_under(root, MEMBER_FILE), member.text)
     layout.files = {
         MEMBER_FILE: member,
         SYSUSERS_FILE: File(read_shipped("meshd.sysusers") + _private_accounts(config)),
-        _UNITS / "meshd.slice": File(read_shipped("meshd.slice")),
-        _UNITS / "meshd.service": File(read_shipped("meshd.service")),
-        _UNITS / "meshd.service.d/install.conf": File(member_drop_in(config, sys.executable)),
+        UNITS / "meshd.slice": File(read_shipped("meshd.slice")),
+        UNITS / "meshd.service": File(read_shipped("meshd.service")),
+        UNITS / "meshd.service.d/install.conf": File(member_drop_in(config, sys.executable)),
     }
     if config.owner.keep_awake:
         layout.files[POLKIT_FILE] = File(_KEEP_AWAKE_RULE)
@@ -145,51 +150,63 @@ def _private_accounts(config: Config) -> str:
 
 
 def _paths_once_installed(source: Path) -> dict[str, str | None]:
-    written = tomllib.loads(_read(source).removeprefix("\ufeff")).get("bus", {})
+    written = tomllib.loads(read_text(source).removeprefix("\ufeff")).get("bus", {})
     bus = BusSettings(**written).located_in(MEMBER_FILE.parent)
     return {"ca": bus.ca, "creds": bus.creds}
 
 
 def _add_bus(layout: Layout, folder: Path, named: str | None, root: Path) -> None:
-    hosts = [BusHost.of(url) for url in layout.config.bus.servers]
+    installed = _under(root, BUS_FILE)
+    if not (source := _bus_source(layout.config, folder, named, installed)):
+        return
+    text, binary = read_text(source), os.path.realpath(find_server())
+    check_store(text, _under(root, BUS_STORE))
+    files = bus_files(text, {name: read_text(source.with_name(name)) for name in bus_config.tls_files(text)})
+    if installed.exists() and bus_files(read_text(installed), {})[BUS_FILE] != files[BUS_FILE]:
+        _refuse_to_replace(installed, files[BUS_FILE].text)
+    for name in bus_config.tls_files(text):
+        _refuse_to_replace(installed.with_name(name), files[BUS_FILE.with_name(name)].text)
+    layout.durability_gap = durability_gap(server_version(binary), _under(root, BUS_STORE))
+    layout.bus = bus_config.listens_on(text)
+    layout.files |= files
+
+
+def _bus_source(config: Config, folder: Path, named: str | None, installed: Path) -> Path | None:
+    """The configuration of this machine's bus server. A host that the bus grew to is not in `servers`."""
+    hosts = [BusHost.of(url) for url in config.bus.servers]
     here = [host for host in hosts if (host.name == named.lower() if named else host.is_this_machine())]
     if named and not here:
         raise invalid(f"--bus-host: choose from {', '.join(host.name for host in hosts)}")
-    if not here:
-        return
-    installed = _under(root, BUS_FILE)
-    source = folder / bus_config.config_name(hosts.index(here[0]) + 1)
-    if not source.exists():
-        if not installed.exists():
-            # A bus that answers there already is somebody's own.
-            if not named and not here[0].port_is_free():
-                return
-            raise invalid(
-                f"this machine is the bus host {here[0].name}, and {source} is missing; "
-                "bring the whole folder that `meshd init` wrote"
-            )
-        source = installed
-    elif len(here) > 1:
-        raise invalid("several of the bus hosts are this machine; choose one with --bus-host")
+    source = folder / bus_config.config_name(hosts.index(here[0]) + 1) if here else None
+    if source and source.exists():
+        if len(here) > 1:
+            raise invalid("several of the bus hosts are this machine; choose one with --bus-host")
+        return source
+    if installed.exists():
+        return installed
+    # A bus that answers there already is somebody's own.
+    if here and (named or here[0].port_is_free()):
+        raise invalid(
+            f"this machine is the bus host {here[0].name}, and {source} is missing; "
+            "bring the whole folder that `meshd init` wrote"
+        )
+    return None
+
+
+def bus_files(text: str, tls: Mapping[str, str]) -> dict[Path, File]:
+    """A bus host's files, from a configuration and those beside it. The configuration comes last."""
     binary = os.path.realpath(find_server())
-    place = (BUS_FILE.parent, BUS_STORE, version := server_version(binary))
-    text = bus_config.localize(_read(source), *place)
-    check_store(text, _under(root, BUS_STORE))
-    layout.durability_gap = durability_gap(version, _under(root, BUS_STORE))
-    if installed.exists() and bus_config.localize(_read(installed), *place) != text:
-        _refuse_to_replace(installed, text)
-    layout.bus = here[0]
-    layout.files[BUS_FILE] = File(text, 0o640, "meshd-bus")
-    for name in bus_config.TLS_FILES.values():
-        path, file = BUS_FILE.with_name(name), File(_read(source.with_name(name)), 0o640, "meshd-bus")
-        _refuse_to_replace(_under(root, path), file.text)
-        layout.files[path] = file
-    layout.files[_UNITS / "meshd-bus.service"] = File(read_shipped("meshd-bus.service"))
-    layout.files[_UNITS / "meshd-bus.service.d/install.conf"] = File(bus_drop_in(binary, sys.executable))
+    text = bus_config.localize(text, BUS_FILE.parent, BUS_STORE, server_version(binary))
+    return {
+        **{BUS_FILE.with_name(name): File(each, 0o640, "meshd-bus") for name, each in tls.items()},
+        UNITS / "meshd-bus.service": File(read_shipped("meshd-bus.service")),
+        UNITS / "meshd-bus.service.d/install.conf": File(bus_drop_in(binary, sys.executable)),
+        BUS_FILE: File(text, 0o640, "meshd-bus"),
+    }
 
 
 def _refuse_to_replace(path: Path, text: str) -> None:
-    if path.exists() and _read(path) != text:
+    if path.exists() and read_text(path) != text:
         raise invalid(
             f"{path} exists and differs, and install never overwrites settings; "
             f"remove it, or keep it with `meshd install {MEMBER_FILE}`"
@@ -200,7 +217,7 @@ def _under(root: Path, path: Path) -> Path:
     return root / path.relative_to("/")
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8") as file:
             return read_limited(file, path)

@@ -47,6 +47,8 @@ class Store:
         self.snapshots = Stream(link, subjects.fleet, "snapshots", subjects.snapshot(">"))
         self.results = Stream(link, subjects.fleet, "results", subjects.results("*"))
         self.objects = Stream(link, subjects.fleet, "objects", subjects.object(">"))
+        # While this exists, the others are being replaced, and nobody leads. Its description says why.
+        self.notice = Stream(link, subjects.fleet, "closed", f"{subjects.fleet}.store.closed")
         self.streams = self.journal, self.submissions, self.snapshots, self.results, self.objects
         self.blobs = Blobs(self.objects.with_link(bulk))
         self.snapshot_blobs = Blobs(self.snapshots.with_link(bulk))
@@ -64,9 +66,12 @@ class Store:
 
     async def ensure(self, settings: BusSettings, *, only: Stream | None = None) -> None:
         """Create the streams that are missing, with no limit until the leader calls `grow`."""
+        if why := await self.closed_for():
+            raise BusError(f"the store is closed for `{why}`; if that has stopped, run it again")
+        wanted = await self.replicas(settings)
         for stream in [only] if only else self.streams:
-            info = await _info_if_exists(stream) or await _create(stream, settings.replicas)
-            replicas = max(info["config"]["num_replicas"], settings.replicas)
+            info = await _info_if_exists(stream) or await _create(stream, wanted)
+            replicas = max(info["config"]["num_replicas"], wanted)
             # Apart, so that it holds even if more replicas are refused.
             if await _update(stream, info, subjects=stream.listens_on):
                 info["config"]["subjects"] = stream.listens_on
@@ -75,6 +80,32 @@ class Store:
             # With a full journal nobody could lead, and so nobody could purge it.
             if stream is self.journal and use.size and use.used > use.size * _NEARLY_FULL:
                 await self.widen(stream, _MARGIN)
+
+    async def make_streams(self, replicas: int) -> None:
+        """Make the streams anew in a closed store. They take no writes yet."""
+        for stream in self.streams:
+            await delete(stream)
+            await _create(stream, replicas, subjects=[stream.closed_subject])
+
+    async def replicas(self, settings: BusSettings) -> int:
+        """How many copies each stream should have. The settings may date from before the bus grew."""
+        info = await _info_if_exists(self.journal) if self.link.clustered else None
+        return max(settings.replicas, info["config"]["num_replicas"] if info else 1)
+
+    async def closed_for(self) -> str | None:
+        info = await _info_if_exists(self.notice)
+        return (info and str(info["config"]["description"])) or None
+
+    async def close(self, command: str) -> None:
+        """Stop all writes, which ends the leader's term, and keep anyone from leading until `reopen`."""
+        if not await self.closed_for():
+            await _create(self.notice, 1, description=command)
+        for stream in self.streams:
+            await listen_on(stream, [stream.closed_subject])
+
+    async def reopen(self) -> None:
+        """The next campaign has the streams take writes again."""
+        await delete(self.notice)
 
     async def widen(self, stream: Stream, room: int) -> None:
         """Raise the stream's limit, if the server allows, so that it has `room` bytes left."""
@@ -88,7 +119,7 @@ class Store:
         No limit is ever lowered, or set below what a stream holds: the server would drop its oldest messages.
         """
         reserved = sum(each.size or 0 for each in await self.use())
-        sizes = stream_sizes(reserved + await self._spare_grant(settings.replicas))
+        sizes = stream_sizes(reserved + await self._spare_grant(await self.replicas(settings)))
         chosen = {"results": settings.results_bytes, "objects": settings.objects_bytes}
         for stream in self.streams:
             size = chosen.get(stream.role) or sizes[stream.role]
@@ -139,9 +170,13 @@ async def _info_if_exists(stream: Stream) -> dict[str, Any] | None:
         raise
 
 
-async def _create(stream: Stream, replicas: int) -> dict[str, Any]:
+async def _create(stream: Stream, replicas: int, **more: object) -> dict[str, Any]:
     """Create a stream with no limit. This reopens one that looks absent as its limit exceeds the disk."""
-    config = {
+    return dict(await stream.call("STREAM.CREATE", new_config(stream, replicas) | more, timeout=10))
+
+
+def new_config(stream: Stream, replicas: int) -> dict[str, object]:
+    return {
         "name": stream.name,
         "subjects": stream.listens_on,
         "storage": "file",
@@ -151,7 +186,16 @@ async def _create(stream: Stream, replicas: int) -> dict[str, Any]:
         # Any replica would answer a direct get, even one that is behind.
         "allow_direct": replicas == 1,
     }
-    return dict(await stream.call("STREAM.CREATE", config, timeout=10))
+
+
+async def listen_on(stream: Stream, subjects: list[str]) -> None:
+    if (info := await _info_if_exists(stream)) and info["config"]["subjects"] != subjects:
+        await stream.call("STREAM.UPDATE", info["config"] | {"subjects": subjects})
+
+
+async def delete(stream: Stream) -> None:
+    if await _info_if_exists(stream):
+        await stream.call("STREAM.DELETE", timeout=60)
 
 
 async def _update(stream: Stream, info: dict[str, Any], **changes: object) -> bool:

@@ -13,7 +13,7 @@ from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION
 from meshd_protocol.messages import Heartbeat, LoginsHeld
 from tests.fleet.faults import streams
-from tests.fleet.harness import Fleet, Json, wait_until
+from tests.fleet.harness import Connection, Fleet, Json, wait_until
 
 
 def script(text: str) -> Json:
@@ -99,12 +99,23 @@ def after_the_snapshot(fleet: Fleet, service: int) -> Json:
     }
 
 
+def machines(fleet: Fleet, connection: Connection) -> None:
+    """No server takes the logins, so these requests are recorded, and then answered with an error."""
+    hashed = {"password_hash": "$2b$04$" + "a" * 53}
+    for name, expires in (("kept", "24h"), ("revoked", "24h"), ("forgotten", "24h"), ("expired", 0.1)):
+        connection.request("meshd.api.invite", {"id": name, "expires": expires, **hashed})
+        connection.request(f"meshd.from.invitation%3A{name}.api.join", {"member": name, **hashed})
+    connection.request("meshd.api.member_revoke", {"member": "revoked"})
+    fleet.api("member_forget", member="forgotten")
+
+
 def people(fleet: Fleet) -> Json:
     """This bus has no accounts, so these are the subjects that one with accounts would use."""
     with fleet.connect() as connection:
         connection.publish("meshd.logins.held", codec.encode(LoginsHeld(server="bus", digest="none")))
         connection.request("meshd.api.user_add", {"user": "ann"})
         fleet.api("user_set", user="ann", max_cpus=1)
+        machines(fleet, connection)
         sent = connection.request("meshd.from.ann.api.upload", {"data": base64.b64encode(b"hers\n").decode()})
         document = {"program": "files", "send": [{"path": "sent.txt", "sha256": sent["sha256"]}]}
         job = fleet.wait(connection.request("meshd.from.ann.api.submit", document)["job"])["id"]
@@ -116,6 +127,8 @@ def people(fleet: Fleet) -> Json:
 
 def written_store(fleet: Fleet) -> Json:
     (daemon,) = fleet.start("a", programs=EVERYWHERE)
+    for verb in ("backup", "restore"):
+        fleet.cli(verb, "empty")
     fleet.start("gone", cpus=3, programs=EVERYWHERE | ELSEWHERE, election={"eligible": False})
     jobs = before_the_snapshot(fleet)
     upload = fleet.api("upload", offset=0, inputs=["x", "y", "block", "z"])["upload"]

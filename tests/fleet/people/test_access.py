@@ -65,8 +65,15 @@ RULES = {
     "user_add": (ADMINS, {"user": "guest"}),
     "user_set": (ADMINS, {"user": "guest", "max_cpus": 1}),
     "user_remove": (ADMINS, {"user": "guest"}),
+    "invite": (ADMINS, {"id": "one", "password_hash": "$2b$04$" + "a" * 53}),
+    "join": (NOBODY, {"member": "two"}),
+    "member_revoke": (ADMINS, {"member": "absent"}),
+    "member_forget": (ADMINS, {"member": "absent"}),
+    "bus": (EVERYONE, {}),
+    "backup": (NOBODY, {"backup": "one"}),
     "login": (NOBODY, {"user": "owner"}),
 }
+OTHER_REFUSALS = {"size": "invalid", "find": "unknown_job"}
 # For each subject of the schema: whether a person's messages on it reach the fleet, and who hears it.
 SUBJECTS = dict.fromkeys(
     (
@@ -121,9 +128,8 @@ def test_each_verb_serves_only_those_whom_it_is_for(scene):
     for name, (_, body) in RULES.items():
         answers = {role: scene.people[role].ask(name.split()[0], **filled(scene, body)) for role in EVERYONE}
         codes = {role: each.get("error", {}).get("code") for role, each in answers.items()}
-        assert set(codes.values()) <= {"forbidden", {"size": "invalid", "find": "unknown_job"}.get(name)}, (
-            answers
-        )
+        other = "unknown_member" if name.startswith("member_") else OTHER_REFUSALS.get(name)
+        assert set(codes.values()) <= {"forbidden", other}, answers
         assert SECRET not in json.dumps(answers["other"]), name
         served[name] = {role for role, code in codes.items() if code != "forbidden"}
     assert served == {name: allowed for name, (allowed, _) in RULES.items()}

@@ -11,6 +11,7 @@ MANUAL = (Path(__file__).parents[3] / "docs/python.md").read_text()
 CLIENT = {"local", "close", "submit", "map", "job", "jobs", "members", "cordon", "uncordon", "drain"}
 CLIENT |= {"current_jobs", "events", "store_use", "size_model", "put", "find_job", "services"}
 CLIENT |= {"whoami", "token", "users", "add_user", "set_user", "remove_user"}
+CLIENT |= {"invite", "revoke_member", "forget_member"}
 BLOCKING = CLIENT | {"executor", "joblib_backend"}
 JOB = {"reason", "status", "wait", "cancel", "forget", "explain", "item", "retry", "endpoints", "logs"}
 JOB |= {

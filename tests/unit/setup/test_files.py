@@ -8,6 +8,7 @@ import pytest
 
 from meshd.bus import accounts
 from meshd.bus.server import server_version
+from meshd.client.tokens import new_password
 from meshd.config.daemon import load_config
 from meshd.setup import bus_config
 from meshd.setup.fleet_files import create
@@ -198,10 +199,13 @@ accounts {
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_an_installed_bus_of_format_1_runs_with_todays_accounts(tmp_path: Path, shared: bool):
-    logins = Logins(passwords={"zoë.b": "third"}, shared=shared)
+    hashed = new_password()[1]
+    machines = {"members": {'a "b" $c.d': hashed}, "invitations": {"e": hashed}, "shared_by_members": shared}
+    logins = Logins(passwords={"zoë.b": "third"}, shared=shared, **machines)
     today = accounts.render(Subjects(), "member", "one", "other", clustered=False)
-    old, new = (accounts.with_people(text, logins, Subjects()) for text in (FORMAT_1_ACCOUNTS, today))
+    old, new = (accounts.with_logins(text, logins, Subjects(), "own") for text in (FORMAT_1_ACCOUNTS, today))
     assert old.splitlines()[2:] == new.splitlines()[2:]
     assert ('password: "other"' in old, "meshd.from.zo%C3%AB%2Eb.api.*" in old) == (shared, True)
+    assert ('password: "one"' in old) == shared
     (tmp_path / "bus.conf").write_text(old)
     subprocess.run([find_server(), "-t", "-c", tmp_path / "bus.conf"], check=True)

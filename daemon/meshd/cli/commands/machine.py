@@ -29,9 +29,12 @@ def serve(config: Path | None) -> None:
     With no bus configured it starts its own on loopback, where this user's clients find it.
     """
     tuning.as_daemon()
+    from meshd.base.started import record_start
     from meshd.config.daemon import load_config
     from meshd.serve import daemon
 
+    if config and (folder := os.environ.get("RUNTIME_DIRECTORY")):
+        record_start(Path(folder.split(":")[0]), "meshd", [config])
     daemon.serve(load_config(config))
 
 

@@ -1,6 +1,5 @@
 """`meshd user`, `login` and `whoami`."""
 
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -102,9 +101,7 @@ def login(token: str) -> None:
     from meshd.client import tokens
     from meshd.client.blocking import Client
 
-    if token == "-":
-        token = sys.stdin.buffer.read(tokens.MAX_TOKEN_BYTES).decode(errors="replace")
-    address, path = tokens.address_in(token), client_files()[0]
+    address, path = tokens.address_in(tokens.given(token)), client_files()[0]
     with Client(address) as client:
         name = client.whoami().user
     if moved := tokens.save(address, path):

@@ -21,7 +21,7 @@ from meshd.cli.render.jobs import outcome_line
 from meshd.cli.render.progress import ProgressBar
 from meshd.cli.terminal import ExitCode, print_json, printable, unwind_on_signals
 from meshd.client.local_fleet import LocalFleet
-from meshd_protocol.errors import invalid
+from meshd_protocol.errors import MeshdError, invalid
 
 if TYPE_CHECKING:
     from meshd.cli.render.files import OutputFolder
@@ -235,12 +235,18 @@ def connect_or_start(
 ) -> tuple["Client", LocalFleet | None]:
     """Connects to the configured fleet, or else to a private one, which it then returns too."""
     from meshd.client.blocking import Client
-    from meshd.client.discovery import NoFleetError
+    from meshd.client.discovery import HOW_TO_LOG_IN, NoFleetError
 
     if not started:
         with suppress(NoFleetError):
             return connect(say), None
     private = started or LocalFleet()
-    client = Client(private, notify=say)
+    try:
+        client = Client(private, notify=say)
+    except MeshdError as error:
+        if local or "not installed" not in error.message:
+            raise
+        alone = "--local runs on this machine alone"
+        raise NoFleetError(error.code, f"you have no login to a fleet: {HOW_TO_LOG_IN}; {alone}") from None
     say(f"{'' if local else 'no fleet is configured; '}running on this machine alone, on a private bus")
     return client, private

@@ -32,7 +32,7 @@ def check_request(state: LeaderState, caller: str | None, request: api.Request) 
     if isinstance(request, api.StatusRequest) and request.index is not None:
         rule = Access.OWNER
     if rule is Access.MEMBER:
-        raise forbidden(f"{verb} is a request of the daemons")
+        raise forbidden(f"{verb} needs a member's own login; use sudo on a member")
     if rule is Access.ADMIN and not state.people.is_admin(caller):
         fix = "ask one, or use sudo on a member"
         raise forbidden(f"{verb} is for administrators, and {caller} is not one; {fix}")

@@ -41,6 +41,9 @@ class MemberHandler:
 
     def on_heartbeat(self, heartbeat: Heartbeat) -> None:
         state = self._state
+        if state.ledger.member_logins.hashes.get(heartbeat.member.name, "") is None:
+            # It is revoked, and a server that is late in cutting it off does not keep it in the fleet.
+            return
         self._hear_refusals(heartbeat)
         if heartbeat.epoch != state.epoch:
             self._greet(heartbeat)
@@ -284,7 +287,8 @@ class DeferredHeartbeats:
 
     def on_result(self) -> None:
         while self._awaited and self._awaited[0][0] <= self._state.ledger.results_seq:
-            self._believe(self._state.members[heappop(self._awaited)[1]])
+            if member := self._state.members.get(heappop(self._awaited)[1]):
+                self._believe(member)
 
     def _believe(self, member: Member) -> None:
         """Reconciles the member's heartbeats whose results have been folded."""

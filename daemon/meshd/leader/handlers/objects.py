@@ -17,6 +17,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from meshd.leader.events import BeginUpload, FindUploads, ListStore, Purge, ReadOwnFiles, UploadEnded
+from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.procedures import (
     Procedure,
     Procedures,
@@ -56,9 +57,10 @@ class FoundUploads:
 
 
 class ObjectLifetime:
-    def __init__(self, state: LeaderState, procedures: Procedures) -> None:
+    def __init__(self, state: LeaderState, procedures: Procedures, backups: BackupHolds) -> None:
         self._state = state
         self._procedures = procedures
+        self._backups = backups
         self._pins: Counter[str] = Counter()
         # By token, how many jobs are expected to name it.
         self._promises = TTLCache[str, int](_MAX_PROMISES, _PROMISE_SECONDS, lambda: state.now)
@@ -205,6 +207,7 @@ class ObjectLifetime:
             began = state.now
             state.journal.writer.confirm()
         yield from wait_for_journal(state)
+        yield Until(self._backups.allow_deleting)
         if shared and state.now - began > state.settings.timings.takeover:
             why = "the journal answered so late that another may lead by now"
             raise MeshdError(ErrorCode.UNAVAILABLE, why)

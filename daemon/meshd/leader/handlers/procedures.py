@@ -49,6 +49,11 @@ class Procedures:
         self._waiting: dict[int, tuple[Until, Procedure[None]]] = {}
         self._numbers = itertools.count()
 
+    @property
+    def operations(self) -> list[Operation]:
+        """Those that are under way."""
+        return [operation for operation, _ in self._operating.values()]
+
     def start(self, procedure: Procedure[None]) -> None:
         self._run(procedure, None)
 

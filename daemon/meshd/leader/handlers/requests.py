@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from meshd.leader.events import Answer, Asked, BeginUpload, ObjectsPlan, Reply, Submit
-from meshd.leader.handlers import pipelines
+from meshd.leader.handlers import membership, pipelines
 from meshd.leader.handlers.access import check_caller, check_request
 from meshd.leader.handlers.admission import Admission
 from meshd.leader.handlers.appends import AppendHandler
+from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.jobs import JobHandler
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
@@ -42,6 +43,8 @@ class RequestHandler:
     _people: PeopleHandler
     _appends: AppendHandler
     _services: ServiceDirectory
+    _membership: membership.MembershipHandler
+    _backups: BackupHolds
 
     def __post_init__(self) -> None:
         # By job and ticket.
@@ -62,13 +65,21 @@ class RequestHandler:
 
     def _route(self, asked: Asked) -> None:
         ticket, request, caller = asked.ticket, asked.request, asked.caller
+        if isinstance(request, api.JoinRequest):
+            # Its caller is no person.
+            self._answer_in_steps(ticket, self._membership.join(request, caller))
+            return
         try:
             check_caller(self._state, caller)
             if isinstance(request, api.Request):
                 check_request(self._state, caller, request)
         except MeshdError as error:
             self._reply(ticket, error)
-            return
+        else:
+            self._carry_out(asked)
+
+    def _carry_out(self, asked: Asked) -> None:
+        ticket, request, caller = asked.ticket, asked.request, asked.caller
         match request:
             case Submit():
                 self._answer_in_steps(ticket, self._admission.submit(request.data, asked.message_id, caller))
@@ -89,6 +100,10 @@ class RequestHandler:
                 self._answer_in_steps(ticket, self._people.log_in(request))
             case api.RemoveUserRequest():
                 self._answer_in_steps(ticket, self._people.remove(request, caller))
+            case api.BackupRequest():
+                self._answer_in_steps(ticket, self._backups.hold(request))
+            case _ if isinstance(request, membership.Request):
+                self._answer_in_steps(ticket, self._membership.answer(request, caller))
             case _:
                 self._take(ticket, request, caller)
 

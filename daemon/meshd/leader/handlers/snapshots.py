@@ -1,8 +1,9 @@
 """Takes snapshots of the ledger, so that the journal and the submissions behind them can be purged."""
 
 from meshd.leader.events import Compact, SaveSnapshot, Trim
+from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.objects import ObjectLifetime
-from meshd.leader.handlers.procedures import Procedure, Procedures, wait_for_journal, with_retries
+from meshd.leader.handlers.procedures import Procedure, Procedures, Until, wait_for_journal, with_retries
 from meshd.leader.log.replay import replay_cost
 from meshd.leader.log.writer import entry_id
 from meshd.leader.state.leader_state import LeaderState
@@ -15,7 +16,10 @@ _RETRY_SECONDS = 2.0
 
 
 class Snapshots:
-    def __init__(self, state: LeaderState, procedures: Procedures, objects: ObjectLifetime) -> None:
+    def __init__(
+        self, state: LeaderState, procedures: Procedures, objects: ObjectLifetime, backups: BackupHolds
+    ) -> None:
+        self._backups = backups
         self._state = state
         self._procedures = procedures
         self._objects = objects
@@ -98,6 +102,8 @@ class Snapshots:
     def _delete(self, deletion: Compact | Trim) -> None:
         def chore() -> Procedure[None]:
             yield from wait_for_journal(self._state)
+            backups = self._backups
+            yield Until(backups.allow_compacting if isinstance(deletion, Compact) else backups.allow_deleting)
             yield deletion
 
         self._procedures.start(with_retries(self._state, chore))

@@ -11,11 +11,13 @@ from pydantic import BaseModel, Field
 from meshd.config.fleet import Quotas
 from meshd.leader.log.archive import Archive, ArchivedJob
 from meshd.leader.log.job_record import Folded, JobRecord, PastRun
+from meshd.leader.log.member_logins import changed_logins
 from meshd.leader.log.stored_bytes import StoredBytes
 from meshd_protocol import codec, journal
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import STORE_VERSION, Record, SnapshotPart
+from meshd_protocol.membership import MemberLogins
 from meshd_protocol.messages import Holding, Incarnation
 from meshd_protocol.people import Person
 from meshd_protocol.ranges import NOTHING
@@ -49,6 +51,7 @@ class Snapshot(BaseModel):
     last_freed: list[str] = []
     people: list[Person] = []
     usage: dict[str, float] = {}
+    member_logins: MemberLogins = MemberLogins()
 
 
 class Ledger:
@@ -73,6 +76,7 @@ class Ledger:
         self.last_freed: deque[str] = deque(maxlen=1000)
         self.people: dict[str, Person] = {}
         self.admins: list[str] = []
+        self.member_logins = MemberLogins()
         self.usage: dict[str, float] = {}
         self.stored = StoredBytes()
         # By open job, the job whose files it takes.
@@ -86,7 +90,7 @@ class Ledger:
         self.results_seq, self.submissions_seq = snapshot.results_seq, snapshot.submissions_seq
         self.members = {member.incarnation.name: member for member in snapshot.members}
         self.last_freed.extend(snapshot.last_freed)
-        self.usage = snapshot.usage
+        self.usage, self.member_logins = snapshot.usage, snapshot.member_logins
         self._put_people(snapshot.people)
         for packed in snapshot.jobs:
             job = codec.decode(JobRecord, packed)
@@ -120,6 +124,7 @@ class Ledger:
             last_freed=list(self.last_freed),
             people=list(self.people.values()),
             usage=self.usage,
+            member_logins=self.member_logins,
         )
         return codec.pack(snapshot.model_dump(exclude_defaults=True))
 
@@ -228,7 +233,15 @@ class Ledger:
             case journal.Pulse():
                 pass
             case _:
-                self._change_member(self.members[change.member], change, record.at)
+                self._change_members(change, record.at)
+
+    def _change_members(self, change: journal.Membership | journal.OfOneMember, results_seq: int) -> None:
+        if not isinstance(change, journal.Membership):
+            self._change_member(self.members[change.member], change, results_seq)
+            return
+        self.member_logins = changed_logins(self.member_logins, change)
+        if isinstance(change, journal.MemberForgotten):
+            self.members.pop(change.member, None)
 
     def _change_job(self, job: JobRecord, change: journal.Change, results_seq: int) -> None:
         match change:

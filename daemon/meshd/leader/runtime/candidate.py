@@ -15,8 +15,8 @@ from meshd.leader.election import Election
 from meshd.leader.events import Resign
 from meshd.leader.handlers.status import FleetFigures
 from meshd.leader.log.replay import UnreadableStoreError
-from meshd.leader.loop import Bid, Replayed, replay_store
-from meshd.leader.runtime.operations import perform
+from meshd.leader.loop import Bid, Replayed
+from meshd.leader.runtime import operations
 from meshd.leader.runtime.term import LeaderRuntime
 from meshd.leader.state.leader_state import LeaderSettings
 from meshd.store.streams import Store
@@ -136,12 +136,8 @@ class LeaderCandidate:
 
     async def _read_ahead(self) -> None:
         """Does the slow part of a campaign while the leader may yet speak."""
-        steps, result = replay_store(), None
         try:
-            while True:
-                result = await perform(self._store, self._scope.log, steps.send(result))
-        except StopIteration as end:
-            replayed: Replayed = end.value
+            replayed = await operations.replayed(self._store, self._scope.log)
         except (MeshdError, UnreadableStoreError):
             # The campaign meets the same fault, and reports it.
             return

@@ -14,7 +14,10 @@ from meshd.bus.driver import Scope
 from meshd.bus.link import BusMessage
 from meshd_protocol import codec
 from meshd_protocol.codec import Rereader
+from meshd_protocol.errors import invalid
+from meshd_protocol.messages import FromMember
 from meshd_protocol.models import M
+from meshd_protocol.subjects import escape
 
 _SLICE_SECONDS = 0.01
 # A report that has waited this long is replaced by the next on its subject, which bounds the queue.
@@ -68,7 +71,7 @@ class Inbox:
         """Subscribes to a kind of report. Of a `repetitive` one, only what has changed is decoded."""
         # A `replaceable` one says all that the last one did, and so can take its place in the queue.
         decode = _rereading(model) if repetitive else lambda message: codec.decode(model, message.data)
-        handle = self._scope.decoding(decode, handler)
+        handle = self._scope.decoding(lambda message: _checked(message, decode(message)), handler)
         self._scope.subscribe(subject, lambda each: self._receive(_Report(each, handle, now()), replaceable))
 
     def _receive(self, report: _Report, replaceable: bool) -> None:
@@ -92,6 +95,13 @@ class Inbox:
             report.handle(report.message)
             if self._reports:
                 await self._time_slice.share()
+
+
+def _checked(message: BusMessage, report: M) -> M:
+    """The bus lets a member with a login of its own publish reports only on the subjects of its name."""
+    if isinstance(report, FromMember) and message.subject.rpartition(".")[2] != escape(report.member.name):
+        raise invalid("it speaks for another member than its subject's")
+    return report
 
 
 def _rereading(model: type[M]) -> Callable[[BusMessage], M]:

@@ -11,6 +11,7 @@ from meshd.bus.stream import FENCE, MESSAGE_ID, REQUEST_ID, Reader, StoredMessag
 from meshd.leader import events
 from meshd.leader.log.replay import JournalMessage
 from meshd.leader.log.writer import Append, Inspect, JournalTail
+from meshd.leader.loop import Replayed, replay_store
 from meshd.leader.runtime.results import batch_in
 from meshd.store import objects
 from meshd.store.streams import Store, erase
@@ -58,6 +59,17 @@ async def perform(store: Store, log: Logger, operation: events.Operation) -> obj
         case events.CountSubmissions():
             return await store.submissions.last_seq()
     raise AssertionError(operation)
+
+
+async def replayed(store: Store, log: Logger) -> Replayed:
+    """Rebuilds the ledger from the store, outside a campaign."""
+    steps, result = replay_store(), None
+    try:
+        while True:
+            result = await perform(store, log, steps.send(result))
+    except StopIteration as end:
+        whole: Replayed = end.value
+        return whole
 
 
 async def compact(store: Store, operation: events.Compact | events.Trim) -> None:

@@ -72,6 +72,8 @@ class Timer(IntEnum):
     SIZING = auto()
     CLIENT = auto()
     REFUSAL = auto()
+    INVITATION = auto()
+    BACKUP = auto()
     PROCEDURE = auto()
 
 

@@ -69,6 +69,17 @@ class EligibilityTable:
                 if not job.scheduling_class.marked and job.document.program_key == program:
                     self._reclassify(job)
 
+    def forget(self, member: Member) -> None:
+        """Drops all that is known of a member that is down."""
+        for program in list(member.record.marks):
+            self.unmark(member, program)
+        for job in self._jobs.values():
+            self.forget_refusal(job, member.name)
+        for each in self.classes.values():
+            each.forget(member.name)
+            if each.jobs:
+                self._stale_classes[each] = None
+
     def class_for(self, document: JobDocument) -> SchedulingClass:
         """The class of a job that no member has refused yet. The caller puts the job in it with `add`."""
         memory = document.needs.memory

@@ -7,7 +7,7 @@ from meshd.leader.state.entities import Member, Table
 from meshd.leader.state.journal import Journal
 from meshd_protocol.fleet import MemberView
 from meshd_protocol.job import KNOWN_FIELDS
-from meshd_protocol.journal import Joined, Lost
+from meshd_protocol.journal import Joined, Lost, MemberForgotten
 from meshd_protocol.messages import Availability, Busy, Heartbeat, Incarnation, Inventory, Offer, Perf
 
 _JOINING = "joining: the leader has not heard all of its report yet"
@@ -67,6 +67,10 @@ class MemberTable(Table[str, Member]):
         member.rival, member.availability = None, Availability()
         self.transferring.pop(member.name, None)
         del self.up[member.name]
+
+    def forget(self, name: str) -> None:
+        self._journal.record(MemberForgotten(member=name))
+        self._rows.pop(name, None)
 
     def hear(self, member: Member, heartbeat: Heartbeat) -> None:
         member.heard_at, member.heartbeat = self._journal.now, heartbeat

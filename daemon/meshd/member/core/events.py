@@ -88,7 +88,14 @@ class Leave:
     """The daemon is stopping."""
 
 
-_FromMachine = Sensed | Probed | Addressed | ModelsCached | Shed | Leave
+@dataclass(frozen=True)
+class Finish:
+    """The daemon is about to be restarted, and takes no new work for this long."""
+
+    seconds: float
+
+
+_FromMachine = Sensed | Probed | Addressed | ModelsCached | Shed | Leave | Finish
 Event = Tick | Beacon | Orders | _FromMachine | Progress | Stored | NotStored | Transferring
 
 

@@ -38,6 +38,7 @@ class MemberMachine:
         self._sensed = events.Sensed(Availability(), Load(), [])
         self._serial = 0
         self._leaving = False
+        self._finishing_until: float | None = None
 
     @property
     def wake_at(self) -> float:
@@ -50,11 +51,21 @@ class MemberMachine:
         waiting = any(each.waits_for_room for each in self._reporter.transfers)
         stream = self._outbox.full or ("objects" if waiting else None)
         full = stream and f"holding its results: the {stream} stream is full; forget some jobs"
-        why = "stopping" if self._leaving else owner.unavailable or full
+        finishing = None if self._finishing_until is None else "finishing its items before a restart"
+        why = "stopping" if self._leaving else owner.unavailable or full or finishing
         return owner if why == owner.unavailable else owner.model_copy(update={"unavailable": why})
+
+    def lost_by_stopping(self) -> list[LocalLease]:
+        """The leases whose work would have to be done again. A checkpoint or a service carries on."""
+        every = self.holdings.leases.values()
+        return [held for held in every if held.unstored or not (held.job.checkpoint or held.rules.endless)]
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         before = self.availability
+        if isinstance(event, events.Finish):
+            self._finishing_until = now + event.seconds
+        elif self._finishing_until is not None and now > self._finishing_until:
+            self._finishing_until = None
         # Expiry comes first: after a sleep, an answer that was waiting must not revive a lease.
         effects = [*self.holdings.expire(now), *self._dispatch(event, now), *self._outbox.next(now)]
         effects += self._evictor.abandon_stuck(now)

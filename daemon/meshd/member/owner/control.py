@@ -1,4 +1,4 @@
-"""The daemon's end of its control socket, for `pause`, `resume` and local logins; and the pause file."""
+"""The daemon's end of its control socket, for `pause`, `resume`, logins and restarts; and the pause file."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ _VERSION = 1
 
 
 class ControlRequest(InputModel):
-    verb: Literal["pause", "resume", "login"]
+    verb: Literal["pause", "resume", "login", "finish"]
     seconds: Duration | None = None
     # As the owner wrote them. With none, it is about the whole machine.
     devices: list[str] = []
@@ -46,6 +46,8 @@ class ControlReply(WireModel):
     devices: dict[str, str | None] = {}
     # For `login`, in the form of `client.toml`.
     address: dict[str, Any] | None = None
+    # For `finish`: by job, whose it is and in how many slots it runs, of those that a restart would set back.
+    unfinished: dict[int, tuple[str | None, int]] = {}
     error: str | None = None
     code: str | None = None
 

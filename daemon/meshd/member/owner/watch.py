@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,7 +37,8 @@ class OwnerWatch:
     on_verdict: Callable[[Verdict, Load], None]
     # Whether only items have a user id.
     runs_items: Callable[[int], bool]
-    log_in: Callable[[int], Awaitable[ControlReply]]
+    # Gets the requests that are not the owner's.
+    on_other: control.Handler
     # Gets the keys of the devices that a resume names.
     on_resume: Callable[[Sequence[str]], None]
 
@@ -110,8 +111,8 @@ class OwnerWatch:
             self.log.error("`meshd pause` cannot reach this daemon", socket=path, why=error)
 
     async def _handle_request(self, request: ControlRequest, uid: int) -> ControlReply:
-        if request.verb == "login":
-            return await self.log_in(uid)
+        if request.verb not in ("pause", "resume"):
+            return await self.on_other(request, uid)
         if self.runs_items(uid):
             return ControlReply(error="items run under this account, so it cannot pause or resume")
         try:

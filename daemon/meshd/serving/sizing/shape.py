@@ -78,7 +78,12 @@ class ModelShape:
         widths = [width for key in _FEED_FORWARD if type(width := self._config.get(key)) is int and width > 0]
         if block > 1 and self.heads and (length := self._count("v_head_dim") or self._head_length):
             widths.append(self.heads * length)
-        return math.gcd(*(1 if width % block else width // block for width in widths)) or None
+        units = [1 if width % block else width // block for width in widths]
+        # A vision tower is split by its own heads.
+        if isinstance(tower := self._config.get("vision_config"), dict):
+            heads = tower.get("num_attention_heads", tower.get("num_heads"))
+            units += [heads] if type(heads) is int and heads > 0 else []
+        return math.gcd(*units) or None
 
     def cache_bytes(self, context: int) -> int | None:
         """What `_check_enough_kv_cache_memory` demands for one request of this many tokens."""
