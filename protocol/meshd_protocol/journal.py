@@ -278,7 +278,7 @@ class Revoked(WireModel):
     """A member's login has ended. With `shared`, so has the one that members share."""
 
     kind: Literal["revoked"] = "revoked"
-    member: str | None
+    member: str | None = None
     shared: bool
 
 

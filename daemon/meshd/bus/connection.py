@@ -9,6 +9,7 @@ A connection is never reused, since nats-py's own reconnect sends stale publishe
 
 import asyncio
 import contextlib
+import logging
 import re
 import ssl
 import time
@@ -33,6 +34,8 @@ _MAX_PINGS_SKIPPED, _MAX_PINGS_UNANSWERED = 4, 2
 _LARGE_BYTES, _STALLED_SECONDS = 16 * KIB, 1.5
 _BLANK = re.compile(r"[ \t\r\n]")
 _ON_ONE_LINE = str.maketrans("\r\n", "  ")
+# The way that nats-py turns TLS on has asyncio warn of this whenever a server hangs up.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received() has no effect" not in str(record.msg))
 
 
 class BusMessage(NamedTuple):

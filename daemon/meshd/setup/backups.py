@@ -143,7 +143,7 @@ async def _close_empty(store: Store, address: Address) -> _Kept:
 
 
 async def _kept_if_empty(store: Store, address: Address) -> _Kept:
-    ledger = (await _replay(store)).replay.ledger
+    ledger = (await _replay(store)).replay.complete()
     if count := len(ledger.ids) + max(0, await store.submissions.last_seq() - ledger.submissions_seq):
         jobs = f"this fleet has {count:,} job{'s' if count > 1 else ''}, which a restore would replace"
         raise invalid(f"{jobs}; restore into a new fleet, or `meshd forget` them first")

@@ -17,6 +17,9 @@ _SILENT_SECONDS = 60
 # The server unpacks all of a stream before it answers the last chunk.
 _UNPACK_SECONDS = 6 * 3600
 _POLL_SECONDS = 0.1
+# A 2.9 cluster fills these in for a new stream but not for a restored one, which then refuses every update.
+_LIMITS = "max_consumers", "max_msgs", "max_bytes", "max_msg_size", "max_msgs_per_subject"
+_DEFAULTS = dict.fromkeys(_LIMITS, -1) | {"duplicate_window": 120 * 10**9}
 
 
 async def save_stream(stream: Stream, file: IO[bytes]) -> dict[str, Any]:
@@ -73,7 +76,10 @@ async def save_stream(stream: Stream, file: IO[bytes]) -> dict[str, Any]:
 
 async def load_stream(stream: Stream, file: IO[bytes], state: dict[str, Any], replicas: int) -> None:
     """Makes a stream that does not exist from what `save_stream` gave. It takes no writes yet."""
-    link, config = stream.link, new_config(stream, replicas) | {"subjects": [stream.closed_subject]}
+    link, config = (
+        stream.link,
+        new_config(stream, replicas) | _DEFAULTS | {"subjects": [stream.closed_subject]},
+    )
     begun = await stream.call("STREAM.RESTORE", {"config": config, "state": state}, timeout=_SILENT_SECONDS)
     while chunk := file.read(_LOADED_CHUNK):
         if refusal := await link.request(begun["deliver_subject"], chunk, timeout=_SILENT_SECONDS):

@@ -104,9 +104,9 @@ def test_a_host_that_does_not_fit_is_refused_before_anything_is_touched(site):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["192.0.2.1", "192.0.2.2", "192.0.2.1"], "have to differ"),
-        (["localhost", "192.0.2.2", "192.0.2.3"], "no other machine can reach"),
-        (["192.0.2.1", "192.0.2.2", "192.0.2.3"], "run this on each of"),
+        (["198.51.100.1", "198.51.100.2", "198.51.100.1"], "have to differ"),
+        (["localhost", "198.51.100.2", "198.51.100.3"], "no other machine can reach"),
+        (["198.51.100.1", "198.51.100.2", "198.51.100.3"], "run this on each of"),
     ],
 )
 def test_hosts_that_cannot_be_a_bus_are_refused(names, cause):

@@ -160,6 +160,7 @@ def test_revoking_cuts_one_member_off_and_its_item_runs_elsewhere(site):
     assert "stolen" not in site.up()
     assert "lost the bus" not in kept.log() + site.daemon.log()
 
+    assert "eof_received" not in stolen.log()
     site.admin.cli("member", "revoke", "stolen")
     site.admin.cli("member", "forget", "stolen")
     assert "stolen" not in site.admin.cli("members").text

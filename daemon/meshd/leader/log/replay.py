@@ -72,11 +72,16 @@ class Replay:
             self.ledger.apply(self._records.popleft()[1])
         return self.ledger.results_seq
 
+    def complete(self) -> Ledger:
+        """Applies the records that follow the last result."""
+        self._apply_before(2**63)
+        return self.ledger
+
     def bid(
         self, leader: Incarnation, token: str, *, above: int, journal_seq: int, results: int, submissions: int
     ) -> tuple[Epoch, Append]:
         """The append that wins the next epoch. The three sequences are where the streams end."""
-        self._apply_before(2**63)
+        self.complete()
         epoch = Epoch(number=max(above, self.epoch.number if self.epoch else 0) + 1, token=token)
         elected = Elected(leader=leader, submissions_seq=min(self.ledger.submissions_seq, submissions))
         record = Record(at=min(self.ledger.results_seq, results), clock=self.ledger.clock, change=elected)
