@@ -1,5 +1,6 @@
 """Reaches the store itself, which takes a daemon's login."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from meshd.base.paths import MEMBER_FILE
 from meshd.bus.known_servers import with_known_servers
-from meshd.bus.link import Link
+from meshd.bus.link import BusError, Link
 from meshd.client.async_client import AsyncClient
 from meshd.client.connection import Patience
 from meshd.client.discovery import Address, find_fleet
@@ -16,6 +17,8 @@ from meshd.setup.layout import state_dir
 from meshd.store.streams import Store
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.subjects import Subjects
+
+_RETRY_SECONDS = 0.25
 
 
 def address_of(config: Config) -> Address:
@@ -34,7 +37,13 @@ def daemons_address(file: Path | None, server: str | None, fleet: str | None) ->
 @contextlib.asynccontextmanager
 async def open_store(address: Address) -> AsyncIterator[Store]:
     # Pings would wait behind the data.
-    await (link := Link(address.bus, pings=False)).open()
+    link = Link(address.bus, pings=False)
+    try:
+        await link.open()
+    except BusError:
+        # A server that reloads its logins refuses whoever is just connecting.
+        await asyncio.sleep(_RETRY_SECONDS)
+        await link.open()
     try:
         yield Store(link, Subjects(address.fleet), link)
     finally:

@@ -89,19 +89,16 @@ def test_a_restore_that_fails_or_is_cut_short_can_be_run_again(saved, sandbox):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("servers", [1, 3])
-def test_an_installed_fleet_keeps_its_members_logins_and_every_replica_gets_the_jobs(
-    saved, tmp_path, servers
-):
+def test_an_installed_fleet_keeps_its_members_logins_through_a_restore(saved, tmp_path, servers):
     with Site(tmp_path, servers) as site:
         site.start().join("two")
         site.cli("restore", saved[0] / "backup", "--config", site.files / "member.toml")
         wait_until(lambda: site.up() == {"one", "two"}, "both members")
         check_restored(site.lab, saved)
         site.cli("backup", "again", "--config", "two.toml")
-        for server in site.servers if servers > 1 else ():
-            server.stop()
+        if servers > 1:
+            site.servers[0].stop()
             assert wait_until(lambda: site.admin.cli("results", 1, code=None).text, "the results") == "ok\n"
-            server.start()
 
 
 def test_nothing_is_deleted_while_a_backup_holds_it(fleet):

@@ -44,14 +44,16 @@ class Caller:
 
     def ask(self, verb, **body):
         """Asks until a leader answers, and returns its answer or its error."""
-        give_up = time.monotonic() + PATIENCE
+        give_up, refusals = time.monotonic() + PATIENCE, 0
         while True:
             try:
                 answer = self.send(f"meshd.api.{verb}", body)
                 if answer.get("error", {}).get("code") != "unavailable":
                     return answer
             except BusError as error:
-                if "Authorization" in error.message or time.monotonic() > give_up:
+                # A server that reloads its logins also refuses whoever is just connecting.
+                refusals += "Authorization" in error.message
+                if refusals > 2 or time.monotonic() > give_up:
                     raise
             assert time.monotonic() < give_up, answer
             time.sleep(0.1)
