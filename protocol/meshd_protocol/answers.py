@@ -7,6 +7,7 @@ from pydantic import Field, WithJsonSchema
 from meshd_protocol.errors import ErrorCode
 from meshd_protocol.files import CodeFolder, Collected, SentFile, SentFrom
 from meshd_protocol.fleet import MemberView, Pick
+from meshd_protocol.history import JobUse
 from meshd_protocol.job import JobState
 from meshd_protocol.messages import Transfer
 from meshd_protocol.models import WireModel
@@ -67,6 +68,7 @@ class JobStatus(WireModel):
     transfers: list[Transfer] = []
     # What has gone wrong without failing an item, such as a checkpoint that was not saved.
     warning: str | None = None
+    use: JobUse | None = None
 
 
 class Accepted(WireModel):
@@ -183,6 +185,7 @@ class ItemRun(WireModel):
     devices: list[str] = []
     peak_memory: int | None = None
     seconds: float | None = None
+    cpu_seconds: float | None = None
 
 
 class ItemStatus(WireModel):
@@ -331,6 +334,8 @@ class JobPage(WireModel):
     # The number of jobs in the whole fleet.
     open: int
     finished: int
+    # How many pass the request's filters.
+    matching: int | None = None
 
 
 class MemberPage(WireModel):

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, StrictBool, WithJsonSchema
 from meshd_protocol import answers, limits
 from meshd_protocol.files import Bytes, FileProgress, Sha256
 from meshd_protocol.fleet import MemberView
-from meshd_protocol.job import JobDocument, Positive
+from meshd_protocol.history import ItemPage, Timeline, UsageKey, UsageTable
+from meshd_protocol.job import JobDocument, JobState, Positive
 from meshd_protocol.membership import PasswordHash
 from meshd_protocol.models import Count, InputModel, Name, Token, WireModel
 from meshd_protocol.people import Amount, PersonName, PersonView, Priority
@@ -100,6 +101,8 @@ class LogsRequest(JobRequest):
     wait: Wait = 0
     # Leave out the ended runs that are their items' records, for a reader who reads those too.
     unrecorded: StrictBool = False
+    # With no cursor or index, begin at the last result that was stored.
+    latest: StrictBool = False
 
 
 class FilesRequest(JobRequest):
@@ -216,6 +219,28 @@ class JobsRequest(Request):
     after: Count = 0
     # In place of a page by id: this many, with running jobs first, then waiting ones, then the last to end.
     current: Annotated[Count, Field(ge=1, le=limits.PAGE_ROWS)] | None = None
+    # With `current`, how many to pass over.
+    skip: Count = 0
+    user: Name | None = None
+    states: list[JobState] | None = Field(None, max_length=len(JobState))
+    # A Unix time. Jobs that had ended by then are left out.
+    since: float | None = None
+
+
+class ItemsRequest(JobRequest):
+    # The `next` of the last answer.
+    after: Count = 0
+    most: Annotated[Count, Field(ge=1, le=2000)] = 2000
+
+
+class TimelineRequest(JobRequest):
+    """Asks when and where a job's items have run."""
+
+
+class UsageRequest(Request):
+    by: UsageKey = "user"
+    # A Unix time, whose whole day in UTC counts.
+    since: Annotated[float, Field(ge=0, le=1e11)] = 0
 
 
 class StoreRequest(Request):
@@ -236,6 +261,8 @@ class SizeModelRequest(Request):
 
 class MembersRequest(Request):
     after: str = ""
+    # How old a row may be. A large fleet's watchers then share the cost of describing it.
+    max_age: Duration = 0
 
 
 class MemberRequest(Request):
@@ -371,6 +398,9 @@ VERBS = {
     "find": Verb(Access.ANYONE, FindRequest, [answers.JobStatus]),
     "files": Verb(Access.OWNER, FilesRequest, [answers.FilesPage]),
     "inputs": Verb(Access.OWNER, InputsRequest, [answers.InputsPage]),
+    "items": Verb(Access.OWNER, ItemsRequest, [ItemPage]),
+    "timeline": Verb(Access.OWNER, TimelineRequest, [Timeline]),
+    "usage": Verb(Access.ANYONE, UsageRequest, [UsageTable]),
     "terminal": Verb(Access.OWNER, TerminalRequest, [TerminalOutput]),
     "forget": Verb(Access.OWNER, ForgetRequest, [answers.Forgot]),
     "download": Verb(Access.OWNER, DownloadRequest, [answers.Downloaded]),

@@ -40,6 +40,15 @@ class Device(WireModel):
         return device_key(self.backend, self.index)
 
 
+class Holder(InputModel):
+    """What one job holds on a member. `devices` are keys such as `cuda:0`."""
+
+    job: int
+    user: str | None = None
+    cpus: float = 0
+    devices: list[str] = Field(default_factory=list)
+
+
 class MemberView(InputModel):
     """A member's resources, load and claims. What is null is unknown, which affects only the score."""
 
@@ -81,6 +90,7 @@ class MemberView(InputModel):
     cpus_claimed: float = Field(0, ge=0)
     memory_claimed: Count = 0
     replicas: Count = 0
+    holders: list[Holder] = Field(default_factory=list)
 
 
 class Pick(WireModel):

@@ -46,6 +46,13 @@ class JobState(StrEnum):
         return self not in (JobState.WAITING, JobState.RUNNING, JobState.CANCELLING)
 
 
+STATE_GROUPS: dict[str, list[JobState]] = {
+    "open": [each for each in JobState if not each.final],
+    "ended": [each for each in JobState if each.final],
+    "unsuccessful": [each for each in JobState if each.final and each is not JobState.DONE],
+}
+
+
 def _parse_gang(value: object) -> int | str:
     if isinstance(value, str) and not value.strip().lstrip("-").isdecimal():
         return str(SliceType.parse(value))

@@ -184,6 +184,17 @@ class Joined(WireModel):
     member: Incarnation
 
 
+class UnreportedRun(WireModel):
+    """A run that has no result, as far as it had got."""
+
+    job: Count
+    lease: str
+    position: Count
+    seconds: float
+    millicpus: Count
+    device_millis: Count
+
+
 class Lost(WireModel):
     """A member left or fell silent. `running` names, by job, the items that may have taken it down."""
 
@@ -194,6 +205,7 @@ class Lost(WireModel):
     long_running: dict[int, Ranges] = {}
     # The `Incarnation.label` of the lost daemon. Format 1 has none, and there each loss counts in full.
     start: str = ""
+    unreported: list[UnreportedRun] = []
 
 
 class Evicted(WireModel):

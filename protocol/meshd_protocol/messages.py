@@ -126,6 +126,8 @@ class Holding(WireModel):
     ready: bool = False
     # Nobody has called the replica for its job's `idle_after`.
     idle: bool = False
+    # On the fleet's clock, so that a later leader knows how long it has run.
+    granted_at: float | None = None
 
     @cached_property
     def id(self) -> str:

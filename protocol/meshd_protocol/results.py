@@ -15,7 +15,8 @@ from meshd_protocol.ranges import NOTHING, Indexes, Ranges
 from meshd_protocol.resources import Part
 
 # Details that `logs` and an item's status show, and that are no part of its record.
-_DEBUG_DETAILS = frozenset(("peak_memory", "log_stdout", "log_stderr", "skipped", "no_retry", "outgrew"))
+MEASUREMENTS = ("seconds", "cpu_seconds", "peak_memory")
+_DEBUG_DETAILS = frozenset((*MEASUREMENTS, "log_stdout", "log_stderr", "skipped", "no_retry", "outgrew"))
 CHUNK_BYTES = 512 * KIB
 # What tells one item's message from another's: quoted text, and words that hold a digit or a slash.
 _PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|[^\s:]*[\d/][^\s:]*""")
@@ -52,6 +53,19 @@ def without_stored(record: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in ("stored", "truncated")}
 
 
+class RunUse(WireModel):
+    """What the runs of a batch held and used, beside its `seconds`."""
+
+    # On the member's wall clock.
+    ended_at: float = Field(ge=0, le=1e11)
+    millicpus: Count
+    device_millis: Count = 0
+    cpu_seconds: float = Field(0, ge=0, le=1e12)
+    peak_memory: Count = 0
+    # The run was stopped because the machine's owner wanted it, or its device, back.
+    taken_back: bool = False
+
+
 class ResultBatch(Message):
     """The results of some items of one lease. Its body is inline, or `spilled` to an object if large."""
 
@@ -69,6 +83,8 @@ class ResultBatch(Message):
     # The cause of the first failure, in one line.
     error: str | None = None
     seconds: float = Field(ge=0)
+    # Format 1 has none.
+    use: RunUse | None = None
     body: bytes = b""
     spilled: StoredObject | None = None
     part: Part | None = None

@@ -18,13 +18,14 @@ from meshd_protocol.errors import ErrorCode, MeshdError
 
 # The commands, by the module in `commands/` that defines them.
 _COMMANDS = {
-    "jobs": "status logs jobs explain wait results fetch forget",
+    "history": "jobs items usage",
+    "jobs": "status logs explain wait results fetch forget",
     "machine": "serve pause resume devices",
     "members": "members cordon uncordon drain invite member",
     "meta": "completion schema",
     "people": "user login whoami",
     "plan": "plan",
-    "services": "endpoints forward gateway",
+    "services": "endpoints forward gateway dashboard",
     "setup": "init join install uninstall doctor",
     "shell": "shell",
     "steering": "cancel hold release update",
@@ -34,10 +35,10 @@ _COMMANDS = {
 }
 _HELP_GROUPS = {
     "Start work": "run submit retry shell plan",
-    "Follow a job": "jobs status wait logs results fetch explain",
+    "Follow a job": "jobs status items wait logs results fetch explain",
     "Call a service": "endpoints forward gateway",
     "Steer a job": "hold release update cancel forget",
-    "The fleet": "top members cordon uncordon drain invite member bus backup restore",
+    "The fleet": "top dashboard usage members cordon uncordon drain invite member bus backup restore",
     "People": "login whoami user",
     "This machine": "pause resume devices serve init join install uninstall doctor",
     "Other": "completion schema",

@@ -6,7 +6,7 @@ import resource
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from meshd.base import tuning
 from meshd.cli.options import chosen_fleet, chosen_server
@@ -38,7 +38,7 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
         yield listener, f"http://{endpoint(host, listener.getsockname()[1])}"
 
 
-def serve_until_stopped(serve: Callable[["AsyncClient"], Awaitable[None]]) -> bool:
+def serve_until_stopped(serve: Callable[["AsyncClient"], Awaitable[None]], **options: Any) -> bool:
     """Returns whether SIGTERM ended it."""
     from meshd.client.async_client import AsyncClient
 
@@ -53,13 +53,14 @@ def serve_until_stopped(serve: Callable[["AsyncClient"], Awaitable[None]]) -> bo
 
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop)
         try:
-            async with AsyncClient(chosen_server(), fleet=chosen_fleet(), notify=say) as client:
+            async with AsyncClient(chosen_server(), fleet=chosen_fleet(), **options) as client:
                 await serve(client)
         except asyncio.CancelledError:
             if not stopped.is_set():
                 raise
         return stopped.is_set()
 
+    options.setdefault("notify", say)
     # Each stream takes two descriptors, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):

@@ -33,6 +33,7 @@ from meshd_protocol.answers import (
 )
 from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 from meshd_protocol.fleet import MemberView
+from meshd_protocol.history import UsageKey, UsageTable
 from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.membership import INVITATION_PREFIX
 from meshd_protocol.models import validate
@@ -126,11 +127,18 @@ class AsyncClient:
         """The id of the caller's latest job of this name."""
         return await self._connection.find_job(name)
 
-    async def jobs(self) -> list[JobStatus]:
-        return [validate(JobStatus, row) for row in await self._rows("jobs", "id")]
+    async def jobs(self, /, **filters: Any) -> list[JobStatus]:
+        """Every job, by id. The filters are `user`, a list of `states`, and `since`, a Unix time."""
+        return [validate(JobStatus, row) for row in await self._rows("jobs", "id", **filters)]
 
-    async def members(self) -> list[MemberView]:
-        return [_member(row) for row in await self._rows("members", "name")]
+    async def members(self, max_age: float = 0) -> list[MemberView]:
+        """With `max_age`, they may be that many seconds old, which spares the leader of a large fleet."""
+        fields = {"max_age": max_age} if max_age else {}
+        return [_member(row) for row in await self._rows("members", "name", following=False, **fields)]
+
+    async def usage(self, by: UsageKey = "user", since: float = 0) -> UsageTable:
+        """What has been used since the day of a Unix time, by `user`, `member` or `day`."""
+        return validate(UsageTable, await self._connection.call("usage", {"by": by, "since": since}))
 
     async def services(self, wake: Iterable[int] = ()) -> list[Endpoints]:
         """The open services that the caller may call. Those in `wake` count as called, and start if idle."""
@@ -142,9 +150,10 @@ class AsyncClient:
         await (tunnel := Tunnel(self._connection, service.ticket or "", replica)).open()
         return tunnel
 
-    async def current_jobs(self) -> JobPage:
+    async def current_jobs(self, /, count: int = PAGE_ROWS, *, skip: int = 0, **filters: Any) -> JobPage:
         """One page of jobs, however many there are: running ones, then waiting ones, then the last to end."""
-        return validate(JobPage, await self._connection.call("jobs", {"current": PAGE_ROWS}))
+        request = {"current": count, **filters} | ({"skip": skip} if skip else {})
+        return validate(JobPage, await self._connection.call("jobs", request))
 
     async def events(self) -> list[FleetEvent]:
         """The latest events under this leader, oldest first."""
@@ -250,7 +259,7 @@ class AsyncClient:
         """Collects every page of a listing. `key` is the field that the leader orders it by."""
         rows: list[dict[str, Any]] = []
         while True:
-            request = {"after": rows[-1][key]} if rows else fields
+            request = fields | {"after": rows[-1][key]} if rows else fields
             page = await self._connection.call(verb, request, following=following)
             rows += page[verb]
             if not page["more"]:

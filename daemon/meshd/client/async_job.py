@@ -17,6 +17,7 @@ from meshd.client.results import ResultPage, read_pages
 from meshd.client.upload import Blob, upload_blob
 from meshd_protocol import answers, chunks, codec
 from meshd_protocol.errors import ErrorCode, MeshdError
+from meshd_protocol.history import ItemPage, ItemRow, Span, Timeline
 from meshd_protocol.models import validate
 from meshd_protocol.results import stored_outputs, with_text, without_stored
 from meshd_protocol.terminal import TerminalOutput
@@ -120,6 +121,31 @@ class AsyncJob:
         """One item's state, and each of its runs: where, how it was started, and how it ended."""
         return validate(answers.ItemStatus, await self._proxy.call("status", index=index))
 
+    async def items(self) -> AsyncGenerator[ItemRow, None]:
+        """Each item's state, and the time and memory that it took, in order."""
+        after: int | None = 0
+        while after is not None:
+            page = await self.item_page(after)
+            for row in page.items:
+                yield row
+            after = page.next
+
+    async def item_page(self, after: int = 0, most: int = 2000) -> ItemPage:
+        """Some of `items`, from the `next` of an earlier page."""
+        return validate(ItemPage, await self._proxy.call("items", after=after, most=most))
+
+    async def timeline(self) -> list[Span]:
+        """When and where its items have run, in a few hundred spans however many they are."""
+        return validate(Timeline, await self._proxy.call("timeline")).spans
+
+    async def file_page(self, cursor: str | None = None) -> answers.FilesPage:
+        """Some of the items that have succeeded and kept files, from the `cursor` of an earlier page."""
+        return validate(answers.FilesPage, await self._proxy.call("files", cursor=cursor))
+
+    def archive(self, name: str, chunks: int) -> AsyncGenerator[bytes, None]:
+        """An item's collected files as a tar, in pieces. Its `files` give the `object` and its `chunks`."""
+        return self._proxy.chunks(name, chunks)
+
     async def retry(self, **changes: Any) -> "AsyncJob":
         """Submits the unsuccessful items again, with `changes` to the document, as a new job.
 
@@ -189,6 +215,13 @@ class AsyncJob:
             if page.final or not (follow or page.more):
                 return
             request["cursor"] = page.cursor
+
+    async def log_page(
+        self, index: int | None = None, cursor: str | None = None, *, latest: bool = False
+    ) -> answers.LogPage:
+        """What is new since a page's `cursor`. With `latest`, the first page begins at the last result."""
+        answer = await self._proxy.call("logs", index=index, cursor=cursor, latest=latest)
+        return validate(answers.LogPage, answer)
 
     async def live_logs(self, cursor: str | None = None) -> answers.LogPage:
         """What is new since an earlier page's `cursor`, of the runs that are not in `results` so far."""

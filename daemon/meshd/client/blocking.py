@@ -23,6 +23,7 @@ from meshd.runner.objects import CALLS
 from meshd.scheduling.capacity import slots_for
 from meshd_protocol.answers import LogEntry
 from meshd_protocol.errors import invalid
+from meshd_protocol.history import ItemRow
 from meshd_protocol.results import with_text
 
 Inner = TypeVar("Inner")
@@ -88,6 +89,11 @@ class Job(_Wrapper[AsyncJob]):
     live_logs = _waiting(AsyncJob.live_logs)
     terminal = _waiting(AsyncJob.terminal)
     input_pages = _iterating(AsyncJob.input_pages)
+    item_page = _waiting(AsyncJob.item_page)
+    timeline = _waiting(AsyncJob.timeline)
+    log_page = _waiting(AsyncJob.log_page)
+    file_page = _waiting(AsyncJob.file_page)
+    archive = _iterating(AsyncJob.archive)
     forget = _waiting(AsyncJob.forget)
     append = _waiting(AsyncJob.append)
     close = _waiting(AsyncJob.close)
@@ -117,6 +123,14 @@ class Job(_Wrapper[AsyncJob]):
     ) -> Iterator[LogEntry]:
         """What the items, or one of them, have printed so far. With `follow`, until they end."""
         return chain.from_iterable(self.log_pages(index, attempt=attempt, rank=rank, follow=follow))
+
+    def items(self) -> Iterator[ItemRow]:
+        """Each item's state, and the time and memory that it took, in order."""
+        after: int | None = 0
+        while after is not None:
+            page = self.item_page(after)
+            yield from page.items
+            after = page.next
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -153,6 +167,7 @@ class Client(_Wrapper[AsyncClient]):
     services = _waiting(AsyncClient.services)
     members = _waiting(AsyncClient.members)
     current_jobs = _waiting(AsyncClient.current_jobs)
+    usage = _waiting(AsyncClient.usage)
     events = _waiting(AsyncClient.events)
     store_use = _waiting(AsyncClient.store_use)
     size_model = _waiting(AsyncClient.size_model)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from meshd.base.system_files import file_system_of
-from meshd.runner.memory import peak_of
+from meshd.runner.meters import peak_of
 
 _SET_CHILD_SUBREAPER = 36
 # Where the kernel lists children, finding them does not cost a pass over every process on the machine.

@@ -92,6 +92,25 @@ class ObjectsPlan:
 
 
 @dataclass(frozen=True)
+class ItemsPlan:
+    """Some items, and all of their runs, oldest first. The numbers are positions."""
+
+    admitted: Admitted
+    document: JobDocument
+    items: Ranges
+    traces: list[tuple[Ranges, Trace]]
+    lost_seconds: list[tuple[int, float]]
+    # The member that each is running on.
+    running: dict[int, str]
+    settled: Ranges
+    failed: Ranges
+    # Why items failed that have no batch to say so.
+    causes: list[tuple[Ranges, str]]
+    final: bool
+    next: int | None
+
+
+@dataclass(frozen=True)
 class InputsPlan:
     """The items whose inputs are asked for, all in one stored chunk, and where the next page begins."""
 
@@ -101,7 +120,7 @@ class InputsPlan:
     next: int | None
 
 
-Plan = PagePlan | RunsPlan | ObjectsPlan | InputsPlan
+Plan = PagePlan | RunsPlan | ObjectsPlan | InputsPlan | ItemsPlan
 
 
 # Operations of a campaign.

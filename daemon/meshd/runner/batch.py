@@ -24,8 +24,10 @@ _sending = _thread.allocate_lock()
 
 
 class Batch:
-    def __init__(self, channel: int, order: dict[str, Any]) -> None:
+    def __init__(self, channel: int, order: dict[str, Any], cpu_seconds: Callable[[], float]) -> None:
         self.order = order
+        self._cpu_seconds = cpu_seconds
+        self._reported_cpu = cpu_seconds()
         self.values: list[Any] = []
         # By offset: an item's error, exit code and output. An item with an error has failed.
         self.details: dict[int, dict[str, Any]] = {}
@@ -89,7 +91,7 @@ class Batch:
             if self.over:
                 return
             self.over = done
-            first, count, sent_at = self._reported, len(self.values), now()
+            first, count, sent_at, cpu = self._reported, len(self.values), now(), self._cpu_seconds()
             report = {
                 "first": first,
                 "values": self.values[first:count],
@@ -97,13 +99,15 @@ class Batch:
                     at - first: each for at, each in list(self.details.items()) if first <= at < count
                 },
                 "seconds": sent_at - self._reported_at,
+                "cpu_seconds": max(0, cpu - self._reported_cpu),
                 "kept": self.kept,
                 "interrupted": self.interrupted,
                 "retire": self.retire,
                 "peak_memory": self.peak_memory,
                 "done": done,
             }
-            self._reported, self._reported_at = count, sent_at if count > first else self._reported_at
+            if count > first:
+                self._reported, self._reported_at, self._reported_cpu = count, sent_at, cpu
             for data in messages(report, divisible=not self.order["one_report"]):
                 send(self._channel, data)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from . import programs, template
 from .channel import CHUNK_BYTES, OFFSET, STDERR, STDOUT, STREAMS, now, stamp
-from .memory import RUSAGE_UNIT
+from .meters import RUSAGE_UNIT, own_cpu
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class CommandProgram(programs.ChildProgram):
     def run(self, batch: Batch) -> None:
         self._env[b"MESHD_ATTEMPT"] = b"%d" % batch.order["attempt"]
         self._env[b"MESHD_START"] = b"%d" % batch.order["start"]
+        began, cpu = now(), own_cpu()
         for offset, (index, value) in enumerate(zip(batch.indexes(), batch.todo)):
             if self.stopping:
                 batch.retire = True
@@ -58,7 +59,9 @@ class CommandProgram(programs.ChildProgram):
             if self.stopping:
                 batch.interrupted = offset
             batch.retire = capture.left_processes or self.stopping
-            batch.finish(**details)
+            ended, used = now(), own_cpu()
+            batch.finish(**details, seconds=ended - began, cpu_seconds=used - cpu)
+            began, cpu = ended, used
             if batch.retire:
                 break
 

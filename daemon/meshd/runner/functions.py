@@ -15,7 +15,7 @@ from . import objects
 from .channel import EXTRA_ITEMS, GROWTH, OFFSET, UNKNOWN, stamp
 from .code_copies import SourceTracker
 from .contents import Contents
-from .memory import own_peak
+from .meters import own_peak
 from .new_files import NewFiles
 from .objects import IMMUTABLE
 from .packing import INLINE_BLOB_BYTES, Detailed, exact_snapshot, snapshot

@@ -94,7 +94,7 @@ def serve(socket: int, shared_descriptor: int) -> None:
                     program.contents = contents
                     program.prepare(_with_modules(launch, contents))
                 cursor[channel.OFFSET] = channel.IDLE
-                _run(program, Batch(socket, order), watchdog)
+                _run(program, Batch(socket, order, program.cpu_seconds), watchdog)
             except CannotStartError as error:
                 send(socket, channel.frame({"refused": error.kind, "why": error.why}))
                 return

@@ -148,6 +148,7 @@ def _part(report: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
         "values": report["values"][start:stop],
         "details": {at - start: each for at, each in report["details"].items() if start <= at < stop},
         "seconds": report["seconds"] * (stop - start) / count,
+        "cpu_seconds": report["cpu_seconds"] * (stop - start) / count,
         "done": report["done"] and stop == count,
     }
 

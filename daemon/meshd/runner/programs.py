@@ -7,7 +7,7 @@ import os
 import signal
 from contextlib import suppress
 
-from .memory import own_peak
+from .meters import own_cpu, own_peak
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,6 +61,10 @@ class Program:
     def peak_memory(self) -> int | None:
         """The peak memory of the process that serves all of its items."""
         return own_peak()
+
+    def cpu_seconds(self) -> float:
+        """All that it has used so far."""
+        return own_cpu()
 
     def reap_orphans(self) -> None:
         """Reaps dead children once they pile up. A few may be ones that the program has yet to wait for."""

@@ -6,7 +6,7 @@ import os
 import select
 
 from .channel import CHUNK_BYTES, OFFSET, emit, stamp
-from .memory import peak_of
+from .meters import cpu_of, peak_of
 from .new_files import NewFiles
 from .programs import CannotStartError, ChildProgram, describe_exit, encoded, executable, exit_code, spawn
 from .template import as_text
@@ -45,6 +45,9 @@ class ResidentProgram(ChildProgram):
 
     def peak_memory(self) -> int | None:
         return peak_of(self.pid)
+
+    def cpu_seconds(self) -> float:
+        return super().cpu_seconds() + cpu_of(self.pid)
 
     def run(self, batch: Batch) -> None:
         self.reap_orphans()

@@ -11,7 +11,7 @@ MANUAL = (Path(__file__).parents[3] / "docs/python.md").read_text()
 CLIENT = {"local", "close", "submit", "map", "job", "jobs", "members", "cordon", "uncordon", "drain"}
 CLIENT |= {"current_jobs", "events", "store_use", "size_model", "put", "find_job", "services"}
 CLIENT |= {"whoami", "token", "users", "add_user", "set_user", "remove_user"}
-CLIENT |= {"invite", "revoke_member", "forget_member"}
+CLIENT |= {"invite", "revoke_member", "forget_member", "usage"}
 BLOCKING = CLIENT | {"executor", "joblib_backend"}
 JOB = {"reason", "status", "wait", "cancel", "forget", "explain", "item", "retry", "endpoints", "logs"}
 JOB |= {
@@ -27,6 +27,7 @@ JOB |= {
     "service",
 }
 JOB |= {"hold", "release", "update", "terminal", "input_pages", "live_logs"}
+JOB |= {"items", "item_page", "timeline", "log_page", "file_page", "archive"}
 
 
 @pytest.mark.parametrize(

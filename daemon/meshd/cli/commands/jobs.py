@@ -5,7 +5,7 @@ import sys
 import click
 
 from meshd.cli import options
-from meshd.cli.render.jobs import outcome_line, print_item, print_job, print_jobs
+from meshd.cli.render.jobs import outcome_line, print_item, print_job
 from meshd.cli.render.progress import ProgressBar, counted
 from meshd.cli.terminal import ExitCode, print_json, printable, say
 from meshd_protocol.errors import invalid
@@ -61,19 +61,6 @@ def logs(
         say(f"{subject} has no output to show")
     elif index is not None and attempt is None and first.attempt > 1:
         printer.say(f"--attempt {first.attempt - 1} shows the attempt before")
-
-
-@click.command()
-@options.json_option
-@options.fleet_options
-def jobs(as_json: bool) -> None:
-    """List the jobs that the fleet remembers."""
-    with options.connect() as client:
-        every = client.jobs()
-    if as_json:
-        print_json([each.model_dump() for each in every])
-    else:
-        print_jobs(every)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The commands that lead to services: their addresses, a forwarded port, and the gateway."""
+"""The commands that give an address: a service's own, a forwarded port, the gateway and the dashboard."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from meshd.client.async_client import AsyncClient
     from meshd.client.blocking import Job
 
+_DASHBOARD_PORT = 8650
 _GATEWAY_PORT = 8484
 _KEY_VARIABLE = "MESHD_GATEWAY_KEY"
 _BAR_SECONDS = 0.5
@@ -116,3 +117,29 @@ def gateway(listen: tuple[str, int] | None) -> None:
             await serve_gateway(client, listener, key, lambda: print(lines, flush=True))
 
     serve_until_stopped(serve)
+
+
+@click.command()
+@options.listen_option(f"Default: {LOOPBACK}:{_DASHBOARD_PORT}, or a free port if that is taken.")
+@options.fleet_options
+def dashboard(listen: tuple[str, int] | None) -> None:
+    """Show the fleet in a browser, as you may see it.
+
+    It prints its URL, with a token: MESHD_DASHBOARD_TOKEN, or else one that it makes.
+    """
+    from urllib.parse import quote
+
+    from meshd.base.network import bind_error
+    from meshd.client.connection import Patience
+    from meshd.web.dashboard.server import serve_dashboard
+
+    token = os.environ.get("MESHD_DASHBOARD_TOKEN", "").strip() or secrets.token_hex(24)
+    host, port = listen or (LOOPBACK, 0 if bind_error(LOOPBACK, _DASHBOARD_PORT) else _DASHBOARD_PORT)
+
+    async def serve(client: "AsyncClient") -> None:
+        with listening(host, port) as (listener, url):
+            line = f"{url}/?token={quote(token, safe='')}"
+            await serve_dashboard(client, listener, host, token, lambda: print(line, flush=True))
+
+    # The page says when the fleet is out of reach, and why a job waits.
+    serve_until_stopped(serve, patience=Patience(request=1, following=1), notify=lambda _: None)

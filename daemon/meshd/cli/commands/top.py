@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from meshd.cli.options import connect, fleet_options
-from meshd.cli.render.progress import RateEstimator
 from meshd.cli.terminal import unwind_on_signals
+from meshd.client.rates import RateEstimator
 from meshd_protocol.errors import ErrorCode, MeshdError
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from meshd.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from meshd_protocol.answers import ItemRun, ItemStatus, JobStatus
+    from meshd_protocol.history import JobUse
 
 _MAX_INPUT_CHARS = 1000
 
@@ -24,13 +25,13 @@ def outcome_line(status: "JobStatus", *, suggest_follow: bool = False) -> str:
 
 
 def print_jobs(every: list["JobStatus"]) -> None:
-    heading = ("JOB", "STATE", "SUCCEEDED", "FAILED", "RUNNING", "USER", "SUBMITTED", "NAME")
+    heading = ("JOB", "STATE", "SUCCEEDED", "FAILED", "RUNNING", "USER", "SUBMITTED", "ELAPSED", "NAME")
     rows: list[tuple[object, ...]] = [heading]
     for job in every:
         counts = (None if job.service else f"{job.succeeded}/{job.total}", job.failed, job.running)
-        submitted = _local_time(job.submitted_at)
+        times = _local_time(job.submitted_at), format_duration(job.seconds)
         rows.append(
-            (job.id, "held" if job.held else job.state, *counts, job.user, submitted, job.name or job.program)
+            (job.id, "held" if job.held else job.state, *counts, job.user, *times, job.name or job.program)
         )
     print_table(rows)
 
@@ -58,8 +59,22 @@ def print_job(now: "JobStatus") -> None:
         "elapsed": format_duration(now.seconds),
         "replicas" if now.service else "items": counts,
         "by member": ", ".join(f"{name} {count:,}" for name, count in sorted(now.by_member.items())) or None,
+        **(_use_rows(now.use) if now.use else {}),
     }
     print_table(row for row in rows.items() if row[1] is not None)
+
+
+def _use_rows(use: "JobUse") -> dict[str, str | None]:
+    from meshd_protocol.units import format_size
+
+    memory = f"memory {format_size(use.memory)}" if use.memory else "no memory"
+    mean = format_duration(use.seconds / use.runs)
+    busy = f"cpus {use.cpu_seconds / use.seconds:.2f}, " if use.seconds else ""
+    return {
+        "claimed": f"cpus {use.cpus:g}, {memory}, for each item",
+        "used": f"{busy}peak memory {format_size(use.peak_memory)}, {mean} a run",
+        "advice": use.advice,
+    }
 
 
 def print_item(item: "ItemStatus") -> None:
@@ -91,6 +106,7 @@ def _run_rows(run: "ItemRun") -> list[tuple[str, object]]:
         ("devices", ", ".join(run.devices) or None),
         ("peak memory", size(run.peak_memory)),
         ("time", None if run.seconds is None else format_duration(run.seconds)),
+        ("cpu time", None if run.cpu_seconds is None else format_duration(run.cpu_seconds)),
         ("ending", f"{run.ending}: {run.error}" if run.error else run.ending),
     ]
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from meshd.cli.render.failures import FailureSummary
 from meshd.cli.render.outputs import NAMED_FAILURES, ResultPrinter, RunText
 from meshd.cli.render.progress import ProgressBar
 from meshd.client.blocking import Job
+from meshd.client.failures import FailureSummary
 from meshd.client.results import BatchSlice, ResultPage
 from meshd_protocol.answers import LogEntry
 from meshd_protocol.job import JobDocument

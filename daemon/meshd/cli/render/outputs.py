@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from meshd.cli.render.failures import FailureSummary, cause_of
 from meshd.cli.render.progress import ProgressBar
 from meshd.cli.terminal import write_all
 from meshd.client.blocking import Job
+from meshd.client.failures import FailureSummary, cause_of
 from meshd.client.results import BatchSlice, ResultPage
 from meshd.runner.template import as_text
 from meshd_protocol import codec

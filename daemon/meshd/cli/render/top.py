@@ -8,8 +8,9 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from meshd.cli.render import members as text
-from meshd.cli.render.progress import format_count, format_duration, format_rate, seconds_left
+from meshd.cli.render.progress import format_count, format_duration, format_rate
 from meshd.cli.terminal import printable, width_of
+from meshd.client.rates import seconds_left
 from meshd_protocol.answers import FleetEvent, JobPage, JobStatus, StoreUse
 from meshd_protocol.codec import to_json
 from meshd_protocol.fleet import MemberView
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _Row = tuple[str, Sequence[object]]
 
 _BAR_WIDTH = 10
+_MAX_ENDED = 3
 _GAP = "  "
 _MAX_CELL_WIDTH, _MIN_LAST_WIDTH = 26, 16
 
@@ -41,6 +43,7 @@ _MEMBERS = (
     _Column("MEMORY", 5, numeric=True),
     _Column("DEVICES", 3, numeric=True),
     _Column("LOAD", 6, numeric=True),
+    _Column("USERS", 2),
     _Column("OWNER"),
 )
 _JOBS = (
@@ -51,6 +54,7 @@ _JOBS = (
     _Column("FAILED", 4, numeric=True),
     _Column("RUNNING", 5, numeric=True),
     _Column("RATE", 3, numeric=True),
+    _Column("ELAPSED", 6, numeric=True),
     _Column("LEFT", 2, numeric=True),
     _Column("USER", 7),
     _Column("NAME"),
@@ -76,11 +80,12 @@ class TopSample:
 
 
 def frame(sample: TopSample, width: int | None = None, height: int | None = None) -> list[Line]:
-    """The lines of one screen. With no size, nothing is left out."""
+    """The lines of one screen. With no size, only the jobs that ended earlier are left out."""
     members = sorted(sample.members, key=_attention_order) if height else sample.members
-    jobs, events = sample.jobs.jobs, sample.events[::-1]
+    ended = [job for job in sample.jobs.jobs if job.state.final][:_MAX_ENDED]
+    jobs, events = [*(job for job in sample.jobs.jobs if not job.state.final), *ended], sample.events[::-1]
     head = [Line(_truncate(printable(line), width), "bold") for line in _summary(sample)]
-    all_jobs = sample.jobs.open + sample.jobs.finished
+    all_jobs = sample.jobs.open + len(ended)
     wanted = [len(members), min(all_jobs, len(jobs) + 1), len(events)]
     # Each table also takes a blank line and a heading.
     for_members, for_jobs, for_events = _share_rows(height - len(head) - 6, wanted) if height else wanted
@@ -161,7 +166,7 @@ def _attention_order(member: MemberView) -> tuple[bool, bool, bool, float]:
 
 def _member_row(member: MemberView) -> _Row:
     if not member.up:
-        return "red", (member.name, text.member_state(member), *[None] * 6)
+        return "red", (member.name, text.member_state(member), *[None] * 7)
     faults = text.faults(member)
     owner = member.unavailable or (f"busy: {member.busy}" if member.busy else "idle")
     held = Counter(device.unavailable for device in member.devices if device.unavailable)
@@ -178,6 +183,7 @@ def _member_row(member: MemberView) -> _Row:
         text.percent(used),
         text.device_claims(member),
         text.percent(sum(loads) / len(loads) if loads else None),
+        ",".join(dict.fromkeys(each.user for each in member.holders if each.user)) or None,
         "; ".join(notes),
     )
 
@@ -195,6 +201,7 @@ def _job_row(job: JobStatus, rates: dict[int, float]) -> _Row:
         format_count(job.failed),
         f"{job.running:,}/{job.total:,}" if job.service else f"{job.running:,}",
         None if rate is None else format_rate(rate),
+        format_duration(job.seconds),
         None if left is None else format_duration(left),
         job.user,
         "; ".join(filter(None, (job.name or job.program, job.reason))),

@@ -236,7 +236,11 @@ class MemberHandler:
                 if lease.since < self._state.now - _LONG_RUN_SECONDS:
                     long_running[job.id] = long_running.get(job.id, NOTHING) | items
         start = member.record.incarnation.label
-        return Lost(member=member.name, running=running, long_running=long_running, start=start)
+        runs = (self._state.leases.unreported(slot, member.heard_at) for slot in member.slots.values())
+        unreported = [run for run in runs if run]
+        return Lost(
+            member=member.name, running=running, long_running=long_running, start=start, unreported=unreported
+        )
 
     def _expire(self, lease: Lease) -> None:
         if lease.state is LeaseState.EXPIRING:

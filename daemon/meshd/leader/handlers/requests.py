@@ -6,17 +6,25 @@ from functools import partial
 from typing import Any
 
 from meshd.leader.events import Answer, Asked, BeginUpload, ObjectsPlan, Reply, Submit
-from meshd.leader.handlers import membership, pipelines
+from meshd.leader.handlers import history, membership, pipelines
 from meshd.leader.handlers.access import check_caller, check_request
 from meshd.leader.handlers.admission import Admission
 from meshd.leader.handlers.appends import AppendHandler
 from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.jobs import JobHandler
+from meshd.leader.handlers.listing import Listing
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.people import PeopleHandler
 from meshd.leader.handlers.procedures import Procedure, Procedures, catch_up_with_submissions
-from meshd.leader.handlers.results import plan_inputs, plan_page, plan_record, plan_runs, undelivered
+from meshd.leader.handlers.results import (
+    not_rejected,
+    plan_inputs,
+    plan_page,
+    plan_record,
+    plan_runs,
+    undelivered,
+)
 from meshd.leader.handlers.services import ServiceDirectory
 from meshd.leader.handlers.sizing import ModelSizer
 from meshd.leader.handlers.status import StatusReader, describe
@@ -50,6 +58,7 @@ class RequestHandler:
         # By job and ticket.
         self._parked: dict[int, dict[int, api.JobRequest]] = {}
         self._steering = SteeringHandler(self._state, self._jobs)
+        self._listing = Listing(self._state, self._reader)
         self._due: dict[int, api.Request] = {}
         # By ticket, the caller of each request that is parked or due.
         self._callers: dict[int, str | None] = {}
@@ -253,14 +262,21 @@ class RequestHandler:
                 return self._answer_about(self._state.ledger.known_job(request.job), request, caller)
             case api.MemberRequest():
                 return describe(self._state.members[request.member]).model_dump()
+            case _:
+                return self._answer_about_fleet(request, caller)
+
+    def _answer_about_fleet(self, request: api.Request, caller: str | None) -> Answer:
+        match request:
             case api.AttendRequest():
                 return self._jobs.attended(request.jobs).model_dump()
             case api.FindRequest():
                 return self._reader.find(request, caller)
             case api.MembersRequest():
-                return self._reader.members(request, caller).model_dump()
+                return self._listing.members(request, caller)
             case api.JobsRequest():
-                return self._reader.jobs(request, caller).model_dump()
+                return self._listing.jobs(request, caller)
+            case api.UsageRequest():
+                return history.usage(self._state, request).model_dump()
             case api.ServicesRequest():
                 return self._services.page(request, caller).model_dump()
             case api.EventsRequest():
@@ -281,29 +297,39 @@ class RequestHandler:
                 | api.LogsRequest()
                 | api.FilesRequest()
                 | api.InputsRequest()
+                | api.ItemsRequest()
                 | api.StatusRequest(index=int())
             ) if record.emptied:
                 why = f"the results of job {request.job} were deleted, as a map's are once it has been read"
                 raise MeshdError(ErrorCode.RESULTS_LOST, why)
+            case api.ExplainRequest():
+                return self._reader.explain(record).model_dump()
+            case api.TimelineRequest():
+                return history.timeline(self._state, record).model_dump()
+            case api.CodeRequest():
+                return pipelines.code_of(self._state.ledger, record, caller).model_dump()
+            case api.EndpointsRequest():
+                return self._services.describe(record, caller).model_dump()
+        return self._plan(record, request) or self._reader.status_for(caller, record)
+
+    def _plan(self, record: JobRecord, request: api.JobRequest) -> Answer | None:
+        """Plans an answer that needs the store."""
+        match request:
             case api.ResultsRequest():
                 return plan_page(record, request, self._reader.status(record))
             case api.RecordRequest():
                 return plan_record(record, request.index, self._reader.status(record))
             case api.LogsRequest() | api.StatusRequest(index=int()):
                 return plan_runs(self._state.jobs, record, request.index)
-            case api.ExplainRequest():
-                return self._reader.explain(record).model_dump()
             case api.FilesRequest():
                 page = api.ResultsRequest(job=request.job, cursor=request.cursor)
                 return plan_page(record, page, self._reader.status(record))
             case api.InputsRequest():
                 return plan_inputs(record, request)
+            case api.ItemsRequest():
+                return history.plan_items(self._state, not_rejected(record), request)
             case api.TerminalRequest():
                 return plan_runs(self._state.jobs, record, None)
-            case api.CodeRequest():
-                return pipelines.code_of(self._state.ledger, record, caller).model_dump()
             case api.DownloadRequest() | api.CheckpointsRequest():
                 return ObjectsPlan(record.tokens)
-            case api.EndpointsRequest():
-                return self._services.describe(record, caller).model_dump()
-        return self._reader.status_for(caller, record)
+        return None

@@ -103,7 +103,7 @@ def _made_up_batch(record: JobRecord, items: Ranges, error: str, member: str, at
 
 
 def plan_inputs(record: JobRecord, request: InputsRequest) -> InputsPlan:
-    document, bounds = _not_rejected(record).document, record.admitted.chunks
+    document, bounds = not_rejected(record).document, record.admitted.chunks
     if document.open:
         raise invalid(f"job {request.job} is open; read its inputs from its records")
     left = Ranges.span(min(request.after, record.total), record.total)
@@ -123,7 +123,7 @@ def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:
     leases = [lease for lease in every if item is None or item.position in lease.items]
     return RunsPlan(
         admitted=record.admitted,
-        document=_not_rejected(record).document,
+        document=not_rejected(record).document,
         total=record.total,
         item=item,
         appended=next((each for each in record.chunks if each.start <= item.position < each.stop), None)
@@ -138,7 +138,7 @@ def plan_runs(jobs: JobTable, record: JobRecord, index: int | None) -> RunsPlan:
 
 
 def position_of(record: JobRecord, index: int) -> int:
-    indexes, total = _not_rejected(record).document.indexes, record.total
+    indexes, total = not_rejected(record).document.indexes, record.total
 
     def index_at(position: int) -> int:
         return next(indexes.of(Ranges.span(position, position + 1)))
@@ -150,7 +150,7 @@ def position_of(record: JobRecord, index: int) -> int:
     return position
 
 
-def _not_rejected(record: JobRecord) -> JobRecord:
+def not_rejected(record: JobRecord) -> JobRecord:
     if record.admitted.rejected:
         raise invalid(f"job {record.admitted.job} was rejected, so nothing ran: {record.admitted.rejected}")
     return record

@@ -1,30 +1,27 @@
 """Describes jobs and members in the words of the API, and announces each job's changes."""
 
-from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
-from heapq import nsmallest
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, get_args
 
 from meshd.leader.events import Announce
-from meshd.leader.handlers.access import public_event, public_member, public_status
+from meshd.leader.handlers.access import public_event, public_status
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.scheduler.picks import picks_for
 from meshd.leader.state.entities import Member, OpenJob, Slot
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.registry import Workloads
-from meshd.scheduling.score import natural
 from meshd.scheduling.shares import Holdings
 from meshd_protocol import answers
-from meshd_protocol.api import FindRequest, JobsRequest, MembersRequest
+from meshd_protocol.api import FindRequest
 from meshd_protocol.errors import ErrorCode, MeshdError
-from meshd_protocol.fleet import MemberView
+from meshd_protocol.fleet import Holder, MemberView
+from meshd_protocol.history import JobUse, claim_advice
 from meshd_protocol.job import JobState
-from meshd_protocol.limits import PAGE_ROWS
 from meshd_protocol.messages import Doing, Transfer
 from meshd_protocol.ranges import Ranges
-from meshd_protocol.resources import WHOLE
+from meshd_protocol.resources import WHOLE, Claim
 
 PROGRESS_SECONDS = 1.0
 # With more jobs than this making progress, each is heard from less often.
@@ -97,6 +94,7 @@ class StatusReader:
             "service": bool(document and document.service),
             "open": record.takes_items,
             "seconds": until - record.admitted_clock,
+            "use": _use(record) if record.used[0] else None,
         }
 
     def find(self, request: FindRequest, caller: str | None) -> dict[str, Any]:
@@ -118,28 +116,6 @@ class StatusReader:
             picks=picks_for(self._state, record.document, refusals) if record.admitted.spec else [],
             candidates=self._workloads[job].candidates() if job else [],
         )
-
-    def jobs(self, request: JobsRequest, caller: str | None) -> answers.JobPage:
-        ledger, jobs = self._state.ledger, self._state.jobs.values()
-        if rows := request.current:
-            running = (job.id for job in jobs if job.leases)
-            waiting = (job.id for job in jobs if not job.leases)
-            ids = list(islice(chain(running, waiting, reversed(ledger.finished.entries)), rows + 1))
-        else:
-            rows, start = PAGE_ROWS, bisect_right(ledger.ids, request.after)
-            ids = ledger.ids[start : start + rows + 1]
-        records = filter(None, map(ledger.job, ids[:rows]))
-        page = [answers.JobStatus(**self.status_for(caller, record)) for record in records]
-        finished = len(ledger.ids) - len(ledger.open)
-        return answers.JobPage(jobs=page, more=len(ids) > rows, open=len(ledger.open), finished=finished)
-
-    def members(self, request: MembersRequest, caller: str | None) -> answers.MemberPage:
-        members, after = self._state.members, natural(request.after)
-        names = nsmallest(PAGE_ROWS + 1, (name for name in members if natural(name) > after), key=natural)
-        page = [describe(members[name]) for name in names[:PAGE_ROWS]]
-        if not self._state.people.is_admin(caller):
-            page = list(map(public_member, page))
-        return answers.MemberPage(members=page, more=len(names) > PAGE_ROWS)
 
     def events(self, caller: str | None) -> answers.FleetEvents:
         events = []
@@ -257,7 +233,38 @@ def describe(member: Member) -> MemberView:
     """A member as `meshd members` shows it. Its slots are unknown until its leases have been adopted."""
     known = member.reconciled is not None or not member.record.up
     slots = len(member.slots) + len(member.orphans) if known else None
-    return member.view_with_claims().model_copy(update={"slots": slots})
+    by_job: dict[OpenJob, list[Claim]] = {}
+    for slot in member.slots.values():
+        by_job.setdefault(slot.job, []).append(slot.claim)
+    holders = [
+        Holder.model_construct(
+            job=job.id,
+            user=job.record.user,
+            cpus=sum(claim.millicpus for claim in claims) / 1000,
+            devices=sorted({each.key for claim in claims for each in claim.devices}),
+        )
+        for job, claims in by_job.items()
+    ]
+    return member.view_with_claims().model_copy(update={"slots": slots, "holders": holders})
+
+
+def _use(record: JobRecord) -> dict[str, Any]:
+    (runs, seconds, cpu_seconds, peak), document = record.used, record.document
+    needs = document.slot_needs
+    use = JobUse(
+        cpus=needs.millicpus / 1000,
+        memory=needs.memory or None,
+        runs=runs,
+        seconds=seconds,
+        cpu_seconds=cpu_seconds,
+        peak_memory=peak,
+    )
+    advice = (
+        None
+        if document.service or document.terminal
+        else claim_advice(use, has_devices=bool(needs.device_count))
+    )
+    return vars(use) | {"advice": advice}
 
 
 def _unsaved_checkpoint(record: JobRecord, position: int, why: str) -> str:

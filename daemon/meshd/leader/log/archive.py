@@ -38,6 +38,8 @@ class ArchivedJob(NamedTuple):
     sizes: dict[str, int] | None = None
     # Empty if it has none. Format 1 does not say.
     name: str | None = None
+    # For the filters of `jobs`: its user or "", when it ended, and its size. Format 1 does not say.
+    facts: tuple[str, float, int] | None = None
 
 
 class PartContent(WireModel):
@@ -78,11 +80,15 @@ class Archive(Mapping[int, JobRecord]):
             owner=record.owner,
             sizes=record.sizes or None,
             name=(record.document.name or "") if admitted.spec else "",
+            facts=_facts(record),
         )
         if entry.job not in self._part_of and (not self._parts or len(self._parts[-1].jobs) >= _PART_JOBS):
             self._parts.append(_Part())
         self._enter(entry, self._part_of.get(entry.job) or self._parts[-1]).stored = None
         self._unpacked[entry.job] = record
+
+    def facts(self, entry: ArchivedJob) -> tuple[str, float, int]:
+        return entry.facts or _facts(self[entry.job])
 
     def restore(self, entries: Iterable[ArchivedJob], stored: SnapshotPart | None) -> None:
         self._parts.append(part := _Part(stored=stored))
@@ -141,3 +147,7 @@ class Archive(Mapping[int, JobRecord]):
             else:
                 merged.append(part)
         self._parts = merged
+
+
+def _facts(record: JobRecord) -> tuple[str, float, int]:
+    return record.user or "", record.wall_time(record.ended_clock or 0), 0 if record.emptied else record.size

@@ -20,7 +20,7 @@ _EXITS_A_REPLICA = 3
 _MAX_EXIT_BYTES = 64 * MIB
 
 
-def _stored_as(schema: CoreSchema, load: Callable[[Any], Any], dump: Callable[[Any], Any]) -> CoreSchema:
+def stored_as(schema: CoreSchema, load: Callable[[Any], Any], dump: Callable[[Any], Any]) -> CoreSchema:
     dumping = core_schema.plain_serializer_function_ser_schema(dump)
     return core_schema.no_info_after_validator_function(load, schema, serialization=dumping)
 
@@ -33,7 +33,7 @@ class ResultIndex:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> CoreSchema:
-        return _stored_as(core_schema.bytes_schema(), cls, cls._stored)
+        return stored_as(core_schema.bytes_schema(), cls, cls._stored)
 
     def _stored(self) -> bytes:
         return bytes(self._rows)
@@ -118,7 +118,7 @@ class RunHistory:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _source: Any, handler: Any) -> CoreSchema:
-        return _stored_as(handler.generate_schema(tuple[bytes, int, list[str]]), cls, cls._stored)
+        return stored_as(handler.generate_schema(tuple[bytes, int, list[str]]), cls, cls._stored)
 
     def _stored(self) -> tuple[bytes, int, list[str]]:
         return bytes(self._rows), self._longest, list(self._members)
@@ -138,6 +138,13 @@ class RunHistory:
         names = list(self._members)
         rows = (row[2:] for row in _TRACE_ROW.iter_unpack(near) if item < row[1])
         return sorted(Trace(seq, TraceKind(kind), attempt, names[at]) for seq, kind, attempt, at in rows)
+
+    def over(self, items: Ranges) -> Iterator[tuple[Ranges, Trace]]:
+        first, stop = self._after(items.first - self._longest), self._after(items.bounds[-1] - 1)
+        near, names = self._rows[first * _TRACE_ROW.size : stop * _TRACE_ROW.size], list(self._members)
+        for start, end, seq, kind, attempt, at in _TRACE_ROW.iter_unpack(near):
+            if common := items & Ranges.span(start, end):
+                yield common, Trace(seq, TraceKind(kind), attempt, names[at])
 
     def within(self, items: Ranges) -> "RunHistory":
         cut = ((items & Ranges((start, stop)), rest) for start, stop, *rest in self._all())

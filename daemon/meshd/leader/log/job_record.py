@@ -13,6 +13,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from meshd.leader.log.indexes import LoggedBatch, ResultIndex, RunHistory, Trace, TraceKind, exits_to_trim
+from meshd.leader.log.timeline import RunTimeline
 from meshd_protocol.chunks import AppendedChunk
 from meshd_protocol.job import JobDocument, JobState, unpacked_job
 from meshd_protocol.journal import (
@@ -200,6 +201,11 @@ class JobRecord(BaseModel):
     size: int = 0
 
     history: RunHistory = Field(default_factory=RunHistory)
+    timeline: RunTimeline = Field(default_factory=RunTimeline)
+    # Of the runs that ended by themselves: their number, seconds, CPU seconds and peak memory.
+    used: tuple[int, float, float, int] = (0, 0, 0, 0)
+    # By lease, the item and the seconds of each run that was lost with its member.
+    lost_runs: dict[str, tuple[int, float]] = Field(default_factory=dict)
     exit_log: list[LoggedBatch] = Field(default_factory=list)
     # The results sequences between which its own batches lie.
     first_seq: int = 0
@@ -309,6 +315,10 @@ class JobRecord(BaseModel):
     def credits(self) -> dict[str, int]:
         """By member, every success, whether it was this job's or inherited."""
         return dict(Counter(self.by_member) + Counter(self.inherited) if self.inherited else self.by_member)
+
+    def wall_time(self, clock: float) -> float:
+        """The Unix time of a moment on the fleet's clock. It is early by any time that nobody led."""
+        return self.admitted.submitted_at + clock - self.admitted_clock
 
     def next_attempt(self, item: int) -> int:
         if self.document.service:

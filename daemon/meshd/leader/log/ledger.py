@@ -1,5 +1,6 @@
 """The durable state. A live leader and a replay both build it with `apply` and `fold`, in one order."""
 
+import zlib
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,9 @@ from meshd.config.fleet import Quotas
 from meshd.leader.log.archive import Archive, ArchivedJob
 from meshd.leader.log.job_record import Folded, JobRecord, PastRun
 from meshd.leader.log.member_logins import changed_logins
+from meshd.leader.log.metering import meter_batch, meter_loss
 from meshd.leader.log.stored_bytes import StoredBytes
+from meshd.leader.log.usage import UsageBook
 from meshd_protocol import codec, journal
 from meshd_protocol.errors import ErrorCode, MeshdError
 from meshd_protocol.job import JobState
@@ -24,6 +27,7 @@ from meshd_protocol.ranges import NOTHING
 from meshd_protocol.results import ResultBatch
 
 _MAX_ALIASES = 1000
+_REMEMBERED_BATCHES = 4
 
 
 class MemberRecord(BaseModel):
@@ -34,6 +38,8 @@ class MemberRecord(BaseModel):
     marks: dict[str, journal.Marked] = Field(default_factory=dict)
     # Set while its leases are known only from here: it led, and no later leader has heard from it.
     hosting: list[Holding] | None = None
+    # Checksums of its latest batches. One whose acknowledgement was lost is stored again soon after.
+    metered: list[int] = Field(default_factory=list)
 
 
 class Snapshot(BaseModel):
@@ -52,6 +58,7 @@ class Snapshot(BaseModel):
     people: list[Person] = []
     usage: dict[str, float] = {}
     member_logins: MemberLogins = MemberLogins()
+    usage_book: list[tuple[int, int, str, bytes]] = []
 
 
 class Ledger:
@@ -78,6 +85,7 @@ class Ledger:
         self.admins: list[str] = []
         self.member_logins = MemberLogins()
         self.usage: dict[str, float] = {}
+        self.usage_book = UsageBook()
         self.stored = StoredBytes()
         # By open job, the job whose files it takes.
         self._following: dict[int, int] = {}
@@ -91,6 +99,7 @@ class Ledger:
         self.members = {member.incarnation.name: member for member in snapshot.members}
         self.last_freed.extend(snapshot.last_freed)
         self.usage, self.member_logins = snapshot.usage, snapshot.member_logins
+        self.usage_book = UsageBook(snapshot.usage_book)
         self._put_people(snapshot.people)
         for packed in snapshot.jobs:
             job = codec.decode(JobRecord, packed)
@@ -125,6 +134,7 @@ class Ledger:
             people=list(self.people.values()),
             usage=self.usage,
             member_logins=self.member_logins,
+            usage_book=self.usage_book.stored(),
         )
         return codec.pack(snapshot.model_dump(exclude_defaults=True))
 
@@ -195,7 +205,19 @@ class Ledger:
             return None
         folded = self._changing(batch.job).fold(seq, batch)
         self._resize(job)
+        if batch.use and (batch.items or batch.stopped) and not self._is_repeat(batch, batch.use.ended_at):
+            meter_batch(job, batch, batch.use, self.usage_book)
         return folded
+
+    def _is_repeat(self, batch: ResultBatch, ended_at: float) -> bool:
+        if not (member := self.members.get(batch.member)):
+            return False
+        checksum = zlib.crc32(f"{batch.lease} {(batch.items or batch.stopped).first} {ended_at}".encode())
+        if checksum in member.metered:
+            return True
+        member.metered.append(checksum)
+        del member.metered[:-_REMEMBERED_BATCHES]
+        return False
 
     def apply(self, record: Record) -> None:
         self.clock = record.clock
@@ -425,6 +447,8 @@ class Ledger:
                     job, long = self._changing(job_id), change.long_running.get(job_id, NOTHING)
                     job.note_loss(loss(doubtful=False), items - long, results_seq)
                     job.note_loss(loss(doubtful=True), items & long, results_seq)
+                for run in change.unreported:
+                    meter_loss(self._changing(run.job), change.member, run, self.clock, self.usage_book)
             case journal.Hosting(leases=list(changed)):
                 leases = {each.id: each for each in (*(member.hosting or ()), *changed)}
                 for ended in change.ended:

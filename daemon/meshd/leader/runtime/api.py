@@ -8,7 +8,7 @@ from typing import Any
 from meshd.bus.driver import Scope
 from meshd.bus.link import BusMessage
 from meshd.bus.stream import MESSAGE_ID, REQUEST_ID
-from meshd.leader.events import Delivered, InputsPlan, ObjectsPlan, PagePlan, RunsPlan, Submit
+from meshd.leader.events import Delivered, InputsPlan, ItemsPlan, ObjectsPlan, PagePlan, RunsPlan, Submit
 from meshd.leader.runtime.inspection import Inspector
 from meshd.leader.runtime.results import Pager, ResultCache
 from meshd.leader.runtime.uploads import Uploads
@@ -107,6 +107,8 @@ class ApiServer:
                 return (await self._pager.files(page)).model_dump()
             case _, InputsPlan() as inputs:
                 return (await self._inspector.inputs(inputs, form)).model_dump()
+            case _, ItemsPlan() as items:
+                return await self._inspector.items(items)
             case api.TerminalRequest() as terminal, RunsPlan() as runs:
                 return (await self._inspector.terminal(runs, terminal)).model_dump()
             case api.LogsRequest() as logs, RunsPlan() as runs:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshd.base.clock import now
-from meshd.leader.events import InputsPlan, ItemPlan, RunsPlan
+from meshd.leader.events import InputsPlan, ItemPlan, ItemsPlan, RunsPlan
 from meshd.leader.log.indexes import Trace, TraceKind
+from meshd.leader.runtime.items import item_page
 from meshd.leader.runtime.results import ResultCache
 from meshd.leader.runtime.transcript import Cursor, Transcript, clipped, cursor_of, offset_of
 from meshd.runner import template
@@ -99,6 +100,24 @@ class Inspector:
         left_out = plan.items.slice(len(rows), len(rows) + 1)
         return InputsPage(items=rows, next=left_out.first if left_out else plan.next)
 
+    async def items(self, plan: ItemsPlan) -> dict[str, Any]:
+        admitted, document = plan.admitted, plan.document
+
+        async def read(seq: int) -> tuple[ResultBatch, Body] | None:
+            # A cached batch would not let the beacon in.
+            await asyncio.sleep(0)
+            batch = await self._cache.batch(seq, (admitted.token, *admitted.lineage))
+            if batch is None:
+                return None
+            # A spilled body is one item's, and its header says enough.
+            return batch, Body() if batch.spilled else await self._body(batch)
+
+        has_inputs = admitted.upload or document.inputs is not None
+        given = plan.items & Ranges.span(0, admitted.total)
+        return await item_page(
+            plan, await self._inputs(admitted, document, given) if has_inputs else None, read
+        )
+
     async def terminal(self, plan: RunsPlan, request: TerminalRequest) -> TerminalOutput:
         """Passes the request on to the member that runs the job."""
         if not plan.document.terminal:
@@ -117,7 +136,7 @@ class Inspector:
 
     async def _first_cursor(self, plan: RunsPlan, request: LogsRequest) -> Cursor:
         if (item := plan.item) is None:
-            return Cursor(token=plan.admitted.token)
+            return Cursor(token=plan.admitted.token, seq=max(0, plan.last_seq - 1) if request.latest else 0)
         stored = [each.seq for each in item.traces if each.kind is TraceKind.STORED]
         last = await self._cache.batch(stored[-1], plan.tokens) if stored else None
         attempts = [run.attempt for _, run in await self._details_of_live(plan)]
@@ -233,7 +252,10 @@ def stored_run(plan: RunsPlan, item: ItemPlan, value: Any, batch: ResultBatch, b
         directory=run.get("cwd"),
         devices=run.get("devices") or [],
         peak_memory=details.get("peak_memory") or run.get("peak_memory"),
-        seconds=batch.seconds if len(batch.items) <= 1 else None,
+        seconds=batch.seconds if len(batch.items) <= 1 else details.get("seconds"),
+        cpu_seconds=batch.use.cpu_seconds
+        if batch.use and len(batch.items) == 1
+        else details.get("cpu_seconds"),
     )
 
 

@@ -16,7 +16,8 @@ from meshd.leader.state.members import MemberTable
 from meshd.leader.state.orders import OrderBook
 from meshd.leader.state.queue import JobQueue
 from meshd.scheduling.capacity import claim_of
-from meshd_protocol.journal import Hosting
+from meshd.scheduling.shares import Holdings
+from meshd_protocol.journal import Hosting, UnreportedRun
 from meshd_protocol.messages import Epoch, Heartbeat, Holding
 from meshd_protocol.ranges import NOTHING, Ranges
 from meshd_protocol.resources import Claim, Part
@@ -63,6 +64,7 @@ class LeaseTable:
             claim=claim,
             part=part,
             waiting=part is not None,
+            granted_at=self._journal.clock,
         )
         self.granted += 1
         return self._add(LeaseState.GRANTED, holding, job, member, items)
@@ -141,6 +143,22 @@ class LeaseTable:
             lease.member.orphans.append(lease.id)
             self._orders.notify(lease.member)
         self.release(lease)
+
+    def unreported(self, slot: Slot, until: float) -> UnreportedRun | None:
+        """The run at the head of a slot as of `until`, if it has begun and its job is open."""
+        lease, held = slot.leases[0], Holdings.of([slot.claim])
+        if lease.holding.waiting or not lease.items or not self._jobs.is_open(slot.job):
+            return None
+        granted_at = lease.holding.granted_at
+        began = lease.since if granted_at is None else self._journal.local_time(granted_at)
+        return UnreportedRun.model_construct(
+            job=slot.job.id,
+            lease=lease.id,
+            position=lease.items.first,
+            seconds=max(0.0, until - began),
+            millicpus=held.millicpus,
+            device_millis=held.device_millis,
+        )
 
     def forget_member(self, member: Member) -> None:
         """Makes a lost member's next heartbeat a first one, whose leases are adopted."""

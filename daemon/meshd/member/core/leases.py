@@ -87,6 +87,8 @@ class LocalLease:
     # It ran slowly or could not start, so no other lease may queue behind it.
     blocks_slot: bool = False
     idle: bool = False
+    # It was stopped for the machine's owner.
+    taken_back: bool = False
 
     @property
     def id(self) -> str:
@@ -207,9 +209,14 @@ class LocalLeases:
             held.discarded = True
         return [Discard(held.id) for held in fresh if held.active]
 
-    def evict(self, leases: Iterable[LocalLease], max_grace: float, now: float) -> list[Effect]:
-        stops = (self._stop(each, min(each.job.grace, max_grace), now) for each in list(leases))
-        return [effect for effects in stops for effect in effects]
+    def evict(
+        self, leases: Iterable[LocalLease], max_grace: float, now: float, *, for_owner: bool = True
+    ) -> list[Effect]:
+        effects: list[Effect] = []
+        for held in list(leases):
+            held.taken_back |= for_owner and held.state is not STOPPING
+            effects += self._stop(held, min(held.job.grace, max_grace), now)
+        return effects
 
     def expire(self, now: float) -> list[Effect]:
         due = [held for held in self.timed() if held.stop_at <= now]

@@ -17,6 +17,7 @@ from meshd_protocol.errors import MeshdError
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument, unpacked_job
 from meshd_protocol.messages import Availability, Beacon, Epoch, Grant, Incarnation, Load, Offer, Orders
+from meshd_protocol.results import ResultBatch
 from meshd_protocol.subjects import Subjects
 
 # A stopping daemon gives its items this long at most, whatever their job's grace.
@@ -110,7 +111,7 @@ class MemberMachine:
                 self.stock.amend(models=event.models)
             case events.Leave():
                 self._leaving = self.holdings.changed = True
-                return self.holdings.evict(self.holdings.leases.values(), LEAVING_GRACE, now)
+                return self.holdings.evict(self.holdings.leases.values(), LEAVING_GRACE, now, for_owner=False)
         return []
 
     def _yield_to_owner(self, now: float) -> list[Effect]:
@@ -175,7 +176,7 @@ class MemberMachine:
             # It was abandoned, and its items may be running elsewhere.
             return []
         for batch in progress.batches:
-            self._outbox.add(batch)
+            self._outbox.add(_taken_back(batch) if batch.stopped and held.taken_back else batch)
             if batch.failed != batch.items and not held.rules.endless:
                 self._reporter.item_times.add(held.job.program_key, batch.seconds / len(batch.items))
         if progress.refusal:
@@ -192,6 +193,10 @@ class MemberMachine:
             for batch in self._outbox.drop(lambda batch: batch.lease in ending or not batch.items):
                 self.holdings.record_stored(batch)
                 self.holdings.changed = True
+
+
+def _taken_back(batch: ResultBatch) -> ResultBatch:
+    return batch.model_copy(update={"use": batch.use and batch.use.model_copy(update={"taken_back": True})})
 
 
 def _parse_job(spec: bytes) -> JobDocument | None:
@@ -213,8 +218,8 @@ class DeviceEvictor:
     def evict_unusable(self, owner: Sensed, now: float) -> list[Effect]:
         inventory, effects = self._inventory, list[Effect]()
         for held in [held for held in self._leases.leases.values() if held.devices]:
-            effects += self._evict(held, inventory.why_broken, FAULT_GRACE, now)
-            effects += self._evict(held, inventory.why_reserved, owner.grace, now)
+            effects += self._evict(held, inventory.why_broken, FAULT_GRACE, now, for_owner=False)
+            effects += self._evict(held, inventory.why_reserved, owner.grace, now, for_owner=True)
             if any(map(inventory.why_broken, held.devices)):
                 self._leases.abandon_if_stuck(held)
         # A warm runner would keep its memory on a card that the owner has asked for.
@@ -233,10 +238,16 @@ class DeviceEvictor:
         return effects
 
     def _evict(
-        self, held: LocalLease, why_not: Callable[[Device], str | None], grace: float, now: float
+        self,
+        held: LocalLease,
+        why_not: Callable[[Device], str | None],
+        grace: float,
+        now: float,
+        *,
+        for_owner: bool,
     ) -> list[Effect]:
         reasons = {each.key: why for each in held.devices if (why := why_not(each))}
-        if not reasons or not (stops := self._leases.evict([held], grace, now)):
+        if not reasons or not (stops := self._leases.evict([held], grace, now, for_owner=for_owner)):
             return []
         why = next(iter(reasons.values()))
         fields = {"job": held.grant.lease.job, "devices": ",".join(reasons), "why": why}

@@ -4,6 +4,7 @@ Results have one stored format, `ResultBatch`. They arrive pickled, since a runn
 library, or as `PackedValues`, which are copied into a batch unread: that keeps trivial calls off the daemon.
 """
 
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,10 +12,11 @@ from typing import Any
 
 from meshd.member.core.events import Run
 from meshd.runner.packing import BLOCK_VALUES
+from meshd.scheduling.shares import Holdings
 from meshd_protocol import codec, limits
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.ranges import NOTHING, Ranges
-from meshd_protocol.results import Body, ResultBatch, stored_outputs
+from meshd_protocol.results import MEASUREMENTS, Body, ResultBatch, RunUse, stored_outputs
 from meshd_protocol.units import format_size
 
 # A larger body is split, or stored as an object if it is one item's.
@@ -25,8 +27,8 @@ _SAMPLE = 256
 _TARGET_BYTES = 384 * limits.KIB
 _ERROR_CHARACTERS = 300
 # What is kept of an item whose output the job does not want.
-_KEPT_OF_SUCCESS = ("files",)
-_KEPT_OF_FAILURE = ("files", "error", "exit_code", "peak_memory")
+_KEPT_OF_SUCCESS = ("files", *MEASUREMENTS)
+_KEPT_OF_FAILURE = (*_KEPT_OF_SUCCESS, "error", "exit_code")
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,18 @@ class ItemResults:
     details: dict[int, dict[str, Any]]
     seconds: float
     peak_memory: int | None = None
+    cpu_seconds: float = 0
 
     def part(self, start: int, stop: int) -> "ItemResults":
         details = {at - start: each for at, each in self.details.items() if start <= at < stop}
-        seconds = self.seconds * (stop - start) / max(1, len(self.values))
-        return ItemResults(self.first + start, self.values[start:stop], details, seconds, self.peak_memory)
+        share = (stop - start) / max(1, len(self.values))
+        seconds, cpu = self.seconds * share, self.cpu_seconds * share
+        # Commands are measured one by one.
+        if details and all("seconds" in each for each in details.values()):
+            seconds, cpu = (sum(each[key] for each in details.values()) for key in ("seconds", "cpu_seconds"))
+        return ItemResults(
+            self.first + start, self.values[start:stop], details, seconds, self.peak_memory, cpu
+        )
 
     def pieces(self, step: int) -> Iterator["ItemResults"]:
         count = len(self.values)
@@ -85,6 +94,7 @@ class BatchPacker:
     has_values: bool
     # How the lease's items are run.
     described: dict[str, Any] = field(default_factory=dict)
+    held: Holdings = field(default_factory=Holdings)
 
     def batches(self, finished: ItemResults) -> Iterator[ResultBatch]:
         for piece in finished.pieces(self._items_per_batch(finished)):
@@ -118,11 +128,15 @@ class BatchPacker:
         else:
             yield self._batch(finished, body or b"")
 
-    def stopped(self, offset: int, details: dict[str, Any]) -> ResultBatch:
+    def stopped(
+        self, offset: int, details: dict[str, Any], seconds: float, cpu_seconds: float
+    ) -> ResultBatch:
         """A batch with the output of an item that was stopped from outside. It charges no attempt."""
         kept = {} if self.run.job.results == "none" else details
         body = Body(self.inputs and self.inputs[offset : offset + 1], None, {0: kept}, self.described)
-        batch = self._batch(ItemResults(offset, [None], {}, 0), body.packed())
+        batch = self._batch(
+            ItemResults(offset, [None], {}, seconds, details.get("peak_memory"), cpu_seconds), body.packed()
+        )
         return batch.model_copy(update={"items": NOTHING, "stopped": batch.items, "blank": False})
 
     def saving(self, error: str | None, size: int) -> ResultBatch:
@@ -134,14 +148,17 @@ class BatchPacker:
             "saved_bytes": size,
             "saved_rank": batch.part.rank if batch.part else 0,
         }
-        return batch.model_copy(update=save | {"items": NOTHING, "part": None, "error": text})
+        return batch.model_copy(update=save | {"items": NOTHING, "part": None, "error": text, "use": None})
 
     def _packed_body(self, finished: ItemResults) -> bytes:
         keep = self.run.job.results
         details = finished.details
         if keep != "all":
             details = {at: kept for at, each in details.items() if (kept := _without_output(each, keep))}
-        with_inputs = self.inputs and (keep == "all" or (keep == "failures" and details))
+        with_inputs = self.inputs and (
+            keep == "all"
+            or (keep == "failures" and any(each.keys() - MEASUREMENTS for each in details.values()))
+        )
         inputs = (self.inputs or [])[finished.first : finished.first + len(finished.values)]
         run = self.described | {"peak_memory": finished.peak_memory}
         body = Body(inputs if with_inputs else None, None, details, run)
@@ -166,6 +183,7 @@ class BatchPacker:
             outgrew=max((each.get("outgrew", 0) for each in failures.values()), default=0),
             error=_summary(failures[min(failures)]) if failures else None,
             seconds=finished.seconds,
+            use=self._use(finished),
             body=body,
             part=lease.part,
             blank=self._blank(finished),
@@ -173,6 +191,16 @@ class BatchPacker:
             objects=[name for each in finished.details.values() for name in _objects(each)]
             if self.run.job.open
             else [],
+        )
+
+    def _use(self, finished: ItemResults) -> RunUse:
+        peaks = (each.get("peak_memory") or 0 for each in finished.details.values())
+        return RunUse(
+            ended_at=time.time(),
+            millicpus=self.held.millicpus,
+            device_millis=self.held.device_millis,
+            cpu_seconds=finished.cpu_seconds,
+            peak_memory=max((finished.peak_memory or 0, *peaks)),
         )
 
     def _blank(self, finished: ItemResults) -> bool:

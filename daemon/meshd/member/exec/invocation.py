@@ -23,6 +23,7 @@ from meshd.runner import template
 from meshd.runner.channel import BEGAN, GROWTH, OFFSET, REPORTING, SETTING_UP, STDERR, STDOUT
 from meshd.runner.programs import describe_exit
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
+from meshd.scheduling.shares import Holdings
 from meshd_protocol.limits import KIB
 from meshd_protocol.messages import TAIL_RUNS, Holding, LiveRun, Offsets, Refusal, Tail, TailRequest
 from meshd_protocol.ranges import NOTHING, Ranges
@@ -78,6 +79,8 @@ class Invocation:
         # The items before the first have been reported, and those from the second have been handed back.
         self._reported, self._kept = 0, len(self.items)
         self._peak_memory: int | None = None
+        # The time that its reported items took, and the CPU time of the one that was interrupted.
+        self._reported_seconds = self._interrupted_cpu = 0.0
         described = {
             "argv": self.launch.arguments,
             "templated": self.launch.order["templated"],
@@ -86,7 +89,14 @@ class Invocation:
             "start": self.run.grant.start,
             "devices": self.launch.devices,
         }
-        self.packer = BatchPacker(self.run, self._config.name, self._inputs, self.launch.loaded, described)
+        self.packer = BatchPacker(
+            self.run,
+            self._config.name,
+            self._inputs,
+            self.launch.loaded,
+            described,
+            Holdings.of([self.launch.claim]),
+        )
 
     @property
     def items(self) -> Ranges:
@@ -164,7 +174,9 @@ class Invocation:
             for name in details.keys() & _DAEMONS_DETAILS:
                 del details[name]
         first, seconds = report["first"], report["seconds"]
-        finished = ItemResults(first, values, report["details"], seconds, self._peak_memory)
+        finished = ItemResults(
+            first, values, report["details"], seconds, self._peak_memory, report["cpu_seconds"]
+        )
         code = finished.details.get(len(values) - 1, {}).get("exit_code", 0)
         # A shell reports a child's signal as 128 more.
         self.ended_by_signal = code < 0 or 128 < code < 160
@@ -172,6 +184,8 @@ class Invocation:
             at = stopped.start - finished.first
             self._peak_memory = finished.details.get(at, {}).get("peak_memory", self._peak_memory)
             finished = finished.part(0, min(max(0, at), len(values)))
+            self._interrupted_cpu = max(0, report["cpu_seconds"] - finished.cpu_seconds)
+        self._reported_seconds += finished.seconds if finished.values else 0
         count, failed_offset = len(finished.values), self.supervisor.failed_offset
         if failed_offset is not None and 0 <= (at := failed_offset - finished.first) < count:
             finished = replace(finished, values=[*values[:at], None, *values[at + 1 : count]])
@@ -232,8 +246,9 @@ class Invocation:
         batches, stopped = list(self.packer.batches(outcome.finished)), outcome.stopped
         if stopped:
             details = self.output.take(stopped.start, stopped.start + 1).get(0, {})
-            batch = self.packer.stopped(stopped.start, details | {"peak_memory": self._peak_memory})
-            batches.append(batch.model_copy(update={"seconds": self.seconds}))
+            details["peak_memory"] = self._peak_memory
+            seconds = max(0, min(self.seconds, now() - self._began - self._reported_seconds))
+            batches.append(self.packer.stopped(stopped.start, details, seconds, self._interrupted_cpu))
         return Progress(
             self.run.grant.lease.id,
             tuple(batches),

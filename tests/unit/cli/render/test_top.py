@@ -1,8 +1,9 @@
 import pytest
 
-from meshd.cli.render.progress import RateEstimator, format_count, format_duration, format_rate
+from meshd.cli.render.progress import format_count, format_duration, format_rate
 from meshd.cli.render.top import TopSample, frame
 from meshd.cli.terminal import width_of
+from meshd.client.rates import RateEstimator
 from meshd_protocol.answers import FleetEvent, JobPage, JobStatus
 from meshd_protocol.fleet import Device, MemberView
 

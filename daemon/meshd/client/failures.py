@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshd.cli.render.progress import counted
 from meshd_protocol.results import likeness
 
 _MAX_GROUPS, _SHOWN_GROUPS, _SHOWN_ITEMS = 1000, 5, 5
@@ -12,7 +11,7 @@ _MAX_CAUSE_CHARS = 200
 
 
 @dataclass
-class _FailureGroup:
+class FailureGroup:
     example: str
     count: int = 0
     indexes: list[int] = field(default_factory=list)
@@ -23,7 +22,7 @@ class FailureSummary:
 
     def __init__(self) -> None:
         self.first_index: int | None = None
-        self._groups: dict[tuple[object, str], _FailureGroup] = {}
+        self._groups: dict[tuple[object, str], FailureGroup] = {}
         self._count = 0
 
     def add(self, record: dict[str, Any]) -> int:
@@ -33,7 +32,7 @@ class FailureSummary:
             self.first_index = record["index"]
         cause, key = cause_of(record), _kind(record)
         if key in self._groups or len(self._groups) < _MAX_GROUPS:
-            group = self._groups.setdefault(key, _FailureGroup(cause))
+            group = self._groups.setdefault(key, FailureGroup(cause))
             group.count += 1
             if group.count <= _SHOWN_ITEMS:
                 group.indexes.append(record["index"])
@@ -43,16 +42,23 @@ class FailureSummary:
     def has(self, record: dict[str, Any]) -> bool:
         return _kind(record) in self._groups
 
+    def largest(self, most: int = _SHOWN_GROUPS) -> tuple[list[FailureGroup], int]:
+        """The largest groups, and how many failures are in the others."""
+        shown = sorted(self._groups.values(), key=lambda group: -group.count)[:most]
+        return shown, self._count - sum(group.count for group in shown)
+
     def lines(self) -> list[str]:
         """A line for each of the largest groups, the largest first."""
-        shown = sorted(self._groups.values(), key=lambda group: -group.count)[:_SHOWN_GROUPS]
+        shown, rest = self.largest()
         lines = []
         for group in shown:
             indexes = ", ".join(map(str, group.indexes)) + (", ..." if group.count > _SHOWN_ITEMS else "")
-            lines.append(f"{counted(group.count, 'item')} ({indexes}): {group.example}")
-        if rest := self._count - sum(group.count for group in shown):
-            lines.append(f"{counted(rest, 'item')} with other errors")
-        return lines
+            lines.append(f"{_items(group.count)} ({indexes}): {group.example}")
+        return [*lines, f"{_items(rest)} with other errors"] if rest else lines
+
+
+def _items(count: int) -> str:
+    return "1 item" if count == 1 else f"{count:,} items"
 
 
 def _kind(record: dict[str, Any]) -> tuple[object, str]:

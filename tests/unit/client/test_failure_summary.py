@@ -1,4 +1,4 @@
-from meshd.cli.render.failures import FailureSummary
+from meshd.client.failures import FailureSummary
 
 
 def summary(*records):

@@ -1,0 +1,1 @@
+"""`meshd dashboard`: a web view of the fleet, which is a client under its caller's own login."""
