@@ -28,8 +28,10 @@ _SHARING = {
 
 
 def pytest_configure() -> None:
-    # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+    # The commands under test would inherit what a background job ignores, or one under `nohup`.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

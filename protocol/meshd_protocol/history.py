@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from meshd_protocol.files import Collected
 from meshd_protocol.limits import GIB, MIB
 from meshd_protocol.models import WireModel
 from meshd_protocol.units import format_size
@@ -65,6 +66,7 @@ class ItemRow(WireModel):
     error: str | None = None
     # As `{}` would give it, cut at 1,000 characters.
     input: str | None = None
+    files: Collected | None = None
 
 
 class ItemPage(WireModel):

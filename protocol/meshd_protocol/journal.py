@@ -191,6 +191,8 @@ class UnreportedRun(WireModel):
     lease: str
     position: Count
     seconds: float
+    # How long before the record it was last known to run.
+    age: float = 0
     millicpus: Count
     device_millis: Count
 

@@ -9,6 +9,7 @@ import psutil
 
 from tests.benchmarks import (
     balance,
+    dashboard,
     footprint,
     gateway,
     growth,
@@ -17,6 +18,7 @@ from tests.benchmarks import (
     placement,
     recovery,
     scale,
+    small_jobs,
     throughput,
 )
 from tests.fleet.harness import find_server
@@ -28,7 +30,10 @@ BENCHMARKS = {
         throughput.futures,
         throughput.long_calls,
         throughput.commands,
+        throughput.one_call,
         throughput.latency,
+        throughput.array,
+        small_jobs.small_jobs,
         balance.uneven,
         balance.tail,
         footprint.idle,
@@ -41,6 +46,7 @@ BENCHMARKS = {
         large_fleet.large_fleet,
         placement.models,
         gateway.gateway,
+        dashboard.dashboard,
         owner.slowdown,
         owner.notice,
         owner.pause,

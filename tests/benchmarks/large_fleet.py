@@ -29,7 +29,7 @@ def large_fleet(rounds: int) -> Figures:
 
 def measure(members: int, jobs: int, rounds: int) -> Figures:
     with crowded(members, jobs) as (fleet, heads):
-        leader = heads[wait_until(lambda: _leader(fleet), "a leader")]
+        leader = heads[wait_until(lambda: leader_name(fleet), "a leader")]
         process, cores, results = psutil.Process(leader.pid), [], []
         for _ in range(rounds):
             before, stored, start = sum(process.cpu_times()[:2]), _results(fleet), time.monotonic()
@@ -53,7 +53,7 @@ def measure(members: int, jobs: int, rounds: int) -> Figures:
 
 
 @contextmanager
-def crowded(members, jobs):
+def crowded(members, jobs, item_seconds=0.1):
     with running_fleet(cpus=0.01) as fleet:
         heads = dict(zip(("head1", "head2"), fleet.start("head1", "head2"), strict=True))
         fleet.spawn(
@@ -71,7 +71,7 @@ def crowded(members, jobs):
         with fleet.connect() as connection:
             for number in range(jobs):
                 # Every job is another program. None is small enough to end during the run.
-                document = {"command": ["work", str(number), "0.1"], "count": 10**6}
+                document = {"command": ["work", str(number), str(item_seconds)], "count": 10**6}
                 needs = _NEEDS[number // _USERS % len(_NEEDS)]
                 connection.publish("meshd.submit", document | {"user": f"u{number % _USERS}", "needs": needs})
             connection.flush()
@@ -99,7 +99,7 @@ def _beacon(connection):
             return msgpack.unpackb(data)
 
 
-def _leader(fleet):
+def leader_name(fleet):
     with fleet.connect() as connection:
         connection.subscribe("meshd.leader")
         return _beacon(connection)["leader"]["name"]

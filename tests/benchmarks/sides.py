@@ -19,15 +19,22 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from shutil import which
 from typing import Any
 
+import numpy
+
+from meshd import Client
 from tests.benchmarks.measuring import SLOTS, running_fleet, timed
-from tests.fleet.programs import function
+from tests.fleet.harness import Sandbox
+from tests.fleet.people.lab import Lab
+from tests.fleet.programs import PROGRAMS, function
 from tests.fleet.workloads.calls import square
 
 TRUE = "/bin/true"
 CHUNK = 1000
+ARRAY_MIB = 64
 # Before each run, so that it finds everything idle.
 _REST_SECONDS = 0.1
 # The default, which the test harness turns off.
@@ -70,43 +77,49 @@ def _new() -> dict[str, str]:
 
 
 @contextmanager
-def _meshd_client() -> Iterator[Any]:
-    from meshd import Client
+def _served() -> Iterator[Client]:
+    """What a user gets: `meshd serve` with its synchronous store, under a person's login."""
+    with tempfile.TemporaryDirectory() as folder, Sandbox(Path(folder)) as home:
+        lab = Lab.embedded(home, cpus=SLOTS, owner=_OWNER, allow_adhoc=True, programs=PROGRAMS)
+        with lab.add("ann").client() as client:
+            yield client
 
+
+@contextmanager
+def _plain() -> Iterator[Client]:
+    """A bare nats-server, which checks no login and leaves its writes to the kernel."""
     with running_fleet("only", cpus=SLOTS, owner=_OWNER) as fleet, Client(fleet.url) as client:
         yield client
 
 
 @contextmanager
-def _meshd_commands() -> Iterator[Work]:
+def _meshd(connect: Callable[[], AbstractContextManager[Client]], name: str) -> Iterator[Work]:
+    with connect() as client, MESHD_WORK[name](client) as work:
+        yield work
+
+
+@contextmanager
+def _commands(client: Client) -> Iterator[Work]:
     def work(count: int) -> None:
-        if (
-            sum(record["ok"] for record in client.submit(_new(), command=[TRUE, "{}"], count=count).results())
-            != count
-        ):
+        records = client.submit(_new(), command=[TRUE, "{}"], count=count).results()
+        if sum(record["ok"] for record in records) != count:
             raise AssertionError("an item failed")
 
-    with _meshd_client() as client:
-        yield work
+    yield work
 
 
 @contextmanager
-def _meshd_map(items: Callable[[int], Iterable[int]]) -> Iterator[Work]:
-    with _meshd_client() as client:
-        yield lambda count: _check(
-            client.map(inputs=items(count), **function("calls:square"), **_new()), count
-        )
+def _map(items: Callable[[int], Iterable[int]], client: Client) -> Iterator[Work]:
+    yield lambda count: _check(client.map(inputs=items(count), **function("calls:square"), **_new()), count)
 
 
 @contextmanager
-def _meshd_program() -> Iterator[Work]:
+def _program(client: Client) -> Iterator[Work]:
     def work(count: int) -> None:
-        _check(
-            (each["value"] for each in client.submit(_new(), program="square", count=count).results()), count
-        )
+        records = client.submit(_new(), program="square", count=count).results()
+        _check((each["value"] for each in records), count)
 
-    with _meshd_client() as client:
-        yield work
+    yield work
 
 
 @contextmanager
@@ -132,8 +145,17 @@ def _futures(pool: Executor) -> Iterator[Work]:
 
 
 @contextmanager
-def _meshd_futures() -> Iterator[Work]:
-    with _meshd_client() as client, _futures(client.executor()) as work:
+def _arrays(pool: Executor) -> Iterator[Work]:
+    """Its items are the MiB of one array. Each is new, so that nothing can have been kept of it."""
+    base = numpy.random.default_rng(0).random(ARRAY_MIB << 17)
+
+    def work(mib: int) -> None:
+        base[0] += 1
+        back = pool.submit(numpy.negative, sent := base[: mib << 17]).result()
+        if back.shape != sent.shape or (back[0], back[-1]) != (-sent[0], -sent[-1]):
+            raise AssertionError("the array is wrong")
+
+    with pool:
         yield work
 
 
@@ -147,11 +169,11 @@ def _pickled_squares(numbers: range) -> bytes:
 
 
 @contextmanager
-def _dask(work: Callable[[Callable[..., list[Any]], int], object]) -> Iterator[Work]:
-    from distributed import Client, LocalCluster
+def _dask_client() -> Iterator[Any]:
+    import distributed
 
     anywhere = "127.0.0.1:0"
-    cluster = LocalCluster(
+    cluster = distributed.LocalCluster(
         host="127.0.0.1",
         protocol="tcp://",
         n_workers=SLOTS,
@@ -160,7 +182,19 @@ def _dask(work: Callable[[Callable[..., list[Any]], int], object]) -> Iterator[W
         worker_dashboard_address=anywhere,
         silence_logs=logging.CRITICAL,
     )
-    with cluster, Client(cluster) as client:
+    with cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+@contextmanager
+def _dask_executor(use: Callable[[Executor], AbstractContextManager[Work]]) -> Iterator[Work]:
+    with _dask_client() as client, use(client.get_executor(pure=False)) as work:
+        yield work
+
+
+@contextmanager
+def _dask(work: Callable[[Callable[..., list[Any]], int], object]) -> Iterator[Work]:
+    with _dask_client() as client:
         yield partial(work, lambda call, inputs: client.gather(client.map(call, inputs, pure=False)))
 
 
@@ -202,10 +236,10 @@ def _await_hyperqueue(client: Any, job: int) -> None:
 
 @contextmanager
 def _hyperqueue() -> Iterator[Work]:
-    from hyperqueue import Client, Job
+    import hyperqueue
 
     def work(count: int) -> None:
-        job = Job(default_workdir=folder)
+        job = hyperqueue.Job(default_workdir=folder)
         for number in range(count):
             job.program([TRUE, str(number)], stdout=None, stderr=None)
         _await_hyperqueue(client, client.submit(job).id)
@@ -217,19 +251,26 @@ def _hyperqueue() -> Iterator[Work]:
         host.start()
         theirs.close()
         ours.recv()
-        client = Client(folder)
+        client = hyperqueue.Client(folder)
         yield work
         ours.send(None)
         host.join()
 
 
+MESHD_WORK: dict[str, Callable[[Client], AbstractContextManager[Work]]] = {
+    "a command": _commands,
+    "map of a range": partial(_map, range),
+    "map of a list": partial(_map, lambda count: list(range(count))),
+    "map of an iterator": partial(_map, lambda count: iter(range(count))),
+    "a member's function": _program,
+    "futures": lambda client: _futures(client.executor()),
+    "an array": lambda client: _arrays(client.executor()),
+}
 SIDES = {
-    "meshd, a command": Side(_meshd_commands),
-    "meshd, map of a range": Side(partial(_meshd_map, range)),
-    "meshd, map of a list": Side(partial(_meshd_map, lambda count: list(range(count)))),
-    "meshd, map of an iterator": Side(partial(_meshd_map, lambda count: iter(range(count)))),
-    "meshd, a member's function": Side(_meshd_program),
-    "meshd, futures": Side(_meshd_futures),
+    **{f"meshd, {name}": Side(partial(_meshd, _served, name)) for name in MESHD_WORK},
+    **{f"plain meshd, {name}": Side(partial(_meshd, _plain, name)) for name in MESHD_WORK},
+    "Dask's executor": Side(partial(_dask_executor, _futures), module="distributed"),
+    "Dask, an array": Side(partial(_dask_executor, _arrays), module="distributed"),
     "ProcessPoolExecutor": Side(lambda: _futures(ProcessPoolExecutor(SLOTS))),
     "xargs": Side(partial(_piped, "xargs", f"-P{SLOTS}", "-n1"), program="xargs"),
     "GNU parallel": Side(partial(_piped, "parallel", f"-j{SLOTS}"), program="parallel"),
@@ -241,15 +282,16 @@ SIDES = {
 }
 
 
-def _main(name: str, items: str, runs: str) -> None:
+def time_runs(work: Work, items: int, runs: int) -> list[float]:
     seconds = []
-    with SIDES[name].start() as work:
-        work(10 * SLOTS)
-        for _ in range(int(runs)):
-            time.sleep(_REST_SECONDS)
-            seconds.append(timed(lambda: work(int(items))))
-    print(json.dumps(seconds))
+    work(10 * SLOTS)
+    for _ in range(runs):
+        time.sleep(_REST_SECONDS)
+        seconds.append(timed(lambda: work(items)))
+    return seconds
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    with SIDES[sys.argv[1]].start() as started:
+        times = time_runs(started, int(sys.argv[2]), int(sys.argv[3]))
+    print(json.dumps(times))

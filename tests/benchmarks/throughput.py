@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 from tests.benchmarks.measuring import Figures, spread
-from tests.benchmarks.sides import SIDES
+from tests.benchmarks.sides import ARRAY_MIB, SIDES
 
 _LOOPBACK_ONLY = [
     *("unshare", "--net", "--uts", *(["--map-root-user"] if os.geteuid() else [])),
@@ -19,25 +19,25 @@ _LOOPBACK_ONLY = [
 ]
 
 
+def _both(*works: str) -> list[str]:
+    return [f"{bus}, {work}" for work in works for bus in ("meshd", "plain meshd")]
+
+
 def commands(rounds: int) -> Figures:
-    sides = ("xargs", "meshd, a command", "HyperQueue", "Dask, a command", "GNU parallel")
+    sides = ("xargs", *_both("a command"), "HyperQueue", "Dask, a command", "GNU parallel")
     yield from _rates(dict.fromkeys(sides, 2000), rounds)
 
 
 def calls(rounds: int) -> Figures:
-    sides = (
-        "Pool, chunks of 1,000",
-        "meshd, map of a range",
-        "meshd, map of a list",
-        "meshd, map of an iterator",
-        "Dask, chunks of 1,000",
+    ours = _both("map of a range", "map of a list", "map of an iterator")
+    yield from _rates(
+        dict.fromkeys(("Pool, chunks of 1,000", *ours, "Dask, chunks of 1,000"), 2_000_000), rounds
     )
-    # With a task for each call, Dask would take more than an hour over two million.
-    yield from _rates(dict.fromkeys(sides, 2_000_000) | {"Dask": 500}, rounds)
 
 
 def futures(rounds: int) -> Figures:
-    yield from _rates(dict.fromkeys(("ProcessPoolExecutor", "meshd, futures"), 50_000), rounds)
+    sides = dict.fromkeys(("ProcessPoolExecutor", *_both("futures")), 20_000)
+    yield from _rates(sides | {"Dask's executor": 500}, rounds)
 
 
 def long_calls(rounds: int) -> Figures:
@@ -45,22 +45,35 @@ def long_calls(rounds: int) -> Figures:
     yield from _rates(dict.fromkeys(("Pool, chunks of 1,000", "meshd, map of a range"), 20_000_000), rounds)
 
 
+def one_call(rounds: int) -> Figures:
+    yield from _times(
+        ("Dask's executor", *_both("futures"), "ProcessPoolExecutor", "HyperQueue"), 1, rounds, 30
+    )
+
+
 def latency(rounds: int) -> Figures:
-    sides = ("Dask", "meshd, a command", "meshd, a member's function", "meshd, map of a range", "HyperQueue")
-    seconds, missing = _race(dict.fromkeys(sides, 1), rounds, runs=30)
+    yield from _times(("Dask", *_both("a member's function", "a command"), "HyperQueue"), 1, rounds, 30)
+
+
+def array(rounds: int) -> Figures:
+    yield from _times(("Dask, an array", *_both("an array")), ARRAY_MIB, rounds, 3)
+
+
+def _times(sides: tuple[str, ...], items: int, rounds: int, runs: int) -> Figures:
+    seconds, missing = _race(dict.fromkeys(sides, items), rounds, runs)
     yield from missing.items()
     milliseconds = {name: [1000 * each for each in samples] for name, samples in seconds.items()}
-    yield from _compared(milliseconds, sides[0], "ms", ".1f")
+    yield from compared(milliseconds, sides[0], "ms", ".1f")
 
 
 def _rates(items: dict[str, int], rounds: int) -> Figures:
     seconds, missing = _race(items, rounds, runs=1)
     yield from missing.items()
     rates = {name: [items[name] / each for each in samples] for name, samples in seconds.items()}
-    yield from _compared(rates, next(iter(items)), "items a second", ",.0f")
+    yield from compared(rates, next(iter(items)), "items a second", ",.0f")
 
 
-def _compared(samples: dict[str, list[float]], base: str, unit: str, form: str) -> Figures:
+def compared(samples: dict[str, list[float]], base: str, unit: str, form: str) -> Figures:
     for name, own in samples.items():
         yield f"{name}: {unit}", spread(own, form)
         if name != base and base in samples:

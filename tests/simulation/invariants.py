@@ -246,6 +246,8 @@ class Invariants:
 def _difference(live: object, replayed: object, path: str = "") -> str:
     if live == replayed:
         return ""
+    if path.endswith("/packed"):
+        live, replayed = codec.unpack(live), codec.unpack(replayed)
     if isinstance(live, list) and isinstance(replayed, list) and len(live) == len(replayed):
         live, replayed = dict(enumerate(live)), dict(enumerate(replayed))
     if isinstance(live, dict) and isinstance(replayed, dict):

@@ -7,7 +7,7 @@ from meshd.member.core.events import Extend, Freeze, Progress, Run, Stop
 from meshd.scheduling.lease_size import OVERRUN_SECONDS
 from meshd_protocol.messages import Refusal
 from meshd_protocol.ranges import NOTHING, Ranges
-from meshd_protocol.results import ResultBatch
+from meshd_protocol.results import ResultBatch, RunUse
 
 _FLUSH_SECONDS = 0.1
 
@@ -182,6 +182,7 @@ class Slots:
             member=self._daemon.me.name,
             attempt=running.run.grant.attempt,
             items=Ranges.of(running.finished),
+            use=RunUse(ended_at=self._daemon.world.clock.now, millicpus=1000),
             failed=failed,
             part=lease.part,
             files_size=int(running.run.job.scratch),

@@ -138,10 +138,6 @@ class AsyncJob:
         """When and where its items have run, in a few hundred spans however many they are."""
         return validate(Timeline, await self._proxy.call("timeline")).spans
 
-    async def file_page(self, cursor: str | None = None) -> answers.FilesPage:
-        """Some of the items that have succeeded and kept files, from the `cursor` of an earlier page."""
-        return validate(answers.FilesPage, await self._proxy.call("files", cursor=cursor))
-
     def archive(self, name: str, chunks: int) -> AsyncGenerator[bytes, None]:
         """An item's collected files as a tar, in pieces. Its `files` give the `object` and its `chunks`."""
         return self._proxy.chunks(name, chunks)

@@ -92,7 +92,6 @@ class Job(_Wrapper[AsyncJob]):
     item_page = _waiting(AsyncJob.item_page)
     timeline = _waiting(AsyncJob.timeline)
     log_page = _waiting(AsyncJob.log_page)
-    file_page = _waiting(AsyncJob.file_page)
     archive = _iterating(AsyncJob.archive)
     forget = _waiting(AsyncJob.forget)
     append = _waiting(AsyncJob.append)

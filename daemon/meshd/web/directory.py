@@ -52,11 +52,11 @@ class ServiceWatch:
                 if error.code != ErrorCode.UNAVAILABLE:
                     raise
 
-    async def newer(self) -> None:
-        """Returns once the list is newer than now, or after a moment if no leader answers."""
+    async def newer(self, patience: float = 2 * _PERIOD) -> None:
+        """Returns once the list is newer than now, or after `patience` seconds if no leader answers."""
         self._hurry.set()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2 * _PERIOD):
+            async with asyncio.timeout(patience):
                 await self._next.wait()
 
     @contextlib.contextmanager

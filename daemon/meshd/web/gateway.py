@@ -27,6 +27,7 @@ MAX_BODY_BYTES = 64 * MIB
 # A request that replicas took and then dropped may be what kills them.
 _MAX_DROPS = 3
 _SWEEP_SECONDS = 0.1
+_UNKNOWN_NAME_SECONDS = 10
 _PASSED_ON = ("Accept", "Anthropic-Version", "Anthropic-Beta", "X-Request-Id")
 _PASSED_BACK = (
     "Content-Type",
@@ -92,7 +93,8 @@ class _Gateway:
 
     async def _find(self, name: str) -> Endpoints:
         if name not in self._names.jobs:
-            await self.watch.newer()
+            # The model may be new, and the leader busy or changing.
+            await self.watch.newer(patience=_UNKNOWN_NAME_SECONDS)
         if name not in self._names.jobs:
             known = ", ".join(list(self._names.listed)[:20]) or "none; start one with `meshd submit --model`"
             raise _RefusalError(

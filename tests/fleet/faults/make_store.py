@@ -3,14 +3,19 @@
 Run it after raising STORE_VERSION. The fixture of a version that has been released is never rewritten.
 """
 
+import asyncio
 import base64
 import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from meshd.client.discovery import Address
+from meshd.setup import backups
+from meshd.setup.access import open_store
 from meshd_protocol import codec
 from meshd_protocol.journal import STORE_VERSION
+from meshd_protocol.membership import MemberLogins
 from meshd_protocol.messages import Heartbeat, LoginsHeld
 from tests.fleet.faults import streams
 from tests.fleet.harness import Connection, Fleet, Json, wait_until
@@ -55,15 +60,15 @@ def before_the_snapshot(fleet: Fleet) -> Json:
     return jobs
 
 
-def after_the_snapshot(fleet: Fleet, service: int) -> Json:
+def after_the_snapshot(fleet: Fleet, service: int, spare: int) -> Json:
     """Every kind of journal record."""
     with fleet.connect() as connection:
         connection.request("meshd.submit", {"program": "p", "idempotency_key": "kept"})
+    fleet.api("forget", job=spare, keep_status=True)
     earlier = ended(fleet, program="p", inputs=["y", "fail"], attempts=1)
     retry = fleet.wait(fleet.api("retry", job=earlier)["job"])["id"]
     fleet.api("forget", job=earlier)
     fleet.records(retry)
-    fleet.api("forget", job=ended(fleet, program="p"), keep_status=True)
     gang = ended(fleet, program="ranks", gang=2, attempts=1)
     for _ in range(2):
         ended(fleet, program="broken", members=["gone"])
@@ -125,18 +130,24 @@ def people(fleet: Fleet) -> Json:
     return {"anns": job}
 
 
+async def end_a_restore(fleet: Fleet) -> None:
+    async with open_store(Address(bus={"servers": [fleet.url]})) as store:
+        await backups._reopen_with(store, backups._Kept(logins=MemberLogins(), people=[], replicas=1))
+
+
 def written_store(fleet: Fleet) -> Json:
     (daemon,) = fleet.start("a", programs=EVERYWHERE)
-    for verb in ("backup", "restore"):
-        fleet.cli(verb, "empty")
     fleet.start("gone", cpus=3, programs=EVERYWHERE | ELSEWHERE, election={"eligible": False})
     jobs = before_the_snapshot(fleet)
     upload = fleet.api("upload", offset=0, inputs=["x", "y", "block", "z"])["upload"]
+    # Deleting the results of a later job would bring a snapshot forward.
+    spare = ended(fleet, program="p")
     streams.force_snapshot(fleet, "a")
     daemon.stop()
+    asyncio.run(end_a_restore(fleet))
     daemon.start()
     fleet.wait_up("a", "gone")
-    jobs |= after_the_snapshot(fleet, jobs["service"]) | people(fleet)
+    jobs |= after_the_snapshot(fleet, jobs["service"], spare) | people(fleet)
 
     jobs["open"] = fleet.submit(program="p", upload=upload)
     wait_until(lambda: fleet.status(jobs["open"])["succeeded"] == 2, "the open job to block")

@@ -59,7 +59,7 @@ def test_follow_a_job_read_its_failure_retry_it_and_lose_the_leader(browser, fle
         expect(page.get_by_role("heading", level=1)).to_contain_text(f"Job {job + 1}")
         expect(page.locator(".toolbar .badge")).to_have_text("done")
         with page.expect_download() as download:
-            page.get_by_role("link", name="Item 1").click()
+            page.get_by_role("link", name="1 file").click()
         with tarfile.open(download.value.path()) as archive:
             assert archive.extractfile("out").read().decode() == f"{MARKUP}\n"
         assert page.evaluate("() => window.hacked") is None
@@ -127,7 +127,7 @@ def test_one_person_sees_nothing_private_of_anothers(browser, sandbox):
     for path in ("fleet", "jobs", f"jobs/{failed}", "services", "usage"):
         status, body = ask(url, f"/api/{path}")
         assert (status, SECRET in body) == (200, False)
-    for path in ("logs", "items", "files", "failures", "why"):
+    for path in ("logs", "items", "failures", "why"):
         assert ask(url, f"/api/jobs/{failed}/{path}")[0] == 403
     assert ask(url, f"/api/jobs/{service}/cancel", "POST")[0] == 403
     assert SECRET in ask(start_dashboard(sandbox, env=ann.env)[1], f"/api/jobs/{failed}/logs")[1]
@@ -165,7 +165,7 @@ def test_it_needs_its_token_its_own_host_and_its_own_origin(team):
             assert ask(url, f"/api/jobs/{job}/retry", "POST", **headers)[0] == 403
         assert ask(url, "/api/jobs?skip=-1")[0] == 400
         assert ask(url, "/static/../server.py")[0] in (403, 404)
-        (file,) = json.loads(ask(url, f"/api/jobs/{job}/files")[1])["files"]
+        file = json.loads(ask(url, f"/api/jobs/{job}/items")[1])["items"][0]["files"]
         assert "kept" in ask(url, file["link"], Authorization="")[1]
         assert ask(url, file["link"].replace("item=0", "item=1"), **by_cookie)[0] == 403
     finally:

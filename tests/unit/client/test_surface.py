@@ -27,7 +27,7 @@ JOB |= {
     "service",
 }
 JOB |= {"hold", "release", "update", "terminal", "input_pages", "live_logs"}
-JOB |= {"items", "item_page", "timeline", "log_page", "file_page", "archive"}
+JOB |= {"items", "item_page", "timeline", "log_page", "archive"}
 
 
 @pytest.mark.parametrize(

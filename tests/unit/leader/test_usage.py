@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshd.leader.log.timeline import RunTimeline
-from meshd.leader.log.usage import KEPT_DAYS, Run, UsageBook
+from meshd.leader.log.usage import KEPT_DAYS, MeteredRun, UsageBook
 from meshd_protocol.history import DAY_SECONDS, JobUse, claim_advice
 from meshd_protocol.limits import GIB
 
@@ -12,7 +12,7 @@ FIRST = 20_000
 
 
 def run(day, seconds, member="m", **more):
-    return Run("ann", member, day * DAY_SECONDS, seconds, 1000, 500, 1, **more)
+    return MeteredRun("ann", member, day * DAY_SECONDS, seconds, 1000, 500, 1, **more)
 
 
 def test_a_long_run_is_shared_among_its_days():

@@ -10,7 +10,8 @@ from meshd_protocol.limits import MIB
 
 
 def sent(values, details=None, *, divisible=True):
-    report = {"first": 10, "values": values, "details": details or {}, "seconds": 1, "done": True}
+    report = {"first": 10, "values": values, "details": details or {}, "done": True}
+    report |= {"seconds": 1, "cpu_seconds": 0.5}
     frames = list(messages(report, divisible=divisible))
     return max(map(len, frames)), [unframe(each[HEADER_BYTES:]) for each in frames]
 
@@ -33,6 +34,7 @@ def test_values_that_turn_large_come_in_bounded_messages_that_add_up_to_the_repo
     assert largest <= 8 * MIB
     assert [part["done"] for part in parts] == [False] * (len(parts) - 1) + [True]
     assert sum(part["seconds"] for part in parts) == pytest.approx(1)
+    assert sum(part["cpu_seconds"] for part in parts) == pytest.approx(0.5)
     received, details = [], {}
     for part in parts:
         assert part["first"] == 10 + len(received)

@@ -114,7 +114,7 @@ def items(job: int | str, as_csv: bool, as_json: bool) -> None:
         handle.item_page(0, 1)
         rows = handle.items()
         if as_csv:
-            print_csv(list(ItemRow.model_fields), map(vars, rows))
+            print_csv([name for name in ItemRow.model_fields if name != "files"], map(vars, rows))
         elif as_json:
             print("[", end="")
             for number, row in enumerate(rows):

@@ -13,7 +13,7 @@ from meshd_protocol.api import JobsRequest, MembersRequest
 from meshd_protocol.limits import PAGE_ROWS
 
 
-class Listing:
+class Lister:
     def __init__(self, state: LeaderState, reader: StatusReader) -> None:
         self._state = state
         self._reader = reader

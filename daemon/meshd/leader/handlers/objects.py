@@ -42,6 +42,8 @@ _MAX_PROMISES = 50_000
 _MAX_ANSWERED = 1000
 _MAX_TOKENS_A_PURGE = 64
 _SHA256_LENGTH = 64
+# A larger snapshot is taken later, and so serves more deletions.
+_SNAPSHOT_DELAY_A_JOB, _SNAPSHOT_PATIENCE = 0.002, 5.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class ObjectLifetime:
         # Tokens to delete, in order. One purge runs at a time, so that they do not crowd out the journal.
         self._dead_results: dict[str, None] = {}
         self._dead_objects: dict[str, None] = {}
+        # The sequence of the last of those results, at most; and when a snapshot has to be taken for them.
+        self._dead_through = 0
+        self.snapshot_due = math.inf
         self._collecting = False
         self._deleting: frozenset[str] = frozenset()
         # The objects that had no owner at the last hourly sweep.
@@ -162,10 +167,12 @@ class ObjectLifetime:
         for token in tokens if owner else ():
             self._unclaimed[owner or ""].pop(token, None)
 
-    def collect(self, results: Iterable[str], objects: Iterable[str]) -> None:
-        """Deletes what is stored under these tokens, unless it is needed by then."""
+    def collect(self, results: Iterable[str], objects: Iterable[str], through_seq: int = 0) -> None:
+        """Deletes what is under these tokens, unless it is needed by then. Results end at `through_seq`."""
         owned = self._state.ledger.owned
-        self._dead_results |= dict.fromkeys(sorted(filterfalse(owned, results)))
+        if dead := sorted(filterfalse(owned, results)):
+            self._dead_results |= dict.fromkeys(dead)
+            self._dead_through = max(self._dead_through, through_seq)
         self._dead_objects |= dict.fromkeys(sorted(filterfalse(owned, objects)))
         if not self._collecting:
             self._procedures.start(self._collect())
@@ -190,14 +197,25 @@ class ObjectLifetime:
         if results or objects:
             # To a deposed leader, its successor's jobs look unowned too.
             state.journal.record(Pulse())
-            self.collect(results, objects)
+            self.collect(results, objects, state.ledger.results_seq)
 
     def _collect(self) -> Procedure[None]:
         self._collecting = True
         while self._dead_results or self._dead_objects:
             purge = partial(self._purge, _take_some(self._dead_results), _take_some(self._dead_objects))
+            yield from self._wait_for_snapshot(self._dead_through)
             yield from with_retries(self._state, purge)
         self._collecting = False
+
+    def _wait_for_snapshot(self, seq: int) -> Procedure[None]:
+        """Usage, and an emptied job's counts, are replayed from results until a snapshot holds them."""
+        ledger, delay = self._state.ledger, len(self._state.ledger.open) * _SNAPSHOT_DELAY_A_JOB
+        self.snapshot_due = self._state.now + delay
+        # On a full disk there may be no snapshot until something is deleted.
+        yield Until(
+            lambda: ledger.snapshot_results_seq >= min(seq, ledger.results_seq), delay + _SNAPSHOT_PATIENCE
+        )
+        self.snapshot_due = math.inf
 
     def _purge(self, results: list[str], objects: list[str]) -> Procedure[None]:
         state, began = self._state, self._state.now
@@ -263,14 +281,14 @@ class Retention:
 
     def forget(self, record: JobRecord) -> None:
         self._state.journal.record(Forgotten(job=record.admitted.job))
-        self._objects.collect(() if record.emptied else record.tokens, record.owns)
+        self._objects.collect(() if record.emptied else record.tokens, record.owns, self._last_seq(record))
 
     def empty(self, record: JobRecord) -> None:
         """Deletes what an ended job has stored, and keeps its status."""
         if not record.emptied and not record.admitted.rejected:
             owned = record.owns
             self._state.journal.record(Emptied(job=record.admitted.job))
-            self._objects.collect(record.tokens, owned)
+            self._objects.collect(record.tokens, owned, self._last_seq(record))
             self.expire()
 
     def expire(self) -> None:
@@ -282,6 +300,10 @@ class Retention:
                 state.timers.set(due, self.expire, Timer.RETENTION)
                 return
             self.forget(record)
+
+    def _last_seq(self, record: JobRecord) -> int:
+        """A retry that has run nothing does not know where the results that it inherited end."""
+        return record.last_seq or (self._state.ledger.results_seq if record.admitted.lineage else 0)
 
     def on_delivered(self, job_id: int) -> None:
         self._delivered[job_id] = None

@@ -12,7 +12,7 @@ from meshd.leader.handlers.admission import Admission
 from meshd.leader.handlers.appends import AppendHandler
 from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.jobs import JobHandler
-from meshd.leader.handlers.listing import Listing
+from meshd.leader.handlers.listing import Lister
 from meshd.leader.handlers.members import MemberHandler
 from meshd.leader.handlers.objects import ObjectLifetime, Retention
 from meshd.leader.handlers.people import PeopleHandler
@@ -58,7 +58,7 @@ class RequestHandler:
         # By job and ticket.
         self._parked: dict[int, dict[int, api.JobRequest]] = {}
         self._steering = SteeringHandler(self._state, self._jobs)
-        self._listing = Listing(self._state, self._reader)
+        self._listing = Lister(self._state, self._reader)
         self._due: dict[int, api.Request] = {}
         # By ticket, the caller of each request that is parked or due.
         self._callers: dict[int, str | None] = {}

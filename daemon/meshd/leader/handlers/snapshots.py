@@ -42,6 +42,7 @@ class Snapshots:
         if self._owed_at is None:
             least = state.settings.snapshot_every * replay_cost(0)
             due = state.journal.cost >= least + _COST_A_JOB * len(state.ledger.open)
+            due = due or state.now >= self._objects.snapshot_due
         else:
             due = state.now >= self._owed_at
         if due and not self._saving and (seq := state.journal.writer.written_through) is not None:

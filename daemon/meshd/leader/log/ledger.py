@@ -68,6 +68,8 @@ class Ledger:
         self.submissions_seq = 0
         # Of the last snapshot and its parts.
         self.snapshot_names: frozenset[str] = frozenset()
+        # A replay reads the results after this one.
+        self.snapshot_results_seq = 0
         self.members: dict[str, MemberRecord] = {}
         self.open: dict[int, JobRecord] = {}
         self.finished = Archive()
@@ -292,11 +294,13 @@ class Ledger:
         self.submissions_seq = change.submissions_seq
         if results_seq < self.results_seq:
             self.results_seq = results_seq
+            self.snapshot_results_seq = min(self.snapshot_results_seq, results_seq)
             for job_id in self.open:
                 self._changing(job_id).rewind(results_seq)
 
     def _note_snapshot(self, change: journal.Snapshotted) -> None:
         self.snapshot_names = frozenset((change.name, *(each.name for each in change.parts)))
+        self.snapshot_results_seq = change.results_seq
         for job_id, job in self.open.items():
             if job.exit_log or job.discarded:
                 self._disown(unneeded := self._changing(job_id).trim(change.results_seq))

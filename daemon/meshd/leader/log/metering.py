@@ -1,7 +1,7 @@
 """Counts each run once: in its job's totals and timeline, and in the fleet's usage."""
 
 from meshd.leader.log.job_record import JobRecord
-from meshd.leader.log.usage import Run, UsageBook
+from meshd.leader.log.usage import MeteredRun, UsageBook
 from meshd_protocol.journal import UnreportedRun
 from meshd_protocol.results import ResultBatch, RunUse
 
@@ -27,7 +27,9 @@ def meter_batch(job: JobRecord, batch: ResultBatch, use: RunUse, book: UsageBook
         seconds, count = max(0, seconds - lost[1]), count - 1
     held = use.millicpus, use.device_millis
     book.add(
-        Run(job.user or "", batch.member, ended_at, seconds, *held, count, use.cpu_seconds, use.taken_back)
+        MeteredRun(
+            job.user or "", batch.member, ended_at, seconds, *held, count, use.cpu_seconds, use.taken_back
+        )
     )
 
 
@@ -40,7 +42,8 @@ def meter_loss(job: JobRecord, member: str, lost: UnreportedRun, clock: float, b
         del job.lost_runs[next(iter(job.lost_runs))]
 
 
-def unreported(job: JobRecord, member: str, run: UnreportedRun, clock: float) -> Run:
+def unreported(job: JobRecord, member: str, run: UnreportedRun, clock: float) -> MeteredRun:
     """The part of a run without a result that has not been counted yet."""
     seconds = max(0, run.seconds - job.lost_runs.get(run.lease, (0, 0))[1])
-    return Run(job.user or "", member, job.wall_time(clock), seconds, run.millicpus, run.device_millis)
+    ended_at = job.wall_time(clock - run.age)
+    return MeteredRun(job.user or "", member, ended_at, seconds, run.millicpus, run.device_millis)

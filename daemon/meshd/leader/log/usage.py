@@ -18,7 +18,7 @@ _EPOCH = datetime.date(1970, 1, 1)
 Rows = dict[str, list[int]]
 
 
-class Run(NamedTuple):
+class MeteredRun(NamedTuple):
     """One or more runs in a slot. `runs` is 0 for a run that goes on, or has been counted already."""
 
     user: str
@@ -64,7 +64,7 @@ class UsageBook:
         self._open = {}
         return [(*period, data) for period, data in sorted(self._packed.items())]
 
-    def add(self, run: Run) -> None:
+    def add(self, run: MeteredRun) -> None:
         """Shares the run out among the days that it spans."""
         seconds = min(run.seconds, KEPT_DAYS * DAY_SECONDS, run.ended_at)
         last_day = int(run.ended_at // DAY_SECONDS)

@@ -15,7 +15,7 @@ from meshd_protocol.results import Body, ResultBatch
 Row = dict[str, Any]
 _MAX_TEXT = 1000
 # JSON can take six bytes for a character, and twelve for a rare one.
-_PAGE_CHARACTERS, _ROW_CHARACTERS = 72 * KIB, 20
+_PAGE_CHARACTERS, _ROW_CHARACTERS, _FILES_CHARACTERS = 72 * KIB, 20, 25
 _BLANK = ItemRow(index=0, state="queued").model_dump()
 
 
@@ -53,6 +53,7 @@ async def item_page(
         if room < 0:
             return {"items": page, "next": position}
         page.append(row | _state(plan, position))
+        room -= _FILES_CHARACTERS if row["files"] else 0
         room -= _ROW_CHARACTERS + sum(len(row[key] or "") for key in ("input", "error", "member"))
     return {"items": page, "next": plan.next}
 
@@ -85,6 +86,7 @@ def _add_runs(
         row["peak_memory"] = max(row["peak_memory"] or 0, int(measured.get("peak_memory") or 0)) or None
         error = details.get("error", batch.error) if position in batch.failed else None
         row.update(runs=row["runs"] + 1, member=batch.member, exit_code=details.get("exit_code"))
+        row["files"] = details["files"] | {"skipped": []} if "files" in details else None
         row["error"] = error and clipped(error, _MAX_TEXT)
         if body.inputs:
             row["input"] = _text(body.inputs[offset])

@@ -156,6 +156,7 @@ class LeaseTable:
             lease=lease.id,
             position=lease.items.first,
             seconds=max(0.0, until - began),
+            age=self._journal.now - until,
             millicpus=held.millicpus,
             device_millis=held.device_millis,
         )

@@ -24,7 +24,6 @@ from meshd_protocol.errors import ErrorCode, MeshdError, invalid
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _STATIC = Path(__file__).with_name("static")
 _COOKIE_SECONDS = 90 * 86_400
-_MAX_FILES_SHOWN = 100
 _MAX_LOG_BYTES = 64 * 1024
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -55,9 +54,8 @@ class _Dashboard:
             job: lambda r: views.job(_job(r)),
             f"{job}/why": lambda r: views.why(_job(r)),
             f"{job}/failures": lambda r: views.failures(_job(r)),
-            f"{job}/items": lambda r: views.items(_job(r), _number(r, "after")),
+            f"{job}/items": self._items,
             f"{job}/logs": self._logs,
-            f"{job}/files": self._files,
         }
         app = web.Application(middlewares=[self._guard])
         app.add_routes(web.get(path, self._as_json(view)) for path, view in data.items())
@@ -137,23 +135,16 @@ class _Dashboard:
             entries.append(vars(entry) | text)
         return vars(page) | {"entries": entries}
 
-    async def _files(self, request: web.Request) -> View:
+    async def _items(self, request: web.Request) -> View:
         job = _job(request)
-        page, files = await self.views.client.job(job).file_page(), []
-        for item in page.items[:_MAX_FILES_SHOWN]:
-            # A link cannot carry a header. Its signature opens this one file.
-            query = {"item": item.index, "name": item.files.object, "chunks": item.files.chunks}
-            link = f"/files/{job}?{urlencode(query)}"
-            size, count = item.files.size, item.files.count
-            files.append(
-                {
-                    "index": item.index,
-                    "size": size,
-                    "count": count,
-                    "link": f"{link}&key={self._signed(link)}",
-                }
-            )
-        return {"files": files, "more": page.more or len(page.items) > len(files)}
+        page = await self.views.items(job, _number(request, "after"))
+        for row in page["items"]:
+            if files := row["files"]:
+                # A link cannot carry a header. Its signature opens this one file.
+                query = {"item": row["index"], "name": files["object"], "chunks": files["chunks"]}
+                link = f"/files/{job}?{urlencode(query)}"
+                files["link"] = f"{link}&key={self._signed(link)}"
+        return page
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         link, _, key = request.raw_path.rpartition("&key=")

@@ -37,7 +37,7 @@ def test_a_large_fleet_shows_its_faults_first_and_counts_what_is_left_out(large)
     assert lines[0].startswith("members: 990 up, 10 down, 1 with their owners")
     assert lines[4].startswith("zed")
     assert lines[4].endswith("cuda:0 is unhealthy: Xid 79")
-    assert [line for line in lines if line.startswith("and ")] == ["and 995 more", "and 9,999 more"]
+    assert [line for line in lines if line.startswith("and ")] == ["and 995 more", "and 9,994 more"]
     assert "member lost" in lines[-1]
 
 

@@ -11,7 +11,7 @@ const SHOWN = {
   owners: (member) => member.up && (member.busy || member.unavailable),
   faults: (member) => !member.up || faults(member).length,
 };
-const NAMES = { all: "All", working: "Working", owners: "With owners", faults: "Down or faulty" };
+const NAMES = { all: "All", working: "Working", owners: "With owners", faults: "Faulty" };
 
 const faults = (member) => [
   ...member.devices.filter((each) => !each.healthy).map((each) => `${each.key} is unhealthy: ${each.problem ?? "no reason given"}`),
@@ -29,11 +29,11 @@ function state(member) {
 
 const Holder = ({ holder }) => html`<a href=${link(`jobs/${holder.job}`)}>${holder.user ? `${holder.user}, ` : ""}job ${holder.job}</a>`;
 
-function Device({ device, holders }) {
-  const held = holders.filter((each) => each.devices.includes(device.key));
+function Device({ device, member }) {
+  const held = member.holders.filter((each) => each.devices.includes(device.key));
   const use = [device.utilization != null && `${percent(device.utilization)} busy`, device.memory && `${size(device.memory_used ?? 0)} of ${size(device.memory)}`];
   let who = held.map((each, at) => html`${at > 0 && "; "}<${Holder} holder=${each} />`);
-  if (!held.length) who = html`<span class="muted">${device.claimed ? "claimed" : "free"}</span>`;
+  if (!held.length) who = html`<span class="muted">${device.claimed ? "claimed" : member.unavailable || member.cordoned ? "not on offer" : "free"}</span>`;
   if (device.unavailable) who = html`<span class="warn-text">${device.unavailable}</span>`;
   if (!device.healthy) who = html`<${Badge} word="unhealthy" />`;
   return html`<li>
@@ -54,13 +54,14 @@ function Member({ member }) {
     ${member.up && html`
       <${Bar} parts=${[["active", member.cpus_claimed], ["plain", others]]} of=${cpus} label=${claims} />
       <p class="muted small split"><span>${claims}</span><span>${free}</span></p>
+      ${member.others_cpu >= 0.1 && html`<p class="muted small">Other programs use ${percent(member.others_cpu)} of its CPUs.</p>`}
       ${note && html`<p class="warn-text small">${note}</p>`}
       ${faults(member).map((fault) => html`<p class="bad-text small">${fault}</p>`)}
       <ul class="rows">
         ${member.holders.slice(0, HOLDERS).map((each) => html`<li><${Holder} holder=${each} /><span class="muted right">${counted(each.cpus, "CPU")}</span></li>`)}
         ${member.holders.length > HOLDERS && html`<li class="muted">and ${counted(member.holders.length - HOLDERS, "more job")}</li>`}
       </ul>
-      <ul class="rows devices">${member.devices.map((each) => html`<${Device} key=${each.key} device=${each} holders=${member.holders} />`)}</ul>`}
+      <ul class="rows devices">${member.devices.map((each) => html`<${Device} key=${each.key} device=${each} member=${member} />`)}</ul>`}
   </article>`;
 }
 

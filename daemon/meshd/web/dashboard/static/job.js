@@ -73,13 +73,6 @@ function Failures({ job, itemLink }) {
   return html`<h2>Failures</h2><${Live} path="jobs/${job.id}/failures" every=${job.final ? null : 30} version=${Math.min(job.failed, 100) + job.state} show=${show} />`;
 }
 
-function Files({ job }) {
-  const show = ({ files, more }) => files.length > 0 && html`<h2>Files</h2>
-    <p class="files">${files.map((each) => html`<a class="card" href=${each.link} download>Item ${each.index} <span class="muted small">${counted(each.count, "file")}, ${size(each.size)}</span></a>`)}</p>
-    ${more && html`<p class="muted small">These are the first. <code>meshd fetch ${job.id} DIR</code> gets them all.</p>`}`;
-  return html`<${Live} quiet path="jobs/${job.id}/files" every=${null} version=${Math.min(job.succeeded, 100) + job.state} show=${show} />`;
-}
-
 function Items({ job, query, itemLink }) {
   const after = +query.after || 0;
   const to = (start) => link(`jobs/${job.id}`, { ...query, after: start || null });
@@ -92,8 +85,10 @@ function Items({ job, query, itemLink }) {
     ["Time", (row) => duration(row.seconds), "number"],
     ["CPU time", (row) => duration(row.cpu_seconds), "wide number"],
     ["Memory", (row) => size(row.peak_memory), "wide number"],
+    ["Files", ({ files }) => files && html`<a href=${files.link} download>${counted(files.count, "file")}, ${size(files.size)}</a>`, "number"],
   ];
-  const show = ({ items, next, rows }) => html`<${Table} label="Items" columns=${columns.filter(([name]) => name !== "Input" || items.some((row) => row.input))} rows=${items} id=${(row) => row.index} />
+  const needs = { Input: "input", Files: "files" };
+  const show = ({ items, next, rows }) => html`<${Table} label="Items" columns=${columns.filter(([name]) => !needs[name] || items.some((row) => row[needs[name]]))} rows=${items} id=${(row) => row.index} />
     <${Pager} text="${count(after + 1)} to ${count(after + items.length)} of ${count(job.total)}" previous=${after > 0 && to(Math.max(0, after - rows))} next=${next != null && to(next)} />`;
   return html`<h2>Items</h2><${Live} path="jobs/${job.id}/items?after=${after}" every=${job.final ? null : 3} version=${job.state} show=${show} />`;
 }
@@ -114,7 +109,6 @@ function Work({ job, spans, query }) {
       ${item != null && html`<a href=${itemLink(null)}>Show every item's</a>`}
     </div>
     <${Logs} key=${item ?? "all"} job=${job.id} item=${item} latest=${item == null && job.succeeded + job.failed > MANY_ITEMS} />
-    ${job.succeeded > 0 && html`<${Files} job=${job} />`}
     ${!job.service && job.total > 0 && html`<${Items} job=${job} query=${query} itemLink=${itemLink} />`}`;
 }
 
@@ -126,7 +120,7 @@ export function JobPage({ id, query }) {
       ${!hidden && html`<${Actions} job=${job} />`}
     </div>
     <p class="muted">
-      ${job.user && html`<a href=${link("jobs", { user: job.user })}>${job.user}</a>${" "}`}${job.program && html`<code>${job.program}</code>`}
+      ${job.user && html`By <a href=${link("jobs", { user: job.user })}>${job.user}</a>${job.program ? ": " : ""}`}${job.program && html`<code>${job.program}</code>`}
       ${job.retry_of && html`${" "}retries <a href=${link(`jobs/${job.retry_of}`)}>job ${job.retry_of}</a>`}
     </p>
     ${[job.reason, job.warning, job.use?.advice].map((text) => text && html`<p class="notice">${text}</p>`)}

@@ -58,7 +58,7 @@ export const Bar = ({ parts, of, label }) =>
 export function Progress({ job }) {
   if (job.service) return html`<span class="muted">${job.running} of ${counted(job.total, "replica")}</span>`;
   const text = `${count(job.succeeded)} of ${count(job.total)}`;
-  const parts = [["good", job.succeeded], ["bad", job.failed], ["active", job.running]];
+  const parts = [["good", job.succeeded], ["bad", job.failed], ["active faint", job.running]];
   return html`<${Bar} parts=${parts} of=${job.total} label="${text} succeeded" />
     <span class="muted small">${text}${job.failed > 0 && html`, <b class="bad-text">${count(job.failed)} failed</b>`}</span>`;
 }

@@ -22,6 +22,8 @@ function inLanes(spans) {
   const [names, placed] = [[], []];
   for (const member of members) {
     const ends = [];
+    // An empty lane parts one member's band from the next.
+    if (names.length && most > 1) names.push("");
     for (const span of spans.filter((each) => each.member === member)) {
       let lane = ends.findIndex((end) => end <= span.start + 0.05);
       if (lane < 0) lane = ends.length < most ? ends.length : ends.indexOf(Math.min(...ends));
@@ -63,7 +65,7 @@ export function Timeline({ spans, onItem }) {
         x: { min: first, max: Math.max(last, first + 1), ticks: { stepSize: step, includeBounds: false, maxRotation: 0, callback: (at) => new Date(at * 1000).toLocaleString([], format) } },
         y: { grid: { display: false }, ticks: { autoSkip: false, callback: (lane) => names[lane].slice(0, 24) } },
       },
-      plugins: { tooltip: { callbacks: { title: ([item]) => item.dataset.label, label: (item) => describe(item.raw.span) } } },
+      plugins: { legend: { reverse: true }, tooltip: { callbacks: { title: ([item]) => item.dataset.label, label: (item) => describe(item.raw.span) } } },
       onClick: (_, [clicked], chart) => clicked && onItem(spanOf(clicked, chart).index),
     },
   });

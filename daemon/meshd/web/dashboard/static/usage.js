@@ -50,7 +50,7 @@ function Usage({ usage, days, query }) {
       ${hasGpus && html`<${Tile} label="GPU time claimed" value=${hours(total("gpu_seconds"))} note="${share(total("gpu_seconds"), offered.gpu)} of what ${counted(offered.gpu, "device")} could give" />`}
       <${Tile} label="CPU time claimed" value=${hours(total("cpu_seconds"))} note="${share(total("cpu_seconds"), offered.cpu)} of what ${counted(offered.cpu, "CPU")} could give" />
       <${Tile} label="CPU time really used" value=${hours(total("used_cpu_seconds"))} note="by ${counted(total("runs"), "run")} that ended" />
-      <${Tile} label="Taken back by owners" value=${counted(total("evictions"), "run")} note="after ${hours(total(`evicted_${kind}_seconds`))} of ${kind.toUpperCase()} time" />
+      <${Tile} label="Taken back by owners" value=${counted(total("evictions"), "run")} note="they had held ${hours(total("evicted_cpu_seconds"))} of CPU time${hasGpus ? ` and ${hours(total("evicted_gpu_seconds"))} of GPU time` : ""}" />
     </div>
     ${hasGpus && html`<div class="toolbar"><${Tabs} label="Which time" choices=${["gpu", "cpu"].map((of) => [`${of.toUpperCase()} time`, link("usage", { ...query, of }), of === kind])} /></div>`}
     <${Bars} title="By day" rows=${byDay} name=${dayName} kind=${kind} />
