@@ -113,3 +113,28 @@ def test_the_manual_names_every_command_and_option():
         options = (each for each in command.params if isinstance(each, click.Option))
         missing += [each.opts[0] for each in options if not any(flag in manual for flag in each.opts)]
     assert missing == []
+
+
+def prose(page):
+    return re.sub(r"^( *)```.*?^\1```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading_that_exist():
+    broken = []
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert [page.name for page in others if f"(docs/{page.name})" not in readme.read_text()] == []
