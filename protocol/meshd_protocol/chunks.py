@@ -19,7 +19,7 @@ class Chunk(NamedTuple):
 
 
 class AppendedChunk(NamedTuple):
-    """Some inputs of a job that is `open`. They are one object, stored under the job's token."""
+    """Some inputs of a job that is `open`. They are one object under the job's token, or else `data`."""
 
     start: int
     stop: int
@@ -27,6 +27,7 @@ class AppendedChunk(NamedTuple):
     size: int
     # The tokens of the uploads that they name.
     contents: tuple[str, ...] = ()
+    data: bytes = b""
 
 
 def chunk_name(start: int, stop: int) -> str:

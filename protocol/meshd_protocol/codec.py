@@ -53,6 +53,11 @@ def pack_as_read(values: Iterable[object]) -> tuple[int, bytes]:
     return count, msgpack.Packer().pack_array_header(count) + packer.bytes()
 
 
+def pack_entries(values: list[Any]) -> bytes:
+    """Pack a list without its header, for `pack_with`."""
+    return pack(values)[len(msgpack.Packer().pack_array_header(len(values))) :]
+
+
 def pack_with(fields: dict[str, object], key: str, packed: list[bytes], count: int) -> bytes:
     """Pack a map of `fields`, with under `key` a list of `count` entries that are packed already."""
     packer = msgpack.Packer()

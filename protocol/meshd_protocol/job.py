@@ -400,6 +400,13 @@ class JobDocument(InputModel):
         needs = [f"needs.{name}" for name in _non_default_fields(self.needs)]
         return frozenset((*_non_default_fields(self), *needs, *([_ENGINE_KEY] if self.model else [])))
 
+    def changed(self, **fields: Any) -> "JobDocument":
+        """Copy it with other values, unchecked. `model_copy` alone would keep what it has cached."""
+        copy = self.model_copy(update=fields)
+        for name in vars(copy).keys() - _defaults(JobDocument).keys():
+            del vars(copy)[name]
+        return copy
+
     def packed(self) -> bytes:
         """Encode it without defaults, so that an older member can read a job that uses nothing new."""
         return codec.pack(self.model_dump(include={*_non_default_fields(self)}, exclude_defaults=True))

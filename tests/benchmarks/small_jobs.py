@@ -1,10 +1,8 @@
 """One-item jobs from eight clients, against the last release. Each has its default `meshd serve`."""
 
-import io
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -35,7 +33,7 @@ with Client() as fleet:
 def small_jobs(rounds: int) -> Figures:
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[2])
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(old, filter="data")
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         subprocess.run([sys.executable, "-m", "compileall", "-qq", old], check=True)
         released = {"PYTHONPATH": os.pathsep.join((f"{old}/daemon", f"{old}/protocol"))}
         sides = {RELEASE: lambda: _served(released), "meshd": lambda: _served({}), "plain meshd": _plain}

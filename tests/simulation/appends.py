@@ -49,8 +49,8 @@ class Appends:
     def check_grant(self, grant, name: str) -> None:
         lease, covered = grant.lease, Ranges.union(Ranges.span(*each[:2]) for each in grant.appended)
         require(not lease.items - covered, 25, f"a lease of {name} lacks inputs")
-        for start, stop, chunk, *_ in grant.appended:
-            if data := self._world.store.chunks.get((lease.token, chunk)):
+        for start, stop, chunk, *_, inline in grant.appended:
+            if data := inline or self._world.store.chunks.get((lease.token, chunk)):
                 indexes = [index for index, _ in codec.unpack(data)]
                 require(indexes == [*range(start, stop)], 25, f"items from {start} of {name} got {indexes}")
             else:

@@ -92,7 +92,8 @@ class Appender:
         while size < _APPEND_BYTES and len(blobs) < _MAX_BLOBS_AN_APPEND and self.taken < self.allowed:
             try:
                 if type(self.waiting[0]) is not tuple:
-                    inputs += (numbers := self._take_numbers((_APPEND_BYTES - size) // _NUMBER_BYTES + 1))
+                    numbers = self._take_numbers((_APPEND_BYTES - size) // _NUMBER_BYTES + 1)
+                    inputs.append(codec.pack_entries(numbers))
                     self.taken, size = self.taken + len(numbers), size + _NUMBER_BYTES * len(numbers)
                     continue
                 packed, needed, ticket = self.waiting.popleft()
@@ -109,7 +110,7 @@ class Appender:
             kept: [sha256 for sha256, each in blobs.items() if each.kept == kept] for kept in (False, True)
         }
         fields = {"job": self._job.id, "offset": offset, "objects": names[False], "keep": names[True]}
-        request = codec.pack_with(dict(fields), "inputs", inputs, len(inputs))
+        request = codec.pack_with(dict(fields), "inputs", inputs, self.taken - offset)
         try:
             await self._append(request, blobs)
         except MeshdError as error:
@@ -119,10 +120,10 @@ class Appender:
             self._uploaded.clear()
             await self._append(request, blobs)
 
-    def _take_numbers(self, most: int) -> list[bytes]:
+    def _take_numbers(self, most: int) -> list[float]:
         kinds = list(map(type, islice(self.waiting, most)))
-        taken = map(deque.popleft, repeat(self.waiting, kinds.index(tuple) if tuple in kinds else len(kinds)))
-        return list(map(codec.packer(), taken))
+        count = kinds.index(tuple) if tuple in kinds else len(kinds)
+        return list(map(deque.popleft, repeat(self.waiting, count)))
 
     async def _append(self, request: bytes, blobs: dict[str, Blob]) -> None:
         for sha256 in blobs.keys() - self._uploaded:

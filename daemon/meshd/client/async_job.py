@@ -49,15 +49,18 @@ class AsyncJob:
     async def wait(self, timeout: float | None = None) -> answers.JobStatus:
         """Returns the final status, whichever it is. Raises `TimeoutError` if the job is still open."""
         # First, so that a fleet out of reach is not taken for a slow job, and a timeout of 0 still looks.
-        status = await self.status()
+        status = await (self._poll() if timeout is None else self.status())
         try:
             async with asyncio.timeout(timeout):
                 while not status.state.final:
-                    answer = await self._proxy.call("wait", following=True, timeout=POLL_SECONDS)
-                    status = self._proxy.observe(validate(answers.JobStatus, answer), following=True)
+                    status = await self._poll()
         except TimeoutError:
             raise TimeoutError(f"job {self.id} is still {status.state}") from None
         return status
+
+    async def _poll(self) -> answers.JobStatus:
+        answer = await self._proxy.call("wait", following=True, timeout=POLL_SECONDS)
+        return self._proxy.observe(validate(answers.JobStatus, answer), following=True)
 
     async def cancel(self, index: int | None = None) -> answers.JobStatus:
         """Stops the job, or one item of it. It returns at once; `wait` tells when the items have stopped."""

@@ -100,7 +100,7 @@ class FileBundle:
         for blob in {each.sha256: each for each in self.blobs}.values():
             await upload_blob(connection, blob)
         try:
-            common, own = await asyncio.to_thread(self._contents)
+            common, own = await asyncio.to_thread(self._contents) if self._layers else ([], {})
             for summary in filter(None, (each.summary for each in self._layers if not quiet)):
                 connection.notify(summary)
             stdin = [self._stdin] if isinstance(self._stdin, Content) else []
@@ -109,7 +109,7 @@ class FileBundle:
             )
             if len(every) >= _MANY_CONTENTS and own and not quiet:
                 connection.notify(f"sending the files of {len(own):,} items")
-            entries = await self._upload_all(connection, every)
+            entries = await self._upload_all(connection, every) if every else {}
         except OSError as error:
             raise invalid(f"send: {explained(error)}") from None
         fields = {

@@ -6,6 +6,7 @@ Every request is safe to repeat. Waits are short polls, because a dead leader ne
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -30,7 +31,7 @@ T = TypeVar("T")
 Notify = Callable[[str], None]
 POLL_SECONDS = 1.0
 _FIRST_TIMEOUT, _MAX_TIMEOUT = 2.0, 10.0
-_MAX_DOWNLOAD_TIMEOUT = 120.0
+_MAX_DOWNLOAD_TIMEOUT, _DOWNLOADS_AT_ONCE = 120.0, 2
 _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.25
 # An ordinary takeover ends sooner, and is not worth a message.
 _QUIET_SECONDS = 5.0
@@ -78,7 +79,7 @@ class Connection:
         self.notify = notify
         # The size of the next piece of an uploaded file. It follows the link's speed.
         self.piece_bytes = 32 * KIB
-        self.downloading = asyncio.Semaphore(2)
+        self.downloading = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._download_timeout = _MAX_TIMEOUT
         self._subjects = Subjects(address.fleet)
         self._patience = patience
@@ -277,10 +278,23 @@ class JobProxy:
 
     async def chunks(self, name: str, count: int) -> AsyncGenerator[bytes, None]:
         """Downloads a stored object. Only a few chunks travel at a time, over all of a client's downloads."""
-        for number in range(count):
+
+        async def download(number: int) -> bytes:
             async with self.connection.downloading:
                 answer = await self.call("download", following=True, object=name, chunk=number)
-            yield answer["data"]
+            return bytes(answer["data"])
+
+        requests: deque[asyncio.Task[bytes]] = deque()
+        try:
+            for number in range(count):
+                requests.append(asyncio.create_task(download(number)))
+                if len(requests) == _DOWNLOADS_AT_ONCE:
+                    yield await requests.popleft()
+            while requests:
+                yield await requests.popleft()
+        finally:
+            for each in requests:
+                abandon(each)
 
     async def call(self, verb: str, *, following: bool = False, **fields: Any) -> dict[str, Any]:
         try:

@@ -13,7 +13,7 @@ import sysconfig
 import time
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
 
 from meshd.client.upload import Blob
@@ -37,11 +37,14 @@ class OwnModules:
 
     def __init__(self, always: Mapping[str, str]) -> None:
         self._always = always
-        paths = [sysconfig.get_path("stdlib"), *installed.site_folders()]
-        self._installed = tuple(os.path.join(each, "") for each in paths)
         self._loaded_count = 0
         self._loaded: dict[bytes, str] = {}
         self._archives: dict[tuple[str, ...], tuple[float, object, object, Blob | None]] = {}
+
+    @cached_property
+    def _installed(self) -> tuple[str, ...]:
+        paths = [sysconfig.get_path("stdlib"), *installed.site_folders()]
+        return tuple(os.path.join(each, "") for each in paths)
 
     def named_in(self, pickled: bytes) -> list[str]:
         """The loaded modules of the caller's whose names are in a pickle. It may find too many."""

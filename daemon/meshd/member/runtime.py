@@ -35,6 +35,7 @@ from meshd.member.exec.models import HubModels
 from meshd.member.exec.runners import RunnerPool
 from meshd.member.exec.tunnels import Tunnels
 from meshd.member.owner.control import ControlReply, ControlRequest
+from meshd.member.owner.pacing import StartPacer
 from meshd.member.owner.policy import Verdict
 from meshd.member.owner.sleep import SleepInhibitor
 from meshd.member.owner.watch import OwnerWatch
@@ -103,7 +104,15 @@ class MemberRuntime:
         )
         self._tunnels = Tunnels(self._replica_host)
         self._context = ExecutionContext(
-            accounts, environments, models, self._launcher, self._pool, inputs, self._workspace, self._feed
+            accounts,
+            environments,
+            models,
+            self._launcher,
+            self._pool,
+            inputs,
+            self._workspace,
+            StartPacer(slots),
+            self._feed,
         )
         self._owner = OwnerWatch(
             config,
@@ -207,6 +216,7 @@ class MemberRuntime:
 
     def _sensed(self, verdict: Verdict, load: Load) -> None:
         self._memory_available = load.memory_available
+        self._context.pacer.observe(busy=bool(verdict.availability.busy), others_cpu=load.others_cpu or 0)
         if verdict.action == "evict" or verdict.memory_floor:
             # The owner may want the memory that a loaded program holds.
             self._pool.vacate()

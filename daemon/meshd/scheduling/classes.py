@@ -155,7 +155,4 @@ class MemberSizes:
 def with_memory(job: JobDocument, memory: int) -> JobDocument:
     if memory == job.needs.memory:
         return job
-    # Not `model_copy`, which would keep what the document has cached.
-    fields = {name: getattr(job, name) for name in job.model_fields_set}
-    fields["needs"] = job.needs.model_copy(update={"memory": memory})
-    return JobDocument.model_construct(**fields)
+    return job.changed(needs=job.needs.model_copy(update={"memory": memory}))

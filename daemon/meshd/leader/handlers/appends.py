@@ -2,10 +2,12 @@
 
 An append stores its inputs first, under a name of their own. The journal record then gives them their
 indexes. So an append that a crash cuts short adds nothing, and a deposed leader overwrites nothing.
+A few small inputs go into the record itself, and into the leases, which saves a write and a read in turn.
 """
 
 import itertools
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from meshd.leader.events import StoreChunks
@@ -24,6 +26,8 @@ from meshd_protocol.units import format_size
 
 # Room is freed at a snapshot. One is taken once it would free this much, or an eighth of the job's quota.
 _WORTH_FREEING = 16 * limits.MIB
+# Of one append, and of a job's in the ledger, which every snapshot holds.
+_MAX_INLINE_BYTES, _MAX_INLINE_TOTAL, _MAX_INLINE_CHUNKS = 4 * limits.KIB, 256 * limits.KIB, 1000
 
 
 @dataclass(eq=False)
@@ -39,10 +43,12 @@ class AppendHandler:
         key, count = request.key or message_id, len(request.inputs)
         if (first := self._repeated(request, key)) is None:
             job, pieces = self._taking_items(request), list(chunks.fitted(request.inputs, 0))
-            named = {f"in-{self._state.epoch.token}-{next(self._numbers)}": piece for piece in pieces}
-            yield StoreChunks(job.token, {name: piece.data for name, piece in named.items()})
-            contents = dict.fromkeys((*request.objects, *request.keep), "objects: one of them")
-            found = yield from self._objects.check_contents(contents, [job.document.person])
+            if _fits_inline(job, pieces):
+                named = {"": pieces[0]}
+            else:
+                named = {f"in-{self._state.epoch.token}-{next(self._numbers)}": piece for piece in pieces}
+                yield StoreChunks(job.token, {name: piece.data for name, piece in named.items()})
+            found = yield from self._sizes_of_contents(job, [*request.objects, *request.keep])
             if (first := self._repeated(request, key)) is None:
                 first = self._record(job, request, key, named, found)
         return Added(job=request.job, first=first, count=count).model_dump()
@@ -65,6 +71,14 @@ class AppendHandler:
             worth = min(_WORTH_FREEING, quota // 8)
             if job.record.size + sum(job.record.contents.values()) > worth and job.record.freeable() > worth:
                 self._snapshots.save_soon()
+
+    def _sizes_of_contents(self, job: OpenJob, contents: list[str]) -> Procedure[dict[str, int]]:
+        """Raises unless the store has them. It has those that the job holds already."""
+        person, held = job.document.person, job.record.contents
+        if held.keys() >= (tokens := {content_token(person, each) for each in contents}):
+            return {token: held[token] for token in sorted(tokens)}
+        places = dict.fromkeys(contents, "objects: one of them")
+        return (yield from self._objects.check_contents(places, [person]))
 
     def _repeated(self, request: api.AppendRequest, key: str | None) -> int | None:
         """The first index that an earlier copy of the request was given."""
@@ -110,7 +124,14 @@ class AppendHandler:
             [content_token(person, each) for each in some] for some in (request.objects, request.keep)
         )
         added = [
-            chunks.AppendedChunk(first + piece.start, first + piece.stop, name, len(piece.data), tuple(used))
+            chunks.AppendedChunk(
+                first + piece.start,
+                first + piece.stop,
+                name,
+                len(piece.data),
+                tuple(used),
+                b"" if name else piece.data,
+            )
             for name, piece in named.items()
         ]
         own_key = key if request.offset is None else None
@@ -119,3 +140,10 @@ class AppendHandler:
         self._objects.on_claimed(job.owner, sizes)
         self._state.leases.add_items(job, Ranges.span(first, job.record.total))
         return first
+
+
+def _fits_inline(job: OpenJob, pieces: list[chunks.Chunk]) -> bool:
+    held = job.record.chunks
+    if len(pieces) > 1 or len(pieces[0].data) > _MAX_INLINE_BYTES or len(held) >= _MAX_INLINE_CHUNKS:
+        return False
+    return sum(map(len, map(attrgetter("data"), held))) < _MAX_INLINE_TOTAL

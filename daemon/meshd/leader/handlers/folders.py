@@ -7,6 +7,8 @@ wait them out only to fail.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from cachetools import TTLCache
+
 from meshd.base.effects import Publish
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until
 from meshd.leader.state.entities import OpenJob
@@ -17,6 +19,8 @@ from meshd_protocol.messages import FolderAnswer, FolderQuestion, Refusal
 _DELAY_SECONDS = 0.1
 _ANSWER_SECONDS = 0.75
 _MAX_FOLDERS_A_ROUND = 16
+# A member starts a process to answer, which a stream of short jobs from one folder should not pay for.
+_OPEN_SECONDS, _MAX_OPEN = 1.0, 1000
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class FolderChecker:
         self._checking = False
         # For each question that is being asked, by member, why it cannot enter. None if it can.
         self._answers: dict[FolderQuestion, dict[str, str | None]] = {}
+        # Those that a member could enter a moment ago.
+        self._open = TTLCache[FolderQuestion, bool](_MAX_OPEN, _OPEN_SECONDS, lambda: self._state.now)
 
     def on_queued(self, job: OpenJob) -> None:
         document = job.document
@@ -47,7 +53,8 @@ class FolderChecker:
         while self._waiting:
             yield Until(timeout=_DELAY_SECONDS)
             for question, jobs in list(self._waiting.items()):
-                if len(self._answers) < _MAX_FOLDERS_A_ROUND and question not in self._answers:
+                due = question not in self._answers and question not in self._open
+                if due and len(self._answers) < _MAX_FOLDERS_A_ROUND:
                     del self._waiting[question]
                     if jobs := [job for job in jobs if job.entry and not job.started]:
                         self._procedures.start(self._check(question, jobs))
@@ -59,6 +66,8 @@ class FolderChecker:
         yield from self._ask(question, sorted(jobs[0].eligible)[:1])
         if None not in answers.values():
             yield from self._ask(question, sorted(state.members.up.keys() - answers.keys()))
+        else:
+            self._open[question] = True
         del self._answers[question]
         for job in jobs:
             for member, why in sorted(answers.items()):

@@ -237,7 +237,7 @@ def describe(member: Member) -> MemberView:
     for slot in member.slots.values():
         by_job.setdefault(slot.job, []).append(slot.claim)
     holders = [
-        Holder.model_construct(
+        Holder(
             job=job.id,
             user=job.record.user,
             cpus=sum(claim.millicpus for claim in claims) / 1000,

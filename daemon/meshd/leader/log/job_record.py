@@ -157,7 +157,7 @@ class Trimmed:
     @property
     def objects(self) -> tuple[str, ...]:
         named = (name for each in self.batches for name in (each.spilled, *each.objects) if name)
-        return *named, *(each.name for each in self.chunks)
+        return *named, *(each.name for each in self.chunks if each.name)
 
 
 class GangRun(BaseModel):

@@ -214,7 +214,7 @@ class Inspector:
         if item.position >= plan.admitted.total:
             if not (where := plan.appended):
                 return None
-            chunk = await self._store.blobs.get(
+            chunk = where.data or await self._store.blobs.get(
                 self._store.subjects.object(plan.admitted.token, where.name, "0")
             )
             return codec.unpack(chunk)[item.position - where.start]

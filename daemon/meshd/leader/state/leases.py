@@ -151,7 +151,7 @@ class LeaseTable:
             return None
         granted_at = lease.holding.granted_at
         began = lease.since if granted_at is None else self._journal.local_time(granted_at)
-        return UnreportedRun.model_construct(
+        return UnreportedRun(
             job=slot.job.id,
             lease=lease.id,
             position=lease.items.first,

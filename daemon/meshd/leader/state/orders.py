@@ -115,12 +115,13 @@ def _split_to_fit(unsent: _Unsent) -> list[list[Grant]]:
     sizes: dict[str, int] = {}
     for grant in unsent.grants:
         token = grant.lease.token
-        if (grant.peers or token not in sizes) and sum(sizes.values()) > limits.SPEC_BYTES:
+        if (grant.peers or grant.appended or token not in sizes) and sum(sizes.values()) > limits.SPEC_BYTES:
             groups.append([])
             sizes = {}
-        # The peers of a large gang, or a wide placement, can outweigh the job.
+        # The peers of a large gang, a wide placement, or appended inputs can outweigh the job.
         sizes[token] = len(unsent.specs[token])
-        if grant.peers:
-            sizes[grant.lease.id] = _BYTES_A_PEER * len(grant.peers)
+        if grant.peers or grant.appended:
+            inputs = sum(len(each.data) for each in grant.appended)
+            sizes[grant.lease.id] = _BYTES_A_PEER * len(grant.peers or ()) + inputs
         groups[-1].append(grant)
     return groups

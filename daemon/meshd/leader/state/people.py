@@ -7,6 +7,7 @@ on a bus with no accounts, and such a caller may do everything.
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from meshd.leader.log.job_record import JobRecord
 from meshd.leader.log.ledger import Ledger
@@ -107,12 +108,9 @@ class PeopleTable:
         """The document as it is stored: under the verified name, and within its priority."""
         if caller is None and document.person is None:
             return document
-        fields = {name: getattr(document, name) for name in document.model_fields_set - {"person"}}
+        fields: dict[str, Any] = {"person": None if caller == SHARED else caller}
         if caller:
             fields["user"] = caller
-        if caller and caller != SHARED:
-            fields["person"] = caller
         if (most := self.limits(caller).max_priority) is not None and document.priority > most:
             fields["priority"] = most
-        # Not `model_copy`, which would keep what the document has cached.
-        return JobDocument.model_construct(**fields)
+        return document.changed(**fields)

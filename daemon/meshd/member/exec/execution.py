@@ -26,6 +26,7 @@ from meshd.member.exec.replica import ReplicaWatch
 from meshd.member.exec.runners import Runner, RunnerPool
 from meshd.member.exec.supervisor import IoPhase, StoppedError, Supervisor
 from meshd.member.exec.terminal import Terminal
+from meshd.member.owner.pacing import StartPacer
 from meshd.member.scratch.checkpoints import Checkpoint
 from meshd.member.scratch.scratch import Scratch
 from meshd.member.scratch.sent_files import find_content, uploaded
@@ -76,10 +77,9 @@ class InputCache:
 
     async def _appended(self, run: Run) -> list[Any]:
         lease, values = run.grant.lease, []
-        for start, stop, name, *_ in run.grant.appended:
-            chunk = await self._chunk(
-                run, self._tracker.store.subjects.object(lease.token, name, "0"), start, stop
-            )
+        for start, stop, name, _, _, data in run.grant.appended:
+            subject = self._tracker.store.subjects.object(lease.token, name, "0")
+            chunk = codec.unpack(data) if data else await self._chunk(run, subject, start, stop)
             values += _select(chunk, start, lease.items & Ranges.span(start, stop))
         return values
 
@@ -112,6 +112,7 @@ class ExecutionContext:
     pool: RunnerPool
     inputs: InputCache
     workspace: Workspace
+    pacer: StartPacer
     on_progress: Callable[[Progress], None]
     # By lease and item, the checkpoints to remove once the item's success is stored.
     spent_checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)
@@ -145,6 +146,8 @@ class LeaseExecution:
         last = Progress(self._lease.id, ended=True)
         try:
             async with self.supervisor.io_phase(IoPhase.PREPARING):
+                if delay := self._context.pacer.take_turn(now()):
+                    await asyncio.sleep(delay)
                 inputs = await self._context.inputs.fetch(self._run)
                 launch, runner = await self._prepare()
             self.supervisor.attach(runner)

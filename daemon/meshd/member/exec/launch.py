@@ -41,6 +41,7 @@ _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"),
     *("POLARS_MAX_THREADS", "JULIA_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "LOKY_MAX_CPU_COUNT"),
 )
+_AD_HOC = ProgramSettings.model_construct()
 
 
 @dataclass(frozen=True)
@@ -231,8 +232,8 @@ class Launcher:
         argv = engine.argv if engine else job.command
         if job.shell:
             argv = template.shell_command(" ".join(job.command or ()))
-        return ProgramSettings.model_construct(
-            command=argv, function=job.function, python=job.python or python, env={}
+        return _AD_HOC.model_copy(
+            update={"command": argv, "function": job.function, "python": job.python or python}
         )
 
 
