@@ -5,7 +5,7 @@ READY := .venv/.ready
 WORKERS ?= 5
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-thorough test-field soak test-systemd test-suites test-llama test-torch test-vllm lint bench bench-field simulate
+.PHONY: setup demo test test-thorough test-field soak test-systemd test-suites test-llama test-torch test-vllm lint bench bench-field bench-distance simulate
 
 setup: $(READY)
 
@@ -22,7 +22,7 @@ test: $(READY)
 test-thorough: $(READY)
 	$(PYTEST) -m thorough
 
-# These three need root, iproute2, and mkfs for ext4, xfs and btrfs. Their links and mounts end with them.
+# These four need root, iproute2, and mkfs for ext4, xfs and btrfs. Their links and mounts end with them.
 APART = unshare --net --mount $(BIN)/python -m
 
 test-field: $(READY)
@@ -33,6 +33,10 @@ soak: $(READY)
 
 bench-field: $(READY)
 	$(APART) tests.field.benchmarks
+
+bench-distance: $(READY)
+	$(APART) tests.field.distance --ms 1
+	$(APART) tests.field.distance --ms 20
 
 # Needs root, debootstrap, systemd-container and iproute2. It changes nothing outside its containers.
 test-systemd: $(READY)

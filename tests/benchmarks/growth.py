@@ -18,6 +18,12 @@ def _texts(client: Client, count: int) -> None:
     deque(client.map(inputs=texts, **function("calls:same")), maxlen=0)
 
 
+def _futures(client: Client, count: int) -> None:
+    with client.executor() as pool:
+        for start in range(0, count, 10_000):
+            deque(pool.map(abs, range(start, start + 10_000)), maxlen=0)
+
+
 def _commands(client: Client, count: int) -> None:
     deque(client.submit(command=["/bin/true", "{}"], count=count).results(), maxlen=0)
 
@@ -41,7 +47,8 @@ def _jobs(client: Client, count: int) -> None:
 
 _WORK: dict[str, tuple[Callable[[Client, int], None], int]] = {
     "calls": (_calls, 2_000_000),
-    "uploaded inputs": (_texts, 1_000_000),
+    "texts from a generator, in an open job": (_texts, 1_000_000),
+    "futures": (_futures, 20_000),
     "commands": (_commands, 2000),
     "calls, every other one failing twice": (_failures, 10_000),
     "one-item jobs, each of another size": (_jobs, 900),

@@ -8,11 +8,15 @@ from pathlib import Path
 import msgpack
 import psutil
 
+from meshd_protocol import codec
+from meshd_protocol.messages import LoginsHeld
 from tests.benchmarks.crowd import CPUS
 from tests.benchmarks.measuring import Figures, memory_mib, running_fleet, spread, timed
 from tests.fleet.harness import wait_until
 
-_USERS = 50
+_USERS = 100
+# One job in this many is `open`, and has this many inputs appended.
+_OPEN_EVERY, _APPENDED = 11, 5000
 _WINDOW_SECONDS = 10
 _SETTLING_SECONDS = 40
 # Twenty kinds of request, a fifth of them for a GPU.
@@ -69,15 +73,27 @@ def crowded(members, jobs, item_seconds=0.1):
             lambda: sum(not each["unavailable"] for each in _members(fleet)) == members + 2, "the crowd"
         )
         with fleet.connect() as connection:
+            _add_people(fleet, connection)
             for number in range(jobs):
-                # Every job is another program. None is small enough to end during the run.
-                document = {"command": ["work", str(number), str(item_seconds)], "count": 10**6}
+                # Every job is another program. None ends during the run.
+                document = {"command": ["work", str(number), str(item_seconds)]}
+                document |= {"count": 10**6} if number % _OPEN_EVERY else {"open": True}
                 needs = _NEEDS[number // _USERS % len(_NEEDS)]
-                connection.publish("meshd.submit", document | {"user": f"u{number % _USERS}", "needs": needs})
+                connection.publish(f"meshd.from.u{number % _USERS}.submit", document | {"needs": needs})
             connection.flush()
         wait_until(lambda: (fleet.ask("status", {"job": jobs}) or {}).get("id"), "the last job", timeout=120)
+        for number in range(0, jobs, _OPEN_EVERY):
+            fleet.api("append", job=number + 1, offset=0, inputs=[0] * _APPENDED)
         time.sleep(_SETTLING_SECONDS)
         yield fleet, heads
+
+
+def _add_people(fleet, connection):
+    """This bus has no accounts, so it is told to the leader as one would be that has."""
+    connection.publish("meshd.logins.held", codec.encode(LoginsHeld(server="bus", digest="none")))
+    for number in range(_USERS):
+        connection.publish("meshd.api.user_add", {"user": f"u{number}"})
+    wait_until(lambda: len(fleet.api("users")["users"]) >= _USERS, "the people")
 
 
 def _members(fleet):

@@ -1,5 +1,6 @@
 """Watches every event. It knows what really happened, which no daemon does."""
 
+import re
 from dataclasses import dataclass
 
 from meshd.base.effects import Publish
@@ -246,8 +247,11 @@ class Invariants:
 def _difference(live: object, replayed: object, path: str = "") -> str:
     if live == replayed:
         return ""
-    if path.endswith("/packed"):
-        live, replayed = codec.unpack(live), codec.unpack(replayed)
+    if re.fullmatch(r"/jobs/\d+|/\d+/packed", path):
+        # As text, since 0 and 0.0 are equal but are packed apart.
+        live, replayed = (
+            {name: repr(value) for name, value in codec.unpack(each).items()} for each in (live, replayed)
+        )
     if isinstance(live, list) and isinstance(replayed, list) and len(live) == len(replayed):
         live, replayed = dict(enumerate(live)), dict(enumerate(replayed))
     if isinstance(live, dict) and isinstance(replayed, dict):

@@ -67,7 +67,7 @@ async def upload(connection: Connection, content: Content, sha256: str, size: in
     async def offer(**piece: object) -> FileProgress:
         try:
             request = {"sha256": sha256, "size": size, **piece}
-            answer = await connection.call("upload", request, following=bool(piece))
+            answer = await connection.call("upload", request, following=True)
         except MeshdError as error:
             cause = "it changed while it was being sent; " if error.code == ErrorCode.INVALID else ""
             raise MeshdError(error.code, f"send: {name}: {cause}{error}") from None

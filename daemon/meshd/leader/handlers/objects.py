@@ -202,9 +202,14 @@ class ObjectLifetime:
     def _collect(self) -> Procedure[None]:
         self._collecting = True
         while self._dead_results or self._dead_objects:
-            purge = partial(self._purge, _take_some(self._dead_results), _take_some(self._dead_objects))
+            results, objects = _take_some(self._dead_results), _take_some(self._dead_objects)
             yield from self._wait_for_snapshot(self._dead_through)
-            yield from with_retries(self._state, purge)
+            # Content goes apart, since whoever uploads it again has to wait until its purge is over.
+            contents, own = (
+                [each for each in objects if _is_content(each) is kind] for kind in (True, False)
+            )
+            for some in filter(any, (([], contents), (results, own))):
+                yield from with_retries(self._state, partial(self._purge, *some))
         self._collecting = False
 
     def _wait_for_snapshot(self, seq: int) -> Procedure[None]:
@@ -219,7 +224,7 @@ class ObjectLifetime:
 
     def _purge(self, results: list[str], objects: list[str]) -> Procedure[None]:
         state, began = self._state, self._state.now
-        if shared := any(len(token) == _SHA256_LENGTH for token in objects):
+        if shared := any(map(_is_content, objects)):
             # A job that the stream has acknowledged may name this content, and so may a newer leader's.
             yield from catch_up_with_submissions(state)
             began = state.now
@@ -255,6 +260,10 @@ class ObjectLifetime:
         if size > (quota := self._state.job_quota):
             limit = f"the quota of {format_size(quota)} a job ([limits] job_bytes)"
             raise over_limit(f"{what} {format_size(size)}, over {limit}")
+
+
+def _is_content(token: str) -> bool:
+    return len(token) == _SHA256_LENGTH
 
 
 def _take_some(tokens: dict[str, None]) -> list[str]:

@@ -203,7 +203,7 @@ class JobRecord(BaseModel):
     history: RunHistory = Field(default_factory=RunHistory)
     timeline: RunTimeline = Field(default_factory=RunTimeline)
     # Of the runs that ended by themselves: their number, seconds, CPU seconds and peak memory.
-    used: tuple[int, float, float, int] = (0, 0, 0, 0)
+    used: tuple[int, float, float, int] = (0, 0.0, 0.0, 0)
     # By lease, the item and the seconds of each run that was lost with its member.
     lost_runs: dict[str, tuple[int, float]] = Field(default_factory=dict)
     exit_log: list[LoggedBatch] = Field(default_factory=list)

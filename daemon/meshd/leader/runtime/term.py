@@ -74,8 +74,9 @@ class LeaderRuntime:
         self._asked: dict[int, asyncio.Future[events.Answer]] = {}
         self._ready_for_submission = asyncio.Event()
         self._adopting = scope.enter(contextlib.ExitStack())
-        # Deletions go one at a time, so that they do not crowd out the journal.
-        self._deleting = asyncio.Lock()
+        # One at a time, so that they do not crowd out the journal. A purge does not wait for them: on a cluster
+        # they are slow, and an upload of the same content waits for the purge.
+        self._compacting = asyncio.Lock()
         # The store behind a new connection may have been rolled back. Only a replay can tell.
         scope.watch_link(lambda _: self.loop.end(StepDown("the connection to the bus was lost")))
 
@@ -152,15 +153,14 @@ class LeaderRuntime:
             case events.SizeStore():
                 return await self._streams.size_store()
             case events.Compact() | events.Trim():
-                async with self._deleting:
+                async with self._compacting:
                     await operations.compact(store, operation)
             case events.Purge():
                 self._cache.drop(operation.results)
-                async with self._deleting:
-                    for token in operation.results:
-                        await erase(store.results, store.subjects.results(token))
-                    for token in operation.objects:
-                        await self._uploads.delete(token)
+                for token in operation.results:
+                    await erase(store.results, store.subjects.results(token))
+                for token in operation.objects:
+                    await self._uploads.delete(token)
             case _:
                 return await operations.perform(store, self._scope.log, operation)
         return None
