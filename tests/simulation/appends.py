@@ -19,7 +19,9 @@ class Appends:
         world, total = self._world, submission.script.total
         stop = min(total, start + world.random.choice((1, 1, 3, 20)))
         once = world.random.choice(({"offset": start}, {"key": f"from-{start}"}))
-        inputs = [[index, _PADDING] for index in range(start, stop)]
+        # A small append travels in the journal, and a large one as an object.
+        padding = _PADDING * world.random.choice((1, 5000 // len(_PADDING) // max(1, stop - start) + 1))
+        inputs = [[index, padding] for index in range(start, stop)]
         request = (
             api.AppendRequest(job=submission.id, inputs=inputs, **once)
             if inputs

@@ -146,10 +146,9 @@ class World:
                     if each.token == operation.token
                 }
             case events.SaveSnapshot(blobs):
-                self.store.snapshot_room = (
-                    self.random.randrange(len(blobs)) if self.store.full else len(blobs)
-                )
-                self.seen["snapshots failed"] += self.store.full
+                fails = self.store.full or self.random.random() < 0.02
+                self.store.snapshot_room = self.random.randrange(len(blobs)) if fails else len(blobs)
+                self.seen["snapshots failed"] += fails
             case events.StoreSubmission():
                 document = decode(JobDocument, operation.data)
                 self.invariants.submitted(document.name)

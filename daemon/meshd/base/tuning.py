@@ -14,10 +14,17 @@ def as_command() -> None:
     atexit.register(gc.freeze)
     # pydantic would read the entry points of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    # nats-py loads it where it can, for WebSockets, which would add a third. None makes an import fail.
+    sys.modules.setdefault("aiohttp", None)  # type: ignore[arg-type]
+
+
+def as_web_server() -> None:
+    if sys.modules.get("aiohttp") is None:
+        sys.modules.pop("aiohttp", None)
 
 
 def as_daemon() -> None:
-    # structlog loads rich where it can, for tracebacks that meshd does not print. None makes an import fail.
+    # structlog loads rich where it can, for tracebacks that meshd does not print.
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
 
 

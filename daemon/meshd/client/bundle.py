@@ -76,6 +76,10 @@ class FileBundle:
 
     def lay_over(self, earlier: list[SentFrom]) -> None:
         """Puts the paths of an earlier job under these. It raises if one of them is gone."""
+        if not all(each.paths for each in earlier):
+            raise invalid(
+                "send: it named too many paths to be read again; name their folder, or send them anew"
+            )
         again = {(layer.folder, path) for layer in self._layers for path in layer.named}
         layers = []
         for each in earlier:
@@ -174,7 +178,10 @@ class FileBundle:
             }
             for each in self._layers
         ]
-        return [] if self.references or len(codec.pack(origins)) > _MAX_ORIGIN_BYTES else origins
+        if len(codec.pack(origins)) > _MAX_ORIGIN_BYTES:
+            # So that a retry can say that it does not read them again.
+            origins = [origins[0] | {"paths": [], "exclude": []}]
+        return [] if self.references else origins
 
 
 def first_items(items: Iterable[Item]) -> list[Item]:

@@ -93,6 +93,13 @@ def test_a_retry_keeps_the_sent_files_when_the_folder_is_another_or_a_path_is_go
     assert [each["stdout"] for each in moved.retry(env={"OK": "1"}).results()] == ["first"]
 
 
+def test_a_retry_says_so_when_the_paths_were_too_many_to_be_read_again(meshd, tmp_path):
+    names = [f"{number:0200}" for number in range(200)]
+    plant(tmp_path, dict.fromkeys(names, b""))
+    meshd("run", "--name", "many", *(f"--send={name}" for name in names), "--", "false", code=1)
+    assert "too many paths to be read again" in meshd("retry", "many").stderr
+
+
 IGNORED = [
     {".gitignore": "*.log\n!keep.log\nbuild/\n/top\n"},
     {".gitignore": "\ufeff*.log\r\nbuild\r\n# top\r\n", "sub/.gitignore": "!a.log\n/top\n"},

@@ -34,6 +34,14 @@ def test_heavy_libraries_load_only_when_used(module, heavy):
     assert not heavy.intersection(loaded)
 
 
+def test_a_command_that_uses_the_bus_loads_no_web_library():
+    script = (
+        "from meshd.base import tuning; tuning.as_command(); import meshd.bus.link, sys; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert ("nats" in loaded, "aiohttp.client" in loaded) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("shell", "marker"), [("bash", "complete -o"), ("zsh", "compdef"), ("fish", "--command")]
 )

@@ -167,8 +167,7 @@ def test_wait_does_not_report_the_ending_of_a_job_that_took_over_the_id(url):
         play(
             url,
             lambda client: client.job(7).wait(),
-            status=[status()],
-            wait=[status("done", submitted_at=2.0)],
+            wait=[status(), status("done", submitted_at=2.0)],
         )
 
 

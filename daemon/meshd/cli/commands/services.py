@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from meshd.base import tuning
 from meshd.cli import options
 from meshd.cli.render.progress import ProgressBar
 from meshd.cli.serving import listening, serve_until_stopped
@@ -106,6 +107,7 @@ def gateway(listen: tuple[str, int] | None) -> None:
 
     Callers need its key: MESHD_GATEWAY_KEY, or else one that it makes and prints.
     """
+    tuning.as_web_server()
     from meshd.web.gateway import serve_gateway
 
     given = os.environ.get(_KEY_VARIABLE, "").strip()
@@ -131,6 +133,8 @@ def dashboard(listen: tuple[str, int] | None) -> None:
 
     from meshd.base.network import bind_error
     from meshd.client.connection import Patience
+
+    tuning.as_web_server()
     from meshd.web.dashboard.server import serve_dashboard
 
     token = os.environ.get("MESHD_DASHBOARD_TOKEN", "").strip() or secrets.token_hex(24)

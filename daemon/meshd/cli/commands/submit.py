@@ -183,6 +183,8 @@ def checked_job(options: dict[str, Any]) -> tuple[dict[str, Any], "JobBuilder"]:
     if model := builder.document.model:
         # With its figures, so that its files are read once.
         document["model"] = model.model_dump(exclude_defaults=True)
+        # Only that reading shows whether the hub wants the caller's token.
+        document["hub_token"] = builder.document.hub_token
     return document, builder
 
 

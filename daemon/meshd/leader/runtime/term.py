@@ -74,7 +74,7 @@ class LeaderRuntime:
         self._asked: dict[int, asyncio.Future[events.Answer]] = {}
         self._ready_for_submission = asyncio.Event()
         self._adopting = scope.enter(contextlib.ExitStack())
-        # One at a time, so that they do not crowd out the journal. A purge does not wait for them: on a cluster
+        # One at a time, so as not to crowd out the journal. A purge does not wait for them: on a cluster
         # they are slow, and an upload of the same content waits for the purge.
         self._compacting = asyncio.Lock()
         # The store behind a new connection may have been rolled back. Only a replay can tell.
