@@ -2,10 +2,10 @@
 BIN := .venv/bin
 READY := .venv/.ready
 # Most tests wait on other processes, so more workers than cores still pays.
-WORKERS ?= 5
+WORKERS ?= 6
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo test test-thorough test-field soak test-systemd test-suites test-llama test-torch test-vllm lint bench bench-field bench-distance simulate
+.PHONY: setup demo test test-thorough test-field test-links test-disks soak test-systemd test-suites test-llama test-torch test-vllm lint bench bench-field bench-distance simulate
 
 setup: $(READY)
 
@@ -22,11 +22,18 @@ test: $(READY)
 test-thorough: $(READY)
 	$(PYTEST) -m thorough
 
-# These four need root, iproute2, and mkfs for ext4, xfs and btrfs. Their links and mounts end with them.
+# These need root, iproute2, and mkfs for ext4, xfs and btrfs. Their links and mounts end with them.
 APART = unshare --net --mount $(BIN)/python -m
 
+# Its two halves mostly wait, so they run side by side.
 test-field: $(READY)
-	$(APART) pytest --quiet --timeout 300 tests/field/links.py tests/field/disks.py tests/field/addresses.py tests/field/soak.py
+	$(MAKE) --jobs 2 --output-sync test-links test-disks
+
+test-links: $(READY)
+	$(APART) pytest --quiet --timeout 300 tests/field/links.py tests/field/addresses.py
+
+test-disks: $(READY)
+	$(APART) pytest --quiet --timeout 300 tests/field/disks.py tests/field/soak.py
 
 soak: $(READY)
 	SOAK_SECONDS=1200 $(APART) pytest --quiet --capture no tests/field/soak.py

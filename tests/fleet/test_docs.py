@@ -80,6 +80,7 @@ def test_the_examples_run(lab, page, tmp_path):
     run_page(lab, page, tmp_path)
 
 
+@pytest.mark.thorough
 def test_the_recipe_for_several_members_works_as_typed_and_lets_nobody_else_in(sandbox):
     (recipe,) = (text for _, text in blocks(ROOT / "docs/configuration.md", "bash") if "nats-server" in text)
     # On a port of its own.

@@ -99,10 +99,12 @@ def first_violation(world, pattern=""):
     return None
 
 
+@pytest.mark.thorough
 def test_it_catches_a_removed_fence():
     assert first_violation(WorldWithoutFence, "one epoch has one leader")
 
 
+@pytest.mark.thorough
 def test_it_catches_removed_adoption():
     assert first_violation(WorldWithoutAdoption, r"went to m\d while m\d holds them")
 
@@ -117,6 +119,7 @@ def test_it_catches_a_part_that_does_not_wait_for_its_peers():
         WorldWithHastyGangs(seed).run()
 
 
+@pytest.mark.thorough
 def test_a_failure_names_the_seed_that_replays_it():
     first = first_violation(WorldWithoutAdoption)
     seed = int(first.__notes__[0].split("--first ")[1].split()[0])

@@ -35,6 +35,7 @@ def started(fleet):
 
 
 @pytest.mark.parametrize("kind", ["run", "map"])
+@pytest.mark.thorough
 def test_a_killed_clients_job_starts_no_more_items_and_is_cancelled_in_the_end(fleet, kind):
     fleet.start("a", timings=PATIENT | {"client_silence": 2, "client_patience": 4})
     command = ("run", "--count", 10**4, "--", "sleep", 0.05)

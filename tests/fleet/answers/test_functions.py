@@ -105,6 +105,7 @@ def test_the_runner_of_a_gangs_part_exits_normally_too(fleet, work, tmp_path):
     "lingering",
     ["threading.Thread(target=time.sleep, args=[600]).start()", "subprocess.Popen(['sleep', '600'])"],
 )
+@pytest.mark.thorough
 def test_a_local_run_that_has_to_kill_its_runner_is_no_clean_success(sandbox, work, tmp_path, lingering):
     work(f"import subprocess, threading, time\ndef call(_): {lingering}")
     ran = sandbox.cli("run", "--local", "--grace", 0, "--function", "work:call", cwd=tmp_path, code=1)

@@ -73,6 +73,7 @@ def test_a_restarted_daemon_is_accepted_and_never_runs_an_item_twice_at_once(fle
     ],
     ids=["killed", "stopped", "hung", "guard killed", "both killed"],
 )
+@pytest.mark.thorough
 def test_no_process_of_an_item_outlives_its_daemon(fleet, hold, signals):
     (daemon,) = fleet.start("a")
     work = hold(fleet, 1, prelude=ESCAPE, grace=0.2)
@@ -131,6 +132,7 @@ def test_an_item_that_outlasts_many_timeouts_starts_once(make_fleet, hold):
         assert len(work.starts()) == 1
 
 
+@pytest.mark.thorough
 def test_a_no_overlap_item_stops_when_its_machine_wakes_after_the_lease(fleet, hold):
     fleet.start("a", "b")
     (sleeper,) = followers(fleet)

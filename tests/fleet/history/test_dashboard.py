@@ -14,17 +14,17 @@ from tests.fleet.people.lab import Lab
 
 MARKUP = "<script>window.hacked=1</script><img src=x onerror=hacked=1>"
 SECRET = "hush-4711"
+needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
 
 
 @pytest.fixture
 def browser():
-    if not CHROMIUM:
-        pytest.skip("chromium is not installed")
     with chromium() as started:
         yield started
 
 
 @pytest.mark.thorough
+@needs_chromium
 def test_follow_a_job_read_its_failure_retry_it_and_lose_the_leader(browser, fleet):
     fleet.start("a", "b", cpus=2)
     go, mended = fleet.folder / "go", fleet.folder / "mended"
@@ -59,7 +59,7 @@ def test_follow_a_job_read_its_failure_retry_it_and_lose_the_leader(browser, fle
         expect(page.get_by_role("heading", level=1)).to_contain_text(f"Job {job + 1}")
         expect(page.locator(".toolbar .badge")).to_have_text("done")
         with page.expect_download() as download:
-            page.get_by_role("link", name="1 file").click()
+            page.get_by_role("link", name="1 file").last.click()
         with tarfile.open(download.value.path()) as archive:
             assert archive.extractfile("out").read().decode() == f"{MARKUP}\n"
         assert page.evaluate("() => window.hacked") is None
@@ -72,6 +72,7 @@ def test_follow_a_job_read_its_failure_retry_it_and_lose_the_leader(browser, fle
 
 
 @pytest.mark.thorough
+@needs_chromium
 def test_hold_cancel_and_why_a_job_waits_on_a_phone(browser, fleet):
     fleet.start("a")
     job = fleet.submit(command=["true"], needs={"gpus": 1})
@@ -100,7 +101,8 @@ def test_hold_cancel_and_why_a_job_waits_on_a_phone(browser, fleet):
 
 
 @pytest.mark.thorough
-def test_one_person_sees_nothing_private_of_anothers(browser, sandbox):
+@needs_chromium
+def test_one_person_sees_nothing_private_of_anothers(sandbox):
     lab = Lab.embedded(sandbox)
     ann, bob = lab.add("ann"), lab.add("bob")
     failed = ann.run(
@@ -112,7 +114,8 @@ def test_one_person_sees_nothing_private_of_anothers(browser, sandbox):
     service = ann.api("submit", command=["sh", "-c", f"sleep 600 # {SECRET}"], name=SECRET, replicas=1)["job"]
     wait_until(lambda: ann.api("status", job=service)["running"], "the replica")
     _, url = start_dashboard(sandbox, env=bob.env)
-    with opened(browser, url) as page:
+    # Only now, since Playwright takes the thread's event loop.
+    with chromium() as browser, opened(browser, url) as page:
         pages = {
             "": f"ann, job {service}",
             "jobs": "private",

@@ -81,6 +81,7 @@ def test_jobs_shows_the_recent_ones_and_filters_the_rest(fleet):
     assert fleet.cli("top").text.count(" done ") == 3
 
 
+@pytest.mark.thorough
 def test_usage_is_the_sum_over_items_through_evictions_a_lost_leader_and_forget(fleet, gate):
     fleet.start("a", "b", "c", cpus=2)
     job = fleet.submit(command=gate.command, count=6, needs={"cpus": 2}, user="ann")
@@ -119,6 +120,7 @@ def test_usage_is_the_sum_over_items_through_evictions_a_lost_leader_and_forget(
     assert fleet.cli("usage", "--csv").text.splitlines()[1].startswith("ann,8,")
 
 
+@pytest.mark.thorough
 def test_a_run_that_outlasts_the_loss_of_its_member_and_a_repeated_batch_count_once(fleet, gate):
     fleet.start("head", cpus=0.01)
     (member,) = fleet.start("a", election={"eligible": False})

@@ -105,6 +105,7 @@ def test_a_request_with_no_byte_goes_elsewhere_and_half_an_answer_is_not_passed_
             cut.read()
 
 
+@pytest.mark.thorough
 def test_a_replica_that_stops_answering_is_not_ready_until_it_answers_again(pair, gateway, gates):
     job = serve(pair, 2)
     pids = {}
@@ -161,6 +162,7 @@ def test_an_idle_model_gives_its_slot_back_and_a_request_takes_it_from_preemptib
     assert len(pair.cli("endpoints", job, "--wait").text.split()) == 1
 
 
+@pytest.mark.thorough
 def test_a_caller_at_the_engines_own_address_keeps_it_awake(pair, gates):
     quiet = serve(pair, idle_after=3, members=["b"])
     called = serve(pair, idle_after=3, members=["a"])

@@ -52,6 +52,7 @@ def check_restored(lab, saved):
 
 
 @pytest.mark.xdist_group("backups")
+@pytest.mark.thorough
 def test_the_embedded_bus_takes_a_whole_backup_and_refuses_any_other_file(saved, sandbox):
     whole, lab = (saved[0] / "backup").read_bytes(), Lab.embedded(sandbox)
     assert stat.S_IMODE((saved[0] / "backup").stat().st_mode) == 0o600
@@ -69,6 +70,7 @@ def test_the_embedded_bus_takes_a_whole_backup_and_refuses_any_other_file(saved,
 
 
 @pytest.mark.xdist_group("backups")
+@pytest.mark.thorough
 def test_a_restore_that_fails_or_is_cut_short_can_be_run_again(saved, sandbox):
     lab = Lab.embedded(sandbox)
     with zipfile.ZipFile(saved[0] / "backup") as whole, zipfile.ZipFile(sandbox.folder / "bad", "w") as bad:

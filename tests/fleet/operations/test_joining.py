@@ -125,6 +125,7 @@ def test_a_token_can_do_nothing_but_join(site):
         asyncio.run(ask(subject))
 
 
+@pytest.mark.thorough
 def test_a_member_can_speak_under_no_other_name(site):
     daemon = site.join("honest")
 
@@ -144,6 +145,7 @@ def test_a_member_can_speak_under_no_other_name(site):
     assert "cannot be used under the name 'other'" in renamed.stderr
 
 
+@pytest.mark.thorough
 def test_revoking_cuts_one_member_off_and_its_item_runs_elsewhere(site):
     stolen, kept = site.join("stolen"), site.join("kept")
     script = '[ "$MESHD_MEMBER" = kept ] || sleep 600'
@@ -195,6 +197,7 @@ def test_a_fleet_moves_off_the_shared_login_and_a_revoked_leader_knows_no_passwo
             site.as_member("two").ask("members")
 
 
+@pytest.mark.thorough
 def test_a_forgotten_member_stays_forgotten_under_the_next_leader(fleet):
     *_, third = fleet.start("a", "b", "c")
     job = fleet.submit(command=["true"], members=["absent"])

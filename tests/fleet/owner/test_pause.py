@@ -26,6 +26,7 @@ def test_pause_evicts_within_the_owners_grace_and_the_item_starts_again_uncharge
     assert (record["ok"], record["attempt"], record["stdout"]) == (True, 1, "2\n")
 
 
+@pytest.mark.thorough
 def test_a_pause_for_an_hour_survives_a_kill_and_a_short_one_ends_by_itself(fleet):
     [daemon] = fleet.start("ws", state_dir=fleet.folder / ("long" * 40))
     assert "ws is paused for 1h\n" in control(fleet, daemon, "pause", "--for", "1h").stderr

@@ -90,6 +90,7 @@ def test_on_a_member_root_is_an_administrator_with_no_set_up(lab, laptop):
     assert (me["user"], me["admin"]) == ("root", True)
 
 
+@pytest.mark.thorough
 def test_an_embedded_bus_of_format_1_keeps_its_jobs_and_its_people_outlast_a_restart(tmp_path):
     """Format 1 has one login and no accounts, as the first server here."""
     with Sandbox(tmp_path) as sandbox:

@@ -2,6 +2,8 @@
 
 import hashlib
 
+import pytest
+
 from tests.fleet.harness import wait_until
 from tests.fleet.projects.screen import Screen
 
@@ -62,6 +64,7 @@ def test_a_closed_window_frees_the_slot(pair):
     wait_until(lambda: no_slots(pair), "the slot")
 
 
+@pytest.mark.thorough
 def test_it_outlasts_its_leader_and_ends_with_its_member_or_its_client(make_fleet):
     fleet = make_fleet(timings={"client_silence": 6})
     fleet.start("a", "b", "c", cpus=2)
