@@ -12,7 +12,7 @@ from tests.benchmarks.measuring import Figures, running_fleet, spread
 from tests.fleet.history.browser import CHROMIUM, chromium, opened, start_dashboard
 
 _DASHBOARDS = 10
-_WINDOW_SECONDS = 30
+_WINDOW_SECONDS = 20
 # By page, what it shows once it has its data.
 _SHOWN = {"": ".member", "jobs": "tbody tr", "jobs/1": "canvas", "usage": "canvas"}
 

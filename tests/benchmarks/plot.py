@@ -9,7 +9,9 @@ from html import escape
 _PANELS = {
     "commands": ("2,000 runs of /bin/true: items a second, more is better", "items a second"),
     "calls": ("2,000,000 Python calls: items a second, more is better", "items a second"),
-    "latency": ("One item, submit to result: milliseconds, less is better", "ms"),
+    "futures": ("20,000 futures: calls a second, more is better", "items a second"),
+    "one_call": ("One call on an idle executor: milliseconds, less is better", "ms"),
+    "array": ("A 64 MiB array, there and back: milliseconds, less is better", "ms"),
 }
 _WIDTH, _LABELS, _BARS, _ROW = 680, 210, 370, 21
 _OURS, _PEERS = "#1f6fb2", "#a9b0b8"
@@ -19,7 +21,8 @@ def medians(output: str, benchmark: str, unit: str) -> dict[str, str]:
     section = re.search(rf"^{benchmark} \(.*\n((?:  .*\n)+)", output, re.MULTILINE)
     if not section:
         sys.exit(f"the output has no figures for {benchmark}")
-    return dict(re.findall(rf"^  (.+): {unit} +([0-9,.]+)", section[1], re.MULTILINE))
+    # Only the default bus is drawn.
+    return dict(re.findall(rf"^  (?!plain)(.+): {unit} +([0-9,.]+)", section[1], re.MULTILINE))
 
 
 def _panel(title: str, figures: dict[str, str], top: int) -> Iterator[str]:

@@ -49,8 +49,13 @@ def test_follow_a_job_read_its_failure_retry_it_and_lose_the_leader(browser, fle
         expect(page.get_by_role("log")).to_contain_text(f"working on {MARKUP}")
         expect(page.get_by_role("img", name="Running: 2")).to_be_visible()
 
-        fleet.leader().kill()
+        # A takeover alone can be too short to show.
+        leader = fleet.leader()
+        (successor,) = (each for each in fleet.daemons.values() if each is not leader)
+        successor.freeze()
+        leader.kill()
         expect(page.get_by_role("alert").first).to_contain_text("The fleet does not answer")
+        successor.thaw()
         expect(page.locator(".outage")).to_have_count(0)
         go.touch()
         expect(page.locator(".failures")).to_contain_text(f"exit code 3: cannot read {MARKUP}")

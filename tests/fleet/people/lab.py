@@ -105,7 +105,7 @@ class Lab:
         return lab
 
     def add(self, name, *, admin=False):
-        with self.daemons.client() as client:
+        with Client(self.daemons.address, notify=lambda _: None) as client:
             return self.caller(name, client.add_user(name, admin=admin))
 
     def caller(self, name, token):
