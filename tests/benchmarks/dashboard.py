@@ -14,7 +14,7 @@ from tests.fleet.history.browser import CHROMIUM, chromium, opened, start_dashbo
 _DASHBOARDS = 10
 _WINDOW_SECONDS = 20
 # By page, what it shows once it has its data.
-_SHOWN = {"": ".member", "jobs": "tbody tr", "jobs/1": "canvas", "usage": "canvas"}
+_SHOWN = {"": ".member", "jobs": "tbody tr", "jobs/2": "[aria-label=Items] tbody tr", "usage": "canvas"}
 
 
 def dashboard(rounds: int) -> Figures:

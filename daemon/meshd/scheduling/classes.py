@@ -17,10 +17,13 @@ _PLACING = ("members", "avoid", "gang", "strategy", "model")
 _KEPT_BITS = 4
 
 
-def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *, marked: bool) -> Hashable:
+def class_key(
+    job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *, marked: bool, limited: bool
+) -> Hashable:
     """Returns a value that is equal for the jobs of one class.
 
     `job` is from a stored spec, which has no defaults. If `marked`, its program has failed somewhere.
+    If `limited`, its owner may hold only so much.
     """
     given, needs = job.model_fields_set, job.needs
     placing = [getattr(job, name) for name in _PLACING if name in given]
@@ -28,9 +31,15 @@ def class_key(job: JobDocument, memory: int, refusals: Mapping[str, Refusal], *,
     refused = frozenset((name, each.kind) for name, each in refusals.items()) if refusals else None
     program = job.program_key if marked or job.program else None
     fields = frozenset(given), frozenset(needs.model_fields_set)
-    # A person's limits stop a whole class. The shared login's jobs have its name as their `user`.
-    owner = job.person or job.user == SHARED
+    # A person's limits stop a whole class, and a refusal's words are private. Otherwise people share
+    # classes, or a fleet would have as many more of them as it has people.
+    owner = owner_of(job) if limited or refusals else None
     return owner, program, loader_variable(job), fields, repr([placing, wanted]), memory, refused
+
+
+def owner_of(job: JobDocument) -> str | None:
+    """The shared login's jobs have its name as their `user`."""
+    return job.person or (SHARED if job.user == SHARED else None)
 
 
 @dataclass(eq=False)

@@ -51,6 +51,17 @@ def test_a_person_holds_no_more_cpus_than_their_limit_over_all_jobs_and_others_g
     assert jobs_on(rig) == [first, second, second, second]
 
 
+def test_a_limit_that_is_set_while_jobs_wait_stops_only_its_person():
+    rig = lab({"a": 1})
+    ann, bob = rig.submit(count=9, by="ann"), rig.submit(count=9, by="bob")
+    # Without limits they share a class, so that the leader's work does not grow with its people.
+    assert len(rig.leader.state.eligibility.classes) == 1
+    rig.ask("user_set", user="ann", max_cpus=1)
+    rig.join("b", cpus=4)
+    rig.advance(3)
+    assert jobs_on(rig) + jobs_on(rig, "b") == [ann] + [bob] * 4
+
+
 def test_a_device_limit_counts_fractions_and_leaves_cpu_work_alone():
     rig = lab({"a": 8}, max_gpus=1.5)
     rig.probe("a", CARDS)

@@ -50,6 +50,7 @@ class PeopleHandler:
         admin = person.admin if request.admin is None else request.admin
         changed = {"limits": person.limits.model_copy(update=given), "admin": admin}
         self._record(person.model_copy(update=changed), "person changed", caller, admin=admin, **given)
+        self._state.eligibility.on_limits_changed(person.name)
         self._state.agenda.ask_for_dispatch(self._state.members.up)
 
     def remove(self, request: api.RemoveUserRequest, caller: str | None) -> Procedure[dict[str, Any]]:

@@ -13,7 +13,8 @@ from meshd.leader.state.entities import Member, OpenJob
 from meshd.leader.state.jobs import JobTable
 from meshd.leader.state.journal import Journal
 from meshd.leader.state.members import MemberTable
-from meshd.scheduling.classes import MemberSizes, SchedulingClass, class_key, with_memory
+from meshd.leader.state.people import PeopleTable
+from meshd.scheduling.classes import MemberSizes, SchedulingClass, class_key, owner_of, with_memory
 from meshd_protocol.job import JobDocument
 from meshd_protocol.journal import Marked, Unmarked
 from meshd_protocol.messages import Refusal
@@ -31,6 +32,7 @@ class EligibilityTable:
     _timers: Timers
     _members: MemberTable
     _jobs: JobTable
+    _people: PeopleTable
 
     def __post_init__(self) -> None:
         self.classes: dict[Hashable, SchedulingClass] = {}
@@ -116,6 +118,11 @@ class EligibilityTable:
             del job.refusals[member]
             self._reclassify(job)
 
+    def on_limits_changed(self, owner: str) -> None:
+        for job in self._jobs.values():
+            if owner_of(job.document) == owner:
+                self._reclassify(job)
+
     def drop_cwd(self, job: OpenJob) -> None:
         """Lets a job run without its `cwd`, on the members that could not enter it."""
         job.without_cwd = True
@@ -153,10 +160,10 @@ class EligibilityTable:
         self._timers.set(due, unmark, Timer.MARK, member.name, mark.program)
 
     def _reclassify(self, job: OpenJob) -> None:
-        """Moves a job whose refusals have changed, or whose program is first marked."""
+        """Moves a job whose refusals or limits have changed, or whose program is first marked."""
         document, old, new = job.document, job.scheduling_class, job.refusals
         marked, memory = self._is_marked(document), old.document.needs.memory
-        key = class_key(document, memory, new, marked=marked)
+        key = class_key(document, memory, new, marked=marked, limited=self._is_limited(document))
         if key not in self.classes:
             self.classes[key] = old.variant(key, with_memory(document, memory), new, marked=marked)
             changed = {name for name in {*old.refusals, *new} if old.refusals.get(name) is not new.get(name)}
@@ -166,7 +173,7 @@ class EligibilityTable:
 
     def _class(self, document: JobDocument, memory: int, refusals: Mapping[str, Refusal]) -> SchedulingClass:
         marked = self._is_marked(document)
-        key = class_key(document, memory, refusals, marked=marked)
+        key = class_key(document, memory, refusals, marked=marked, limited=self._is_limited(document))
         if key not in self.classes:
             new = SchedulingClass(key, with_memory(document, memory), marked, dict(refusals))
             self.classes[key] = new
@@ -192,6 +199,9 @@ class EligibilityTable:
             job.scheduling_class = to
             self.add(job)
             self._agenda.ask_for_dispatch()
+
+    def _is_limited(self, document: JobDocument) -> bool:
+        return self._people.has_claim_limit(owner_of(document))
 
     def _is_marked(self, document: JobDocument) -> bool:
         return bool(document.program) or (bool(self.marked) and document.program_key in self.marked)

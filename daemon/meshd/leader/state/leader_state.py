@@ -39,8 +39,8 @@ class LeaderState:
         self.orders = OrderBook(journal, epoch, settings.subjects)
         self.members = members = MemberTable(journal, settings.me, silent_for)
         self.jobs = jobs = JobTable(journal.ledger, agenda, members)
-        self.eligibility = EligibilityTable(journal, agenda, self.timers, members, jobs)
         self.people = PeopleTable(journal.ledger)
+        self.eligibility = EligibilityTable(journal, agenda, self.timers, members, jobs, self.people)
         self.queue = JobQueue(journal, agenda, jobs, self.people)
         self.leases = LeaseTable(epoch, journal, agenda, self.orders, members, jobs, self.queue)
 
