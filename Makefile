@@ -2,7 +2,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 # Most tests wait on other processes, so more workers than cores still pays.
-WORKERS ?= 6
+WORKERS ?= 5
 PYTEST = $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS) --dist loadgroup
 
 .PHONY: setup demo test test-thorough test-field test-links test-disks soak test-systemd test-suites test-llama test-torch test-vllm lint bench bench-field bench-distance simulate

@@ -75,6 +75,7 @@ def run_page(lab, page, folder):
             assert child.returncode == 0, f"{page.name}:\n{text}\n{said}"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(lab, page, tmp_path):
     run_page(lab, page, tmp_path)

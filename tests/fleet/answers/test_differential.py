@@ -15,6 +15,8 @@ import pytest
 from meshd_protocol.results import with_text
 from tests.fleet.files.trees import contents, plant
 
+pytestmark = pytest.mark.thorough
+
 SEEDS = range(int(os.environ.get("MESHD_TEST_SEEDS", 12)))
 WORDS = ["plain", "two  words", "it's", '"q"', "$(echo no)", "{}", "{index}", "a\\b", "-n", "é", "*", "a.b"]
 SHELL_STEPS = [

@@ -15,6 +15,8 @@ from tests.fleet.faults.streams import stored_messages
 from tests.fleet.harness import PATIENCE, wait_until
 from tests.fleet.slots.reading import entries
 
+pytestmark = pytest.mark.thorough
+
 OBJECTS = "meshd.store.object.any"
 # Characters of every length, and some that JSON escapes, so that pieces end inside them.
 TEXT = ('aé€😀"\\\0\n' * 200_001).encode()
@@ -26,7 +28,6 @@ def stream_of(record, name):
 
 
 @pytest.mark.parametrize(("stdout", "stderr"), [(TEXT, BINARY), (BINARY, b"short")], ids=["both", "binary"])
-@pytest.mark.thorough
 def test_long_output_is_whole_for_every_reader(desk, client, tmp_path, stdout, stderr):
     (tmp_path / "1").write_bytes(stdout)
     (tmp_path / "2").write_bytes(stderr)
@@ -82,7 +83,6 @@ def test_long_outputs_count_toward_the_jobs_quota(desk):
     assert (status["state"], "over the quota" in status["reason"]) == ("failed", True)
 
 
-@pytest.mark.thorough
 def test_no_process_holds_a_long_output_and_forget_frees_it(fleet):
     (daemon,) = fleet.start("a")
     size = 200 * MIB

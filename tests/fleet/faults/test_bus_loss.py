@@ -12,6 +12,8 @@ from tests.fleet.faults.workload import TIMINGS, wait_down
 from tests.fleet.files.objects import overwrite, stored
 from tests.fleet.harness import wait_until
 
+pytestmark = pytest.mark.thorough
+
 
 def test_members_work_on_and_hold_their_results_while_the_bus_is_dead(fleet, hold):
     daemons = fleet.start("a", "b")
@@ -45,7 +47,6 @@ def test_a_job_acknowledged_just_before_the_bus_is_killed_runs(fleet):
 
 
 @pytest.mark.parametrize("loss", ["wiped", "rolled back"])
-@pytest.mark.thorough
 def test_a_job_that_reuses_an_id_after_the_store_is_lost_gets_only_its_own_results(fleet, hold, loss):
     fleet.start("a", "b")
     backup = fleet.folder / "backup"
@@ -73,7 +74,6 @@ def test_a_job_that_reuses_an_id_after_the_store_is_lost_gets_only_its_own_resul
         assert [record["stdout"] for record in fleet.records(kept)] == ["kept\n"]
 
 
-@pytest.mark.thorough
 def test_a_stream_that_is_deleted_under_a_live_leader_is_made_again(fleet):
     fleet.start("a")
     assert fleet.run(command=["true"])[0]["ok"]
@@ -85,7 +85,6 @@ def test_a_stream_that_is_deleted_under_a_live_leader_is_made_again(fleet):
         assert [record["stdout"] for record in fleet.run(command=["echo", name])] == [f"{name}\n"]
 
 
-@pytest.mark.thorough
 def test_a_job_finishes_when_the_server_that_leads_the_journal_dies(make_fleet, hold):
     # The default patience is what outlasts a JetStream election.
     fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
@@ -101,7 +100,6 @@ def test_a_job_finishes_when_the_server_that_leads_the_journal_dies(make_fleet, 
     assert fleet.run(command=["true"])[0]["ok"]
 
 
-@pytest.mark.thorough
 def test_a_cluster_that_restarts_keeps_what_was_stored_before_a_forget_and_a_snapshot(make_fleet):
     fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
     fleet.start("a")
@@ -123,7 +121,6 @@ def test_a_cluster_that_restarts_keeps_what_was_stored_before_a_forget_and_a_sna
     assert fleet.cli("results", kept).stdout == b"y\n" * (1 << 20)
 
 
-@pytest.mark.thorough
 def test_what_a_replica_kept_of_a_forgotten_job_goes_once_that_replica_answers(make_fleet):
     """A server that was away during a deletion can keep the messages. Here they are stored again by hand."""
     fleet = make_fleet(servers=3, timings=TIMINGS | {"journal_patience": 10})
@@ -151,7 +148,6 @@ def test_what_a_replica_kept_of_a_forgotten_job_goes_once_that_replica_answers(m
     wait_until(gone, "it to go after the stream's election")
 
 
-@pytest.mark.thorough
 def test_a_cut_off_no_overlap_item_stops_before_it_moves_and_its_member_comes_back(fleet, hold):
     with BlackHoleProxy(fleet.bus.port) as proxy:
         fleet.start("near")
@@ -170,7 +166,6 @@ def test_a_cut_off_no_overlap_item_stops_before_it_moves_and_its_member_comes_ba
         work.finish()
 
 
-@pytest.mark.thorough
 def test_a_cut_off_leader_is_replaced_and_keeps_its_older_run_when_it_returns(fleet, hold):
     with BlackHoleProxy(fleet.bus.port) as proxy:
         fleet.start("far", bus={"servers": [proxy.url]})

@@ -10,6 +10,8 @@ import pytest
 from tests.fleet.faults.workload import TIMINGS, followers, tree, wait_down
 from tests.fleet.harness import is_running, wait_until
 
+pytestmark = pytest.mark.thorough
+
 # Leaves a process that has detached itself twice over and ignores TERM.
 ESCAPE = """trap '' TERM; (setsid sh -c 'echo $$ >> escaped; exec sleep 600' > /dev/null 2>&1 &)"""
 
@@ -28,7 +30,6 @@ def test_a_killed_members_items_run_elsewhere_and_no_others_run_again(fleet, hol
     assert not fleet.members()[victim.name]["up"]
 
 
-@pytest.mark.thorough
 def test_a_frozen_members_late_result_changes_no_record_and_it_works_again(fleet, hold):
     fleet.start("a", "b", cpus=2)
     # The last item keeps the job open, so that the late results meet it still running.
@@ -47,7 +48,6 @@ def test_a_frozen_members_late_result_changes_no_record_and_it_works_again(fleet
     assert fleet.status(work.job)["by_member"] == {fleet.leader().name: 6}
 
 
-@pytest.mark.thorough
 def test_a_restarted_daemon_is_accepted_and_never_runs_an_item_twice_at_once(fleet, hold):
     (daemon,) = fleet.start("a")
     work = hold(fleet, 1, grace=0.2)
@@ -73,7 +73,6 @@ def test_a_restarted_daemon_is_accepted_and_never_runs_an_item_twice_at_once(fle
     ],
     ids=["killed", "stopped", "hung", "guard killed", "both killed"],
 )
-@pytest.mark.thorough
 def test_no_process_of_an_item_outlives_its_daemon(fleet, hold, signals):
     (daemon,) = fleet.start("a")
     work = hold(fleet, 1, prelude=ESCAPE, grace=0.2)
@@ -105,7 +104,6 @@ def test_a_second_daemon_under_one_name_is_refused_and_the_first_is_undisturbed(
     assert work.repeated() == set()
 
 
-@pytest.mark.thorough
 def test_a_new_machine_can_take_the_name_of_a_dead_one(fleet):
     (old,) = fleet.start("a")
     old.kill()
@@ -115,7 +113,6 @@ def test_a_new_machine_can_take_the_name_of_a_dead_one(fleet):
     assert fleet.run(command=["true"])[0]["member"] == "a"
 
 
-@pytest.mark.thorough
 def test_an_item_that_outlasts_many_timeouts_starts_once(make_fleet, hold):
     timings = TIMINGS | {"lost_after": 1.2, "takeover": 1.2, "lease": 4}
     fleet = make_fleet(timings=timings, cpus=2)
@@ -132,7 +129,6 @@ def test_an_item_that_outlasts_many_timeouts_starts_once(make_fleet, hold):
         assert len(work.starts()) == 1
 
 
-@pytest.mark.thorough
 def test_a_no_overlap_item_stops_when_its_machine_wakes_after_the_lease(fleet, hold):
     fleet.start("a", "b")
     (sleeper,) = followers(fleet)

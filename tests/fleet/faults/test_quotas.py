@@ -1,11 +1,15 @@
 """The limits that an operator sets, and what happens at each."""
 
+import pytest
+
 from meshd_protocol import codec
 from meshd_protocol.job import JobState
 from meshd_protocol.ranges import Ranges
 from meshd_protocol.results import Body, ResultBatch
 from tests.fleet.faults.streams import stored_messages
 from tests.fleet.harness import wait_until
+
+pytestmark = pytest.mark.thorough
 
 PRINT_50_KB = ["head", "-c", "50000", "/dev/zero"]
 

@@ -10,6 +10,8 @@ from tests.fleet.models.hub import COMMIT
 from tests.model_files import BLOCKS, write_gguf, write_safetensors
 from tests.model_shapes import CONFIGS
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory) -> bytes:
@@ -43,7 +45,6 @@ def test_a_model_is_sized_from_its_header_fetched_once_and_then_goes_where_it_is
     assert hub.sent["org/once"] == MIB
 
 
-@pytest.mark.thorough
 def test_a_download_shows_its_progress_and_goes_on_where_it_was_stopped_or_cut(pair, hub, gateway, weights):
     hub.repositories["org/cut"], hub.stall_at = {"m.gguf": weights}, 3 * MIB
 
@@ -63,7 +64,6 @@ def test_a_download_shows_its_progress_and_goes_on_where_it_was_stopped_or_cut(p
     assert hub.sent["org/cut"] <= len(weights) + 2 * MIB + 8192
 
 
-@pytest.mark.thorough
 def test_the_cache_drops_the_longest_unused_and_refuses_what_cannot_fit(pair, hub, weights):
     for name in ("org/one", "org/two", "org/three"):
         hub.repositories[name] = {"m.gguf": weights}

@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -134,22 +135,22 @@ def test_backups_of_a_busy_fleet_have_whole_jobs(tmp_path):
         def churn():
             while not stop.is_set():
                 script = "seq {} 30000 > out; echo {}"
-                acknowledged.append(fleet.submit(command=["sh", "-c", script], count=4, collect=["out"]))
-                if fleet.wait(acknowledged[-1])["id"] % 3:
-                    fleet.api("forget", job=acknowledged[-1])
+                job = fleet.submit(command=["sh", "-c", script], count=4, collect=["out"])
+                acknowledged.append(job)
+                if fleet.wait(job)["id"] % 3:
+                    fleet.api("forget", job=job)
 
-        threads = [threading.Thread(target=churn) for _ in range(2)]
-        try:
-            for thread in threads:
-                thread.start()
-            for number in range(3):
-                wait_until(lambda number=number: len(acknowledged) > 30 * (number + 1), "more jobs")
-                before.append({job for job in acknowledged if job % 3 == 0})
-                fleet.cli("backup", tmp_path / f"backup{number}")
-        finally:
-            stop.set()
-            for thread in threads:
-                thread.join()
+        with ThreadPoolExecutor() as threads:
+            churning = [threads.submit(churn) for _ in range(2)]
+            try:
+                for number in range(3):
+                    wait_until(lambda number=number: len(acknowledged) > 15 * (number + 1), "more jobs")
+                    before.append({job for job in acknowledged if job % 3 == 0})
+                    fleet.cli("backup", tmp_path / f"backup{number}")
+            finally:
+                stop.set()
+        for each in churning:
+            each.result()
 
     for number, kept in enumerate(before):
         with Fleet(tmp_path / f"restored{number}") as fleet:

@@ -16,10 +16,10 @@ from tests.fleet.harness import PATIENCE, wait_until
 from tests.fleet.operations.site import Site
 from tests.fleet.secured.secured import overhear
 
-pytestmark = pytest.mark.xdist_group("joining")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("joining")]
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(3, marks=pytest.mark.thorough)])
+@pytest.fixture(scope="module", params=[1, 3])
 def site(request, tmp_path_factory):
     with Site(tmp_path_factory.mktemp("site"), request.param) as made:
         yield made.start()
@@ -125,7 +125,6 @@ def test_a_token_can_do_nothing_but_join(site):
         asyncio.run(ask(subject))
 
 
-@pytest.mark.thorough
 def test_a_member_can_speak_under_no_other_name(site):
     daemon = site.join("honest")
 
@@ -145,7 +144,6 @@ def test_a_member_can_speak_under_no_other_name(site):
     assert "cannot be used under the name 'other'" in renamed.stderr
 
 
-@pytest.mark.thorough
 def test_revoking_cuts_one_member_off_and_its_item_runs_elsewhere(site):
     stolen, kept = site.join("stolen"), site.join("kept")
     script = '[ "$MESHD_MEMBER" = kept ] || sleep 600'
@@ -171,7 +169,6 @@ def test_revoking_cuts_one_member_off_and_its_item_runs_elsewhere(site):
     site.join("stolen")
 
 
-@pytest.mark.thorough
 def test_a_fleet_moves_off_the_shared_login_and_a_revoked_leader_knows_no_password(tmp_path):
     with Site(tmp_path) as site:
         site.start()
@@ -197,7 +194,6 @@ def test_a_fleet_moves_off_the_shared_login_and_a_revoked_leader_knows_no_passwo
             site.as_member("two").ask("members")
 
 
-@pytest.mark.thorough
 def test_a_forgotten_member_stays_forgotten_under_the_next_leader(fleet):
     *_, third = fleet.start("a", "b", "c")
     job = fleet.submit(command=["true"], members=["absent"])

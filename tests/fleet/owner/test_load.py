@@ -10,6 +10,8 @@ import pytest
 from tests.fleet.harness import wait_until
 from tests.fleet.owner.watching import CHURN, messages, wait_for_note
 
+pytestmark = pytest.mark.thorough
+
 WORKSTATION = {"policy": "workstation"}
 
 
@@ -33,7 +35,6 @@ def test_an_owners_load_of_short_lived_processes_makes_the_real_machine_busy(fle
     wait_for_note(fleet, "ws", "busy", "others' cpu")
 
 
-@pytest.mark.thorough
 def test_load_that_swings_around_the_threshold_is_announced_once(fleet, host):
     owner = WORKSTATION | {"busy_after": 0, "calm_after": 60}
     fleet.start("ws", host_root=host.root, owner=owner, timings={"heartbeat": 0.5})
@@ -50,7 +51,6 @@ def test_load_that_swings_around_the_threshold_is_announced_once(fleet, host):
     assert [bool(state) for state, _ in groupby(states)] == [False, True]
 
 
-@pytest.mark.thorough
 def test_a_sensor_out_of_reach_is_shown_as_unknown_and_counts_as_calm(fleet, host):
     for folder in ("sys", "run", "proc/pressure"):
         shutil.rmtree(host.root / folder)

@@ -12,6 +12,8 @@ from tests.fleet.harness import Sandbox, Server, wait_until
 from tests.fleet.people.lab import Lab
 from tests.fleet.secured.secured import SecuredFleet
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def laptop(tmp_path):
@@ -90,7 +92,6 @@ def test_on_a_member_root_is_an_administrator_with_no_set_up(lab, laptop):
     assert (me["user"], me["admin"]) == ("root", True)
 
 
-@pytest.mark.thorough
 def test_an_embedded_bus_of_format_1_keeps_its_jobs_and_its_people_outlast_a_restart(tmp_path):
     """Format 1 has one login and no accounts, as the first server here."""
     with Sandbox(tmp_path) as sandbox:
@@ -111,7 +112,6 @@ def test_an_embedded_bus_of_format_1_keeps_its_jobs_and_its_people_outlast_a_res
         assert person.cli("run", "--", "echo", "again").text == "again\n"
 
 
-@pytest.mark.thorough
 def test_a_persons_job_is_stored_as_theirs_while_no_daemon_runs_after_the_bus_restarts(tmp_path):
     with SecuredFleet(tmp_path, 1) as fleet:
         person = Lab(fleet.start(), fleet.daemon, fleet.login("member.toml")).add("ann")
@@ -126,7 +126,6 @@ def test_a_persons_job_is_stored_as_theirs_while_no_daemon_runs_after_the_bus_re
         assert "belongs to ann" in fleet.cli("results", job, code=2).stderr
 
 
-@pytest.mark.thorough
 def test_a_server_that_was_down_learns_who_came_and_went(tmp_path):
     with SecuredFleet(tmp_path, 3) as fleet:
         lab = Lab(fleet.start(), fleet.daemon, fleet.login("member.toml"))

@@ -28,7 +28,10 @@ def python_for_all():
 
 
 PYTHON = python_for_all()
-pytestmark = pytest.mark.skipif(not PYTHON, reason="it takes root, and a checkout that anyone can read")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(not PYTHON, reason="it takes root, and a checkout that anyone can read"),
+]
 
 
 @pytest.fixture(scope="module")

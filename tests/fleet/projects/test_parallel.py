@@ -9,6 +9,8 @@ import pytest
 
 from tests.fleet.files.trees import plant
 
+pytestmark = pytest.mark.thorough
+
 PARALLEL = shutil.which("parallel") or shutil.which("parallel", path=Path(sys.executable).parent)
 NAMES = [
     "plain.txt",

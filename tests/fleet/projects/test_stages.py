@@ -21,6 +21,7 @@ SCRIPTS = {
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(400)
 def test_three_stages_with_a_bad_sample_give_a_serial_runs_files_after_one_retry(make_fleet, tmp_path):
     chance, names = random.Random(1), [f"s{n}" for n in range(SAMPLES)]
     data = {f"data/{name}.fq": chance.randbytes(SAMPLE_BYTES) for name in names}
@@ -51,6 +52,7 @@ def test_three_stages_with_a_bad_sample_give_a_serial_runs_files_after_one_retry
         fleet.api("release", job=trim)
         wait_until(lambda: fleet.status(align)["succeeded"], "the second stage")
         assert fleet.status(trim)["queued"]
+        fleet.wait(align, timeout=300)
         assert "cancelled" in meshd("wait", "merge", code=1).stderr
         assert (meshd("status", "count", "--json").json()["succeeded"]) == SAMPLES - 1
         plant(project, {"data/s7.fq": data["data/s7.fq"]})

@@ -14,6 +14,8 @@ from meshd.setup.hosts import BusHost
 from tests.fleet.harness import PATIENCE, wait_until
 from tests.fleet.secured.secured import SecuredFleet, overhear
 
+pytestmark = pytest.mark.thorough
+
 JOB = json.dumps({"command": ["true"]}).encode()
 # No daemon uses these, so whatever arrives on them came from the test.
 FORGED = [
@@ -163,7 +165,6 @@ def test_the_doctor_passes_a_sound_member_and_no_log_holds_a_password(secured: S
         assert secured.login(file).password.get_secret_value() not in said
 
 
-@pytest.mark.thorough
 def test_a_submitters_job_is_stored_while_no_daemon_runs(tmp_path_factory: pytest.TempPathFactory):
     with SecuredFleet(tmp_path_factory.mktemp("secured"), 1, supervised=False) as fleet:
         fleet.start().daemon.stop()

@@ -7,6 +7,8 @@ from tests.fleet.conftest import PATIENT
 from tests.fleet.harness import wait_until
 from tests.fleet.programs import shell
 
+pytestmark = pytest.mark.thorough
+
 MIB = 1 << 20
 
 
@@ -84,7 +86,6 @@ def test_a_job_that_waits_for_room_can_be_cancelled_and_leaves_nothing(small):
     wait_until(lambda: used(small) < before + MIB // 4, "its chunks to go")
 
 
-@pytest.mark.thorough
 def test_maps_that_are_read_to_their_end_never_fill_the_store(small):
     small.start("a")
     with Client(small.url) as client:

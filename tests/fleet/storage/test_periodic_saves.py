@@ -9,6 +9,8 @@ from tests.fleet.files.objects import stored
 from tests.fleet.harness import wait_until
 from tests.fleet.programs import shell
 
+pytestmark = pytest.mark.thorough
+
 OFTEN = {"checkpoint": True, "checkpoint_every": 0.05}
 # It rewrites its file in place, slowly and without a rest, so a plain copy would nearly always be torn.
 REWRITER = """
@@ -34,7 +36,6 @@ def saved(fleet, job):
     return path.read_bytes() if path.exists() else None
 
 
-@pytest.mark.thorough
 def test_an_item_whose_daemon_is_killed_again_and_again_resumes_from_its_last_save(fleet):
     (daemon,) = fleet.start("a")
     script = 'cd "$MESHD_CHECKPOINT"; printf x >> state; [ "$(cat state)" = xxxx ] || sleep 600; cat state'
@@ -48,7 +49,6 @@ def test_an_item_whose_daemon_is_killed_again_and_again_resumes_from_its_last_sa
     wait_until(lambda: not stored(fleet), "the checkpoint to go")
 
 
-@pytest.mark.thorough
 def test_no_save_has_a_half_written_file(fleet):
     fleet.start("a")
     job = fleet.submit(command=[sys.executable, "-c", REWRITER], **OFTEN)
@@ -116,7 +116,6 @@ def test_a_checkpoint_stays_until_its_items_result_is_stored(fleet):
     assert fleet.records(job)[0]["stdout"] == "kept\n"
 
 
-@pytest.mark.thorough
 @pytest.mark.timeout(360)
 def test_a_checkpoint_over_a_gibibyte_is_saved(fleet):
     fleet.start("a")
