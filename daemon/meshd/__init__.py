@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from meshd_protocol.answers import FleetEvent, ItemStatus, JobPage, JobStatus, LogEntry, StoreUse
     from meshd_protocol.errors import MeshdError
     from meshd_protocol.fleet import MemberView
+    from meshd_protocol.history import ItemPage, ItemRow, Span, UsageRow, UsageTable
     from meshd_protocol.job import JobState
     from meshd_protocol.people import PersonView
 
@@ -27,6 +28,8 @@ __all__ = [
     "Executor",
     "FleetEvent",
     "ItemFailedError",
+    "ItemPage",
+    "ItemRow",
     "ItemStatus",
     "Job",
     "JobFailedError",
@@ -41,7 +44,10 @@ __all__ = [
     "PersonView",
     "ResultPage",
     "Shared",
+    "Span",
     "StoreUse",
+    "UsageRow",
+    "UsageTable",
 ]
 
 _MODULES = {
@@ -57,6 +63,7 @@ _MODULES = {
     "meshd_protocol.people": ("PersonView",),
     "meshd_protocol.errors": ("MeshdError",),
     "meshd_protocol.fleet": ("MemberView",),
+    "meshd_protocol.history": ("ItemPage", "ItemRow", "Span", "UsageRow", "UsageTable"),
     "meshd_protocol.job": ("JobState",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
