@@ -57,6 +57,12 @@ def test_a_script_can_be_piped_in_and_a_missing_command_is_named(meshd):
     assert "cannot be started" in meshd("shell", "--", "absent-program", code=1).stderr
 
 
+def test_a_pipes_end_reaches_a_shell_that_starts_late_or_after_another_reader(meshd):
+    late = "read first; exec bash --norc"
+    assert "got 42" in meshd("shell", "--", "sh", "-c", late, stdin=b"go\necho got $((6 * 7))").text
+    assert "both ended" in meshd("shell", "--", "sh", "-c", "cat; cat; echo both ended").text
+
+
 def test_a_closed_window_frees_the_slot(pair):
     screen = opened(pair)
     screen.hang_up()

@@ -10,6 +10,7 @@ import termios
 import threading
 import time
 import tty
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import click
@@ -30,7 +31,7 @@ _DEFAULTS = {"name": "shell", "grace": "2s"}
 _PAUSE_SECONDS = 0.05
 _QUIET_SECONDS = 1.0
 _READ_BYTES = 4096
-_END_OF_FILE = b"\x04"
+_END_OF_FILE, _END_OF_FILE_SECONDS = b"\x04", 0.5
 
 
 @click.command(cls=JobCommand, context_settings=CONTEXT_SETTINGS)
@@ -133,20 +134,33 @@ class _Keyboard:
         say(message)
 
     def send_to(self, job: "Job", run: str) -> None:
-        sources, sent = [0, self._resized], 0
+        sent = 0
         # The main thread meets the same trouble, and says what it is.
         with contextlib.suppress(MeshdError, OSError, RuntimeError, concurrent.futures.CancelledError):
-            while True:
-                ready, typed = select.select(sources, [], [])[0], b""
-                if self._resized in ready:
-                    os.read(self._resized, _READ_BYTES)
-                    job.terminal(run=run, size=_size())
-                if 0 in ready and not (typed := os.read(0, _READ_BYTES)):
-                    sources, typed = [self._resized], b"" if self._settings else _END_OF_FILE
+            for typed in self._typed(lambda: job.terminal(run=run, size=_size())):
                 end = sent + len(typed)
-                while typed and job.terminal(run=run, typed_at=sent, typed=typed).typed < end:
+                while job.terminal(run=run, typed_at=sent, typed=typed).typed < end:
                     time.sleep(_PAUSE_SECONDS)
                 sent = end
+
+    def _typed(self, on_resize: Callable[[], object]) -> Iterator[bytes]:
+        last = b"\n"
+        while True:
+            ready = select.select([0, self._resized], [], [])[0]
+            if self._resized in ready:
+                os.read(self._resized, _READ_BYTES)
+                on_resize()
+            if 0 in ready:
+                if not (typed := os.read(0, _READ_BYTES)):
+                    break
+                yield (last := typed)
+        if not self._settings:
+            if not last.endswith(b"\n"):
+                yield b"\n"
+            # A pipe's end lasts. A terminal's is one key, which is lost if a shell changes modes before it.
+            while True:
+                yield _END_OF_FILE
+                time.sleep(_END_OF_FILE_SECONDS)
 
     def _note_resize(self, *_: object) -> None:
         with contextlib.suppress(BlockingIOError):
