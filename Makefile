@@ -79,4 +79,4 @@ bench: $(READY)
 	$(BIN)/python -m tests.benchmarks
 
 simulate: $(READY)
-	$(BIN)/python -m tests.simulation --seeds 10000
+	$(BIN)/python -m tests.simulation --seeds 10000 --jobs $$(nproc)

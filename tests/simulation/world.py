@@ -40,6 +40,8 @@ _STORM_SECONDS = 14
 _PATIENCE = 240
 # A poisoned item crashes a lone member nine times, and again in each retry of its job. Each crash takes time.
 _SECONDS_A_CRASH, _MAX_CRASHES = 25, 40
+# So does each attempt that fails, which a retry of its job repeats.
+_MAX_FAILING_SECONDS = 600
 _TIGHT_QUOTAS = Quotas(open_jobs=2, job_bytes=8000, retention=8, finished_jobs=2)
 
 
@@ -70,6 +72,7 @@ class World:
         self.gangs = Gangs(self)
         self.faults = Faults(self)
         self.quotas = _TIGHT_QUOTAS if "tight quotas" in self.faults.kinds else Quotas()
+        self._failing_seconds = 0.0
         self._tracer = tracer
         self._job_numbers = itertools.count()
 
@@ -165,6 +168,8 @@ class World:
         if self.store.full:
             return 0
         self.invariants.stored(batch)
+        if batch.failed:
+            self._failing_seconds = min(self._failing_seconds + batch.seconds, _MAX_FAILING_SECONDS)
         self._wake_readers()
         return self.store.results.add(batch)
 
@@ -235,7 +240,7 @@ class World:
                     cancel_restored(self, daemon.leadership.leader)
                     self.appends.close_strays(daemon.leadership.leader.state)
             crashing = _SECONDS_A_CRASH * min(self.seen["poisoned runs"], _MAX_CRASHES)
-            overdue = self.clock.now > self.faults.calm_at + _PATIENCE + crashing
+            overdue = self.clock.now > self.faults.calm_at + _PATIENCE + crashing + self._failing_seconds
             require(
                 not overdue, 16, f"open: {[list(each.leadership.leader.state.jobs) for each in self.leaders]}"
             )

@@ -174,3 +174,22 @@ def test_a_model_goes_to_a_busy_member_only_when_it_fits_no_idle_one():
     rig.sense("b", busy="typing")
     rig.submit(model=LLAMA | {"path": "/m.gguf"}, replicas=2)
     assert [name for name, _ in rig.runs.values()] == ["a", "b"]
+
+
+def test_a_grant_that_arrives_after_its_member_was_lost_and_came_back_leaves_no_second_replica():
+    rig = Rig({"a": 1})
+    rig.silent.add("a")
+    job = rig.submit(replicas=1)
+    (late,) = [each.message for each in rig.outputs if getattr(getattr(each, "message", 0), "grants", 0)]
+    rig.join("b")
+    rig.advance(6)
+    assert [each[0] for each in rig.running("b")] == [job]
+
+    rig.silent.clear()
+    while not rig.leader.state.members["a"].record.up:
+        rig.advance(0.1)
+    rig.send("a", late)
+    assert rig.running("a")
+    rig.advance(3)
+    rig.obey_stops()
+    assert len(rig.running("a") + rig.running("b")) == 1

@@ -203,7 +203,8 @@ class MemberHandler:
         state.journal.log("info" if clean else "warning", event, member=member.name)
         # The last heartbeat that was answered was sent no later than it was heard.
         answered = state.now if member.reconciled is None else member.heard_at
-        for lease in list(member.leases.values()):
+        held = list(member.leases.values())
+        for lease in held:
             self._workloads[lease.job].on_member_lost(lease)
             if lease.job.document.no_overlap and not clean:
                 state.leases.let_expire(lease)
@@ -219,7 +220,7 @@ class MemberHandler:
                 "info", "items lost with their member", **where, count=len(lost.running[job.id])
             )
             state.agenda.ask_for_review(job)
-        state.leases.forget_member(member)
+        state.leases.forget_member(member, held)
         state.orders.discard(member)
         self.deferred.discard(member)
         state.eligibility.refresh(member)

@@ -141,6 +141,8 @@ class Member:
     # Written by LeaseTable.
     # The last heartbeat whose leases were believed. Until there is one, the member gets no work.
     reconciled: int | None = None
+    # The leases that it was lost with. A grant that was on its way may reach it after it is back.
+    lost_leases: set[str] = field(default_factory=set)
     # Those that have a slot, which is all but the `EXPIRING`.
     leases: dict[str, Lease] = field(default_factory=dict)
     slots: dict[str, Slot] = field(default_factory=dict)

@@ -88,8 +88,12 @@ class LeaseTable:
             if holding.id in orphans:
                 member.orphans.append(holding.id)
             # Later on, a lease that is not in the table has ended: the heartbeat crossed its last result.
-            elif first and holding.id not in member.leases:
+            elif (first or holding.id in member.lost_leases) and holding.id not in member.leases:
                 self._adopt(member, holding)
+        if member.lost_leases:
+            # A member ignores orders that come after later ones.
+            caught_up = heartbeat.serial >= member.serial
+            member.lost_leases = set() if caught_up else member.lost_leases - listed.keys()
         member.reconciled = heartbeat.beat
         if orphans or first:
             self._agenda.ask_for_dispatch([member.name])
@@ -161,8 +165,9 @@ class LeaseTable:
             device_millis=held.device_millis,
         )
 
-    def forget_member(self, member: Member) -> None:
+    def forget_member(self, member: Member, held: list[Lease]) -> None:
         """Makes a lost member's next heartbeat a first one, whose leases are adopted."""
+        member.lost_leases |= {*member.orphans, *(lease.id for lease in held)}
         member.reconciled, member.orphans = None, []
 
     def journal_own_leases(self) -> None:
