@@ -19,6 +19,8 @@ from meshd_protocol.subjects import Subjects
 MEMBERS = "MEMBERS"
 # It logs in by itself, so that no revocation cuts it off.
 SUPERVISOR = "bus:supervisor"
+# The supervisor again, in an account like a person's.
+CHECKER = "bus:checker"
 # NATS's own defaults for clients and for routes, 4222 and 6222, are this far apart.
 ROUTE_OFFSET = 2000
 _SHARED_ACCOUNT = "SUBMITTERS"
@@ -91,7 +93,18 @@ def with_logins(configuration: str, logins: Logins, subjects: Subjects, supervis
         1,
     )
     invited = (_invitation(name, hashed, subjects) for name, hashed in logins.invitations.items())
-    return configuration.replace(members[0], "".join((daemons, *people, *invited)))
+    checker = _checker(supervisor, subjects)
+    return configuration.replace(members[0], "".join((daemons, checker, *people, *invited)))
+
+
+def _checker(password: str, subjects: Subjects) -> str:
+    asked, sent = subjects.reply_check, subjects.sent_by(CHECKER).reply_check
+    return f"""\
+  CHECKER {{
+    users: [{{ user: "{CHECKER}", password: "{password}" }}]
+    imports: [{{ service: {{ account: {MEMBERS}, subject: "{sent}" }}, to: "{asked}" }}]
+  }}
+"""
 
 
 def _member(name: str, hashed: str, subjects: Subjects) -> str:

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
+from pydantic import SecretStr
+
 from meshd.bus.connection import BusConnection, BusMessage
 from meshd.config.bus import BusSettings, shown
 from meshd_protocol.errors import ErrorCode, MeshdError, over_limit
@@ -83,6 +85,11 @@ class Link:
     @property
     def servers(self) -> list[str]:
         return list(self._servers)
+
+    def as_user(self, user: str, password: str) -> "Link":
+        """An unopened link to the same servers."""
+        login = {"user": user, "password": SecretStr(password)}
+        return Link(self._settings.model_copy(update=login), tls=self._tls)
 
     def add_servers(self, urls: Iterable[str]) -> None:
         known = set(map(shown, self._servers))

@@ -1,13 +1,16 @@
 """Getting a login and using it: by a token, and on a member with no set-up."""
 
+import asyncio
 import json
 import os
 import stat
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from meshd.bus.link import BusError, Link
 from tests.fleet.harness import Sandbox, Server, wait_until
 from tests.fleet.people.lab import Lab
 from tests.fleet.secured.secured import SecuredFleet
@@ -144,3 +147,27 @@ def test_a_server_that_was_down_learns_who_came_and_went(tmp_path):
         only_there = {"NATS_URL": fleet.login("member.toml").servers[2]}
         assert lab.add("new").cli("run", "--", "echo", "in", env=only_there).text == "in\n"
         assert "Authorization Violation" in fleet.cli("jobs", code=3).stderr
+
+
+def test_people_who_are_at_work_while_others_are_added_still_get_answers(sandbox):
+    lab = Lab.embedded(sandbox)
+    ann = lab.add("ann")
+
+    async def keep_asking(link):
+        while True:
+            with suppress(BusError):
+                await link.request("meshd.api.whoami", b"{}", timeout=0.002)
+
+    async def add_people():
+        await (link := Link(ann.address.bus)).open()
+        asking = [asyncio.create_task(keep_asking(link)) for _ in range(2)]
+        try:
+            for number in range(40):
+                await asyncio.to_thread(lab.daemons.api, "user_add", user=f"u{number}")
+                assert json.loads(await link.request("meshd.api.whoami", b"{}", timeout=20))["user"] == "ann"
+        finally:
+            for each in asking:
+                each.cancel()
+            await link.close()
+
+    asyncio.run(add_people())
