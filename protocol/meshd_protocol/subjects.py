@@ -47,11 +47,6 @@ class Subjects:
         return f"{self.fleet}.logins.held"
 
     @property
-    def reply_check(self) -> str:
-        """Where a server's supervisor asks itself, to see that replies get from one account to another."""
-        return f"{self.fleet}.reply_check"
-
-    @property
     def growth(self) -> str:
         """Where the bus's first host answers those that are to be its second and third."""
         return f"{self.fleet}.growth"

@@ -98,7 +98,7 @@ def with_logins(configuration: str, logins: Logins, subjects: Subjects, supervis
 
 
 def _checker(password: str, subjects: Subjects) -> str:
-    asked, sent = subjects.reply_check, subjects.sent_by(CHECKER).reply_check
+    asked, sent = subjects.api("bus"), subjects.sent_by(CHECKER).api("bus")
     return f"""\
   CHECKER {{
     users: [{{ user: "{CHECKER}", password: "{password}" }}]

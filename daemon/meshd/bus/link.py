@@ -89,7 +89,7 @@ class Link:
     def as_user(self, user: str, password: str) -> "Link":
         """An unopened link to the same servers."""
         login = {"user": user, "password": SecretStr(password)}
-        return Link(self._settings.model_copy(update=login), tls=self._tls)
+        return Link(self._settings.model_copy(update=login), pings=False, tls=self._tls)
 
     def add_servers(self, urls: Iterable[str]) -> None:
         known = set(map(shown, self._servers))

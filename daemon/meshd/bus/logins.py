@@ -13,7 +13,7 @@ from meshd_protocol.errors import MeshdError
 from meshd_protocol.messages import LOGINS_REPORT_SECONDS, Logins, LoginsHeld
 from meshd_protocol.subjects import Subjects
 
-_MAX_RELOADS, _REPLY_SECONDS = 10, 0.5
+_REPAIRS_A_CHANGE, _REPLY_SECONDS = 10, 0.5
 
 
 class LoginHolder(Protocol):
@@ -42,39 +42,47 @@ async def keep_logins(link: Link, subjects: Subjects, server: LoginHolder) -> No
             await next_multiple_of(LOGINS_REPORT_SECONDS)
 
     link.subscribe(subjects.logins, on_logins)
-    link.subscribe(subjects.sent_by(CHECKER).reply_check, lambda asked: link.publish(asked.reply, b"+"))
+    checker, repairs_left = link.as_user(CHECKER, server.supervisor_password), 0
     reminding = asyncio.create_task(remind())
     try:
         while await told.wait():
             told.clear()
             if wanted.digest != server.logins.digest:
-                await _let_in(link, subjects, server, wanted)
+                await asyncio.to_thread(server.let_in, wanted)
+                repairs_left = _REPAIRS_A_CHANGE
                 if wanted.digest != server.logins.digest:
                     # The leader answers a report with the logins, and the two must not spin.
                     await asyncio.sleep(LOGINS_REPORT_SECONDS / 10)
+            # A reload that meets traffic, here or on another server, can lose the subscription that carries
+            # every person's replies. Only another reload makes a new one.
+            while repairs_left and await _drops_replies(checker, link, subjects):
+                repairs_left -= 1
+                await asyncio.to_thread(server.let_in, server.logins)
             held = LoginsHeld(
                 server=name, digest=server.logins.digest, shared=server.has_shared_login, urls=server.urls
             )
             link.publish(subjects.logins_held, codec.encode(held))
     finally:
         reminding.cancel()
-
-
-async def _let_in(link: Link, subjects: Subjects, server: LoginHolder, logins: Logins) -> None:
-    """If a request meets a reload, nats-server 2.9.10 can drop every person's replies until the next one."""
-    for _ in range(_MAX_RELOADS):
-        await asyncio.to_thread(server.let_in, logins)
-        if not await _drops_replies(link.as_user(CHECKER, server.supervisor_password), subjects):
-            return
-
-
-async def _drops_replies(checker: Link, subjects: Subjects) -> bool:
-    try:
-        await checker.open()
-        await checker.request(subjects.reply_check, b"", timeout=_REPLY_SECONDS)
-    except BusError:
-        # A reload does nothing for a server that is down.
-        return checker.connected
-    finally:
         await checker.close()
-    return False
+
+
+async def _drops_replies(checker: Link, own: Link, subjects: Subjects) -> bool:
+    """Whether the leader's answers reach the daemons' account, and not another."""
+
+    async def answered(link: Link) -> bool:
+        try:
+            if not link.opened:
+                await link.open()
+            await link.request(subjects.api("bus"), b"{}", timeout=_REPLY_SECONDS)
+        except BusError:
+            return False
+        return True
+
+    # Twice, since a leader may have been elected in between.
+    return (
+        not await answered(checker)
+        and await answered(own)
+        and not await answered(checker)
+        and checker.connected
+    )

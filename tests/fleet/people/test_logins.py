@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from meshd.bus.link import BusError, Link
-from tests.fleet.harness import Sandbox, Server, wait_until
+from tests.fleet.harness import PATIENCE, Sandbox, Server, wait_until
 from tests.fleet.people.lab import Lab
 from tests.fleet.secured.secured import SecuredFleet
 
@@ -149,9 +149,9 @@ def test_a_server_that_was_down_learns_who_came_and_went(tmp_path):
         assert "Authorization Violation" in fleet.cli("jobs", code=3).stderr
 
 
-def test_people_who_are_at_work_while_others_are_added_still_get_answers(sandbox):
-    lab = Lab.embedded(sandbox)
-    ann = lab.add("ann")
+def test_people_who_are_at_work_while_others_are_added_still_get_answers(any_lab):
+    ann = any_lab.add("busy")
+    each_server = [ann.address.bus.model_copy(update={"servers": [url]}) for url in ann.address.bus.servers]
 
     async def keep_asking(link):
         while True:
@@ -159,15 +159,23 @@ def test_people_who_are_at_work_while_others_are_added_still_get_answers(sandbox
                 await link.request("meshd.api.whoami", b"{}", timeout=0.002)
 
     async def add_people():
-        await (link := Link(ann.address.bus)).open()
-        asking = [asyncio.create_task(keep_asking(link)) for _ in range(2)]
+        for link in (links := list(map(Link, each_server))):
+            await link.open()
+        asking = [asyncio.create_task(keep_asking(link)) for link in links]
         try:
-            for number in range(40):
-                await asyncio.to_thread(lab.daemons.api, "user_add", user=f"u{number}")
-                assert json.loads(await link.request("meshd.api.whoami", b"{}", timeout=20))["user"] == "ann"
+            for number in range(15):
+                await asyncio.to_thread(any_lab.daemons.api, "user_add", user=f"u{number}")
+                for link in links:
+                    assert (await asyncio.wait_for(who(link), PATIENCE))["user"] == "busy"
         finally:
             for each in asking:
                 each.cancel()
-            await link.close()
+            for link in links:
+                await link.close()
+
+    async def who(link):
+        while True:
+            with suppress(BusError):
+                return json.loads(await link.request("meshd.api.whoami", b"{}"))
 
     asyncio.run(add_people())
