@@ -31,6 +31,8 @@ class Invariants:
         self._granted: dict[str, dict[str, _Granted]] = {}
         self._submitted_at: dict[str, float] = {}
         self._joined: list[Incarnation] = []
+        # Results were deleted while no snapshot could be saved, so a replay lacks their usage until one is.
+        self.purged_for_room = False
         self.start_over()
 
     def start_over(self) -> None:
@@ -61,6 +63,7 @@ class Invariants:
         for change in (record.change for record in entry.records):
             world.seen[change.kind] += 1
             world.uploads.recorded(change)
+            self.purged_for_room &= not isinstance(change, journal.Snapshotted)
             if isinstance(change, journal.Lost):
                 self._lost_at[change.member] = world.store.journal.last
                 world.records.losses.append(change)
@@ -168,6 +171,8 @@ class Invariants:
             or leadership.era != self._world.era
         ):
             return False
+        if self.purged_for_room:
+            return True
         replay = Replay(store.journal.messages.values())
         if replay.snapshot:
             data, *parts = store.perform(ReadSnapshot(replay.snapshot, store.journal.last))

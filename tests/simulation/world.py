@@ -72,7 +72,7 @@ class World:
         self.gangs = Gangs(self)
         self.faults = Faults(self)
         self.quotas = _TIGHT_QUOTAS if "tight quotas" in self.faults.kinds else Quotas()
-        self._failing_seconds = 0.0
+        self._failing_seconds, self._snapshot_failed = 0.0, False
         self._tracer = tracer
         self._job_numbers = itertools.count()
 
@@ -139,6 +139,7 @@ class World:
             case events.Purge():
                 self.uploads.purging(operation)
                 self.records.purged |= operation.results
+                self.invariants.purged_for_room |= bool(operation.results) and self._snapshot_failed
             case events.Trim():
                 self.seen["inputs trimmed"] += any(
                     (operation.token, each) in self.store.chunks for each in operation.objects
@@ -152,6 +153,7 @@ class World:
                 fails = self.store.full or self.random.random() < 0.02
                 self.store.snapshot_room = self.random.randrange(len(blobs)) if fails else len(blobs)
                 self.seen["snapshots failed"] += fails
+                self._snapshot_failed = fails
             case events.StoreSubmission():
                 document = decode(JobDocument, operation.data)
                 self.invariants.submitted(document.name)
