@@ -57,7 +57,7 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=5, help="samples for each figure (default: 5)")
+    parser.add_argument("--rounds", type=int, default=3, help="samples for each figure (default: 3)")
     args = parser.parse_args()
     if set(args.names) - BENCHMARKS.keys() or args.rounds < 1:
         parser.error(f"give one round or more, and choose from {', '.join(BENCHMARKS)}")
