@@ -32,7 +32,7 @@ class Invariants:
         self._submitted_at: dict[str, float] = {}
         self._joined: list[Incarnation] = []
         # Results were deleted while no snapshot could be saved, so a replay lacks their usage until one is.
-        self.purged_for_room = False
+        self.snapshot_refused = self.purged_for_room = False
         self.start_over()
 
     def start_over(self) -> None:
@@ -63,8 +63,9 @@ class Invariants:
         for change in (record.change for record in entry.records):
             world.seen[change.kind] += 1
             world.uploads.recorded(change)
-            self.purged_for_room &= not isinstance(change, journal.Snapshotted)
-            if isinstance(change, journal.Lost):
+            if isinstance(change, journal.Snapshotted):
+                self.snapshot_refused = self.purged_for_room = False
+            elif isinstance(change, journal.Lost):
                 self._lost_at[change.member] = world.store.journal.last
                 world.records.losses.append(change)
                 require(
@@ -155,7 +156,9 @@ class Invariants:
                 age = self._world.clock.now - self._submitted_at[job.document.name]
                 require(age >= 0.99 * job.document.deadline, 8, f"job {job.id} expired after {age:.1f} s")
         self._note_losses(state, event)
-        self._world.people.after_leader_event(state, effects)
+        # A deposed leader has not heard of later limits, and can admit nothing.
+        if state.epoch == self._epoch:
+            self._world.people.after_leader_event(state, effects)
         for effect in effects:
             if isinstance(effect, Publish) and isinstance(effect.message, Orders):
                 for grant in effect.message.grants:

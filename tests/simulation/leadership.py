@@ -18,7 +18,7 @@ def _unknown_outcome(operation: events.Operation) -> object:
         case Append() | Inspect():
             return None
         case events.SaveSnapshot():
-            return False, frozenset()
+            return events.SnapshotOutcome()
     return MeshdError(ErrorCode.UNAVAILABLE, "no answer")
 
 
@@ -111,13 +111,19 @@ class Leadership:
             result = outcome[0] if outcome else _unknown_outcome(operation)
             self._watch(events.Completed(operation, result), done, result)
 
+        def perform() -> tuple:
+            result = self._world.perform(operation)
+            if isinstance(operation, Append) and result and self.era != self._world.era:
+                self._world.outlived_its_store(operation)
+            return (result,)
+
         self._effects.append(operation)
         if isinstance(operation, _CATCH_UPS):
             self._catch_ups.append((operation, done))
             self.read_streams()
         else:
             lingers = isinstance(operation, Append) and self.leader is not None
-            self.request(lambda: (self._world.perform(operation),), answered, lingers=lingers)
+            self.request(perform, answered, lingers=lingers)
 
     def send(self, output: events.Output) -> None:
         self._effects.append(output)

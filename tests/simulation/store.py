@@ -88,7 +88,8 @@ class Store:
             case events.SaveSnapshot(blobs):
                 for blob in list(blobs.items())[: min(len(blobs), self.snapshot_room)]:
                     self.snapshots.add(blob)
-                return self.snapshot_room >= len(blobs), frozenset(dict(self.snapshots.messages.values()))
+                whole, present = self.snapshot_room >= len(blobs), dict(self.snapshots.messages.values())
+                return events.SnapshotOutcome(whole, not whole, frozenset(present))
             case events.Compact():
                 self.journal.keep(lambda at, _: at >= operation.journal)
                 self.submissions.keep(lambda at, _: at >= operation.submissions)

@@ -13,6 +13,7 @@ from meshd_protocol import api
 from meshd_protocol.codec import decode
 from meshd_protocol.fleet import Device
 from meshd_protocol.job import JobDocument
+from meshd_protocol.journal import Admitted, Aliased, Entry
 from meshd_protocol.messages import Beacon, FromMember, Logins, Offer, Orders
 from meshd_protocol.models import Message
 from meshd_protocol.results import ResultBatch
@@ -72,7 +73,7 @@ class World:
         self.gangs = Gangs(self)
         self.faults = Faults(self)
         self.quotas = _TIGHT_QUOTAS if "tight quotas" in self.faults.kinds else Quotas()
-        self._failing_seconds, self._snapshot_failed = 0.0, False
+        self._failing_seconds = 0.0
         self._tracer = tracer
         self._job_numbers = itertools.count()
 
@@ -139,7 +140,9 @@ class World:
             case events.Purge():
                 self.uploads.purging(operation)
                 self.records.purged |= operation.results
-                self.invariants.purged_for_room |= bool(operation.results) and self._snapshot_failed
+                self.invariants.purged_for_room |= (
+                    bool(operation.results) and self.invariants.snapshot_refused
+                )
             case events.Trim():
                 self.seen["inputs trimmed"] += any(
                     (operation.token, each) in self.store.chunks for each in operation.objects
@@ -153,7 +156,7 @@ class World:
                 fails = self.store.full or self.random.random() < 0.02
                 self.store.snapshot_room = self.random.randrange(len(blobs)) if fails else len(blobs)
                 self.seen["snapshots failed"] += fails
-                self._snapshot_failed = fails
+                self.invariants.snapshot_refused |= fails
             case events.StoreSubmission():
                 document = decode(JobDocument, operation.data)
                 self.invariants.submitted(document.name)
@@ -179,15 +182,23 @@ class World:
         self.trace(None, "  to", {name: stream.last for name, stream in streams.items()})
         self.store.restore(streams)
         self.era += 1
-        self.torn |= len(streams) < len(Store.STREAMS)
         self.invariants.start_over()
+        self._went_back(list(streams))
+        # It can get the id of a job whose results are still on their way.
+        self.plan_job(1)
+
+    def outlived_its_store(self, append: Append) -> None:
+        """If it admits a job, which the new store may lack, it is as if only submissions had gone back."""
+        if any(isinstance(each.change, Admitted | Aliased) for each in decode(Entry, append.data).records):
+            self._went_back(["submissions"])
+
+    def _went_back(self, streams: list[str]) -> None:
+        self.torn |= len(streams) < len(Store.STREAMS)
         # No reader can tell which job an id means, until the leader has read its newer submission.
-        self.client.reading &= list(streams) != ["submissions"]
+        self.client.reading &= streams != ["submissions"]
         if self.torn:
             self.client.damaged |= self.client.scripts.keys()
         self.client.start_over(0 if self.torn else self.store.submissions.last)
-        # It can get the id of a job whose results are still on their way.
-        self.plan_job(1)
 
     def _wake_readers(self) -> None:
         for daemon in self.leaders:

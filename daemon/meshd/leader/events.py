@@ -218,9 +218,18 @@ class NewPassword:
 
 @dataclass(frozen=True)
 class SaveSnapshot:
-    """Stores each blob under its name. Gives whether all were stored, and every name that the stream has."""
+    """Stores each blob under its name. Gives a `SnapshotOutcome`."""
 
     blobs: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class SnapshotOutcome:
+    whole: bool = False
+    # The store answered, and would not take it.
+    refused: bool = False
+    # Every name that the stream has.
+    present: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

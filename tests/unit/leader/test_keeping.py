@@ -53,6 +53,25 @@ def test_a_snapshot_that_fails_leaves_no_debris_and_is_tried_again():
     assert kept(rig) == jobs
 
 
+def test_results_stay_until_a_slow_store_has_saved_their_usage():
+    rig = Rig({"a": 1})
+    job, rig.slow = ended(rig), events.SaveSnapshot
+    rig.ask("forget", job=job)
+    rig.advance(60)
+    assert not rig.purges
+
+    rig.catch_up()
+    assert rig.purges[0].results == {"t1"}
+
+
+def test_results_go_at_once_when_the_store_has_no_room_for_a_snapshot():
+    rig = Rig({"a": 1})
+    job, rig.store.snapshot_room = ended(rig), 0
+    rig.ask("forget", job=job)
+
+    assert (len(rig.purges), rig.blobs) == (1, {})
+
+
 def test_a_snapshot_writes_no_more_as_ended_jobs_pile_up():
     rig, written = Rig({"a": 1}), []
     for _ in range(6):

@@ -43,7 +43,9 @@ _MAX_ANSWERED = 1000
 _MAX_TOKENS_A_PURGE = 64
 _SHA256_LENGTH = 64
 # A larger snapshot is taken later, and so serves more deletions.
-_SNAPSHOT_DELAY_A_JOB, _SNAPSHOT_PATIENCE = 0.002, 5.0
+_SNAPSHOT_DELAY_A_JOB = 0.002
+# Longer than an outage that a leader survives. A store whose saves all time out must still get room back.
+_SNAPSHOT_PATIENCE = 300.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class ObjectLifetime:
         # The sequence of the last of those results, at most; and when a snapshot has to be taken for them.
         self._dead_through = 0
         self.snapshot_due = math.inf
+        self.snapshots_refused = 0
         self._collecting = False
         self._deleting: frozenset[str] = frozenset()
         # The objects that had no owner at the last hourly sweep.
@@ -215,11 +218,14 @@ class ObjectLifetime:
     def _wait_for_snapshot(self, seq: int) -> Procedure[None]:
         """Usage, and an emptied job's counts, are replayed from results until a snapshot holds them."""
         ledger, delay = self._state.ledger, len(self._state.ledger.open) * _SNAPSHOT_DELAY_A_JOB
-        self.snapshot_due = self._state.now + delay
-        # On a full disk there may be no snapshot until something is deleted.
-        yield Until(
-            lambda: ledger.snapshot_results_seq >= min(seq, ledger.results_seq), delay + _SNAPSHOT_PATIENCE
-        )
+        self.snapshot_due, refused = self._state.now + delay, self.snapshots_refused
+
+        def may_delete() -> bool:
+            # On a full disk there may be no snapshot until something is deleted.
+            saved = ledger.snapshot_results_seq >= min(seq, ledger.results_seq)
+            return saved or self.snapshots_refused > refused
+
+        yield Until(may_delete, delay + _SNAPSHOT_PATIENCE)
         self.snapshot_due = math.inf
 
     def _purge(self, results: list[str], objects: list[str]) -> Procedure[None]:

@@ -1,6 +1,6 @@
 """Takes snapshots of the ledger, so that the journal and the submissions behind them can be purged."""
 
-from meshd.leader.events import Compact, SaveSnapshot, Trim
+from meshd.leader.events import Compact, SaveSnapshot, SnapshotOutcome, Trim
 from meshd.leader.handlers.backups import BackupHolds
 from meshd.leader.handlers.objects import ObjectLifetime
 from meshd.leader.handlers.procedures import Procedure, Procedures, Until, wait_for_journal, with_retries
@@ -53,10 +53,11 @@ class Snapshots:
         state.journal.reset_cost()
         self._saving, self._owed_at, self._tries = True, None, self._tries + 1
         snapshot, blobs = self._pack(f"{entry_id(state.epoch, journal_seq)}-{self._tries}", journal_seq)
-        whole, present = yield SaveSnapshot(blobs)
-        self._saving = False
+        outcome: SnapshotOutcome = yield SaveSnapshot(blobs)
+        self._saving, present = False, outcome.present
+        self._objects.snapshots_refused += outcome.refused
         # Each deletion waits for a record, which shows that no successor has saved a snapshot of its own.
-        if whole and present >= {snapshot.name, *(each.name for each in snapshot.parts)}:
+        if outcome.whole and present >= {snapshot.name, *(each.name for each in snapshot.parts)}:
             going = (
                 (job, job.to_trim(snapshot.results_seq))
                 for job in ledger.open.values()

@@ -7,7 +7,16 @@ from collections.abc import Callable
 
 from meshd.base.logs import Logger
 from meshd.bus.link import BusError
-from meshd.bus.stream import FENCE, MESSAGE_ID, REQUEST_ID, Reader, StoredMessage, Stream, StreamFullError
+from meshd.bus.stream import (
+    FENCE,
+    MESSAGE_ID,
+    REQUEST_ID,
+    JetStreamError,
+    Reader,
+    StoredMessage,
+    Stream,
+    StreamFullError,
+)
 from meshd.leader import events
 from meshd.leader.log.replay import JournalMessage
 from meshd.leader.log.writer import Append, Inspect, JournalTail
@@ -157,20 +166,19 @@ async def _read_own_files(store: Store, operation: events.ReadOwnFiles) -> dict[
     return {entry.sha256: f"send_each: the content of {entry.path[:200]!r}" for entry in every}
 
 
-async def _save_snapshot(
-    store: Store, log: Logger, snapshot: events.SaveSnapshot
-) -> tuple[bool, frozenset[str]]:
-    whole, present = False, frozenset[str]()
+async def _save_snapshot(store: Store, log: Logger, snapshot: events.SaveSnapshot) -> events.SnapshotOutcome:
+    whole, refused, present = False, False, frozenset[str]()
     try:
         await store.widen(store.snapshots, sum(map(len, snapshot.blobs.values())) + MIB)
         for name, data in snapshot.blobs.items():
             await store.snapshot_blobs.put_whole(store.subjects.snapshot(name), data)
         whole = True
     except BusError as error:
+        refused = isinstance(error, StreamFullError | JetStreamError)
         log.warning("could not save a snapshot", why=error.message)
     with contextlib.suppress(BusError):
         present = await _tokens_in(store.snapshots)
-    return whole, present
+    return events.SnapshotOutcome(whole, refused, present)
 
 
 async def _tokens_in(stream: Stream) -> frozenset[str]:
