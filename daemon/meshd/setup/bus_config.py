@@ -69,8 +69,12 @@ def grown(text: str, hosts: Sequence[BusHost], number: int) -> str:
     text = re.sub(r"\A# The bus on \S+\.", f"# The bus on {host.name}.", text)
     text = re.sub(r"(?m)^server_name: .*$", f"server_name: bus-{number}", text)
     if number > 1:
-        text = re.sub(r"(?m)^listen: .*$", f'listen: "{endpoint(host.interface, host.port)}"', text)
+        text = listening_on(text, endpoint(host.interface, host.port))
     return text + _cluster(hosts, host, ROUTE_FILES)
+
+
+def listening_on(text: str, address: str) -> str:
+    return re.sub(r"(?m)^listen: .*$", f'listen: "{address}"', text)
 
 
 def tls_files(text: str) -> list[str]:

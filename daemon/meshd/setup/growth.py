@@ -27,6 +27,7 @@ from meshd.client.discovery import Address
 from meshd.setup import backup_file, bus_config
 from meshd.setup.access import await_leader, open_store
 from meshd.setup.fleet_files import issue
+from meshd.setup.founding import founding_server
 from meshd.setup.hosts import BusHost
 from meshd.store.streams import Store
 from meshd_protocol import codec
@@ -43,6 +44,8 @@ _RETRY_SECONDS = 0.25
 # For a cluster to form, once all of its servers run.
 _FORMING_SECONDS = 60
 _SPARE_BYTES = 64 * MIB
+# From this version on, servers with empty stores elect nobody until every one of them has voted.
+_ALL_FOUND_SINCE = (2, 12)
 
 
 class BusService(Protocol):
@@ -176,6 +179,9 @@ class Growth:
             )
             for place in (1, 2):
                 await self._await_host(place)
+        if server_version(find_server()) >= _ALL_FOUND_SINCE:
+            async with founding_server(text, self._hosts, tls, self._work / "founder", self._say):
+                await self._within_forming("the three hosts cannot reach each other", self._ask_new_store)
         await self._within_forming("the new hosts cannot reach each other", self._close_new_store)
 
     async def _check_members(self) -> None:
@@ -232,6 +238,10 @@ class Growth:
 
         ports = f"whose ports {host.port} and {host.route_port} have to be open"
         await self._repeat(reach, f"waiting for the same command on {host.name}, {ports}")
+
+    async def _ask_new_store(self) -> None:
+        async with open_store(self._through(1)) as store:
+            await store.closed_for()
 
     async def _close_new_store(self) -> None:
         async with open_store(self._through(1)) as store:
