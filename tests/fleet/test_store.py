@@ -7,6 +7,7 @@ import pytest
 
 from meshd.bus.link import BusError, Link
 from meshd.config.bus import BusSettings
+from meshd.store.copies import deliver_chunk
 from meshd.store.streams import Store
 from meshd_protocol.errors import MeshdError
 from meshd_protocol.subjects import Subjects
@@ -48,3 +49,21 @@ def test_objects_are_read_directly_from_one_replica_and_never_from_several(tmp_p
 
     with Fleet(tmp_path, servers=3) as fleet:
         asyncio.run(check(fleet.url.split(",")))
+
+
+def test_a_restores_chunk_waits_for_a_listener_that_is_not_known_yet(fleet):
+    async def check():
+        link = Link(BusSettings(servers=[fleet.url]))
+        await patiently(link.open)
+        try:
+            delivery = asyncio.create_task(deliver_chunk(link, "restore", b"chunk"))
+            # By the second refusal, the chunk has had its own.
+            for _ in range(2):
+                with pytest.raises(BusError, match="nothing answers"):
+                    await link.request("restore", b"", timeout=PATIENCE)
+            link.subscribe("restore", lambda message: link.publish(message.reply, message.data.upper()))
+            return await delivery
+        finally:
+            await link.close()
+
+    assert asyncio.run(check()) == b"CHUNK"

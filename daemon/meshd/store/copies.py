@@ -6,7 +6,7 @@ import secrets
 import time
 from typing import IO, Any
 
-from meshd.bus.link import BusError, BusMessage
+from meshd.bus.link import BusError, BusMessage, Link
 from meshd.bus.stream import JetStreamError, Stream
 from meshd.store.streams import new_config
 from meshd_protocol.limits import KIB
@@ -82,7 +82,7 @@ async def load_stream(stream: Stream, file: IO[bytes], state: dict[str, Any], re
     )
     begun = await stream.call("STREAM.RESTORE", {"config": config, "state": state}, timeout=_SILENT_SECONDS)
     while chunk := file.read(_LOADED_CHUNK):
-        if refusal := await link.request(begun["deliver_subject"], chunk, timeout=_SILENT_SECONDS):
+        if refusal := await deliver_chunk(link, begun["deliver_subject"], chunk):
             raise BusError(f"the bus refused the {stream.role} stream: {refusal[:200]!r}")
     answer = json.loads(await link.request(begun["deliver_subject"], b"", timeout=_UNPACK_SECONDS))
     if "error" in answer:
@@ -91,6 +91,18 @@ async def load_stream(stream: Stream, file: IO[bytes], state: dict[str, Any], re
         raise BusError(f"the bus could read only a part of the {stream.role} stream")
     if replicas > 1:
         await _await_replicas(stream, answer["state"]["messages"], replicas)
+
+
+async def deliver_chunk(link: Link, subject: str, chunk: bytes) -> bytes:
+    """In a cluster, the subject can be named before our server has heard that another listens on it."""
+    give_up = time.monotonic() + _SILENT_SECONDS
+    while True:
+        try:
+            return await link.request(subject, chunk, timeout=_SILENT_SECONDS)
+        except BusError as error:
+            if not error.no_responders or time.monotonic() > give_up:
+                raise
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _await_replicas(stream: Stream, messages: int, replicas: int) -> None:
