@@ -2,6 +2,7 @@
 
 import hashlib
 
+import psutil
 import pytest
 
 from tests.fleet.harness import wait_until
@@ -86,4 +87,19 @@ def test_it_outlasts_its_leader_and_ends_with_its_member_or_its_client(make_flee
     wait_until(lambda: not fleet.members()[other]["slots"], "the killed client's slot")
     fleet.daemons[host].stop()
     assert (screen.wait(), screen.is_as_it_was) == (1, True)
+    assert "its member was lost, or taken back" in screen.text
+
+
+def test_it_says_why_it_ended_when_the_hang_up_comes_before_the_term(fleet):
+    daemon, _ = fleet.start("a", "b")
+    screen = opened(fleet, "--member", "a")
+    [guard] = (each for each in daemon.descendants() if "meshd.guard" in each.cmdline())
+    [shell] = (each for each in daemon.descendants() if each.terminal())
+    guard.suspend()
+    try:
+        daemon.process.terminate()
+        wait_until(lambda: not psutil.pid_exists(shell.pid), "the shell's end")
+    finally:
+        guard.resume()
+    assert screen.wait() == 1
     assert "its member was lost, or taken back" in screen.text

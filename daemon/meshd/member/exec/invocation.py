@@ -266,8 +266,9 @@ class Invocation:
         supervisor = self.supervisor
         if not supervisor.stopping or supervisor.failed_offset is not None:
             return range(0)
-        if self.launch.kind == "function":
-            # It may handle TERM, and then return or raise as if its work were done.
+        if self.launch.kind == "function" or self.run.job.terminal:
+            # A function may handle TERM, and then return or raise as if its work were done. A shell's
+            # hang-up can end it before its runner has had the TERM.
             return self._still_held(supervisor.interrupted)
         offset = report["interrupted"]
         return range(0) if offset is None else range(offset, offset + 1)
