@@ -1,7 +1,7 @@
 """Judges what readers are told against the raw streams, without the ledger's help."""
 
 from meshd.leader.events import PagePlan
-from meshd.leader.log.job_record import CRASH_LIMIT
+from meshd.leader.log.retry_state import CRASH_LIMIT
 from meshd_protocol.job import JobState
 from meshd_protocol.journal import Lost
 from tests.simulation.client import Submission

@@ -5,7 +5,8 @@ from itertools import islice
 
 from meshd.leader.events import InputsPlan, ItemPlan, ItemState, PagePlan, PageSource, RunsPlan
 from meshd.leader.log.indexes import Trace
-from meshd.leader.log.job_record import JobRecord, RetryState
+from meshd.leader.log.job_record import JobRecord
+from meshd.leader.log.retry_state import RetryState
 from meshd.leader.state.jobs import JobTable
 from meshd_protocol.answers import JobStatus
 from meshd_protocol.api import InputsRequest, ResultsRequest

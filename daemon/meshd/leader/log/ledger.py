@@ -11,9 +11,10 @@ from pydantic import BaseModel, Field
 
 from meshd.config.fleet import Quotas
 from meshd.leader.log.archive import Archive, ArchivedJob
-from meshd.leader.log.job_record import Folded, JobRecord, PastRun
+from meshd.leader.log.job_record import Folded, JobRecord
 from meshd.leader.log.member_logins import changed_logins
 from meshd.leader.log.metering import meter_batch, meter_loss
+from meshd.leader.log.retry_state import PastRun
 from meshd.leader.log.stored_bytes import StoredBytes
 from meshd.leader.log.usage import UsageBook
 from meshd_protocol import codec, journal

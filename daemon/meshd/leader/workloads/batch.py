@@ -8,7 +8,8 @@ An item that outgrows its memory gets more.
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from meshd.leader.log.job_record import CRASH_LIMIT, Folded, RetryState
+from meshd.leader.log.job_record import Folded
+from meshd.leader.log.retry_state import CRASH_LIMIT, RetryState
 from meshd.leader.state.entities import Lease, Member, OpenJob, Slot
 from meshd.leader.state.leader_state import LeaderState
 from meshd.leader.workloads.base import Work, Workload

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import chain, groupby
 from zlib import crc32
 
-from meshd.leader.log.job_record import RetryState
+from meshd.leader.log.retry_state import RetryState
 from meshd.leader.state.entities import Gang, Lease, Member
 from meshd.leader.state.lease_states import BREAKING_UP, GangState, LeaseState
 from meshd.leader.workloads.base import CHOICE, Work, Workload
